@@ -1,0 +1,38 @@
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: setup demo lab lint test test-quick test-full
+
+setup: $(VENV)/.installed
+
+# torch goes in first and pinned, so that no other package picks a build for it.
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH)
+	$(BIN)/pip install --quiet torch==$(TORCH) --editable ".[lab,dev]"
+	touch $@
+
+demo: setup
+	$(BIN)/lorakit demo
+
+lab: setup
+	$(BIN)/jupyter lab notebooks
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+	$(BIN)/pytest --nbmake notebooks/
+
+test-quick: setup
+	$(BIN)/pytest -m "not slow and not full"
+
+test-full: test
+	$(BIN)/pytest -m full

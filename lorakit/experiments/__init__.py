@@ -1,0 +1,1 @@
+"""What runs in the kernel: train, Run, verify, sweep, plan."""

@@ -1,0 +1,86 @@
+"""Files that are either whole or absent, and errors that name them."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError
+
+from lorakit.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+StrPath = str | os.PathLike[str]
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise CheckpointError(
+            f"can't write {path}: {reason}. Free some space, or pick a folder that you can write to."
+        ) from error
+
+
+def sync_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """A draft to write to, which takes the place of `file` once it is whole and on disk."""
+    draft = file.with_name(f".{file.name}.{uuid.uuid4().hex[:8]}")
+    with writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            sync_to_disk(draft)
+            draft.replace(file)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def write_json(file: Path, content: Mapping[str, Any]) -> None:
+    with replacing(file) as draft:
+        draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"can't read {file}: {getattr(error, 'strerror', None) or error}.") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"can't read {file}: it holds no JSON object.")
+    return content
+
+
+def write_tensors(file: Path, tensors: Mapping[str, "Tensor"]) -> None:
+    from safetensors.torch import save_file
+
+    with replacing(file) as draft:
+        # safetensors makes its file private; keep the mode that the user's umask asks for.
+        draft.touch()
+        mode = draft.stat().st_mode
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, draft, {"format": "pt"})
+        draft.chmod(mode)
+
+
+def read_tensors(file: Path) -> dict[str, "Tensor"]:
+    from safetensors.torch import load_file
+
+    try:
+        return load_file(file)
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"can't read {file}: {error}. It is missing or damaged.") from error

@@ -1,0 +1,1 @@
+"""Layouts, and everything that differs between them."""

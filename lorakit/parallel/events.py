@@ -1,0 +1,28 @@
+"""How the building blocks tell `record` and `verify` what torch's own hooks can't."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+# "rescaled":    the gradients of `subject` (a model or an optimizer) were multiplied by `value`.
+# "clipping":    the gradients of the model `subject` are final and about to be clipped; `value` is their norm.
+# "skipped":     the optimizer `subject` skips this step, because the gradients overflowed.
+# "ema_updated": the EMA `subject` was updated with the decay `value`.
+Event = Literal["rescaled", "clipping", "skipped", "ema_updated"]
+Listener = Callable[[Event, Any, float], None]
+
+_listeners: list[Listener] = []
+
+
+@contextmanager
+def listen(listener: Listener) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+def emit(event: Event, subject: Any, value: float = 0.0) -> None:
+    for listener in list(_listeners):
+        listener(event, subject, value)

@@ -1,0 +1,1 @@
+"""Worker processes, jobs and the cell magic. Knows nothing of training."""

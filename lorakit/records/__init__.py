@@ -1,0 +1,1 @@
+"""What ranks measure, and the run folder that holds it."""

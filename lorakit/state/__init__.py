@@ -1,0 +1,1 @@
+"""Streamed weights, EMA and checkpoints."""

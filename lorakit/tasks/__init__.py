@@ -1,0 +1,1 @@
+"""Data sources, and one file per task: rows to batches to loss and metrics."""

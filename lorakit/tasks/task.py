@@ -1,0 +1,60 @@
+"""What the one training loop needs from a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol
+
+from torch import Tensor, nn
+
+from lorakit.errors import ConfigError
+
+
+class Examples(Protocol):
+    """A map-style dataset that is cheap to send to the ranks."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Task(ABC):
+    """Turns examples into batches, and a model's answers into a loss and metrics."""
+
+    #: The transformers class that builds a pretrained model for this task, and PEFT's word for the task.
+    auto_class: ClassVar[str] = "AutoModel"
+    peft_task: ClassVar[str | None] = None
+
+    def configure(self, config: Any) -> None:  # noqa: B027
+        """Change a pretrained model's config before the model is built: labels, the pad token."""
+
+    def new_head(self, model: nn.Module) -> list[str]:
+        """The modules that this task adds to a base model. They train whole and travel with the adapter."""
+        return []
+
+    def attach(self, model: nn.Module) -> None:  # noqa: B027
+        """Called on each rank once the model has its weights and before the first batch."""
+
+    def sizes(self, examples: Examples, indices: Sequence[int]) -> list[int]:
+        """The unpadded tokens in each of these examples, or 1 each where that has no meaning."""
+        return [1] * len(indices)
+
+    @abstractmethod
+    def collate(self, examples: list[Any]) -> Any:
+        """A batch on the CPU."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Any, rows: int) -> tuple[Tensor, float]:
+        """The summed loss of a batch of `rows` examples, and the count of what was summed."""
+
+    def measure(self, model: nn.Module, batch: Any, rows: int) -> dict[str, tuple[float, float]]:
+        """Evaluation's metrics for a batch, each as (sum, count). Always has `loss`."""
+        total, count = self.loss(model, batch, rows)
+        return {"loss": (float(total), float(count))}
+
+    def generate(self, model: nn.Module, prompts: Sequence[Any], **options: Any) -> list[str]:
+        """Answers to prompts, formatted as in training. Every rank calls it with the same prompts."""
+        raise ConfigError("generate needs a run that trained on text, prompts or messages.")
+
+    def predict(self, model: nn.Module, texts: Sequence[str]) -> list[Any]:
+        """Labels for texts. Every rank calls it with the same texts."""
+        raise ConfigError("predict needs a run that trained on Data(text=, label=).")

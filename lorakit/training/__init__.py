@@ -1,0 +1,1 @@
+"""What runs on a rank: the experiment, the one loop, evaluation."""

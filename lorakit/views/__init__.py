@@ -1,0 +1,1 @@
+"""Tables to figures to widgets. Knows nothing of ranks."""

@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import lorakit as lk
+
+
+@pytest.fixture(scope="session")
+def ranks_of():
+    """Warm CPU ranks by their number: the same ones that `lk.train` and `lk.launch` use."""
+    from lorakit.ranks.warm import warm_ranks
+
+    yield lambda count: warm_ranks(count, "cpu")
+    lk.shutdown()
+
+
+@pytest.fixture
+def two_ranks(ranks_of):
+    return ranks_of(2)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder with gsm8k/ and banking77/."""
+    folder = Path(os.environ.get("LORAKIT_REAL_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not (folder / "gsm8k").is_dir():
+        pytest.skip("set LORAKIT_REAL_DATA to a folder with gsm8k/ and banking77/")
+    return folder
