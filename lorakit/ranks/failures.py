@@ -1,0 +1,122 @@
+"""Telling the first cause of a failed job from its echoes, and putting it into words."""
+
+import concurrent.futures
+import contextlib
+import re
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorakit.errors import LorakitError, RankError
+from lorakit.ranks.parcels import Parcel, pack
+
+_PLUMBING = str(Path(__file__).parent)
+_ECHO = re.compile(r"Connection (closed|reset) by|Broken pipe|ncclRemoteError|gloo/transport/tcp")
+
+
+class Cancelled(RankError, concurrent.futures.CancelledError):
+    """The job was cancelled, or its ranks were closed or restarted under it."""
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception on its way from a rank."""
+
+    summary: str
+    traceback: str
+    error: Parcel | None
+    time: float
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Raised":
+        now = time.monotonic()
+        report = traceback.TracebackException.from_exception(error)
+        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PLUMBING)]
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        return cls(summary, "".join(report.format()).rstrip(), _pack_error(error), now)
+
+    def cause(self) -> BaseException:
+        with contextlib.suppress(Exception):
+            return self.error.open()[0]  # type: ignore[union-attr]
+        return LorakitError(self.summary)
+
+
+def _pack_error(error: BaseException) -> Parcel | None:
+    for candidate in (error, _Rebuilt(error, error.args, vars(error)), _Rebuilt(error, (str(error),), {})):
+        with contextlib.suppress(Exception):
+            if candidate is not error or error.__reduce__()[0](*error.__reduce__()[1]).args == error.args:  # type: ignore[operator]
+                return pack({"error": candidate}, back=True)
+    return None
+
+
+@dataclass
+class _Rebuilt:
+    """Pickles as `error` without a call of its `__init__`, which often takes other arguments than `args`."""
+
+    error: BaseException
+    args: tuple
+    attributes: dict
+
+    def __reduce__(self) -> tuple:
+        return _rebuild, (type(self.error), self.args, self.attributes)
+
+
+def _rebuild(kind: type[BaseException], args: tuple, attributes: dict) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+def blame(raised: Mapping[int, Raised], died: Mapping[int, int | None], size: int) -> RankError:
+    """The error to show. `died` holds exit codes; a death comes before the errors that it causes."""
+    causes = {rank: error for rank, error in raised.items() if not _ECHO.search(error.summary)}
+    if died and not causes:
+        rank = next(iter(died))
+        return RankError(f"Rank {rank} {describe_exit(died[rank])}", rank)
+    causes = causes or dict(raised)
+    first = min(causes.values(), key=lambda error: error.time)
+    alike = sorted(rank for rank, error in causes.items() if error.summary == first.summary)
+    shown = causes[alike[0]]
+    who = f"All {size} ranks" if len(alike) == size > 1 else name_ranks(alike).capitalize()
+    text = f"{who} raised {shown.summary.partition(':')[0].splitlines()[-1]}:\n\n{shown.traceback}"
+    for rank, other in sorted(causes.items()):
+        if rank not in alike:
+            text += f"\n\nRank {rank} then raised {other.summary}"
+    for rank, code in died.items():
+        text += f"\n\nRank {rank} {describe_exit(code)}"
+    return RankError(name_cells(text), alike[0], shown.cause())
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "was lost: the process that starts ranks ended. Its own error, if any, is on standard error."
+    if code >= 0:
+        return f"exited with code {code}."
+    hints = {
+        signal.SIGKILL: " That is how the system ends a process when it runs out of memory: try a smaller "
+        "micro-batch, more sharding or fewer ranks.",
+        signal.SIGBUS: " That often means that shared memory (/dev/shm) is full.",
+    }
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    return f"was killed by {name}.{hints.get(-code, '')}"  # type: ignore[call-overload]
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = [str(rank) for rank in sorted(ranks)]
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
+
+
+def name_cells(text: str) -> str:
+    """Call cells what the notebook calls them, and not by the made-up files that they are compiled under."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+    def rename(match: re.Match) -> str:
+        label = shell.compile.format_code_name(match[1]) if shell else None
+        return " ".join(label) if label else match[0]
+
+    return re.sub(r'File "([^"]+)"', rename, text)

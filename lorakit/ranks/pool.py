@@ -1,0 +1,142 @@
+"""`Ranks`: processes that stay alive and run one function after another."""
+
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+from lorakit.errors import ConfigError, RankError, require_count, require_number
+from lorakit.parallel import process
+from lorakit.ranks import stalls, worker
+from lorakit.ranks.dispatcher import Dispatcher
+from lorakit.ranks.job import Job
+from lorakit.ranks.parcels import pack, warn_if_huge
+
+_open: weakref.WeakSet["Ranks"] = weakref.WeakSet()
+
+
+def already_on_ranks() -> bool:
+    """Whether this process is itself a rank, of torchrun's or of lorakit's."""
+    return worker.is_rank or process.under_torchrun()
+
+
+class Ranks:
+    """`count` worker processes with `torch.distributed` initialised, alive until `close()`.
+
+        with lk.Ranks(2) as ranks:
+            ranks.run(lk.rank)  # [0, 1]
+
+    `device` is "cpu" (gloo), "cuda" (NCCL, a GPU each) or "auto". After `stall_after` seconds in one
+    collective (default: `LORAKIT_STALL_AFTER`, or 60) you are shown where every rank is. With `keep_state`,
+    torch's settings, random state and process groups carry over from job to job.
+
+    Under torchrun, or inside a job, no process is started: functions run in place on the ranks there are.
+    """
+
+    def __init__(
+        self, count: int, *, device: str = "auto", stall_after: float | None = None, keep_state: bool = False
+    ) -> None:
+        require_count("The number of ranks", count)
+        self.stall_after = stall_after
+        self._stall_seconds()
+        if sys.platform == "win32":
+            raise ConfigError("lorakit's ranks need Linux or macOS. On Windows, run it inside WSL.")
+        self._dispatcher: Dispatcher | None = None
+        if already_on_ranks():
+            process.join_torchrun(device)
+            self.size, self.device = process.world_size(), process.device().type
+            if count != self.size:
+                warnings.warn(f"Using the {self.size} ranks that are running, not {count}.", stacklevel=2)
+        else:
+            self.size, self.device = count, process.choose_device(device, count)
+            self._dispatcher = Dispatcher(count, self.device, keep_state)
+            weakref.finalize(self, self._dispatcher.close_when_idle).atexit = False
+            _open.add(self)
+
+    def run(self, fn: Callable[..., Any], *args: Any) -> list[Any]:
+        """Call `fn(*args)` on every rank and return their values in rank order. An interrupt stops it."""
+        job = self.submit(fn, *args)
+        try:
+            job.wait()
+        except BaseException:
+            job.cancel()
+            raise
+        return job.result()
+
+    def submit(self, fn: Callable[..., Any], *args: Any) -> Job:
+        """Like `run`, but return a `Job` at once. Jobs run one at a time, in the order they came."""
+        if not callable(fn):
+            raise ConfigError(f"Ranks run a function, not {type(fn).__name__}: pass `fn`, not `fn(...)`.")
+        if self._dispatcher is None:
+            return _run_in_place(fn, args)
+        named = {"The function": fn} | {f"Argument {number}": arg for number, arg in enumerate(args, 1)}
+        call = pack(named)
+        warn_if_huge(named, call)
+        return self._dispatcher.submit(call, self._stall_seconds())
+
+    @property
+    def pids(self) -> list[int]:
+        """The ranks' process ids. They change when the ranks are restarted."""
+        if self._dispatcher is None:
+            return process.gather(os.getpid())
+        return [member.pid for member in self._dispatcher.crew().members]
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close()` or `lk.shutdown()` has ended them."""
+        return self._dispatcher is not None and self._dispatcher.closed
+
+    def where(self) -> str:
+        """What every rank is doing now: the line of your code, and the collective that it waits in."""
+        if self._dispatcher is None:
+            return stalls.picture({process.rank(): stalls.locate(sys._getframe())})
+        crew, watch = self._dispatcher.crew(), self._dispatcher.watch
+        return stalls.picture(watch.where(2) if watch else crew.positions(2))
+
+    def restart(self) -> None:
+        """Replace the processes with new ones. A running job is cancelled; queued ones run afterwards."""
+        if self._dispatcher is None:
+            raise ConfigError("Ranks can't restart themselves. Leave that to whatever launched them.")
+        self._dispatcher.restart()
+
+    def close(self) -> None:
+        """Cancel all jobs and end the processes."""
+        if self._dispatcher is not None:
+            self._dispatcher.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Ranks: {self.size} on {self.device}{', closed' * self.closed}>"
+
+    def _stall_seconds(self) -> float:
+        seconds: Any = self.stall_after
+        if seconds is None:
+            text = os.environ.get("LORAKIT_STALL_AFTER", "60")
+            seconds = float(text) if text.replace(".", "", 1).isdigit() else text
+        require_number("stall_after (or LORAKIT_STALL_AFTER)", seconds, 0)
+        return seconds
+
+
+def any_open() -> bool:
+    return any(not ranks.closed for ranks in list(_open))
+
+
+def _run_in_place(fn: Callable[..., Any], args: tuple) -> Job:
+    job, rank = Job(), process.rank()
+    try:
+        parcel = pack({"The result": fn(*args)}, back=True)
+    except Exception as error:
+        # Telling the others would be one more collective, while they may be waiting in a different one.
+        failure = RankError(f"Rank {rank} raised {type(error).__name__}: {error}", rank, error)
+        failure.__cause__ = error
+        job.end(error=failure)
+    else:
+        job.end([each.open()[0] for each in process.gather(parcel)])
+    return job

@@ -1,0 +1,135 @@
+"""Where each rank is, and whether those that wait can ever go on."""
+
+import linecache
+import site
+import sysconfig
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+
+import torch
+import torch.distributed as dist
+
+from lorakit import torch_private
+from lorakit.ranks.failures import name_cells, name_ranks
+
+_LIBRARIES = (
+    *(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent)),
+    *(sysconfig.get_path("stdlib"), *site.getsitepackages(), "<frozen"),
+)
+_BLOCKING = (
+    "all_",
+    "barrier",
+    "broadcast",
+    "gather",
+    "monitored",
+    "new_",
+    "recv",
+    "reduce",
+    "scatter",
+    "send",
+)
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A communication that hasn't finished. `number` counts the collectives of `group`, if known."""
+
+    name: str
+    peers: frozenset[int]
+    group: str = ""
+    number: int = 0
+
+
+@dataclass(frozen=True)
+class Position:
+    """What one rank is doing. Two are equal when it has made no visible progress between them."""
+
+    doing: str
+    line: str = ""
+    wait: Wait | None = None
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+def locate(frame: FrameType | None) -> Position:
+    """On a rank: the position of the job whose innermost frame this is."""
+    if frame is None:
+        return Position("is idle")
+    stack = list(traceback.walk_stack(frame))
+    frame, number = next((f for f in stack if not f[0].f_code.co_filename.startswith(_LIBRARIES)), stack[0])
+    file = frame.f_code.co_filename
+    line = f'File "{file}", line {number}, in {frame.f_code.co_name}'
+    line += f"\n    {linecache.getline(file, number).strip()}".rstrip()
+    try:
+        wait, counts = _find_wait([frame for frame, _ in stack]), torch_private.collective_counts()
+    except (RuntimeError, ValueError, KeyError):  # The job is changing its groups at this moment.
+        wait, counts = None, {}
+    return Position(f"waits in {wait.name}" if wait else "is running", line, wait, counts)
+
+
+def _find_wait(stack: list[FrameType]) -> Wait | None:
+    calls = [
+        frame
+        for frame in stack
+        if frame.f_code.co_filename == dist.distributed_c10d.__file__
+        and frame.f_code.co_name.startswith(_BLOCKING)
+    ]
+    called = calls[-1].f_code.co_name if calls else None
+    others = set(range(dist.get_world_size())) - {dist.get_rank()}
+    for name, group, number, members in torch_private.unfinished_collectives():
+        return Wait(called or name, frozenset(others.intersection(members)), group, number)
+    if called is None:
+        return None
+    arguments = calls[-1].f_locals
+    members = dist.get_process_group_ranks(arguments.get("group") or dist.group.WORLD)
+    if called.startswith(("send", "recv")):
+        index = arguments.get("group_src", arguments.get("group_dst"))
+        peer = arguments.get("src", arguments.get("dst")) if index is None else members[index]
+        members = members if peer is None else [peer]
+    return Wait(called, frozenset(others.intersection(arguments.get("ranks") or members)))
+
+
+def is_abandoned(wait: Wait, ended: Mapping[int, Mapping[str, int]], *, lasting: bool) -> bool:
+    """Whether it waits for a rank that has left the job. `ended` holds those ranks' collective counts."""
+    gone = wait.peers & ended.keys()
+    if wait.number:
+        return any(ended[rank].get(wait.group, 0) < wait.number for rank in gone)
+    # With no count to go by, the peer may have done its part: only time tells. A recv may be from anyone.
+    return lasting and bool(gone) and (gone == wait.peers or not wait.name.startswith("recv"))
+
+
+def is_deadlock(waits: Mapping[int, Wait | None]) -> bool:
+    """Whether every rank waits, and none of them in a call that its peers are in too."""
+
+    def meet(one: Wait, other: Wait | None) -> bool:
+        if other is None or one.name.startswith(("send", "recv")):
+            return other is None or {one.name[:4], other.name[:4]} == {"send", "recv"}
+        return (one.name, one.group, one.number) == (other.name, other.group, other.number)
+
+    def can_finish(wait: Wait | None) -> bool:
+        if wait is None:
+            return True
+        enough = any if wait.name.startswith("recv") else all
+        return enough(peer in waits and meet(wait, waits[peer]) for peer in wait.peers)
+
+    return not any(map(can_finish, waits.values()))
+
+
+class Picture(str):
+    """Text that a notebook shows as it is, without quotes."""
+
+    __repr__ = str.__str__
+
+
+def picture(positions: Mapping[int, Position]) -> Picture:
+    """A line for each place that ranks are in."""
+    places: dict[tuple[str, str], list[int]] = {}
+    for rank, position in sorted(positions.items()):
+        places.setdefault((position.doing, position.line), []).append(rank)
+    lines = [
+        f"{name_ranks(ranks)}{' each' * (len(ranks) > 1)} {doing}{' at ' * bool(line)}{line}"
+        for (doing, line), ranks in places.items()
+    ]
+    return Picture(name_cells("\n".join(lines)))

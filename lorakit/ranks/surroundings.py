@@ -1,0 +1,130 @@
+"""The state of a rank's process: what a job takes from its caller, and what is reset after it."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import platform
+import random
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from lorakit import torch_private
+
+# Libraries read these once, so a change needs new processes.
+_READ_ONCE = (
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_LAUNCH_BLOCKING", "NCCL_"),
+    *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
+    *("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_ENDPOINT"),
+)
+_OTHER_LAUNCHERS = ("MASTER_", "TORCHELASTIC_", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_")
+_GLIBC = ctypes.CDLL(None) if sys.platform == "linux" and platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The caller's environment, working directory and import path, at the moment it made this."""
+
+    environment: dict[str, str] = field(default_factory=os.environ.copy)
+    directory: str = field(default_factory=os.getcwd)
+    path: list[str] = field(default_factory=lambda: list(sys.path))
+    arguments: list[str] = field(default_factory=lambda: list(sys.argv))
+
+    def read_once(self) -> dict[str, str]:
+        return {name: value for name, value in self.environment.items() if name.startswith(_READ_ONCE)}
+
+    def adopt(self, rank: int, size: int, previous: "Surroundings | None") -> None:
+        """Make them this rank's. With `previous`, apply only what changed, and keep the rank's changes."""
+        before = previous.environment if previous else os.environ.copy()
+        wanted = {k: v for k, v in self.environment.items() if not k.startswith(_OTHER_LAUNCHERS)}
+        for name in before.keys() - wanted.keys():
+            os.environ.pop(name, None)
+        os.environ.update(wanted.items() - before.items())
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+        os.environ.update(
+            LOCAL_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback
+        )
+        if os.environ.get("MPLBACKEND", "module:").startswith(
+            "module:"
+        ):  # A kernel's backend needs a kernel.
+            os.environ["MPLBACKEND"] = "agg"
+        if previous is None or previous.directory != self.directory:
+            os.chdir(self.directory)
+        if previous is None or previous.path != self.path:
+            sys.path[:] = self.path
+        sys.argv[:] = self.arguments
+        if previous is None:
+            torch.set_num_threads(_threads(size))
+
+
+def _threads(size: int) -> int:
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        return max(1, int(asked))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // size)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large buffers after each use: faulting them in again is a third of a step."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_MAX, 0)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_memory() -> None:
+    """Hand back what a finished job no longer uses."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+
+
+def reseed() -> None:
+    """Unrelated random numbers on each rank, as in a new process. Forks would all draw the same."""
+    random.seed()
+    np.random.seed()
+    torch.default_generator.seed()
+    if torch.cuda.is_initialized():
+        torch.cuda.seed()
+
+
+@contextlib.contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    """Put back the process-wide settings that the block changes."""
+    cudnn = torch.backends.cudnn
+    settings: list[tuple] = [
+        (torch.get_default_dtype(), torch.set_default_dtype),
+        (torch.is_grad_enabled(), torch.set_grad_enabled),
+        (torch.is_anomaly_enabled(), torch.set_anomaly_enabled),
+        (torch.get_float32_matmul_precision(), torch.set_float32_matmul_precision),
+        (torch.get_deterministic_debug_mode(), torch.set_deterministic_debug_mode),
+        (None, torch.set_default_device),
+        *((False, lambda on, kind=kind: torch.set_autocast_enabled(kind, on)) for kind in ("cpu", "cuda")),
+        (cudnn.benchmark, lambda on: setattr(cudnn, "benchmark", on)),
+        (cudnn.deterministic, lambda on: setattr(cudnn, "deterministic", on)),
+        (sys.stdout, lambda stream: setattr(sys, "stdout", stream)),
+        (sys.stderr, lambda stream: setattr(sys, "stderr", stream)),
+        (signal.SIG_DFL, lambda handler: signal.signal(signal.SIGTERM, handler)),
+        (0, signal.alarm),
+    ]
+    hooks = [(table, dict(table)) for table in torch_private.global_hook_tables()]
+    try:
+        with warnings.catch_warnings():
+            yield
+    finally:
+        for value, put_back in settings:
+            put_back(value)
+        for table, entries in hooks:
+            table.clear()
+            table.update(entries)
+        torch_private.forget_backward_hook_kind()
+        reseed()

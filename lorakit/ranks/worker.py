@@ -1,0 +1,174 @@
+"""What runs on a rank: jobs on the main thread, and a second thread that answers while they run."""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lorakit import torch_private
+from lorakit.parallel.process import backend_for
+from lorakit.ranks import modules, stalls, surroundings
+from lorakit.ranks.channel import Channel
+from lorakit.ranks.failures import Raised
+from lorakit.ranks.parcels import Parcel, pack
+
+# Waiting for a slow rank is no fault, and real hangs are found by looking.
+_COLLECTIVE_TIMEOUT = timedelta(days=7)
+is_rank = False
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's first message."""
+
+    rank: int
+    size: int
+    device: str
+    keep_state: bool
+
+
+@dataclass(frozen=True)
+class Order:
+    """One job. Its `number` counts from 1; with `regroup` the ranks first make a new process group."""
+
+    number: int
+    call: Parcel
+    surroundings: surroundings.Surroundings
+    regroup: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a job ended on one rank. `counts` is how many collectives it has begun in each process group."""
+
+    result: Parcel | Raised
+    counts: dict[str, int]
+    spoiled_group: bool
+
+
+def serve(folder: str, orders: int, probes: int, stdout: int, stderr: int) -> None:
+    """A rank's program. The numbers are open descriptors."""
+    global is_rank
+    is_rank = True
+    for descriptor in (orders, probes):
+        os.set_inheritable(descriptor, False)
+    for name, source, target in (("stdout", stdout, 1), ("stderr", stderr, 2)):
+        os.dup2(source, target)
+        os.close(source)
+        setattr(sys, name, os.fdopen(target, "w", 1, "utf-8", "backslashreplace", closefd=False))
+    faulthandler.enable(all_threads=False)
+    # DataLoader workers put their sockets here, where they are removed even after a kill.
+    multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
+    multiprocessing.set_start_method("fork" if sys.platform == "linux" else None, force=True)
+    surroundings.keep_freed_memory()
+    surroundings.reseed()
+    worker = _Worker(Channel(socket.socket(fileno=orders)), folder)
+    threading.Thread(target=worker.answer, args=[Channel(socket.socket(fileno=probes))], daemon=True).start()
+    with contextlib.suppress(EOFError):
+        while True:
+            worker.take_order()
+            surroundings.release_memory()
+    worker.vanish()
+
+
+class _Worker:
+    def __init__(self, orders: Channel, folder: str) -> None:
+        self.orders, self.folder = orders, folder
+        self.seat: Seat = orders.receive()
+        self.group: Any = None
+        self.kept: surroundings.Surroundings | None = None
+        self.running = 0  # The number of the job in progress.
+        self.interrupted = -1
+
+    def take_order(self) -> None:
+        order: Order = self.orders.receive()
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        with contextlib.nullcontext() if self.seat.keep_state else surroundings.leaving_no_trace():
+            result = self._attempt(order)
+            signal.signal(signal.SIGINT, self._on_interrupt)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        modules.note_loaded()
+        self.orders.send(Outcome(result, torch_private.collective_counts(), self._group_is_spoiled()))
+
+    def _attempt(self, order: Order) -> Parcel | Raised:
+        pid = os.getpid()
+        try:
+            try:
+                order.surroundings.adopt(self.seat.rank, self.seat.size, self.kept)
+                self.kept = order.surroundings if self.seat.keep_state else None
+                modules.forget_edited()
+                if order.regroup:
+                    self._join_group(order.number)
+                self.running = order.number
+                self._on_interrupt()  # In case it came early.
+                function, *args = order.call.open()
+                return pack({"The result": function(*args)}, back=True)
+            finally:
+                self.running = 0
+                if os.getpid() != pid:  # A fork that the job made must not answer for the rank.
+                    os._exit(0)
+        except BaseException as error:
+            self.running = 0
+            return Raised.of(error)
+
+    def _on_interrupt(self, *_: object) -> None:
+        if self.running == self.interrupted:
+            self.interrupted = -1
+            raise KeyboardInterrupt
+
+    def _join_group(self, number: int) -> None:
+        rank, size, device = self.seat.rank, self.seat.size, self.seat.device
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        torch_private.forget_meshes()
+        if device == "cuda":
+            torch.cuda.set_device(rank)
+        store = dist.FileStore(os.path.join(self.folder, f"store-{number}"), size)
+        store.set_timeout(_COLLECTIVE_TIMEOUT)
+        hook = sys.excepthook  # Each new group would wrap it once more.
+        dist.init_process_group(
+            backend_for(device), store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT
+        )
+        sys.excepthook, self.group = hook, dist.group.WORLD
+
+    def _group_is_spoiled(self) -> bool:
+        """Whether the job destroyed or replaced the default group, or left groups of its own behind."""
+        if not dist.is_initialized():
+            return True
+        if self.seat.keep_state:
+            return False
+        meshes = getattr(sys.modules.get("lorakit.parallel.layout"), "_meshes", {})
+        ours = {self.group.group_name} | torch_private.mesh_group_names(list(meshes.items()))
+        return dist.group.WORLD is not self.group or not torch_private.collective_counts().keys() <= ours
+
+    def answer(self, probes: Channel) -> None:
+        main = threading.main_thread().ident or 0
+        with contextlib.suppress(EOFError):
+            while True:
+                question, number = probes.receive()
+                if question == "interrupt":
+                    self.interrupted = number
+                    signal.pthread_kill(main, signal.SIGINT)
+                else:
+                    frame = sys._current_frames()[main] if self.running else None
+                    probes.send((number, stalls.locate(frame)))
+                    del frame  # It holds the job's variables.
+        self.vanish()
+
+    def vanish(self) -> None:
+        """The caller is gone. The fork server would do this too, unless it was killed as well."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        os.killpg(os.getpid(), signal.SIGKILL)
