@@ -21,8 +21,12 @@ class Task(ABC):
     """Turns examples into batches, and a model's answers into a loss and metrics."""
 
     #: The transformers class that builds a pretrained model for this task, and PEFT's word for the task.
-    auto_class: ClassVar[str] = "AutoModel"
+    auto_class: str = "AutoModel"
     peft_task: ClassVar[str | None] = None
+
+    def describe(self) -> dict[str, Any]:
+        """What `restore_task` needs to make this task again with no data at hand, as JSON."""
+        return {"kind": "own", "auto_class": self.auto_class}
 
     def configure(self, config: Any) -> None:  # noqa: B027
         """Change a pretrained model's config before the model is built: labels, the pad token."""

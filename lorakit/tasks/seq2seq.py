@@ -1,0 +1,63 @@
+"""A prompt's response from an encoder-decoder model, such as T5."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorakit.tasks.cross_entropy import labelled_cross_entropy
+from lorakit.tasks.generating import GeneratingTask
+from lorakit.tasks.store import Encoded, Fate
+from lorakit.tasks.task import Examples
+from lorakit.tasks.text_task import Batch, to_model
+
+
+class Seq2Seq(GeneratingTask):
+    """The encoder reads the prompt and the decoder writes the response. Each has `max_length` tokens."""
+
+    kind = "seq2seq"
+    auto_class = "AutoModelForSeq2SeqLM"
+    peft_task = "SEQ_2_SEQ_LM"
+
+    def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
+        prompts = self.text.encode_within([row["prompt"] for row in rows], self.max_length)
+        responses = self.text.encode_within([row["response"] for row in rows], self.max_length)
+        return [
+            Encoded(prompt, response, Fate.CUT if prompt_cut or response_cut else Fate.WHOLE)
+            for (prompt, prompt_cut), (response, response_cut) in zip(prompts, responses, strict=True)
+        ]
+
+    def sizes(self, examples: Examples, indices: Sequence[int]) -> list[int]:
+        return [sum(map(len, examples[index].values())) for index in indices]
+
+    def model_loss(self, model: Any, batch: Batch) -> tuple[Tensor, float]:
+        output = model(
+            input_ids=batch["input_ids"],
+            attention_mask=batch["attention_mask"],
+            decoder_input_ids=self._decoder_inputs(model, batch["labels"]),
+            use_cache=False,
+        )
+        return labelled_cross_entropy(output.logits, batch["labels"])
+
+    def encode_prompt(self, prompt: Any) -> list[int]:
+        return self.text.encode_within([self.fill("prompt", prompt)], self.max_length)[0][0]
+
+    def continuations(self, model: Any, prompts: list[list[int]], options: dict[str, Any]) -> Tensor:
+        from transformers.modeling_outputs import BaseModelOutput
+
+        inputs = to_model(self.inputs(prompts), model)
+        # generate would call the encoder by itself, while a sharded model gathers its weights at the root.
+        start = torch.full_like(inputs["input_ids"][:, :1], self.pad_id)
+        encoded = model(**inputs, decoder_input_ids=start, use_cache=False).encoder_last_hidden_state
+        outputs = BaseModelOutput(last_hidden_state=encoded)
+        return model.generate(encoder_outputs=outputs, attention_mask=inputs["attention_mask"], **options)[
+            :, 1:
+        ]
+
+    def _decoder_inputs(self, model: nn.Module, labels: Tensor) -> Tensor:
+        shift: Any = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+        if shift is not None:
+            return shift(labels=labels)
+        start = torch.full_like(labels[:, :1], self.text.config.decoder_start_token_id)
+        return torch.cat([start, labels[:, :-1].where(labels[:, :-1] >= 0, self.pad_id)], 1)

@@ -1,0 +1,119 @@
+"""What the tasks on a pretrained model and columns of text have in common."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lorakit.errors import ConfigError, DataError
+from lorakit.parallel.process import device
+from lorakit.state.pretrained import Pretrained
+from lorakit.tasks.cells import as_text
+from lorakit.tasks.columns import Row, Template, find_column
+from lorakit.tasks.own import UserFunctions
+from lorakit.tasks.store import IGNORE, Encoded
+from lorakit.tasks.task import Examples, Task
+from lorakit.tasks.tokenizer import ModelText, model_text
+
+Batch = dict[str, Tensor]
+
+#: How many prompts or texts go through the model at once, unless the caller says.
+INFERENCE_BATCH_SIZE = 32
+
+
+class TextTask(Task):
+    """Batches are `input_ids`, `attention_mask` and `labels` as in transformers, padded on the right."""
+
+    kind: ClassVar[str]
+
+    def __init__(
+        self, model: Pretrained, roles: dict[str, str], max_length: int, user: UserFunctions
+    ) -> None:
+        self.model = model
+        self.roles = roles
+        self.max_length = max_length
+        self.user = user
+        self.pad_id = self.text.pad_id
+
+    @property
+    def text(self) -> ModelText:
+        # Looked up, not kept: the task travels to the ranks, and training needs no tokenizer there.
+        return model_text(self.model)
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": self.kind, "columns": self.roles, "max_length": self.max_length}
+
+    def study(self, rows: Iterable[Row]) -> None:
+        """Learn from the training rows what encoding them needs."""
+
+    def adopt(self, description: Mapping[str, Any]) -> None:
+        """Take back what `study` learned."""
+
+    @abstractmethod
+    def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
+        """Tokens for rows that hold a value for each role, none of them empty."""
+
+    @abstractmethod
+    def model_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, float]:
+        """The task's own summed loss, and its count."""
+
+    def sizes(self, examples: Examples, indices: Sequence[int]) -> list[int]:
+        return [len(examples[index]["input_ids"]) for index in indices]
+
+    def collate(self, examples: list[Any]) -> Batch:
+        labels = pad([example["labels"] for example in examples], IGNORE)
+        return {**self.inputs([example["input_ids"] for example in examples]), "labels": labels}
+
+    def inputs(self, sequences: Sequence[Any], *, left: bool = False) -> Batch:
+        """Token sequences as a model's padded input."""
+        mask = pad([np.ones(len(sequence)) for sequence in sequences], 0, left=left)
+        return {"input_ids": pad(sequences, self.pad_id, left=left), "attention_mask": mask}
+
+    def loss(self, model: nn.Module, batch: Batch, rows: int) -> tuple[Tensor, float]:
+        return self.user.summed_loss(model, batch, rows) if self.user.loss else self.model_loss(model, batch)
+
+    def measure(self, model: nn.Module, batch: Batch, rows: int) -> dict[str, tuple[float, float]]:
+        return super().measure(model, batch, rows) | self.user.measure(model, batch, rows)
+
+    def fill(self, role: str, given: Any) -> str:
+        """A caller's text, or dict of columns, put through the template that training used."""
+        template = Template(self.roles[role])
+        if isinstance(given, str):
+            return (
+                template.fill({template.columns[0]: as_text(given)}) if len(template.columns) == 1 else given
+            )
+        if not hasattr(given, "keys"):
+            raise ConfigError(
+                f"a {role} must be a string or a dict of columns, not a {type(given).__name__}."
+            )
+        found = {name: find_column(name, given.keys(), f"the {role}") for name in template.columns}
+        return template.fill({name: as_text(given[key]) for name, key in found.items()})
+
+
+def pad(sequences: Sequence[Any], value: int, *, left: bool = False) -> Tensor:
+    """Sequences of integers as the rows of one tensor."""
+    width = max(map(len, sequences))
+    padded = np.full((len(sequences), width), value, dtype=np.int64)
+    for row, sequence in zip(padded, sequences, strict=True):
+        row[slice(width - len(sequence), None) if left else slice(len(sequence))] = sequence
+    return torch.from_numpy(padded)
+
+
+def in_batches(sequences: list[list[int]], size: int) -> list[list[int]]:
+    """The sequences' indices, batched with others of like length so that little is padding."""
+    if [] in sequences:
+        raise DataError(
+            f"the text at index {sequences.index([])} is empty. Give the model something to read."
+        )
+    order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
+    return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+def to_model(batch: Batch, model: nn.Module) -> Batch:
+    """The batch on the device where the model computes; offloaded parameters rest on another."""
+    parameter = next(model.parameters())
+    place = device() if hasattr(parameter, "device_mesh") else parameter.device
+    return {name: tensor.to(place) for name, tensor in batch.items()}
