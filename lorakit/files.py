@@ -66,14 +66,17 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
-def write_tensors(file: Path, tensors: Mapping[str, "Tensor"]) -> None:
+def write_tensors(
+    file: Path, tensors: Mapping[str, "Tensor"], metadata: Mapping[str, str] | None = None
+) -> None:
     from safetensors.torch import save_file
 
     with replacing(file) as draft:
         # safetensors makes its file private; keep the mode that the user's umask asks for.
         draft.touch()
         mode = draft.stat().st_mode
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, draft, {"format": "pt"})
+        packed = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        save_file(packed, draft, {"format": "pt", **(metadata or {})})
         draft.chmod(mode)
 
 

@@ -1,8 +1,9 @@
 """Every use of torch's private API, so that a new torch release has one file to break."""
 
+import functools
 import pickle
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -116,3 +117,88 @@ DCP_METADATA_CLASSES = {
         "_MEM_FORMAT_ENCODING",
     ),
 }
+
+
+def foreach(operation: str, *args: Any, **kwargs: Any) -> Any:
+    """One of torch's operations on a list of tensors at once."""
+    return getattr(torch, f"_foreach_{operation}")(*args, **kwargs)
+
+
+def map_tensors(change: Callable[[Tensor], Any], nested: Any) -> Any:
+    from torch.distributed.utils import _apply_to_tensors
+
+    return _apply_to_tensors(change, nested)
+
+
+def tensors_in(nested: Any) -> list[Tensor]:
+    from torch.nn.parallel.distributed import _find_tensors
+
+    return list(_find_tensors(nested))
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def child_slots(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def was_written(tensor: Tensor) -> bool:
+    return tensor._version > 0
+
+
+def drop_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    for key in [key for key, held in module._forward_pre_hooks.items() if held is hook]:
+        del module._forward_pre_hooks[key]
+
+
+def convolve_as(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
+    """Convolve with another weight, but the layer's own stride and padding."""
+    return layer._conv_forward(x, weight, None)
+
+
+def mesh_without_group(device_type: str, axes: tuple[str, ...]) -> Any:
+    ranks = torch.zeros((1,) * len(axes), dtype=torch.int, device="cpu")
+    return torch.distributed.device_mesh.DeviceMesh(
+        device_type, ranks, mesh_dim_names=axes, _init_backend=False, _rank=0
+    )
+
+
+def _fsdp2_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return groups if groups is not None else [group for group in [state._fsdp_param_group] if group]
+
+
+def adopt_shards(module: nn.Module) -> None:
+    """Tell FSDP2 that a module's shards have new storage."""
+    for group in _fsdp2_groups(module):
+        for parameter in group.fsdp_params:
+            parameter.reset_sharded_param()
+
+
+def before_gradient_reduction(module: nn.Module, hook: Callable[..., None]) -> None:
+    """Call `hook(module, pairs)` as FSDP2 ends the module's backward, with (shard, gathered) parameters."""
+
+    def post_backward(group: Any, original: Callable[[], None], *unused: Any) -> None:
+        gathered = (p for p in group.fsdp_params if hasattr(p, "_unsharded_param"))
+        hook(
+            module, [(p.sharded_param, p._unsharded_param) for p in gathered if p.sharded_param.requires_grad]
+        )
+        original()
+
+    for group in _fsdp2_groups(module):
+        group.post_backward = functools.partial(post_backward, group, group.post_backward)
+
+
+def reduce_gradients_now(module: nn.Module) -> None:
+    """Reduce the gradients that FSDP2 accumulated while its sync was off."""
+    for group in _fsdp2_groups(module):
+        group.post_backward()
+        group.finalize_backward()
+        group._training_state = type(group._training_state).IDLE

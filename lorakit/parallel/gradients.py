@@ -1,0 +1,101 @@
+"""Gradient sync and clipping that mean the same in every layout."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lorakit.errors import ConfigError, require_number
+from lorakit.parallel import events, process, slices
+from lorakit.parallel.applied import applied, is_distributed
+from lorakit.parallel.replicate import average, follow_first_rank
+from lorakit.torch_private import foreach
+
+
+def sync_gradients(model: nn.Module, *, count: float | Tensor | None = None) -> None:
+    """Leave the mean over the data ranks in every gradient. Call it on every rank, after backward.
+
+    With `count`, backward ran on a summed loss over that many tokens or examples on this rank, and the
+    gradients are divided by all ranks' total. Pass it once a step. A parameter that this rank didn't
+    use counts as zero, and one that no rank used has no gradient. Buffers take rank 0's values.
+    """
+    state = applied(model)
+    if state is None and process.world_size() > 1 and not is_distributed(model):
+        raise ConfigError("this model isn't parallelized, so nothing links its copies. Call lk.parallelize.")
+    if state is not None and process.world_size() > 1:
+        if state.engine is not None:
+            if not state.engine.syncing:
+                raise ConfigError("sync_gradients was called inside no_sync. Call it after that block.")
+            state.engine.finish()
+        mesh = state.layout.mesh()
+        groups = [mesh.get_group(axis) for axis in ("replicate", "shard")]
+        average(state.replicated, [group for group in groups if group.size() > 1])
+        follow_first_rank(model.buffers())
+    if count is not None:
+        # A tensor group repeats its count, so the mean over all ranks is the mean over data ranks.
+        mean_count = sum_over_ranks(float(count)) / process.world_size()
+        rescale(model, model.parameters(), 1 / mean_count if mean_count else 0.0)
+
+
+@contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """Accumulate gradients with no gradient traffic. Put both forward and backward inside the block."""
+    state = applied(model)
+    if state is None or state.engine is None:
+        yield
+        return
+    was_syncing = state.engine.syncing
+    state.engine.set_syncing(False)
+    try:
+        yield
+    finally:
+        state.engine.set_syncing(was_syncing)
+
+
+def clip_gradients(
+    model: nn.Module, *, max_norm: float | None = None, max_value: float | None = None
+) -> float:
+    """Clip the whole model's gradient, by its L2 norm and then by value. Returns the norm before clipping.
+
+    Call it on every rank, after `sync_gradients`. With neither limit it only measures.
+    """
+    for name, limit in (("max_norm", max_norm), ("max_value", max_value)):
+        if limit not in (None, float("inf")):
+            require_number(name, limit, 0)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    parts = [slices.local(gradient) for gradient in gradients]
+    norms = (
+        torch.stack([n.cpu() for n in foreach("norm", parts, 2, dtype=torch.float64)]).tolist()
+        if parts
+        else []
+    )
+    if any(hasattr(parameter, "to_local") for parameter in parameters):
+        # Dividing by its number of copies counts a replicated tensor once.
+        squares = sum_over_ranks(sum(n * n / slices.copies(g) for n, g in zip(norms, gradients, strict=True)))
+    else:
+        squares = sum(n * n for n in norms)
+    norm = float(squares**0.5)
+    events.emit("clipping", model, norm)
+    if parts and max_norm is not None and norm + 1e-6 > max_norm:
+        foreach("mul_", parts, max_norm / (norm + 1e-6))
+    if max_value is not None:
+        for part in parts:
+            part.clamp_(-max_value, max_value)
+    return norm
+
+
+def rescale(subject: object, parameters: Iterable[Tensor], factor: float) -> None:
+    if parts := [slices.local(parameter.grad) for parameter in parameters if parameter.grad is not None]:
+        foreach("mul_", parts, factor)
+    events.emit("rescaled", subject, factor)
+
+
+def sum_over_ranks(value: float) -> float:
+    if process.world_size() == 1:
+        return value
+    total = torch.tensor(value, dtype=torch.float64, device=process.device())
+    dist.all_reduce(total)
+    return total.item()

@@ -1,0 +1,129 @@
+"""How a model and its batches are spread over the ranks."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from lorakit.errors import ConfigError, require_choice, require_count
+from lorakit.parallel import process
+from lorakit.torch_private import mesh_without_group
+
+AXES = ("replicate", "shard", "tensor")
+Size = int | Literal["auto"]
+
+# Making a mesh makes process groups, so warm ranks keep theirs for as long as the default group lives.
+_meshes: dict[tuple[Any, tuple[int, ...]], DeviceMesh] = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """A grid of `replicate` x `shard` x `tensor` ranks.
+
+    `replicate` alone is DDP, `shard` is FSDP2, both are HSDP, and `tensor` combines with each.
+    A size may be `"auto"`: `tensor` then takes one machine's ranks, and another size what is left.
+
+    - `adapters="replicated"` keeps whole trainable parameters on every rank beside a sharded base.
+    - `reshard=False` keeps gathered blocks from forward to backward: less traffic, more memory.
+    - `prefetch=n` gathers n blocks ahead. At 0, FSDP2 overlaps as it does by default.
+    - `cpu_offload=True` keeps shards, their gradients and the optimizer's state on the CPU.
+    - `recompute=True` drops each block's activations and computes them again in backward.
+    - `blocks` lists what FSDP2 wraps, as classes, class names or patterns such as `"layers.*"`.
+    - `tensor_plan` maps patterns to styles, such as `{"layers.*.up": "colwise"}`.
+    """
+
+    replicate: Size = 1
+    shard: Size = 1
+    tensor: Size = 1
+    adapters: Literal["sharded", "replicated"] = "sharded"
+    reshard: bool = True
+    prefetch: int = 0
+    cpu_offload: bool = False
+    recompute: bool = False
+    blocks: Sequence[str | type] | None = None
+    tensor_plan: Mapping[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        for axis in AXES:
+            if getattr(self, axis) != "auto":
+                require_count(f"Layout's {axis}, unless it is 'auto',", getattr(self, axis))
+        if self.replicate == self.shard == "auto":
+            raise ConfigError("replicate and shard can't both be 'auto'. Give one of them a number.")
+        require_choice("Layout's adapters", self.adapters, ("sharded", "replicated"))
+        for flag in ("reshard", "cpu_offload", "recompute"):
+            require_choice(f"Layout's {flag}", getattr(self, flag), (True, False))
+        vars(self)["prefetch"] = int(self.prefetch) if isinstance(self.prefetch, bool) else self.prefetch
+        require_count("Layout's prefetch", self.prefetch, 0)
+        if self.blocks is not None:
+            vars(self)["blocks"] = (
+                (self.blocks,) if isinstance(self.blocks, str | type) else tuple(self.blocks)
+            )
+
+    @property
+    def ranks(self) -> int | None:
+        """How many ranks the layout takes, or None while a size is `"auto"`."""
+        sizes = [getattr(self, axis) for axis in AXES]
+        return None if "auto" in sizes else math.prod(sizes)
+
+    def sizes(self, ranks: int | None = None) -> tuple[int, int, int]:
+        """(replicate, shard, tensor) on this many ranks: by default, the ones that this runs on."""
+        here = ranks is None
+        ranks = process.world_size() if ranks is None else ranks
+        sizes = {axis: getattr(self, axis) for axis in AXES}
+        left = max(1, ranks // math.prod(size for size in sizes.values() if size != "auto"))
+        if self.tensor == "auto":
+            per_machine = int(os.environ["LOCAL_WORLD_SIZE"]) if here and process.under_torchrun() else ranks
+            sizes["tensor"] = math.gcd(per_machine, left)
+            left //= sizes["tensor"]
+        replicate, shard, tensor = (left if size == "auto" else size for size in sizes.values())
+        if replicate * shard * tensor != ranks:
+            raise ConfigError(_misfit(replicate, shard, tensor, ranks))
+        return replicate, shard, tensor
+
+    def resolved(self, ranks: int | None = None) -> "Layout":
+        """The same layout with a number for each `"auto"`."""
+        replicate, shard, tensor = self.sizes(ranks)
+        return replace(self, replicate=replicate, shard=shard, tensor=tensor)
+
+    def mesh(self) -> DeviceMesh:
+        """The ranks as a DeviceMesh with the dimensions ("replicate", "shard", "tensor")."""
+        sizes = self.sizes()
+        process.join_torchrun()
+        if not dist.is_initialized():
+            return mesh_without_group(process.device().type, AXES)
+        for stale in [key for key in _meshes if key[0] is not dist.group.WORLD]:
+            del _meshes[stale]
+        key = (dist.group.WORLD, sizes)
+        if key not in _meshes:
+            _meshes[key] = init_device_mesh(process.device().type, sizes, mesh_dim_names=AXES)
+        return _meshes[key]
+
+    def data_size(self) -> int:
+        """Into how many slices a batch is cut. The ranks of a tensor group share one."""
+        replicate, shard, _ = self.sizes()
+        return replicate * shard
+
+    def data_rank(self) -> int:
+        """Which slice of a batch is this rank's."""
+        return process.rank() // self.sizes()[2]
+
+    def __repr__(self) -> str:
+        changed = (f"{k}={v!r}" for k, v in vars(self).items() if v != getattr(Layout, k))
+        return f"Layout({', '.join(changed)})"
+
+
+def _misfit(replicate: int, shard: int, tensor: int, ranks: int) -> str:
+    needed = replicate * shard * tensor
+    found = f"replicate={replicate} x shard={shard} x tensor={tensor} takes {needed} ranks"
+    if ranks == 1:
+        return (
+            f"{found}, but this is one process. Run it with lk.launch(fn, ranks={needed}), or use Layout()."
+        )
+    fitting = [f"Layout(shard={ranks})", f"Layout(replicate={ranks})"]
+    other = "tensor" if tensor > 1 else "replicate"
+    fitting += [f"Layout(shard={ranks // n}, {other}={n})" for n in range(2, min(ranks, 9)) if ranks % n == 0]
+    return f"{found}, but there are {ranks}. The sizes must multiply to {ranks}, as in {', '.join(fitting)}."

@@ -1,0 +1,114 @@
+"""Apply a layout to a model, in reading order: precision, tensor parallel, recomputation, data parallel."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from lorakit.errors import ConfigError
+from lorakit.parallel import guards, process, slices
+from lorakit.parallel.applied import Applied, is_distributed
+from lorakit.parallel.blocks import find_blocks, recompute
+from lorakit.parallel.layout import Layout
+from lorakit.parallel.operands import operands, readers
+from lorakit.parallel.precision import resolve_precision, set_precision
+from lorakit.parallel.randomness import separate_dropout
+from lorakit.parallel.replicate import Reducer, follow_first_rank
+from lorakit.parallel.tensor import SplitLayer
+from lorakit.parallel.tensor_plan import plan_layers, split_dim
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def parallelize(model: Model, layout: Layout, *, precision: str | None = None) -> Model:
+    """Spread `model` over the ranks as `layout` says, in place, and return it. Call it on every rank.
+
+    There is no wrapper: names, `.config` and `.generate` stay as they are. The model may be on meta;
+    values that it already has are taken from rank 0. `precision` is `"fp32"`, `"bf16"`, `"fp16"`,
+    `"bf16-mixed"` or `"auto"`; None leaves dtypes alone. Make the optimizer afterwards.
+    """
+    if is_distributed(model):
+        raise ConfigError("this model is already parallelized. Build it anew for another layout.")
+    layout = layout.resolved()
+    replicate, shard, tensor = layout.sizes()
+    blocks = find_blocks(model, layout.blocks)
+    styles = plan_layers(model, layout.tensor_plan, tensor) if tensor > 1 else {}
+    state = Applied(layout)
+    before = list(model.parameters())
+    # DDP's reducer can't hold DTensors, so replicas of a split model are FSDP2 with one shard.
+    uses_fsdp = shard > 1 or (replicate > 1 and (tensor > 1 or layout.cpu_offload))
+
+    if precision is not None:
+        set_precision(model, resolve_precision(precision, pretrained=hasattr(model, "name_or_path")))
+    mesh = layout.mesh()
+    # FSDP2 moves a block at a time, so that the whole model never has to fit one GPU.
+    _move_to_device([*model.buffers(), *([] if uses_fsdp or styles else before)])
+    if process.world_size() > 1:
+        follow_first_rank([*before, *model.buffers()])
+        separate_dropout(model, layout)
+
+    dims: dict[Tensor, int | None] = {}
+    for layer, style in styles.items():
+        SplitLayer(layer, style, mesh["tensor"])
+        dims |= {p: split_dim(layer, style, name) for name, p in layer.named_parameters(recurse=False)}
+    data_axes = ("replicate", "shard") if replicate > 1 else ("shard",)
+    beside = uses_fsdp and layout.adapters == "replicated"
+
+    def distributed(parameter: Tensor) -> Tensor:
+        axes = (data_axes if beside and parameter.requires_grad else ()) + ("tensor",) * (tensor > 1)
+        return _distribute(parameter, mesh[axes], dims.get(parameter)) if axes else parameter
+
+    _replace_parameters(model, distributed)
+    for module in readers(model, lambda name, parameter: isinstance(parameter, DTensor)):
+        operands(module)
+    if beside:
+        state.replicated = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    if layout.recompute:
+        for block in blocks or [model]:
+            recompute(block)
+
+    if uses_fsdp:
+        from lorakit.parallel.shard import Sharding  # FSDP2 is slow to import.
+
+        state.engine = Sharding(model, blocks, layout, mesh[data_axes], ignored=set(state.replicated))
+    elif replicate > 1:
+        state.engine = Reducer(model)
+
+    kept = set(model.parameters())
+    guards.mark((parameter for parameter in before if parameter not in kept), "replaced")
+    guards.refuse_meta_forward(model)
+    vars(model)["_lorakit_applied"] = state
+    return model
+
+
+def _move_to_device(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.is_meta:
+            tensor.data = tensor.data.to(process.device())
+
+
+def _distribute(whole: Tensor, mesh: DeviceMesh, dim: int | None) -> Tensor:
+    """A DTensor that is split along `dim` over the mesh's last axis, and otherwise replicated."""
+    placements: list[Placement] = [Replicate()] * mesh.ndim
+    part = whole.detach()
+    if dim is not None:
+        placements[-1] = Shard(dim)
+        mine = slices.chunk(slice(0, whole.shape[dim]), mesh.size(-1), mesh.get_local_rank("tensor"))
+        part = part.narrow(dim, mine.start, mine.stop - mine.start)
+    part = part.to(
+        "meta" if whole.is_meta else process.device(), copy=True, memory_format=torch.contiguous_format
+    )
+    stride = torch.empty(whole.shape, device="meta").stride()
+    value = DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=stride)
+    return nn.Parameter(value, requires_grad=whole.requires_grad)
+
+
+def _replace_parameters(model: nn.Module, replacement: Callable[[Tensor], Any]) -> None:
+    made = {parameter: replacement(parameter) for parameter in model.parameters()}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            module.register_parameter(name, made[parameter])

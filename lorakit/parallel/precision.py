@@ -1,0 +1,53 @@
+"""Which dtype a model stores and computes in."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorakit.errors import require_choice
+from lorakit.parallel import process
+from lorakit.parallel.operands import operands, readers
+
+#: The dtype of the frozen weights. Trainable ones are always fp32.
+FROZEN_DTYPE = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "bf16-mixed": torch.float32,
+}
+PRECISIONS = ("auto", *FROZEN_DTYPE)
+
+
+def resolve_precision(precision: str, *, pretrained: bool) -> str:
+    require_choice("precision", precision, PRECISIONS)
+    if precision != "auto":
+        return precision
+    on_gpu = process.device().type == "cuda"
+    return "bf16" if pretrained and on_gpu and torch.cuda.is_bf16_supported(False) else "fp32"
+
+
+def set_precision(model: nn.Module, precision: str) -> None:
+    dtype = FROZEN_DTYPE[precision]
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+    for module in model.modules():
+        if "_lorakit_operands" in vars(module):
+            operands(module).dtype = None
+    if precision == "bf16-mixed":
+        model.forward = torch.autocast(process.device().type, torch.bfloat16)(model.forward)  # type: ignore[method-assign]
+    elif dtype != torch.float32:
+        for module in readers(model, lambda name, p: p.requires_grad and not name.startswith("lora_")):
+            operands(module).dtype = dtype
+        for module in model.modules():
+            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
+                operands(module).dtype = torch.float32  # Its weights must match its fp32 statistics.
+        # A float input, or a sum with an fp32 buffer, would otherwise meet a narrower weight.
+        for module in readers(model, lambda name, p: p.is_floating_point()):
+            module.register_forward_pre_hook(partial(_cast_inputs, dtype), prepend=True)
+
+
+def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in args)

@@ -1,0 +1,46 @@
+"""Dropout that differs between data ranks and agrees inside a tensor group."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorakit.parallel import process
+from lorakit.parallel.layout import Layout
+
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+
+
+def random_state() -> Tensor:
+    """The state of the generator that dropout draws from on this rank."""
+    return torch.cuda.get_rng_state() if process.device().type == "cuda" else torch.get_rng_state()
+
+
+def separate_dropout(model: nn.Module, layout: Layout) -> None:
+    """At the first training forward with dropout, reseed the ranks if their generators are set up wrongly."""
+    model.register_forward_pre_hook(_Separator(layout))
+
+
+class _Separator:
+    def __init__(self, layout: Layout) -> None:
+        self.layout: Layout | None = layout
+
+    def __call__(self, model: nn.Module, args: Any) -> None:
+        if self.layout is None or not (model.training and torch.is_grad_enabled()):
+            return
+        layout, self.layout = self.layout, None
+        if layout.ranks != process.world_size() or not any(map(_drops, model.modules())):
+            return
+        states = process.gather(hashlib.sha256(random_state().numpy().tobytes()).digest())
+        tensor = layout.sizes()[2]
+        groups = [set(states[start : start + tensor]) for start in range(0, len(states), tensor)]
+        if any(len(group) > 1 for group in groups) or len(set(states)) < len(groups):
+            torch.manual_seed(int.from_bytes(states[0][:7]) + layout.data_rank())
+
+
+def _drops(module: nn.Module) -> bool:
+    if isinstance(module, _DROPOUTS):
+        return module.p > 0
+    rates = (getattr(module, name, None) for name in ("dropout", "attention_dropout"))
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)

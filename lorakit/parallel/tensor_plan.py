@@ -1,0 +1,105 @@
+"""Which layers tensor parallelism splits, and along which dimension of each parameter."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from lorakit.errors import ConfigError, nearest
+from lorakit.parallel.blocks import named_like
+
+
+class Style(NamedTuple):
+    #: "outputs": each rank computes some outputs. "inputs": each computes a part of the sum.
+    #: None: every rank holds the layer, but applies it to its own heads.
+    splits: str | None
+    #: Whether the side that is split arrives, or must leave, whole.
+    whole: bool = False
+
+
+STYLES = {
+    "colwise": Style("outputs"),
+    "colwise_gather_output": Style("outputs", whole=True),
+    "colwise_rep": Style("outputs", whole=True),
+    "embedding_colwise": Style("outputs", whole=True),
+    "rowwise": Style("inputs"),
+    "rowwise_split_input": Style("inputs", whole=True),
+    "rowwise_rep": Style("inputs", whole=True),
+    "embedding_rowwise": Style("inputs", whole=True),
+    "replicated_with_grad_allreduce": Style(None),
+}
+# Adapters follow their base layer. What isn't listed is replicated, and its gradient summed.
+_SPLIT_DIM = {
+    "outputs": {"weight": 0, "bias": 0, "lora_B": 0, "lora_magnitude": 0},
+    "inputs": {"weight": 1, "lora_A": 1},
+    None: {},
+}
+_HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads", "num_heads", "n_heads", "n_kv_heads", "heads")
+
+
+def split_dim(layer: nn.Module, style: Style, parameter: str) -> int | None:
+    dim = _SPLIT_DIM[style.splits].get(parameter)
+    stored_transposed = parameter == "weight" and not isinstance(layer, nn.Linear)
+    return 1 - dim if dim is not None and stored_transposed else dim
+
+
+def plan_layers(model: nn.Module, plan: Mapping[str, str] | None, size: int) -> dict[nn.Module, Style]:
+    """The style of each layer that `plan`, or else the model's own plan, names."""
+    own = plan is None
+    plan = getattr(model, "_tp_plan", None) if own else plan
+    if not plan:
+        raise ConfigError(
+            f"{type(model).__name__} has no tensor plan of its own. Pass one, such as "
+            'Layout(tensor_plan={"layers.*.up": "colwise", "layers.*.down": "rowwise"}), or use shard= instead.'
+        )
+    modules = dict(model.named_modules())
+    styles = {}
+    for pattern, word in plan.items():
+        names = [name for name in modules if named_like(name, pattern)]
+        if word not in STYLES:
+            raise ConfigError(f"unknown tensor style {word!r} for {pattern!r}. Known: {', '.join(STYLES)}.")
+        if not names and not own:
+            raise ConfigError(
+                f"no layer matches {pattern!r} of tensor_plan. Nearest: {nearest(pattern, modules)}."
+            )
+        for name in names:
+            layer, style = modules[name], STYLES[word]
+            if style.splits and not isinstance(layer, nn.Linear | nn.Embedding) and not hasattr(layer, "nf"):
+                raise ConfigError(
+                    f"{word!r} needs a linear or embedding layer; {name} is {type(layer).__name__}."
+                )
+            if style == STYLES["colwise"]:
+                _require_heads_divide(name, modules[name.rpartition(".")[0]], size)
+            styles[layer] = style._replace(whole=True) if isinstance(layer, nn.Embedding) else style
+    _follow_ties(modules, styles)
+    return styles
+
+
+def _require_heads_divide(name: str, parent: nn.Module, size: int) -> None:
+    holders = [parent, getattr(parent, "config", None) if hasattr(parent, "head_dim") else None]
+    counts = {
+        n for holder in holders for word in _HEAD_COUNTS if isinstance(n := getattr(holder, word, None), int)
+    }
+    if any(count % size for count in counts):
+        fitting = [str(n) for n in range(1, min(counts) + 1) if not any(count % n for count in counts)]
+        heads = " and ".join(map(str, sorted(counts, reverse=True)))
+        raise ConfigError(
+            f"tensor={size} doesn't divide the attention heads ({heads}) at {name}. "
+            f"Tensor sizes that work: {', '.join(fitting)}."
+        )
+
+
+def _follow_ties(modules: Mapping[str, nn.Module], styles: dict[nn.Module, Style]) -> None:
+    """A weight is split once, so a head and the embedding that it is tied to are split alike."""
+    dims: dict[Tensor, int | None] = {
+        layer.weight: split_dim(layer, style, "weight")  # type: ignore[misc]
+        for layer, style in styles.items()
+        if style.splits
+    }
+    for name, layer in modules.items():
+        weight = getattr(layer, "weight", None)
+        if not isinstance(weight, Tensor) or weight not in dims:
+            continue
+        fitting = [s for s in STYLES.values() if s.whole and split_dim(layer, s, "weight") == dims[weight]]
+        if split_dim(layer, styles.setdefault(layer, fitting[0]), "weight") != dims[weight]:
+            raise ConfigError(f"{name} shares its weight with a layer that tensor_plan splits the other way.")

@@ -1,0 +1,149 @@
+"""Stream weights into a model, so that no rank holds more than its slices and one tensor."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from lorakit.adapters.inject import injection
+from lorakit.adapters.layers import FACTORS
+from lorakit.errors import CheckpointError, MissingKeyError, some
+from lorakit.parallel import slices
+from lorakit.parallel.applied import reshard
+from lorakit.parallel.storage import assign, settle
+from lorakit.state.empty import initialise, named_tensors
+from lorakit.state.sources import Source, open_source
+
+Rename = Callable[[str], str | None] | Mapping[str, str]
+
+
+@dataclass
+class LoadReport:
+    #: The model's names that the source lacks. Adapters aren't expected there.
+    missing: list[str] = field(default_factory=list)
+    #: The source's names that the model has no place for.
+    unexpected: list[str] = field(default_factory=list)
+    #: The source's name for each of the model's.
+    source_names: dict[str, str] = field(default_factory=dict)
+
+
+def load_weights(
+    model: nn.Module, source: Source, *, rename: Rename | None = None, strict: bool = True
+) -> LoadReport:
+    """Stream weights into `model`, before or after `parallelize`. Each rank keeps only its slices.
+
+    `source` is a hub name, folder, file, dict or iterator of `(name, tensor)`. `rename`, a function or
+    `{regex: replacement}`, is applied to its names first. Adapters that are still on meta get their
+    first values. A tensor that the source lacks is an error, or with `strict=False` is initialised.
+    Returns `.missing`, `.unexpected` and `.source_names`.
+    """
+    return stream(model, source, rename=rename, optional=() if strict else None)
+
+
+def stream(
+    model: nn.Module,
+    source: Source,
+    *,
+    rename: Rename | None = None,
+    optional: Collection[str] | None = (),
+    filled: Collection[str] = (),
+    seed: int = 0,
+) -> LoadReport:
+    """`load_weights` where only the `optional` names may be absent (None: any), and `filled` are left alone."""
+    reshard(model)
+    names = _Names(model, rename)
+    tensors = open_source(source)
+    injected = injection(model)
+    filled = {*filled, *(injected.loaded if injected else ())}
+
+    def require_all(report: LoadReport) -> None:
+        report.missing = [name for name in names.absent(report.source_names) if name not in filled]
+        absent = [] if optional is None else [name for name in report.missing if name not in optional]
+        if absent:
+            unused = f" It has unused {some(report.unexpected)}." if report.unexpected else ""
+            raise MissingKeyError(
+                f"the weights lack {some(absent)}.{unused} Map other names with rename=, "
+                "or pass strict=False to lk.load_weights to initialise what is missing."
+            )
+
+    if isinstance(tensors, Mapping):
+        # Where the names are known beforehand, a load that can't work changes nothing.
+        rehearsal = LoadReport()
+        for key, value in tensors.items():
+            names.place(key, value.shape, rehearsal)
+        require_all(rehearsal)
+        tensors = iter(tensors.items())
+    report = LoadReport()
+    for key, value in tensors:
+        for name in names.place(key, value.shape, report):
+            if name not in filled:
+                assign(model, names.state[name], value[slices.region(names.state[name])])
+        del value  # Before the iterator makes the next one.
+    require_all(report)
+    initialise(model, [name for name, tensor in named_tensors(model).items() if tensor.is_meta], seed)
+    settle(model)
+    return report
+
+
+class _Names:
+    """Finds the model's tensors for a source's names."""
+
+    def __init__(self, model: nn.Module, rename: Rename | None) -> None:
+        self.state: dict[str, Tensor] = {
+            name: value
+            for name, value in model.state_dict(keep_vars=True).items()
+            if isinstance(value, Tensor)
+        }
+        self._rename = rename
+        self._prefix = f"{getattr(model, 'base_model_prefix', '')}."
+        self._buffers = {name for name, _ in model.named_buffers()}
+        self._renamings = _transformers_renamings(model)
+        injected = injection(model)
+        self._twins = {name: group for group in (injected.untied if injected else ()) for name in group}
+
+    def place(self, key: str, shape: Any, report: LoadReport) -> list[str]:
+        """The model's names that the source's `key` fills, noted in `report`."""
+        name = self._find(key)
+        if name not in self.state:
+            if name is not None and name not in self._buffers:
+                report.unexpected.append(key)
+            return []
+        if shape != self.state[name].shape:
+            raise CheckpointError(
+                f"{key} is {tuple(shape)} in the weights but {tuple(self.state[name].shape)} in the model. "
+                "Build the model with the config that belongs to these weights."
+            )
+        names = [name, *(twin for twin in self._twins.get(name, ()) if twin not in report.source_names)]
+        report.source_names |= dict.fromkeys(names, key)
+        return list(dict.fromkeys(names))
+
+    def absent(self, found: Collection[str]) -> list[str]:
+        present = {self.state[name] for name in found}
+        return [n for n, t in self.state.items() if t not in present and n.rpartition(".")[2] not in FACTORS]
+
+    def _find(self, key: str) -> str | None:
+        name: str | None = key
+        if callable(self._rename):
+            name = self._rename(key)
+        elif self._rename:
+            for pattern, replacement in self._rename.items():
+                name = key = re.sub(pattern, replacement, key)
+        if name is None or name in self.state:
+            return name
+        for renaming in self._renamings:
+            name = renaming.rename_source_key(name)[0]
+        # A checkpoint of the bare model lacks the prefix that one with a head has, and the other way round.
+        spellings = (name, self._prefix + name, name.removeprefix(self._prefix))
+        return next((s for s in spellings if s in self.state or s in self._buffers), name)
+
+
+def _transformers_renamings(model: nn.Module) -> list[Any]:
+    """transformers' own table of the names that older checkpoints use."""
+    if not hasattr(model, "base_model_prefix"):
+        return []
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    return [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
