@@ -64,32 +64,37 @@ def forget_backward_hook_kind() -> None:
     nn.modules.module._global_is_full_backward_hook = None
 
 
-def collective_counts() -> dict[str, int]:
-    """By the name of each process group of this rank, how many collectives it has begun there."""
+def group_names() -> set[str]:
+    return set(torch.distributed.distributed_c10d._world.pg_names.values())
+
+
+def operation_counts() -> dict[str, int]:
+    """How many operations this rank has begun in each "backend:group". A group's backends count apart."""
     groups = list(torch.distributed.distributed_c10d._world.pg_names.items())
-    return {name: group._get_sequence_number_for_group() for group, name in groups}
+    backends = [(name, group._get_backend(kind)) for group, name in groups for kind in group._device_types]
+    return {
+        f"{backend.name()}:{name}": backend._get_sequence_number_for_group()
+        for name, backend in backends
+        if backend.name() in ("gloo", "nccl")
+    }
 
 
-def unfinished_collectives() -> Iterator[tuple[str, str, int, list[int]]]:
-    """From the flight recorder, oldest first: each one's kind, group name, number in the group, and ranks."""
+def recent_collectives() -> Iterator[tuple[str, str, int, list[int], bool]]:
+    """From the flight recorder, oldest first: kind, "backend:group", number there, ranks, and if done."""
     world, c10d = torch.distributed.distributed_c10d._world, torch._C._distributed_c10d
     members = {name: list(world.pg_group_ranks[group]) for group, name in list(world.pg_names.items())}
     for recorder in ("_dump_fr_trace", "_dump_nccl_trace"):
         if hasattr(c10d, recorder):
-            for entry in pickle.loads(getattr(c10d, recorder)(True, False, True)).get("entries", ()):
-                group = entry["process_group"][0]
-                if not entry["retired"] and not entry["is_p2p"] and group in members:
-                    kind = entry["profiling_name"].partition(":")[2]
-                    yield kind, group, entry["collective_seq_id"], members[group]
+            for entry in pickle.loads(getattr(c10d, recorder)(True, False, False)).get("entries", ()):
+                name, (backend, _, kind) = entry["process_group"][0], entry["profiling_name"].partition(":")
+                if not entry["is_p2p"] and name in members:
+                    number = entry["collective_seq_id"]
+                    yield kind, f"{backend}:{name}", number, members[name], entry["retired"]
 
 
-def mesh_group_names(held: Any) -> set[str]:
-    """The process groups of the device meshes in `held`, however nested, and of their flattened views."""
-    if isinstance(held, torch.distributed.device_mesh.DeviceMesh):
-        return set(getattr(held, "_dim_group_names", ())) | mesh_group_names(
-            list(held._flatten_mapping.values())
-        )
-    return set().union(*map(mesh_group_names, held)) if isinstance(held, list | tuple) else set()
+def mesh_group_names(mesh: Any) -> set[str]:
+    """The process groups of a device mesh, and of its flattened views."""
+    return {name for view in (mesh, *mesh._flatten_mapping.values()) for name in view._dim_group_names}
 
 
 def forget_meshes() -> None:

@@ -12,10 +12,8 @@ import time
 from multiprocessing.connection import wait
 from typing import Any
 
-from lorakit.errors import RankError
 from lorakit.ranks import forkserver
 from lorakit.ranks.channel import Channel
-from lorakit.ranks.failures import describe_exit
 from lorakit.ranks.stalls import Position
 from lorakit.ranks.worker import Seat
 
@@ -24,7 +22,7 @@ class Member:
     """A rank's process and the lines to it."""
 
     def __init__(self, folder: str, seat: Seat) -> None:
-        self.rank, self.pid = seat.rank, 0
+        self.rank = seat.rank
         self.exit_code: int | None = None
         self.ended = False
         ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
@@ -34,12 +32,16 @@ class Member:
         self.streams = dict(zip(readers, ("stdout", "stderr"), strict=True))
         for reader in readers:
             os.set_blocking(reader, False)
-        with contextlib.suppress(ConnectionError):  # The lifeline then says that the server is gone.
-            forkserver.fork_rank(folder, theirs[0], theirs[1].fileno(), theirs[2].fileno(), *writers)
-        for end in theirs:
-            end.close()
-        for writer in writers:
-            os.close(writer)
+        try:
+            self.pid = forkserver.fork_rank(
+                folder, theirs[0], theirs[1].fileno(), theirs[2].fileno(), *writers
+            )
+        except OSError:
+            self.close()
+            raise
+        finally:
+            for descriptor in (*writers, *(end.detach() for end in theirs)):
+                os.close(descriptor)
         self.orders.send(seat)
 
     def read(self, stream: int) -> bytes:
@@ -55,8 +57,13 @@ class Member:
                 self.exit_code = self.lifeline.receive()
             except EOFError:  # The fork server is gone, and can't kill it.
                 with contextlib.suppress(ProcessLookupError, PermissionError):
-                    if self.pid:
-                        os.killpg(self.pid, signal.SIGKILL)
+                    os.killpg(self.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        for channel in (self.lifeline, self.orders, self.probes):
+            channel.close()
+        for stream in self.streams:
+            os.close(stream)
 
 
 class Crew:
@@ -64,7 +71,7 @@ class Crew:
 
     def __init__(self, size: int, device: str, keep_state: bool) -> None:
         self._folder = os.path.join(tempfile.gettempdir(), f"lorakit-{secrets.token_hex(8)}")
-        self.members = [Member(self._folder, Seat(rank, size, device, keep_state)) for rank in range(size)]
+        self.members: list[Member] = []
         self.jobs = 0
         self.needs_group = True
         self.read_once: dict[str, str] = {}
@@ -72,11 +79,11 @@ class Crew:
         self._probes = 0
         self._stopped = False
         try:
-            for member in self.members:
-                member.pid = member.lifeline.receive()
-        except EOFError:
+            for rank in range(size):
+                self.members.append(Member(self._folder, Seat(rank, size, device, keep_state)))
+        except OSError:
             self.stop()
-            raise RankError(f"Rank {member.rank} {describe_exit(None)}", member.rank) from None
+            raise
 
     def casualty(self) -> Member | None:
         """A rank that has died since the last job."""
@@ -100,9 +107,8 @@ class Crew:
             asked: dict[Any, int] = {} if self._stopped else {m.probes: m.rank for m in self.members}
             for channel in asked:
                 channel.send(("where", self._probes))
-            ready: list[Any]
             while asked and (ready := wait(list(asked), timeout=deadline - time.monotonic())):
-                for channel in ready:
+                for channel in [channel for channel in asked if channel in ready]:
                     try:
                         number, position = channel.receive()
                     except EOFError:
@@ -123,8 +129,5 @@ class Crew:
             self._stopped = True
         for member in self.members:
             member.await_exit()
-            for channel in (member.lifeline, member.orders, member.probes):
-                channel.close()
-            for stream in member.streams:
-                os.close(stream)
+            member.close()
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -88,8 +88,8 @@ class Dispatcher:
                 job.end(error=Cancelled("The job was cancelled before it began."))
         if not job.wait(_TIME_TO_CANCEL):  # The thread is blocked on a rank that is frozen mid-message.
             with self._changed:
-                if self._current is job and self._crew:
-                    self._crew.kill()
+                if self._current is job and self.watch:
+                    self.watch.crew.kill()
 
     def _serve(self) -> None:
         self._replace_crew()
@@ -118,7 +118,7 @@ class Dispatcher:
             if isinstance(error, RankError) and not isinstance(error, Cancelled):
                 error.args = (f"{error}\n\n{self._restarted().capitalize()}",)
             else:
-                reason = "they didn't stop when asked" if error else "they made different collective calls"
+                reason = "the job didn't stop cleanly" if error else "the job left a collective unanswered"
                 entry[0].output.note(f"{reason}, so {self._restarted()}")
         with self._changed:
             self.watch = self._current = None

@@ -39,6 +39,11 @@ class Raised:
         summary = "".join(traceback.format_exception_only(error)).strip()
         return cls(summary, "".join(report.format()).rstrip(), _pack_error(error), now)
 
+    @property
+    def breaks_rank(self) -> bool:
+        """After a lost connection or a fault on the GPU, the process is of no more use."""
+        return bool(_ECHO.search(self.summary) or re.search("CUDA error|NCCL error", self.summary))
+
     def cause(self) -> BaseException:
         with contextlib.suppress(Exception):
             return self.error.open()[0]  # type: ignore[union-attr]
@@ -94,7 +99,7 @@ def blame(raised: Mapping[int, Raised], died: Mapping[int, int | None], size: in
 
 def describe_exit(code: int | None) -> str:
     if code is None:
-        return "was lost: the process that starts ranks ended. Its own error, if any, is on standard error."
+        return "was lost: the process that it was forked from has ended."
     if code >= 0:
         return f"exited with code {code}."
     hints = {

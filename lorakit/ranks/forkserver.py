@@ -27,34 +27,44 @@ _PRELOADED = (
     "torch._dynamo",
     "lorakit.ranks.worker",
 )
+_SAFE_TO_FORK = {
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Looks for GPUs without starting CUDA.
+    "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread per core.
+    "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",  # macOS
+}
 _FOLDER_BYTES = 1024
 _server: tuple[subprocess.Popen, socket.socket] | None = None
 _lock = threading.Lock()
 
 
-def fork_rank(folder: str, lifeline: socket.socket, *descriptors: int) -> None:
-    """Ask for a rank that owns `descriptors` and keeps its temporary files in `folder`.
+def fork_rank(folder: str, lifeline: socket.socket, *descriptors: int) -> int:
+    """Start a rank that owns `descriptors` and keeps its temporary files in `folder`, and return its pid.
 
-    Its pid and later its exit code are written to `lifeline`; hanging that up kills it.
+    Its exit code will be written to `lifeline`; hanging that up kills it.
     """
     global _server
     with _lock:
         if _server is None or _server[0].poll() is not None:
             _server = _start()
+        process, requests = _server
         request = os.fsencode(folder).ljust(_FOLDER_BYTES, b"\0")
-        socket.send_fds(_server[1], [request], [lifeline.fileno(), *descriptors])
+        try:
+            socket.send_fds(requests, [request], [lifeline.fileno(), *descriptors])
+            return Channel(requests).receive()
+        except (EOFError, ConnectionError):
+            raise OSError(f"the process that forks them ended with code {process.wait()}") from None
 
 
 @atexit.register
 def stop() -> None:
     """End the server and every rank that it forked."""
     global _server
-    with _lock:
-        if _server is not None:
-            (process, requests), _server = _server, None
-            process.terminate()
-            requests.close()
-            process.wait()
+    if server := _server:
+        server[0].terminate()  # Before the lock, which `fork_rank` holds while the server imports torch.
+        with _lock:
+            server[0].wait()
+            server[1].close()
+            _server = None if _server is server else _server
 
 
 def _disown() -> None:
@@ -72,8 +82,7 @@ def _start() -> tuple[subprocess.Popen, socket.socket]:
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            # Asking CUDA itself whether there is a GPU would spoil every later fork.
-            env=os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
+            env=os.environ | _SAFE_TO_FORK,
             start_new_session=True,  # Jupyter interrupts the kernel's whole process group.
         )
     return process, ours
@@ -84,7 +93,7 @@ def serve() -> None:
     requests, caller = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
     _preload(caller)
     ranks: dict[Channel, tuple[Any, str]] = {}
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.signal(signal.SIGTERM, lambda *_: requests.shutdown(socket.SHUT_RD))
     exits, on_exit = socket.socketpair()
     on_exit.setblocking(False)
     signal.set_wakeup_fd(on_exit.fileno())
@@ -106,9 +115,8 @@ def serve() -> None:
                 folder = os.fsdecode(request.rstrip(b"\0"))
                 process = _fork(folder, descriptors[1:], [requests, exits, on_exit, lifeline, *ranks])
                 ranks[lifeline] = process, folder
-                lifeline.send(process.pid)
+                Channel(requests).send(process.pid)
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for lifeline in list(ranks):
             _reap(lifeline, ranks)
     os._exit(0)

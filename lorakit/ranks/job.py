@@ -16,20 +16,24 @@ class Job:
         self.output = Output()
         self.cancelled = False
         self._on_cancel = on_cancel
-        self._ended = threading.Event()
+        self._ended = False
+        # A bare lock: an interrupt at the wrong moment can leave an Event's own lock held for good.
+        self._gate = threading.Lock()
+        self._gate.acquire()
         self._values: list[Any] = []
         self._error: BaseException | None = None
 
     def done(self) -> bool:
         """Whether it has ended, in any way."""
-        return self._ended.is_set()
+        return self._ended
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for at most `timeout` seconds, and say whether it has ended. Raises none of its errors."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         # In slices, because an interrupt that lands on another thread doesn't wake this one.
         while not self.done() and (left := deadline - time.monotonic()) > 0:
-            self._ended.wait(min(left, 0.2))
+            if self._gate.acquire(timeout=min(left, 0.2)):
+                self._gate.release()
         return self.done()
 
     def result(self, timeout: float | None = None) -> list[Any]:
@@ -51,7 +55,8 @@ class Job:
     def end(self, values: list[Any] | None = None, error: BaseException | None = None) -> None:
         """Called once, by whatever runs the job."""
         self._values, self._error = values or [], error
-        self._ended.set()
+        self._ended = True
+        self._gate.release()
 
     def __repr__(self) -> str:
         ending = (

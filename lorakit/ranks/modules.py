@@ -8,6 +8,7 @@ import site
 import sys
 import sysconfig
 from importlib.machinery import PathFinder
+from types import ModuleType
 
 import cloudpickle
 
@@ -18,10 +19,14 @@ _loaded: dict[str, tuple[str, object]] = {}
 def own_file(name: str) -> str | None:
     """The file of a loaded module, if it is one that the user may be editing."""
     module = sys.modules.get(name)
-    if name.partition(".")[0] in ("__main__", "__mp_main__", "lorakit", "torch") or module is None:
+    if type(module) is not ModuleType or name.partition(".")[0] in (
+        "__main__",
+        "__mp_main__",
+        "lorakit",
+        "torch",
+    ):
         return None
-    # Lazy modules import things when asked for an attribute.
-    file = object.__getattribute__(module, "__dict__").get("__file__") if type(module) is type(sys) else None
+    file = vars(module).get("__file__")
     return file if file and file.endswith(".py") and not file.startswith(_INSTALLED) else None
 
 
@@ -33,10 +38,9 @@ def version(file: str) -> object:
     return None
 
 
-def send_by_value_unless_importable(name: str) -> None:
+def send_by_value_unless_importable(name: str, file: str) -> None:
     """A module loaded from a path, as pytest and `runpy` do it, can't be imported by its name on a rank."""
-    file = own_file(name) if isinstance(name, str) else None
-    if file and not _importable(name.partition(".")[0], file, os.getcwd(), tuple(sys.path)):
+    if not _importable(name.partition(".")[0], file, os.getcwd(), tuple(sys.path)):
         cloudpickle.register_pickle_by_value(sys.modules[name])
 
 

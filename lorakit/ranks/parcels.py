@@ -63,6 +63,7 @@ def pack(named: Mapping[str, Any], *, back: bool = False) -> Parcel:
             f"({error}). {fix}"
         ) from None
     pickler.dump(dict(pickler.classes))
+    pickler.dump(dict(pickler.versions))  # Never read: it makes the bytes differ when a module was edited.
     return Parcel(file.getvalue(), pickler.sources)
 
 
@@ -93,6 +94,7 @@ class _Pickler(cloudpickle.Pickler):
         self.back = back
         self.sources: dict[str, list[str]] = {}
         self.classes: dict[type, int] = {}
+        self.versions: dict[str, object] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -108,8 +110,11 @@ class _Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(value, 2),)  # Later versions vary with reference counts.
         if isinstance(value, type) and self.back and value in _received_classes:
             return _sent_class, (_received_classes[value],)
-        if isinstance(value, type | types.FunctionType):
-            modules.send_by_value_unless_importable(value.__module__)
+        if isinstance(value, type | types.FunctionType | types.ModuleType):
+            name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
+            if file := modules.own_file(name):
+                modules.send_by_value_unless_importable(name, file)
+                self.versions[file] = modules.version(file)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, type) and not self.back:
             _sent_classes[id(value)], self.classes[value] = value, id(value)
@@ -135,7 +140,8 @@ def _size(value: Any, back: bool) -> Any:
 
 def _trace(named: Mapping[str, Any], back: bool, guilty: Any) -> tuple[str, Any]:
     """The name and value of the innermost part whose packed size is `guilty`."""
-    found, seen = ("The value", None), set()
+    found: tuple[str, Any] = ("The value", None)
+    seen: set[int] = set()
     parts: Iterator[tuple[str, Any]] = iter(named.items())
     while len(seen) < 20:
         suspect = next(((n, p) for n, p in parts if id(p) not in seen and guilty(_size(p, back))), None)

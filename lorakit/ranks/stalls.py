@@ -5,7 +5,7 @@ import site
 import sysconfig
 import traceback
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import FrameType
 
@@ -63,7 +63,7 @@ def locate(frame: FrameType | None) -> Position:
     line = f'File "{file}", line {number}, in {frame.f_code.co_name}'
     line += f"\n    {linecache.getline(file, number).strip()}".rstrip()
     try:
-        wait, counts = _find_wait([frame for frame, _ in stack]), torch_private.collective_counts()
+        wait, counts = _find_wait([frame for frame, _ in stack]), torch_private.operation_counts()
     except (RuntimeError, ValueError, KeyError):  # The job is changing its groups at this moment.
         wait, counts = None, {}
     return Position(f"waits in {wait.name}" if wait else "is running", line, wait, counts)
@@ -77,18 +77,28 @@ def _find_wait(stack: list[FrameType]) -> Wait | None:
         and frame.f_code.co_name.startswith(_BLOCKING)
     ]
     called = calls[-1].f_code.co_name if calls else None
-    others = set(range(dist.get_world_size())) - {dist.get_rank()}
-    for name, group, number, members in torch_private.unfinished_collectives():
-        return Wait(called or name, frozenset(others.intersection(members)), group, number)
-    if called is None:
-        return None
+    _, unfinished = take_stock()
+    if unfinished or called is None:
+        return unfinished and replace(unfinished, name=called or unfinished.name)
     arguments = calls[-1].f_locals
     members = dist.get_process_group_ranks(arguments.get("group") or dist.group.WORLD)
     if called.startswith(("send", "recv")):
         index = arguments.get("group_src", arguments.get("group_dst"))
         peer = arguments.get("src", arguments.get("dst")) if index is None else members[index]
         members = members if peer is None else [peer]
-    return Wait(called, frozenset(others.intersection(arguments.get("ranks") or members)))
+    return Wait(called, frozenset(arguments.get("ranks") or members) - {dist.get_rank()})
+
+
+def take_stock() -> tuple[dict[str, int], Wait | None]:
+    """On a rank: how many collectives it has begun in each group, and the oldest one that is unfinished."""
+    # Sends and receives are in these counts too, so they only stand in for groups that the recorder forgot.
+    begun = torch_private.operation_counts()
+    counts, oldest = dict(begun), None
+    for name, group, number, members, finished in torch_private.recent_collectives():
+        counts[group] = min(number, begun.get(group, 0))  # A destroyed group may have had this name.
+        if not (finished or oldest):
+            oldest = Wait(name, frozenset(members) - {dist.get_rank()}, group, number)
+    return counts, oldest
 
 
 def is_abandoned(wait: Wait, ended: Mapping[int, Mapping[str, int]], *, lasting: bool) -> bool:

@@ -8,9 +8,11 @@ import platform
 import random
 import signal
 import sys
+import tempfile
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -52,6 +54,7 @@ class Surroundings:
         os.environ.update(
             LOCAL_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback
         )
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "64")  # The flight recorder is read after every job.
         if os.environ.get("MPLBACKEND", "module:").startswith(
             "module:"
         ):  # A kernel's backend needs a kernel.
@@ -61,8 +64,11 @@ class Surroundings:
         if previous is None or previous.path != self.path:
             sys.path[:] = self.path
         sys.argv[:] = self.arguments
+        tempfile.tempdir = None  # It remembers TMPDIR.
         if previous is None:
-            torch.set_num_threads(_threads(size))
+            torch.set_num_threads(threads := _threads(size))
+            for library in ("OMP", "RAYON"):
+                os.environ.setdefault(f"{library}_NUM_THREADS", str(threads))
 
 
 def _threads(size: int) -> int:
@@ -100,7 +106,10 @@ def reseed() -> None:
 @contextlib.contextmanager
 def leaving_no_trace() -> Iterator[None]:
     """Put back the process-wide settings that the block changes."""
-    cudnn = torch.backends.cudnn
+    attributes = [
+        *((sys, "stdout"), (sys, "stderr"), (torch.backends.mkldnn, "enabled")),
+        *((torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
+    ]
     settings: list[tuple] = [
         (torch.get_default_dtype(), torch.set_default_dtype),
         (torch.is_grad_enabled(), torch.set_grad_enabled),
@@ -108,12 +117,9 @@ def leaving_no_trace() -> Iterator[None]:
         (torch.get_float32_matmul_precision(), torch.set_float32_matmul_precision),
         (torch.get_deterministic_debug_mode(), torch.set_deterministic_debug_mode),
         (None, torch.set_default_device),
-        *((False, lambda on, kind=kind: torch.set_autocast_enabled(kind, on)) for kind in ("cpu", "cuda")),
-        (cudnn.benchmark, lambda on: setattr(cudnn, "benchmark", on)),
-        (cudnn.deterministic, lambda on: setattr(cudnn, "deterministic", on)),
-        (sys.stdout, lambda stream: setattr(sys, "stdout", stream)),
-        (sys.stderr, lambda stream: setattr(sys, "stderr", stream)),
-        (signal.SIG_DFL, lambda handler: signal.signal(signal.SIGTERM, handler)),
+        *((False, partial(torch.set_autocast_enabled, kind)) for kind in ("cpu", "cuda")),
+        *((getattr(owner, name), partial(setattr, owner, name)) for owner, name in attributes),
+        (signal.SIG_DFL, partial(signal.signal, signal.SIGTERM)),
         (0, signal.alarm),
     ]
     hooks = [(table, dict(table)) for table in torch_private.global_hook_tables()]

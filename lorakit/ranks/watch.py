@@ -31,9 +31,13 @@ class Watch:
 
     @property
     def reusable(self) -> bool:
-        """All ranks are back, and none has begun a collective that another hasn't."""
-        counts = {item for outcome in self.outcomes.values() for item in outcome.counts.items()}
-        return not self.died and not self._busy() and len(counts) == len(dict(counts))
+        """All ranks are back and sound, and none has begun a collective that another hasn't."""
+        if self.died or self._busy() or any(error.breaks_rank for error in self._raised().values()):
+            return False
+        if len({outcome.groups_made for outcome in self.outcomes.values()}) > 1:  # Groups are named by it.
+            return False
+        waits = [outcome.unfinished for outcome in self.outcomes.values() if outcome.unfinished]
+        return not any(stalls.is_abandoned(wait, self._counts(), lasting=False) for wait in waits)
 
     def follow(self) -> list[Any]:
         """Every rank's value, or the error that ended the job."""
@@ -70,6 +74,9 @@ class Watch:
 
     def _raised(self) -> dict[int, Raised]:
         return {rank: o.result for rank, o in list(self.outcomes.items()) if isinstance(o.result, Raised)}
+
+    def _counts(self) -> dict[int, dict[str, int]]:
+        return {rank: outcome.counts for rank, outcome in self.outcomes.items()}
 
     def _open(self, rank: int) -> Any:
         try:
@@ -116,7 +123,7 @@ class Watch:
             self._await_others(_TIME_TO_UNWIND)
 
     def _abandoned(self, positions: dict[int, stalls.Position]) -> list[int]:
-        ended = {rank: outcome.counts for rank, outcome in self.outcomes.items()}
+        ended = self._counts()
         return [
             rank
             for rank, position in positions.items()
@@ -156,6 +163,6 @@ class Watch:
         if stalled and not self._reported:
             self._reported = True
             self.job.output.note(
-                f"{name_ranks(stalled)} waited for {self.stall_after:g} s. The job goes on; if it is stuck, "
-                f"interrupt or cancel it.\n{stalls.picture(positions)}"
+                f"{name_ranks(stalled)} waited for {self.stall_after:g} s (stall_after). The job goes on; "
+                f"if it is stuck, interrupt or cancel it.\n{stalls.picture(positions)}"
             )

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from lorakit import torch_private
+from lorakit.parallel import layout
 from lorakit.parallel.process import backend_for
 from lorakit.ranks import modules, stalls, surroundings
 from lorakit.ranks.channel import Channel
@@ -50,10 +51,12 @@ class Order:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a job ended on one rank. `counts` is how many collectives it has begun in each process group."""
+    """How a job ended on one rank, and how that left its process groups (see `stalls.take_stock`)."""
 
     result: Parcel | Raised
     counts: dict[str, int]
+    unfinished: stalls.Wait | None
+    groups_made: int
     spoiled_group: bool
 
 
@@ -101,7 +104,7 @@ class _Worker:
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
         modules.note_loaded()
-        self.orders.send(Outcome(result, torch_private.collective_counts(), self._group_is_spoiled()))
+        self.orders.send(Outcome(result, *stalls.take_stock(), dist.get_pg_count(), self._group_is_spoiled()))
 
     def _attempt(self, order: Order) -> Parcel | Raised:
         pid = os.getpid()
@@ -150,9 +153,9 @@ class _Worker:
             return True
         if self.seat.keep_state:
             return False
-        meshes = getattr(sys.modules.get("lorakit.parallel.layout"), "_meshes", {})
-        ours = {self.group.group_name} | torch_private.mesh_group_names(list(meshes.items()))
-        return dist.group.WORLD is not self.group or not torch_private.collective_counts().keys() <= ours
+        meshes = [mesh for (group, _), mesh in layout._meshes.items() if group is self.group]
+        cached = {self.group.group_name}.union(*map(torch_private.mesh_group_names, meshes))
+        return dist.group.WORLD is not self.group or not torch_private.group_names() <= cached
 
     def answer(self, probes: Channel) -> None:
         main = threading.main_thread().ident or 0
