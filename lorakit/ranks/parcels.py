@@ -12,6 +12,7 @@ import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import cloudpickle
@@ -108,6 +109,8 @@ class _Pickler(cloudpickle.Pickler):
             if not self.back and not os.path.exists(value.co_filename):
                 self.sources[value.co_filename] = linecache.getlines(value.co_filename)
             return marshal.loads, (marshal.dumps(value, 2),)  # Later versions vary with reference counts.
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
+            return import_module, (value.__name__,)  # cloudpickle refuses torch.backends.cudnn.
         if isinstance(value, type) and self.back and value in _received_classes:
             return _sent_class, (_received_classes[value],)
         if isinstance(value, type | types.FunctionType | types.ModuleType):

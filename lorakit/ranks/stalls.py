@@ -19,6 +19,7 @@ _LIBRARIES = (
     *(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent)),
     *(sysconfig.get_path("stdlib"), *site.getsitepackages(), "<frozen"),
 )
+_PLURALS = {"is": "are", "has": "have", "waits": "wait", "doesn't": "don't"}
 _BLOCKING = (
     "all_",
     "barrier",
@@ -138,8 +139,9 @@ def picture(positions: Mapping[int, Position]) -> Picture:
     places: dict[tuple[str, str], list[int]] = {}
     for rank, position in sorted(positions.items()):
         places.setdefault((position.doing, position.line), []).append(rank)
-    lines = [
-        f"{name_ranks(ranks)}{' each' * (len(ranks) > 1)} {doing}{' at ' * bool(line)}{line}"
-        for (doing, line), ranks in places.items()
-    ]
+    lines = []
+    for (doing, line), ranks in places.items():
+        verb, rest = doing.split(" ", 1)
+        verb = _PLURALS[verb] if len(ranks) > 1 else verb
+        lines.append(f"{name_ranks(ranks)} {verb} {rest}{' at ' * bool(line)}{line}")
     return Picture(name_cells("\n".join(lines)))
