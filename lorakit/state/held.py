@@ -25,6 +25,10 @@ class _Slot(NamedTuple):
     part_shape: torch.Size
 
 
+def bare_name(name: str) -> str:
+    return _WRAPPER.sub("", name)
+
+
 def unwrap(model: nn.Module) -> nn.Module:
     """The module inside DDP's, FSDP1's or `torch.compile`'s wrapper."""
     if isinstance(model, DistributedDataParallel):
@@ -53,7 +57,7 @@ def _slots(model: nn.Module) -> dict[str, _Slot]:
     slots = {}
     for path, module in unwrap(model).named_modules(remove_duplicate=False):
         for table, key, tensor in torch_private.own_tensors(module):
-            name = _WRAPPER.sub("", f"{path}.{key}".lstrip("."))
+            name = bare_name(f"{path}.{key}".lstrip("."))
             slots[name] = _Slot(table, key, tensor, torch_private.local_tensor(tensor).shape)
     return slots
 
