@@ -16,6 +16,7 @@ from lorakit.ranks.parcels import Parcel, remember_source
 
 Bundle = dict[str, Any]
 _displayed: list[Bundle] = []
+_received: set[str] = set()
 _assigned: set[str] = set()
 
 
@@ -37,6 +38,7 @@ class Report:
     """What a cell did on one rank. Its last expression is in `value`, or is `for_kernel` to show."""
 
     displayed: list[Bundle]
+    received: set[str]
     assigned: set[str]
     value: Bundle | None = None
     for_kernel: Any = None
@@ -73,6 +75,7 @@ def run(cell: Cell) -> Report | None:
     shell = _shell()
     namespace = shell.user_ns
     namespace.update(zip(cell.names, cell.values.open(), strict=True))
+    _received.update(cell.names)
     before = {name: id(value) for name, value in namespace.items()}
     value = bundle = None
     try:
@@ -105,9 +108,10 @@ def _execute(cell: Cell, namespace: dict[str, Any]) -> Any:
 
 def report(value: Bundle | None = None, for_kernel: Any = None) -> Report:
     """Hand over what has gathered since the last report. The kernel asks for it after a cell failed."""
-    gathered = Report([bundle for bundle in _displayed if bundle != value], set(_assigned), value, for_kernel)
-    _displayed.clear()
-    _assigned.clear()
+    displayed = [bundle for bundle in _displayed if bundle != value]  # A figure can be both.
+    gathered = Report(displayed, set(_received), set(_assigned), value, for_kernel)
+    for gathering in (_displayed, _received, _assigned):
+        gathering.clear()
     return gathered
 
 

@@ -81,7 +81,7 @@ def blame(raised: Mapping[int, Raised], died: Mapping[int, int | None], size: in
     """The error to show. `died` holds exit codes; a death comes before the errors that it causes."""
     causes = {rank: error for rank, error in raised.items() if not _ECHO.search(error.summary)}
     if died and not causes:
-        rank = next(iter(died))
+        rank = min(died, key=lambda rank: died[rank] == -signal.SIGABRT)  # gloo can abort as an echo.
         return RankError(f"Rank {rank} {describe_exit(died[rank])}", rank)
     causes = causes or dict(raised)
     first = min(causes.values(), key=lambda error: error.time)

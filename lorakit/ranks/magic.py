@@ -12,7 +12,9 @@ from lorakit.ranks.warm import warm_ranks
 
 _USAGE = "%%ranks N [--device auto|cpu|cuda] [--stall-after SECONDS]"
 _OPTION = re.compile(r"""(?:--)?(device|stall[-_]after)[ =]+["']?([\w.]+)["']?""")
-_LOST = "The ranks had `{}`, but they were restarted since. Run the %%ranks cell that assigned it again."
+_LOST = "The ranks had `{}`, but they were restarted since. "
+_ASSIGN_AGAIN = "Run the %%ranks cell that assigned it again."
+_START_OVER = "Run this cell once more to start from the kernel's value."
 _spaces: dict[tuple[int, str], "_Space"] = {}  # The one used last comes last.
 
 
@@ -84,19 +86,24 @@ class _Space:
             values = pack({f"`{name}`": kernel[name] for name in digests})  # Together, so they share parts.
             if len(values.data) > HUGE_BYTES:
                 print(f"Copying {len(values.data) / 2**20:,.0f} MB to every rank: {', '.join(digests)}")
-            absent = {name: _LOST.format(name) for name in self.names.lost}
+            # A cell such as `model = shard(model)` can only assign its name again from the kernel's.
+            remade = self.names.lost & reads & binds & kernel.keys()
+            absent = {
+                name: _LOST.format(name) + (_START_OVER if name in remade else _ASSIGN_AGAIN)
+                for name in self.names.lost
+            }
             order = cell.Cell(source, filename, self.pids, list(digests), values, binds, absent)
             try:
                 reports = self.ranks.run(cell.run, order)
             except (RankError, KeyboardInterrupt):
-                self.names.note_sent(digests)
                 if self.ranks.pids == self.pids:
-                    self._take(self.ranks.run(cell.report))
+                    self._take(self.ranks.run(cell.report), digests)
                 else:
                     self.names.note_assigned(binds, kernel)
+                for name in remade & self.names.lost:
+                    self.names.release(name)
                 raise
-        self.names.note_sent(digests)
-        self._take(reports)
+        self._take(reports, digests)
 
     def fetch(self, name: str) -> list[Any]:
         from lorakit.ranks import cell
@@ -106,14 +113,17 @@ class _Space:
         found = self.ranks.run(cell.read, name)
         self._notice_restart()
         if not any(found):
-            raise ConfigError(_LOST.format(name) if name in self.names.lost else f"No rank has `{name}`.")
+            lost = name in self.names.lost
+            raise ConfigError(_LOST.format(name) + _ASSIGN_AGAIN if lost else f"No rank has `{name}`.")
         values = [variables.get(name) for variables in found]
         self.names.shadow(name, values)  # After `x = lk.fetch("x")` the ranks keep their own `x`.
         return values
 
-    def _take(self, reports: list[Any]) -> None:
+    def _take(self, reports: list[Any], digests: dict[str, bytes]) -> None:
         from lorakit.ranks import columns
 
+        arrived = set(digests).intersection(*(each.received for each in reports))
+        self.names.note_sent({name: digests[name] for name in arrived})
         self.names.note_assigned(set().union(*(each.assigned for each in reports)), self._kernel_variables())
         columns.show(reports)
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import os
-import site
 import sys
 import sysconfig
 from importlib.machinery import PathFinder
@@ -12,7 +11,7 @@ from types import ModuleType
 
 import cloudpickle
 
-_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+_STDLIB = sysconfig.get_path("stdlib")
 _loaded: dict[str, tuple[str, object]] = {}
 
 
@@ -27,10 +26,11 @@ def own_file(name: str) -> str | None:
     ):
         return None
     file = vars(module).get("__file__")
-    return file if file and file.endswith(".py") and not file.startswith(_INSTALLED) else None
+    editable = file and file.endswith(".py") and not file.startswith(_STDLIB) and "-packages/" not in file
+    return file if editable else None
 
 
-def version(file: str) -> object:
+def version(file: str) -> tuple[int, int] | None:
     """Something that changes when the file does."""
     with contextlib.suppress(OSError):
         status = os.stat(file)
@@ -52,11 +52,12 @@ def _importable(package: str, file: str, *_search_path: object) -> bool:
     return False
 
 
-def note_loaded() -> None:
-    """On a rank, after a job: record which of the user's modules it holds."""
+def note_loaded(started: int) -> None:
+    """On a rank, after a job that `started` at this time: record which of the user's modules it holds."""
     for name in sys.modules.keys() - _loaded.keys():
         file = own_file(name)
-        _loaded[name] = (file, version(file)) if file else ("", None)
+        seen = version(file) if file else None
+        _loaded[name] = (file or "", seen if seen and seen[0] < started else None)  # Or edited since import.
 
 
 def forget_edited() -> None:

@@ -54,6 +54,11 @@ class Names:
         except TypeError:
             self._shadowed[name] = lambda: value
 
+    def release(self, name: str) -> None:
+        """Let the kernel's `name` be sent again."""
+        self._sent.pop(name, None)
+        self._shadowed.pop(name, None)
+
     def note_restart(self, kernel: Mapping[str, Any]) -> None:
         """The kernel's names can be sent again, but must not stand in for what the ranks had made of them."""
         self._sent = {name: digest for name, digest in self._sent.items() if name in self._assigned}

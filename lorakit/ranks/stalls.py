@@ -58,29 +58,32 @@ def locate(frame: FrameType | None) -> Position:
     """On a rank: the position of the job whose innermost frame this is."""
     if frame is None:
         return Position("is idle")
-    stack = list(traceback.walk_stack(frame))
-    frame, number = next((f for f in stack if not f[0].f_code.co_filename.startswith(_LIBRARIES)), stack[0])
-    file = frame.f_code.co_filename
-    line = f'File "{file}", line {number}, in {frame.f_code.co_name}'
-    line += f"\n    {linecache.getline(file, number).strip()}".rstrip()
+    stack = [frame for frame, _ in traceback.walk_stack(frame)]
+    frame = next((frame for frame in stack if not frame.f_code.co_filename.startswith(_LIBRARIES)), stack[0])
+    line = f'File "{frame.f_code.co_filename}", line {frame.f_lineno}, in {frame.f_code.co_name}'
+    line += f"\n    {_source_line(frame)}".rstrip()
     try:
-        wait, counts = _find_wait([frame for frame, _ in stack]), torch_private.operation_counts()
+        wait, counts = _find_wait(stack), torch_private.operation_counts()
     except (RuntimeError, ValueError, KeyError):  # The job is changing its groups at this moment.
         wait, counts = None, {}
     return Position(f"waits in {wait.name}" if wait else "is running", line, wait, counts)
 
 
+def _source_line(frame: FrameType) -> str:
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).strip()
+
+
 def _find_wait(stack: list[FrameType]) -> Wait | None:
-    calls = [
-        frame
-        for frame in stack
-        if frame.f_code.co_filename == dist.distributed_c10d.__file__
-        and frame.f_code.co_name.startswith(_BLOCKING)
-    ]
+    c10d, innermost = dist.distributed_c10d.__file__, stack[0].f_code
+    calls = [f for f in stack if f.f_code.co_filename == c10d and f.f_code.co_name.startswith(_BLOCKING)]
     called = calls[-1].f_code.co_name if calls else None
-    _, unfinished = take_stock()
-    if unfinished or called is None:
-        return unfinished and replace(unfinished, name=called or unfinished.name)
+    if unfinished := take_stock()[1]:
+        return replace(unfinished, name=called or unfinished.name)
+    # The recorder misses sends, receives and the making of groups, so those are read off the stack.
+    if not innermost.co_filename.startswith(_LIBRARIES) and ".wait()" in _source_line(stack[0]):
+        return Wait("recv or send", frozenset(range(dist.get_world_size())) - {dist.get_rank()})
+    if called is None or innermost.co_filename != c10d or "object" in innermost.co_name:  # Or it is pickling.
+        return None
     arguments = calls[-1].f_locals
     members = dist.get_process_group_ranks(arguments.get("group") or dist.group.WORLD)
     if called.startswith(("send", "recv")):

@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -96,6 +97,7 @@ class _Worker:
 
     def take_order(self) -> None:
         order: Order = self.orders.receive()
+        started = time.time_ns()
         signal.signal(signal.SIGINT, self._on_interrupt)
         with contextlib.nullcontext() if self.seat.keep_state else surroundings.leaving_no_trace():
             result = self._attempt(order)
@@ -103,7 +105,7 @@ class _Worker:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
-        modules.note_loaded()
+        modules.note_loaded(started)
         self.orders.send(Outcome(result, *stalls.take_stock(), dist.get_pg_count(), self._group_is_spoiled()))
 
     def _attempt(self, order: Order) -> Parcel | Raised:

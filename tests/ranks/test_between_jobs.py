@@ -3,6 +3,7 @@ import os
 import random
 import signal
 import sys
+import time
 
 import numpy as np
 import psutil
@@ -183,3 +184,18 @@ def test_module_of_the_same_name_in_a_new_directory_takes_effect(ranks, monkeypa
         (tmp_path / name / "local_module.py").write_text(f"NAME = {name!r}")
         monkeypatch.chdir(tmp_path / name)
         assert ranks.run(lambda: importlib.import_module("local_module").NAME) == [name] * 2
+
+
+def test_module_edited_while_a_job_runs_takes_effect_in_the_next(ranks, monkeypatch, tmp_path):
+    def read_then_edit():
+        answer = importlib.import_module("edited_module").ANSWER
+        dist.barrier()
+        time.sleep(0.05)  # File times are coarser than the clock.
+        if lk.rank() == 0:
+            (tmp_path / "edited_module.py").write_text(f"ANSWER = {answer + 1}")
+        dist.barrier()
+        return answer
+
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "edited_module.py").write_text("ANSWER = 1")
+    assert [ranks.run(read_then_edit) for _ in range(2)] == [[1, 1], [2, 2]]

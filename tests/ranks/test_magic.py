@@ -133,3 +133,17 @@ def test_options(kernel):
     assert kernel.run("%%ranks 1 --device cpu --stall-after 5\nlk.world_size()").text == "1"
     assert "--device auto|cpu|cuda" in kernel.run("%%ranks two\npass", check=False).traceback
     assert 'device="cpu"' in kernel.run("%%ranks 2 --device cuda\npass", check=False).traceback
+
+
+def test_cell_that_remakes_a_lost_name_from_the_kernels_can_be_run_again(kernel):
+    kernel.run("width = 8")
+    on_ranks(kernel, "width //= 2")
+    on_ranks(kernel, "os._exit(1)", check=False)
+    assert "Run this cell once more" in on_ranks(kernel, "width //= 2\nwidth", check=False).traceback
+    assert on_ranks(kernel, "width //= 2\nwidth").text == "4"
+
+
+def test_name_that_never_arrived_is_sent_again(kernel):
+    kernel.run("class Trap:\n    def __reduce__(self): return int, ('x',)\ntrap, innocent = Trap(), 1")
+    assert on_ranks(kernel, "trap, innocent", check=False).error == "RankError"
+    assert on_ranks(kernel, "innocent").text == "1"

@@ -33,7 +33,7 @@ def alive(processes):
 
 def assert_nothing_left(processes, folder):
     def left():
-        return alive(processes) + [*folder.glob("lorakit*"), *folder.glob("pymp*")]
+        return [*alive(processes), *folder.glob("lorakit*"), *folder.glob("pymp*")]
 
     deadline = time.monotonic() + 5
     while left() and time.monotonic() < deadline:

@@ -1,4 +1,5 @@
 import random
+import time
 
 import psutil
 import pytest
@@ -51,7 +52,16 @@ def footprint(kernel):
         check(kernel, "none", 0, 0)
     ranks = [psutil.Process(pid) for pid in kernel.value("(gc.collect(), soaked.pids)[1]")]
     processes = [psutil.Process(kernel.pid), ranks[0].parent(), *ranks]
-    return [(each.memory_info().rss, each.num_threads(), each.num_fds()) for each in processes]
+    return [least_of_several(process) for process in processes]
+
+
+def least_of_several(process):
+    """A process can hold a descriptor for a moment after a cell, which is no leak."""
+    samples = []
+    for _ in range(5):
+        samples.append((process.memory_info().rss, process.num_threads(), process.num_fds()))
+        time.sleep(0.03)
+    return tuple(map(min, zip(*samples, strict=True)))
 
 
 def assert_flat(before, after):

@@ -20,6 +20,11 @@ def receives_alone():
         dist.recv(torch.ones(1), 1)
 
 
+def awaits_a_message_alone():
+    if lk.rank() == 0:
+        dist.irecv(torch.ones(1), 1).wait()
+
+
 def makes_a_group_alone():
     if lk.rank() == 0:
         dist.new_group([0, 1])
@@ -44,6 +49,7 @@ def fsdp_with_an_extra_batch():
         (ddp_with_an_extra_batch, "all_reduce", ".backward()"),
         (fsdp_with_an_extra_batch, "all_gather", "model(torch.ones(2))"),
         (receives_alone, "recv", "dist.recv("),
+        (awaits_a_message_alone, "recv or send", ".wait()"),
         (makes_a_group_alone, "new_group", "dist.new_group("),
     ],
 )
@@ -111,3 +117,15 @@ def test_slow_honest_work_is_shown_but_never_killed(three_ranks, monkeypatch, ca
         r"rank 0 has returned\nrank 1 is running.*time.sleep.*rank 2 waits in barrier", shown, re.S
     )
     assert three_ranks.pids == pids
+
+
+def test_slow_unpickling_inside_a_collective_is_not_a_hang(ranks):
+    class Slow:
+        def __reduce__(self):
+            return time.sleep, (7.5,)
+
+    def share():
+        dist.broadcast_object_list([Slow()], src=0)
+        return lk.rank()
+
+    assert ranks.run(share) == [0, 1]
