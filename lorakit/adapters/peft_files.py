@@ -88,11 +88,19 @@ def load_adapter(model: nn.Module, folder: StrPath) -> None:
     the error says where, and no weight has changed.
     """
     path = Path(folder).expanduser()
-    stored = _read_weights(path)
-    lora = described_lora(model, path)
     if injection(model) is None:
-        inject(model, lora)
+        inject(model, described_lora(model, path))
     reshard(model)
+    tensors, state = check_adapter(model, path), model.state_dict(keep_vars=True)
+    for name, value in tensors.items():
+        assign(model, state[name], value[slices.region(state[name])])
+    injection(model).loaded |= tensors.keys()  # type: ignore[union-attr]
+    settle(model)
+
+
+def check_adapter(model: nn.Module, path: Path) -> dict[str, Tensor]:
+    """The folder's tensors under the model's names, once it is certain that they fit."""
+    stored, lora = _read_weights(path), read_lora(path)
     name_of = {key: name for name, key in _peft_keys(model).items()}
     if absent := [key for key in adapter_format(model).keys.values() if key not in stored]:
         raise MissingKeyError(f"{path} lacks {some(absent)}. Was it made for another model or other targets?")
@@ -111,18 +119,14 @@ def load_adapter(model: nn.Module, folder: StrPath) -> None:
                 f"{path} scales {name} by {lora.scale_for(name):g} but the model by {layer.lora_scale:g}. "
                 "Use the same alpha, or load it into a model with no adapters."
             )
-    for key, value in stored.items():
-        target = state[name_of[key]]
-        assign(model, target, value[slices.region(target)])
-    injection(model).loaded |= {name_of[key] for key in stored}  # type: ignore[union-attr]
-    settle(model)
+    return {name_of[key]: value for key, value in stored.items()}
 
 
 def described_lora(model: nn.Module, folder: Path) -> LoRA:
     """The folder's LoRA for this model. PEFT's lists may name layers that the model lacks; its keys don't."""
-    lora = read_lora(folder)
+    stored, lora = _read_weights(folder), read_lora(folder)
     factor = re.compile(rf"{re.escape(_PREFIX)}(.*)\.lora_(?:embedding_)?A(?:\.weight)?")
-    targets = [found[1] for key in _read_weights(folder) if (found := factor.fullmatch(key))]
+    targets = [found[1] for key in stored if (found := factor.fullmatch(key))]
     if not targets:
         raise CheckpointError(
             f"{folder} holds no LoRA weights under PEFT's keys ({_PREFIX}...lora_A.weight)."

@@ -1,10 +1,15 @@
 """What `parallelize` did to a model, kept on it for the other building blocks."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
+from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
 
 if TYPE_CHECKING:
@@ -48,3 +53,27 @@ def reshard(model: nn.Module) -> None:
     """Put the shards back in place. FSDP2's root keeps its gathered parameters after a lone forward."""
     for module in fsdp_modules(model):
         module.reshard()
+
+
+@contextmanager
+def staying_gathered(model: nn.Module) -> Iterator[None]:
+    """For many forwards with no backward: gather each block once, if the whole model fits with ease."""
+    state, blocks = applied(model), [module for module in fsdp_modules(model) if module is not model]
+    size = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
+    stay = state and state.layout.reshard and blocks and all(process.gather(4 * size < _free_bytes()))
+    for block in blocks if stay else ():
+        block.set_reshard_after_forward(False, recurse=False)
+    try:
+        yield
+    finally:
+        for block in blocks if stay else ():
+            block.set_reshard_after_forward(True, recurse=False)
+        reshard(model)
+
+
+def _free_bytes() -> int:
+    if process.device().type == "cuda":
+        return torch.cuda.mem_get_info()[0]
+    # macOS doesn't say how much is free. All ranks may be on this machine.
+    pages = "SC_AVPHYS_PAGES" if "SC_AVPHYS_PAGES" in os.sysconf_names else "SC_PHYS_PAGES"
+    return os.sysconf(pages) * os.sysconf("SC_PAGE_SIZE") // process.world_size()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 # "rescaled":    the gradients of `subject` (a model or an optimizer) were multiplied by `value`.
-# "clipping":    the gradients of the model `subject` are final and about to be clipped; `value` is their norm.
+# "clipping":    the gradients of the model `subject` are about to be clipped; `value` is their norm.
 # "skipped":     the optimizer `subject` skips this step, because the gradients overflowed.
 # "ema_updated": the EMA `subject` was updated with the decay `value`.
 Event = Literal["rescaled", "clipping", "skipped", "ema_updated"]

@@ -17,6 +17,10 @@ def random_state() -> Tensor:
     return torch.cuda.get_rng_state() if process.device().type == "cuda" else torch.get_rng_state()
 
 
+def set_random_state(state: Tensor) -> None:
+    (torch.cuda.set_rng_state if process.device().type == "cuda" else torch.set_rng_state)(state.cpu())
+
+
 def separate_dropout(model: nn.Module, layout: Layout) -> None:
     """At the first training forward with dropout, reseed the ranks if their generators are set up wrongly."""
     model.register_forward_pre_hook(_Separator(layout))

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from lorakit.parallel import slices
 from lorakit.parallel.operands import operands
+from lorakit.parallel.randomness import random_state, set_random_state
 from lorakit.parallel.tensor_plan import Style, split_dim
 
 
@@ -122,7 +123,6 @@ class SplitLayer:
 
 def _follow_random_state(group: Any, device: torch.device) -> None:
     # Dropout on parts of unequal size draws unequal amounts, and later masks must still agree.
-    generator = torch.get_device_module(device) if device.type == "cuda" else torch
-    state = generator.get_rng_state().to(device)
+    state = random_state().to(device)
     dist.broadcast(state, group=group, group_src=0)
-    generator.set_rng_state(state.cpu())
+    set_random_state(state)

@@ -49,8 +49,8 @@ def plan_layers(model: nn.Module, plan: Mapping[str, str] | None, size: int) -> 
     plan = getattr(model, "_tp_plan", None) if own else plan
     if not plan:
         raise ConfigError(
-            f"{type(model).__name__} has no tensor plan of its own. Pass one, such as "
-            'Layout(tensor_plan={"layers.*.up": "colwise", "layers.*.down": "rowwise"}), or use shard= instead.'
+            f"{type(model).__name__} has no tensor plan of its own. Use shard=, or pass a plan such as "
+            'Layout(tensor_plan={"layers.*.up": "colwise", "layers.*.down": "rowwise"}).'
         )
     modules = dict(model.named_modules())
     styles = {}

@@ -18,8 +18,9 @@ from lorakit.files import read_json, write_json, writing
 FORMAT = 1
 _HEARTBEAT_SECONDS = 5
 _SILENT_SECONDS = 45
+_CONTENTS = ("checkpoints", "snapshots", "records")
 # All that a run puts in its folder. Anything else there is the user's.
-_OWNED = ("checkpoints", "snapshots", "records", "model", "status.json", "STOP", "run.json", ".lock")
+_OWNED = (*_CONTENTS, ".replaced", "status.json", "STOP", "run.json", ".lock")
 
 
 class RunFolder:
@@ -124,6 +125,25 @@ class RunFolder:
         self._delete(_OWNED)
         with suppress(OSError):
             self.path.rmdir()
+
+    def set_aside(self) -> None:
+        """Empty the run for another, keeping its contents until `bring_back` or `drop_aside`."""
+        self.drop_aside()
+        with writing(self.path):
+            (self.path / ".replaced").mkdir()
+            for name in _CONTENTS:
+                if (self.path / name).exists():
+                    (self.path / name).rename(self.path / ".replaced" / name)
+        write_json(self.path / "run.json", {"lorakit_run_format": FORMAT})
+
+    def bring_back(self) -> None:
+        if (self.path / ".replaced").exists():
+            self._delete(_CONTENTS)
+            for kept in (self.path / ".replaced").iterdir():
+                kept.rename(self.path / kept.name)
+
+    def drop_aside(self) -> None:
+        self._delete([".replaced"])
 
     def append(self, log: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Add rows, each with a `step`, to records/<log>.jsonl."""

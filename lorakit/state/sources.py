@@ -1,5 +1,6 @@
 """Where weights come from: a hub name, a folder, a file, a dict or an iterator."""
 
+import functools
 import os
 import pickle
 import zipfile
@@ -67,12 +68,15 @@ def weight_files(source: StrPath | Pretrained) -> list[Path]:
 def _fetch(source: Pretrained, name: str) -> Path | None:
     if Path(source.name).is_dir():
         return Path(source.name, name) if Path(source.name, name).is_file() else None
+    return _download(source.name, name, source.revision)
+
+
+@functools.lru_cache(maxsize=256)  # Asking the hub again would cost each job a round trip.
+def _download(model: str, name: str, revision: str | None) -> Path | None:
     from transformers.utils import cached_file
 
-    with explaining(f"the weights of {source.name!r}"):
-        file = cached_file(
-            source.name, name, revision=source.revision, _raise_exceptions_for_missing_entries=False
-        )
+    with explaining(f"the weights of {model!r}"):
+        file = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
     return Path(file) if file else None
 
 

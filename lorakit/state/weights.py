@@ -51,9 +51,9 @@ def stream(
     filled: Collection[str] = (),
     seed: int = 0,
 ) -> LoadReport:
-    """`load_weights` where only the `optional` names may be absent (None: any), and `filled` are left alone."""
+    """`load_weights`, but only `optional` names may be absent (None: any), and `filled` are left alone."""
     reshard(model)
-    names = _Names(model, rename)
+    names = _Names(model, rename, optional or ())
     tensors = open_source(source)
     injected = injection(model)
     filled = {*filled, *(injected.loaded if injected else ())}
@@ -90,13 +90,13 @@ def stream(
 class _Names:
     """Finds the model's tensors for a source's names."""
 
-    def __init__(self, model: nn.Module, rename: Rename | None) -> None:
+    def __init__(self, model: nn.Module, rename: Rename | None, optional: Collection[str]) -> None:
         self.state: dict[str, Tensor] = {
             name: value
             for name, value in model.state_dict(keep_vars=True).items()
             if isinstance(value, Tensor)
         }
-        self._rename = rename
+        self._rename, self._optional = rename, optional
         self._prefix = f"{getattr(model, 'base_model_prefix', '')}."
         self._buffers = {name for name, _ in model.named_buffers()}
         self._renamings = _transformers_renamings(model)
@@ -111,6 +111,8 @@ class _Names:
                 report.unexpected.append(key)
             return []
         if shape != self.state[name].shape:
+            if name in self._optional:  # A head for other labels.
+                return []
             raise CheckpointError(
                 f"{key} is {tuple(shape)} in the weights but {tuple(self.state[name].shape)} in the model. "
                 "Build the model with the config that belongs to these weights."

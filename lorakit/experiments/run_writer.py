@@ -1,0 +1,97 @@
+"""Holding a run's folder while it trains, so that a start that fails leaves things as they were."""
+
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import lorakit
+from lorakit.errors import CheckpointError
+from lorakit.experiments.resuming import resume_point
+from lorakit.files import writing
+from lorakit.records.folder import RunFolder
+from lorakit.tasks.prepare import Prepared
+from lorakit.tasks.tokenizer import model_text
+from lorakit.training.checkpoint_folder import Checkpoint, set_aside_after
+from lorakit.training.experiment import Experiment
+from lorakit.training.settings import describe
+from lorakit.training.snapshots import stored_snapshots
+
+
+def new_folder() -> Path:
+    """A new folder under runs/, named so that runs sort by when they began."""
+    stamp, attempt = time.strftime("%Y-%m-%d-%H%M%S"), 1
+    while True:
+        path = Path("runs", stamp if attempt == 1 else f"{stamp}-{attempt}").absolute()
+        with writing(path), suppress(FileExistsError):
+            path.mkdir(parents=True)
+            return path
+        if not path.exists():
+            raise CheckpointError(f"can't make {path}: {path.parent} is a file. Pass out=.")
+        attempt += 1
+
+
+def run_info(experiment: Experiment, prepared: Prepared, ranks: int, device: str) -> dict[str, Any]:
+    """What run.json says of a run: all that is needed to repeat it."""
+    config = experiment.pretrained and model_text(experiment.pretrained).config
+    libraries = {name: metadata.version(name) for name in ("torch", "transformers", "safetensors", "numpy")}
+    return {
+        "experiment": describe(experiment),
+        "steps": experiment.last_step(len(prepared.train)),
+        "ranks": ranks,
+        "device": device,
+        "model_revision": getattr(config, "_commit_hash", None),
+        "data": {"fingerprint": prepared.fingerprint, "counts": prepared.counts},
+        "task": prepared.task.describe(),
+        "notes": prepared.notes,
+        "versions": {"lorakit": lorakit.__version__, "python": platform.python_version(), **libraries},
+    }
+
+
+@contextmanager
+def writing_run(
+    folder: RunFolder, info: dict[str, Any], *, resume: bool, overwrite: bool
+) -> Iterator[tuple[Checkpoint | None, list[str]]]:
+    """Claim the folder, and yield the checkpoint to start from and what to tell the user."""
+    folder.check_writable(resume=resume, overwrite=overwrite)
+    existed = folder.holds_run()
+    info_before, status_before = (folder.info(), folder.status()) if existed else ({}, ("", ""))
+    claimed, done = False, 0
+    try:
+        with folder.claim(resume=resume or overwrite):
+            claimed = True
+            start, notes = None, []
+            if existed and overwrite:
+                folder.set_aside()
+            elif existed:
+                done = -1  # Nothing of this attempt is in the logs yet.
+                start, notes = resume_point(folder, info)
+                _rewind(folder, start)
+                done = start.step if start else 0
+            folder.update_info(**info)
+            yield start, [*info["notes"], *notes]
+    except BaseException:
+        if claimed and (done < 0 or not any(row["step"] > done for row in folder.rows("metrics"))):
+            with suppress(CheckpointError):
+                if not existed:
+                    folder.remove()
+                else:
+                    folder.bring_back()
+                    folder.update_info(**info_before)
+                    folder.set_status(*status_before)
+        raise
+    finally:
+        if claimed:
+            folder.drop_aside()
+
+
+def _rewind(folder: RunFolder, start: Checkpoint | None) -> None:
+    step, updates = (start.step, start.state["average_steps"] or 0) if start else (0, 0)
+    folder.rewind(step)
+    set_aside_after(folder.path, step)
+    for count, file in stored_snapshots(folder.path).items():
+        if count > updates:
+            file.unlink()

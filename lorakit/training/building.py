@@ -1,0 +1,135 @@
+"""From an experiment to a model: build on meta, adapt, parallelize, stream in."""
+
+import copy
+import hashlib
+import random
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lorakit.adapters.config import LoRA
+from lorakit.adapters.inject import inject, injection
+from lorakit.adapters.peft_files import described_lora, load_adapter
+from lorakit.errors import ConfigError
+from lorakit.parallel import process, slices
+from lorakit.parallel.parallelize import parallelize
+from lorakit.parallel.precision import resolve_precision, set_precision
+from lorakit.parallel.storage import assign
+from lorakit.state.empty import empty_model, init_weights
+from lorakit.state.pretrained import explaining
+from lorakit.state.weights import stream
+from lorakit.tasks.task import Task
+from lorakit.tasks.tokenizer import model_text
+from lorakit.training.experiment import Experiment
+
+
+def seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def precision_of(experiment: Experiment) -> str:
+    return resolve_precision(experiment.precision, pretrained=experiment.pretrained is not None)
+
+
+def adapted_model(experiment: Experiment, task: Task) -> nn.Module:
+    """The model with its adapters. One that has weights to stream is on meta."""
+    model = _bare_model(experiment, task)
+    lora = experiment.lora
+    if lora is None:
+        return model
+    if experiment.adapter:
+        stored = described_lora(model, Path(experiment.adapter).expanduser())
+        lora = stored if lora == LoRA() else lora
+    inject(model, replace(lora, also_train=(*lora.also_train, *task.new_head(model))))
+    return model
+
+
+def build_model(
+    experiment: Experiment,
+    task: Task,
+    *,
+    parallel: bool = True,
+    untrained: bool = False,
+    base: Mapping[str, Tensor] | None = None,
+) -> nn.Module:
+    """The model before its first step. `base` has this rank's parts of frozen weights that are at hand.
+
+    `untrained` leaves out the values of a starting adapter.
+    """
+    model = adapted_model(experiment, task)
+    if parallel:
+        parallelize(model, experiment.layout, precision=precision_of(experiment))
+    else:
+        set_precision(model.to(process.device()) if _is_real(model) else model, precision_of(experiment))
+    source = experiment.pretrained if experiment.weights is None else experiment.weights
+    if source is None:
+        init_weights(model, seed=experiment.seed)
+    else:
+        reused = {name: p for name, p in frozen(model).items() if base and name in base}
+        for name, parameter in reused.items():
+            assign(model, parameter, (base or {})[name], copy=False)
+        injected = injection(model)
+        new = tuple(f"{path}." for path in (injected.whole if injected else task.new_head(model)))
+        optional = [name for name in model.state_dict() if name.startswith(new)]
+        stream(model, source, optional=optional, filled=reused, seed=experiment.seed)
+    if experiment.adapter and not untrained:
+        load_adapter(model, experiment.adapter)
+    return model
+
+
+def frozen(model: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in model.named_parameters() if not parameter.requires_grad}
+
+
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def base_fingerprint(model: nn.Module) -> str:
+    """A digest of the frozen weights that is the same in every layout: integer sums don't round."""
+    weights = frozen(model)
+    mine = [_sum_of_bits(slices.local(weight)) for weight in weights.values()]
+    sums = map(sum, zip(*process.gather(mine), strict=True))
+    entries = [
+        (name, tuple(weight.shape), total // slices.copies(weight))
+        for (name, weight), total in zip(weights.items(), sums, strict=True)
+    ]
+    return hashlib.sha256(repr(entries).encode()).hexdigest()
+
+
+def _sum_of_bits(part: Tensor) -> int:
+    bits = part.reshape(-1).view({1: torch.int8, 2: torch.int16}.get(part.element_size(), torch.int32))
+    return sum(int(piece.sum()) for piece in bits.split(2**18))  # Each piece is widened to 64 bits.
+
+
+def _is_real(model: nn.Module) -> bool:
+    return not any(parameter.is_meta for parameter in model.parameters())
+
+
+def _bare_model(experiment: Experiment, task: Task) -> nn.Module:
+    if pretrained := experiment.pretrained:
+        import transformers
+
+        config = copy.deepcopy(model_text(pretrained).config)
+        task.configure(config)
+        with empty_model(), explaining(f"the model {pretrained.name!r}"):
+            return getattr(transformers, task.auto_class).from_config(
+                config, trust_remote_code=pretrained.trust_remote_code, dtype=torch.float32
+            )
+    function: Any = experiment.model
+    seed_everything(experiment.seed)
+    if experiment.weights is None:
+        model = function()
+    else:
+        with empty_model():
+            model = function()
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"the model function must return an nn.Module, but returned {model!r:.80}.")
+    return model

@@ -1,0 +1,77 @@
+"""The one model that warm ranks keep between jobs, so that the next needn't read its base again."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from lorakit.parallel import process, slices
+from lorakit.parallel.applied import reshard
+from lorakit.state.sources import weight_files
+from lorakit.tasks.task import Task
+from lorakit.training.building import base_fingerprint, build_model, frozen, precision_of
+from lorakit.training.experiment import Experiment
+
+
+@dataclass
+class WarmModel:
+    model: nn.Module
+    fingerprint: str
+    #: What decides the frozen weights and their slices, and what decides the rest of the model.
+    base_key: Any
+    shape_key: Any
+    #: Which trained weights it holds, where that is known.
+    holds: Any = None
+
+
+_kept: WarmModel | None = None
+
+
+@contextmanager
+def warm_model(
+    experiment: Experiment, task: Task, *, fresh: bool, untrained: bool = False, holding: Any = None
+) -> Iterator[WarmModel]:
+    """The experiment's model. Unless it `holds` what is wanted already, a `fresh` one has its first weights."""
+    global _kept
+    # A job that fails leaves its model in an unknown state, so it is kept only on success.
+    warm, _kept = _kept, None
+    base_key = _base_key(experiment)
+    shape_key = (experiment.lora, experiment.layout, task.describe(), dist.group.WORLD)
+    same_base = warm is not None and base_key is not None and warm.base_key == base_key
+    same_model = same_base and warm is not None and warm.shape_key == shape_key
+    usable = (
+        same_model and warm is not None and (not fresh or (holding is not None and warm.holds == holding))
+    )
+    if not all(process.gather(usable)) or warm is None:
+        base = {name: slices.local(p) for name, p in frozen(warm.model).items()} if warm and same_base else {}
+        if warm is not None:
+            warm = None
+            gc.collect()  # Hooks tie a model into cycles, and two bases may not fit.
+        model = build_model(experiment, task, untrained=untrained, base=base)
+        task.attach(model)
+        warm = WarmModel(model, base_fingerprint(model), base_key, shape_key)
+    yield warm
+    reshard(warm.model)
+    warm.model.zero_grad()
+    _kept = warm if base_key is not None else None
+
+
+def _base_key(experiment: Experiment) -> Any:
+    if experiment.pretrained is None or experiment.weights is not None:
+        return None
+    files = [*weight_files(experiment.pretrained), *filter(os.path.isfile, _beside(experiment))]
+    stamps = [(os.path.realpath(file), os.stat(file).st_mtime_ns, os.stat(file).st_size) for file in files]
+    layout = experiment.layout.resolved()
+    slicing = (layout.shard, layout.tensor, layout.tensor_plan, layout.cpu_offload)
+    return experiment.pretrained, stamps, precision_of(experiment), slicing
+
+
+def _beside(experiment: Experiment) -> list[str]:
+    # A starting adapter may bring base weights of its own, such as a changed embedding.
+    folders = [(experiment.adapter, "adapter_model.safetensors"), (experiment.pretrained.name, "config.json")]  # type: ignore[union-attr]
+    return [os.path.join(os.path.expanduser(folder), name) for folder, name in folders if folder]
