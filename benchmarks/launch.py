@@ -17,7 +17,7 @@ from collections import defaultdict
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from kernels import Kernel
+from real_kernel import Kernel
 
 WARM_CELLS_PER_ROUND = 3
 

@@ -1,5 +1,5 @@
 import pytest
-from kernels import Kernel
+from real_kernel import Kernel
 
 import lorakit as lk
 

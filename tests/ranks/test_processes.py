@@ -7,7 +7,7 @@ import time
 
 import psutil
 import pytest
-from kernels import Kernel
+from real_kernel import Kernel
 
 pytestmark = pytest.mark.slow
 
