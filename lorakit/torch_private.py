@@ -207,3 +207,14 @@ def reduce_gradients_now(module: nn.Module) -> None:
         group.post_backward()
         group.finalize_backward()
         group._training_state = type(group._training_state).IDLE
+
+
+def dropout_kernels() -> list[tuple[Any, str]]:
+    """Where to intercept all of `torch.nn.functional`'s dropouts, however a caller imported them."""
+    kinds = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+    return [(torch._VF, kind + in_place) for kind in kinds for in_place in ("", "_")]
+
+
+def clipping_kernel() -> tuple[Any, str]:
+    """Where to intercept `clip_grad_norm_`, however a caller imported it."""
+    return nn.utils.clip_grad, "_clip_grads_with_norm_"
