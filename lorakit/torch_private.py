@@ -4,7 +4,8 @@ import functools
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -218,3 +219,108 @@ def dropout_kernels() -> list[tuple[Any, str]]:
 def clipping_kernel() -> tuple[Any, str]:
     """Where to intercept `clip_grad_norm_`, however a caller imported it."""
     return nn.utils.clip_grad, "_clip_grads_with_norm_"
+
+
+class Collective(NamedTuple):
+    """A call of a c10d operator. `start()` makes the call and returns its work, if it has any."""
+
+    name: str
+    arguments: tuple[Any, ...]
+    group: Any
+    is_async: bool
+    start: Callable[[], Any]
+
+
+@contextmanager
+def intercept_collectives(handle: Callable[[Collective], None]) -> Iterator[None]:
+    """Pass every collective to `handle`, which must start it. Those from C++, such as DDP's, come too."""
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def kernel(name: str, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        results = []
+
+        def start() -> Any:
+            results.append(result := operator.redispatch(keys & below, *args, **kwargs))
+            return torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+
+        named = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
+        group = torch.distributed.ProcessGroup.unbox(named["process_group"])
+        handle(Collective(name, args, group, named.get("async_op", True), start))
+        return results[0]
+
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        for name, operator in _collective_operators().items():
+            # With two recorders at once, the first one gets the collectives.
+            if not torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{name}", "BackendSelect"):
+                library.impl(
+                    name, functools.partial(kernel, name, operator), "BackendSelect", with_keyset=True
+                )
+        yield
+
+
+@functools.cache
+def _collective_operators() -> dict[str, Any]:
+    names = (name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::"))
+    operators = {name: getattr(torch.ops.c10d, name).default for name in names if "." not in name}
+    return {name: operator for name, operator in operators.items() if "Work" in str(operator._schema)}
+
+
+def fsdp_caller() -> tuple[str, str] | None:
+    """If FSDP2 is calling: for which module, and for which of its collectives, however that is built."""
+    frame: Any = sys._getframe(1)
+    while caller := frame.f_back:
+        if caller.f_code.co_name in ("foreach_all_gather", "foreach_reduce"):
+            module = _fsdp2_module_name(caller)
+            if caller.f_code.co_name == "foreach_all_gather":
+                return module, "all-gather"
+            # Those two go through objects that users can swap; HSDP's all-reduce is a plain call.
+            return module, "reduce-scatter" if frame.f_code.co_name == "__call__" else "all-reduce"
+        frame = caller
+    return None
+
+
+def _fsdp2_module_name(frame: Any) -> str:
+    while not frame.f_code.co_filename.endswith("_fsdp_param_group.py") and frame.f_back:
+        frame = frame.f_back
+    return getattr(frame.f_locals.get("self"), "_module_fqn", None) or ""
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def running_node_number() -> int | None:
+    """The number of the autograd node that is running, or None outside a backward."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def saved_tensors_are_hooked() -> bool:
+    autograd: Any = torch._C._autograd
+    return not autograd._saved_tensors_hooks_is_enabled() or bool(
+        autograd._top_saved_tensors_default_hooks(False)
+    )
+
+
+@contextmanager
+def before_torch_clips(hook: Callable[[], None]) -> Iterator[None]:
+    """Call `hook` before torch's own clipping changes any gradient. torch has no hook for that."""
+
+    def hooked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        hook()
+        return original(*args, **kwargs)
+
+    places = [
+        (nn.utils.clip_grad, "_clip_grads_with_norm_"),  # clip_grad_norm_ looks this up when it is called.
+        (nn.utils, "clip_grads_with_norm_"),
+        (nn.utils, "clip_grad_value_"),
+    ]
+    with ExitStack() as undo:
+        for module, name in places:
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, functools.partial(hooked, getattr(module, name)))
+        yield

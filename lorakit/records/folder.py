@@ -73,7 +73,7 @@ class RunFolder:
 
     @contextmanager
     def claim(self, *, resume: bool = False, overwrite: bool = False) -> Iterator[None]:
-        """Be the folder's only writer. The run reads as running inside the block, and as its outcome after."""
+        """Be the folder's only writer. The run reads as running in the block, and as its outcome after."""
         self.check_writable(resume=resume, overwrite=overwrite)
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,197 @@
+"""What a run shows while it trains: widgets in a notebook, a progress bar in a terminal."""
+
+import html
+import math
+import threading
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from lorakit.records.folder import RunFolder
+from lorakit.views import logs, run_views, style
+from lorakit.views.curves import Curves
+from lorakit.views.view import View, in_notebook
+
+_TEXT_SECONDS = 0.4
+_PICTURE_SECONDS = 1.0
+_DRAWING_SHARE = 0.1  # On a laptop the kernel shares its cores with the ranks.
+_RECENT_STEPS = 30
+
+
+@dataclass(frozen=True)
+class Progress:
+    status: str
+    reason: str
+    steps: int | None
+    recent: list[dict[str, Any]]
+
+    @property
+    def step(self) -> int:
+        return self.recent[-1]["step"] if self.recent else 0
+
+    def figures(self) -> list[str]:
+        """Loss, speed and time left, as far as they are known."""
+        if not self.recent:
+            return []
+        timed = self.recent[1:] or self.recent  # The first step is slow: it warms everything up.
+        seconds, tokens = (sum(row.get(key) or 0 for row in timed) for key in ("seconds", "tokens"))
+        seconds = max(seconds, 1e-9)
+        speed = (
+            f"{style.number(tokens / seconds)} tokens/s" if tokens else f"{len(timed) / seconds:.3g} steps/s"
+        )
+        figures = [f"loss {style.number(self.recent[-1]['loss'], digits=4)}", speed]
+        if self.status == "running" and self.steps and self.step < self.steps:
+            left = (self.steps - self.step) * seconds / len(timed)
+            figures.append(f"{style.duration(math.ceil(left))} left")
+        return figures
+
+
+class Dashboard:
+    """Follows the run in `folder`. Make it in the cell that is to show it; any thread may refresh it."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._metrics = logs.Tail(folder, "metrics")
+        self._display = _Widgets(folder, self._metrics) if in_notebook() else _Bar()
+        self._refreshed = -math.inf
+        self._is_closed = False
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Catch up with the run. Calls that come too often return at once."""
+        if not self._is_closed and time.monotonic() - self._refreshed >= _TEXT_SECONDS:
+            self._refreshed = time.monotonic()
+            self._display.update(self._progress())
+
+    def close(self) -> None:
+        """Show the final state. In a notebook the tabs go on working, and the picture is saved with it."""
+        if not self._is_closed:
+            self._is_closed = True
+            self._display.close(self._progress())
+
+    def _progress(self) -> Progress:
+        recent = self._metrics.read()[-_RECENT_STEPS:]
+        if not self._folder.holds_run():
+            return Progress("failed" if self._is_closed else "running", "", None, recent)
+        status, reason = self._folder.status()
+        if status == "running" and self._is_closed:  # The caller still holds the claim.
+            status = "stopped" if self._folder.stop_requested() else "ended"
+        elif status == "running" and self._folder.stop_requested():
+            status = "stopping"
+        return Progress(status, reason, self._folder.info().get("steps"), recent)
+
+
+class _Bar:
+    def __init__(self) -> None:
+        self._bar: Any = None
+
+    def update(self, progress: Progress) -> None:
+        from tqdm import tqdm
+
+        if not progress.recent:
+            return
+        if self._bar is None:
+            shape = "{percentage:3.0f}%|{bar}| step {n}/{total}" if progress.steps else "step {n}"
+            self._bar = tqdm(
+                total=progress.steps, bar_format=shape + "{postfix}", dynamic_ncols=True, delay=1e-9
+            )
+            self._shown = -math.inf
+        self._bar.n = progress.step
+        self._bar.set_postfix_str(", ".join(progress.figures()), refresh=False)
+        # A log file keeps every redraw, so it gets few.
+        is_terminal = getattr(self._bar.fp, "isatty", bool)()
+        if is_terminal or time.monotonic() - self._shown > 10:
+            self._shown = time.monotonic()
+            self._bar.refresh()
+
+    def close(self, progress: Progress) -> None:
+        self.update(progress)
+        if self._bar is not None:
+            self._bar.delay = 0
+            self._bar.close()
+
+
+class _Widgets:
+    def __init__(self, folder: RunFolder, metrics: logs.Tail) -> None:
+        import ipywidgets
+
+        from lorakit.views import widgets
+
+        self._folder, self._metrics = folder, metrics
+        self._lock = threading.RLock()
+        self._steps: int | None = None
+        self._next_picture, self._drawn_at = 0.0, self._written()
+        self._bar = ipywidgets.FloatProgress(max=1, layout={"width": "220px", "flex": "none"})
+        self._line = ipywidgets.HTML(layout={"flex": "1"})
+        self._stop = ipywidgets.Button(
+            description="Stop",
+            icon="stop",
+            tooltip="Finish the step, save, and stop",
+            layout={"width": "90px"},
+        )
+        self._stop.on_click(self._ask_to_stop)
+        self._tabs = ipywidgets.ToggleButtons(
+            options=["loss", *run_views.VIEWS], style={"button_width": "auto"}
+        )
+        self._tabs.observe(lambda _: self._draw(), names="value")
+        self._controls = {tab: widgets.Controls(self._redraw) for tab in self._tabs.options}
+        top = ipywidgets.HBox([self._bar, self._line, self._stop], layout={"grid_gap": "8px"})
+        self._box = ipywidgets.VBox([top, self._tabs], layout={"max_width": "920px"})
+        self._view = self._read_view()
+        widgets.show_widget(self._box)
+        self._picture = widgets.Picture(self._view)
+
+    def update(self, progress: Progress) -> None:
+        self._show_progress(progress)
+        if time.monotonic() >= self._next_picture and self._written() != self._drawn_at:
+            self._draw()
+
+    def close(self, progress: Progress) -> None:
+        self._stop.disabled = True
+        self._stop.layout.display = "none"
+        self._show_progress(progress)
+        self._draw()
+
+    def _show_progress(self, progress: Progress) -> None:
+        self._steps = progress.steps
+        step = f"step {progress.step:,}" + (f" of {progress.steps:,}" if progress.steps else "")
+        status = "starting" if progress.status == "running" and not progress.recent else progress.status
+        words = [step, *progress.figures(), *progress.reason.splitlines()[:1]]
+        self._line.value = f"<b>{html.escape(status)}</b> · {html.escape(' · '.join(words))}"
+        self._bar.value = progress.step / progress.steps if progress.steps else 0
+        self._bar.bar_style = {"finished": "success", "failed": "danger", "stopped": "warning"}.get(
+            status, ""
+        )
+
+    def _ask_to_stop(self, _: object) -> None:
+        # A click may wait for a busy kernel until the run is over.
+        if not self._stop.disabled:
+            self._stop.disabled = True
+            self._folder.request_stop()
+
+    def _written(self) -> list[int]:
+        """How far the logs are that the open tab shows."""
+        tab = self._tabs.value if hasattr(self, "_tabs") else "loss"
+        files = (
+            self._folder.records / f"{log}.jsonl" for log in ("metrics" if tab == "loss" else tab, "evals")
+        )
+        return [file.stat().st_size if file.exists() else 0 for file in files]
+
+    def _read_view(self) -> View:
+        if self._tabs.value == "loss":
+            return Curves(logs.metrics_table(list(self._metrics.rows)), logs.evals(self._folder), self._steps)
+        return run_views.VIEWS[self._tabs.value](self._folder)
+
+    def _draw(self) -> None:
+        with self._lock:
+            began = time.monotonic()
+            self._drawn_at, self._view = self._written(), self._read_view()
+            controls = self._controls[self._tabs.value]
+            controls.offer(self._view)
+            self._box.children = [*self._box.children[:2], controls.box]
+            self._redraw()
+            self._next_picture = began + max(_PICTURE_SECONDS, (time.monotonic() - began) / _DRAWING_SHARE)
+
+    def _redraw(self) -> None:
+        with self._lock:
+            self._picture.show(self._view, self._controls[self._tabs.value].choices)

@@ -1,0 +1,85 @@
+"""A whole run as one HTML file that needs nothing else."""
+
+from collections.abc import Mapping
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from lorakit.files import StrPath, replacing
+from lorakit.records.folder import RunFolder
+from lorakit.views import logs, run_views, style
+from lorakit.views.curves import Curves
+from lorakit.views.view import View
+
+_STYLE = """
+:root { color-scheme: light dark }
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 960px; margin: 2em auto; padding: 0 1em }
+h1, td { overflow-wrap: anywhere }
+h2 { margin: 1.6em 0 0.4em }
+img { width: 100%; border: 1px solid #8884; border-radius: 6px }
+table { border-collapse: collapse }
+th, td { text-align: left; vertical-align: top; padding: 0.2em 2em 0.2em 0; border-bottom: 1px solid #8884 }
+td, .reason { white-space: pre-wrap }
+"""
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def write_report(folder: RunFolder, file: StrPath) -> Path:
+    info, (status, reason), metrics = folder.info(), folder.status(), logs.metrics(folder)
+    evals = logs.evals(folder)
+    summary = f"{status.capitalize()}, after {style.counted(len(metrics), 'step')}"
+    if len(metrics):
+        summary += f" that took {style.duration(metrics['seconds'].sum())}"
+    notes = info.get("notes") or []
+    parts = [
+        f"<h1>{escape(folder.path.name)}</h1><p>{escape(summary)}.</p>",
+        f'<p class="reason">{escape(reason)}</p>' if reason else "",
+        *(f"<p>{escape(str(note))}</p>" for note in ([notes] if isinstance(notes, str) else notes)),
+        _table("Results", info.get("results")),
+        _picture("Loss", Curves(metrics, evals, info.get("steps"))),
+        _table("Last evaluation", {row.pop("weights"): row for row in folder.rows("evals")}),
+        *(_picture(name.capitalize(), view(folder)) for name, view in run_views.VIEWS.items()),
+        _table("Settings", info.get("experiment")),
+        _table("Versions", info.get("versions")),
+    ]
+    head = (
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f"<title>{escape(folder.path.name)} · lorakit</title><style>{_STYLE}</style>"
+    )
+    body = "\n".join(part for part in parts if part)
+    path = Path(file).expanduser().absolute()
+    with replacing(path) as draft:
+        document = f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{body}\n</body></html>\n'
+        draft.write_text(document, encoding="utf-8", errors="replace")
+    return path
+
+
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted names, such as `lora.rank`."""
+    flat = {}
+    for key, value in settings.items():
+        is_nested = isinstance(value, Mapping) and value
+        flat |= flattened(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
+    return flat
+
+
+def _picture(heading: str, view: View) -> str:
+    bundle, _ = view.picture()
+    text = escape(bundle["text/plain"])
+    if "image/png" not in bundle:
+        return f"<h2>{heading}</h2><p>{text}</p>"
+    return f'<h2>{heading}</h2><img alt="{text}" src="data:image/png;base64,{bundle["image/png"]}">'
+
+
+def _written(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _table(heading: str, entries: Mapping[str, Any] | None) -> str:
+    rows = "".join(
+        f"<tr><th>{escape(name)}</th><td>{escape(_written(value))}</td></tr>"
+        for name, value in flattened(entries or {}).items()
+        if value is not None and value != {}
+    )
+    return f"<h2>{heading}</h2><table>{rows}</table>" if rows else ""

@@ -1,0 +1,159 @@
+"""One step as a lane per rank: what it computed, what it sent, and for whom it waited."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from lorakit.records.folder import RunFolder
+from lorakit.views import style
+from lorakit.views.logs import NO_STEPS, Samples
+from lorakit.views.view import Control, View
+
+_COLUMNS = ["step", "rank", "kind", "module", "start", "seconds", "bytes", "waited", "waited_for"]
+_PHASES = {"forward": 0.35, "backward": 0.65, "optimizer": 1.0}  # How strongly each takes the rank's colour.
+_TRAFFIC = {"all-gather": "#332288", "reduce-scatter": "#aa3377", "all-reduce": "#1c1c1c"}
+_OTHER, _WAITING = "#999933", "#c4c7cc"
+_WHOLE = "whole step"
+_MOST_LANES, _LANE = 16, 0.72
+
+
+class Timeline(View):
+    """Phases and collectives of a step. Choose with `step=`, and zoom in on a phase with `show=`."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._samples = Samples(folder, "timeline")
+        self._tables: dict[int, pd.DataFrame] = {}
+        self.nothing = "" if self._samples.steps else NO_STEPS
+
+    def table(self) -> pd.DataFrame:
+        tables = [self._at(step) for step in self._samples.steps]
+        return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=_COLUMNS)
+
+    def controls(self) -> list[Control]:
+        steps = self._samples.steps
+        return [
+            Control("step", steps, steps[-1], "slider"),
+            Control("show", [_WHOLE, *_PHASES], _WHOLE, "buttons"),
+        ]
+
+    def title(self, **choices: Any) -> str:
+        spans = self._at(choices["step"])
+        if spans.empty:
+            return f"Step {choices['step']:,}: neither the model nor the optimizer was called"
+        took = f"Step {choices['step']:,} took {style.duration((spans['start'] + spans['seconds']).max())}"
+        traffic = spans[~spans["kind"].isin(_PHASES)]
+        if traffic.empty:
+            return f"{took}, and nothing was sent"
+        waits = traffic[traffic["waited"] > 0].groupby(["rank", "waited_for"])["waited"].sum()
+        if waits.empty:
+            return took
+        rank, other = waits.idxmax()
+        return f"{took}; rank {rank} waited {style.duration(waits.max())} of it for rank {other:.0f}"
+
+    def notes(self, **choices: Any) -> list[str]:
+        spans = self._at(choices["step"])
+        traffic = spans[~spans["kind"].isin(_PHASES)]
+        if traffic.empty:
+            return []
+        mine = traffic[traffic["rank"] == traffic["rank"].min()]
+        totals = [
+            f"{style.counted(len(rows), str(kind))} of {style.size(rows['bytes'].sum())}"
+            for kind, rows in mine.groupby("kind", sort=False)
+        ]
+        longest = [
+            f"{row.kind}{f' of {style.shorten(row.module, 40)}' if row.module else ''} on rank {row.rank} "
+            f"({style.size(row.bytes)}, {style.duration(row.seconds)})"
+            for row in traffic.nlargest(2, "seconds").itertuples()
+        ]
+        notes = [
+            f"Rank {mine['rank'].iloc[0]} took part in {', '.join(totals)}.",
+            f"Longest: {'; '.join(longest)}.",
+        ]
+        if spans["rank"].max() >= _MOST_LANES:
+            notes.append(f"The first {_MOST_LANES} ranks are drawn; `.data` has all.")
+        return notes
+
+    def height(self, **choices: Any) -> float:
+        return 1.5 + self._lanes(choices["step"]) * _LANE
+
+    def draw(self, figure: Figure, **choices: Any) -> None:
+        spans, lanes = self._at(choices["step"]), self._lanes(choices["step"])
+        if spans.empty:
+            return
+        window = spans[spans["kind"] == choices["show"]]
+        window = spans if window.empty else window
+        first, last = window["start"].min(), (window["start"] + window["seconds"]).max()
+        scale, unit = (1, "seconds") if last > 10 else (1000, "milliseconds")
+        axes = style.panel(figure, (0.85, 0.9, 8.9, lanes * _LANE), x=f"{unit} since the step began")
+        axes.grid(False)
+        axes.set(xlim=(first * scale, max(last, first + 1e-6) * scale), ylim=(lanes, 0))
+        axes.set_yticks([lane + 0.45 for lane in range(lanes)], [f"rank {lane}" for lane in range(lanes)])
+        axes.locator_params(axis="x", nbins=9)
+        inch = max(last - first, 1e-6) / 8.9
+        for (rank, kind), rows in spans[spans["rank"] < lanes].groupby(["rank", "kind"]):
+            starts, seconds, waited = (rows[key].to_numpy(float) for key in ("start", "seconds", "waited"))
+            if kind in _PHASES:
+                colour, band = style.tint(style.rank_colour(rank), _PHASES[kind]), (rank + 0.08, 0.42)
+            else:
+                colour, band = _TRAFFIC.get(kind, _OTHER), (rank + 0.54, 0.3)
+                axes.broken_barh(
+                    list(zip(starts * scale, waited * scale, strict=True)), band, facecolor=_WAITING
+                )
+                starts, seconds = starts + waited, seconds - waited
+            # The shortest collective still gets a hairline.
+            bars = list(zip(starts * scale, seconds.clip(min=inch / 100) * scale, strict=True))
+            axes.broken_barh(bars, band, facecolor=colour, zorder=3)
+            for start, length, module in zip(starts, seconds, rows["module"], strict=True):
+                label = kind if kind in _PHASES else ".".join(module.split(".")[-2:])
+                left, right = max(start, first), min(start + length, last)
+                if label and right - left > inch * (0.07 * len(label) + 0.05):
+                    look = {"size": 9 if kind in _PHASES else 8, "color": style.text_colour_on(colour)}
+                    axes.text(
+                        (left + right) / 2 * scale,
+                        band[0] + band[1] / 2,
+                        label,
+                        look,
+                        ha="center",
+                        va="center",
+                    )
+        kinds = [kind for kind in spans["kind"].unique() if kind not in _PHASES]
+        entries = [Patch(facecolor=colour, label=kind) for kind, colour in _TRAFFIC.items() if kind in kinds]
+        if others := [kind for kind in kinds if kind not in _TRAFFIC]:
+            entries.append(Patch(facecolor=_OTHER, label=", ".join(others[:2])))
+        if entries:
+            style.legend(
+                figure, 0.85, 0.55, [*entries, Patch(facecolor=_WAITING, label="waiting for another rank")]
+            )
+
+    def _lanes(self, step: int) -> int:
+        ranks = self._at(step)["rank"]
+        return min(int(ranks.max()) + 1, _MOST_LANES) if len(ranks) else 1
+
+    def _at(self, step: int) -> pd.DataFrame:
+        if step not in self._tables:
+            self._tables[step] = pd.DataFrame(
+                _rows(step, self._samples.at(step).get("ranks", [])), columns=_COLUMNS
+            )
+        return self._tables[step]
+
+
+def _rows(step: int, by_rank: list[list[list[Any]]]) -> list[list[Any]]:
+    """A collective can't go on before its last rank arrives, so until then the others wait for that one."""
+    rows: list[list[Any]] = []
+    meetings = defaultdict(list)
+    for rank, spans in enumerate(by_rank):
+        seen: Counter[tuple[str, str]] = Counter()
+        for kind, module, start, seconds, size, group in spans:
+            rows.append([step, rank, kind, module, start, seconds, size, 0.0, float("nan")])
+            if group:
+                seen[group, kind] += 1
+                meetings[group, kind, seen[group, kind]].append(rows[-1])
+    for meeting in meetings.values():
+        last = max(meeting, key=lambda row: row[4])
+        for row in meeting:
+            if row is not last:
+                row[7:] = min(last[4] - row[4], row[5]), last[1]
+    return rows
