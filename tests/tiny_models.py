@@ -28,7 +28,7 @@ _SETTINGS = {
     "t5": {**_T5, "pad_token_id": _PAD, "decoder_start_token_id": _PAD},
 }
 _AUTO_CLASSES = {
-    "bert": "AutoModelForMaskedLM",
+    "bert": "AutoModelForPreTraining",
     "roberta": "AutoModelForMaskedLM",
     "t5": "AutoModelForSeq2SeqLM",
 }

@@ -105,6 +105,10 @@ class Chat(CausalTask):
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.text.tokenizer, self.text.start_ids)
 
+    def notes(self) -> list[str]:
+        note = f"{self.model.name} has no chat template, so each turn is written under its role's name."
+        return [] if self.text.tokenizer.chat_template else [note]
+
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
         conversations = [
             row.get("messages") or _turn("user", row["prompt"]) + _turn("assistant", row["response"])

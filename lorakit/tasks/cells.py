@@ -75,7 +75,7 @@ def as_messages(value: Any) -> Messages:
 def _as_message(given: Any, number: int) -> dict[str, Any]:
     fields = given.items() if isinstance(given, Mapping) else ()
     # Arrow gives every message the keys of all the others, filled with None.
-    message = {_KEYS.get(plain(key), key): _python(value) for key, value in fields if value is not None}
+    message = {_KEYS.get(plain(key), str(key)): _python(value) for key, value in fields if value is not None}
     has_content = "tool_calls" in message or any(_KEYS.get(plain(key)) == "content" for key, _ in fields)
     if "role" not in message or not has_content:
         raise DataError(f"message {number} needs the keys 'role' and 'content', or 'from' and 'value'.")

@@ -1,6 +1,7 @@
 """One label for each text."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,14 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from lorakit.errors import DataError, nearest
+from lorakit.errors import DataError, nearest, some
 from lorakit.tasks.cells import Label
-from lorakit.tasks.columns import Row
+from lorakit.tasks.columns import Row, plain
 from lorakit.tasks.store import Encoded, Fate
 from lorakit.tasks.text_task import INFERENCE_BATCH_SIZE, Batch, TextTask, in_batches, to_model
 
 MAX_LABELS = 50_000
-_HEADS = ("pre_classifier", "classifier", "score", "classification_head")
+# A pooler beside the base model, as in DeBERTa, is new too.
+_HEADS = ("pooler", "pre_classifier", "classifier", "score", "classification_head")
 
 
 class Classification(TextTask):
@@ -47,6 +49,15 @@ class Classification(TextTask):
 
     def adopt(self, description: Mapping[str, Any]) -> None:
         self.labels = description["labels"]
+
+    def notes(self) -> list[str]:
+        spellings = defaultdict(list)
+        for label in self.labels:
+            spellings[plain(label).rstrip(".") if str(label)[0].isalpha() else label].append(repr(label))
+        alike = [" and ".join(labels) for labels in spellings.values() if len(labels) > 1]
+        return (
+            [f"These labels look alike, but are trained as different ones: {some(alike)}."] if alike else []
+        )
 
     def configure(self, config: Any) -> None:
         config.id2label = {number: str(label) for number, label in enumerate(self.labels)}

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from lorakit.tasks.preview import Preview
 
 ROLES = ("text", "label", "prompt", "response", "messages")
-_TASKS = ({"text"}, {"text", "label"}, {"prompt", "response"}, {"messages"}, set())
+_TASKS: tuple[set[str], ...] = ({"text"}, {"text", "label"}, {"prompt", "response"}, {"messages"}, set())
 
 
 @dataclass(frozen=True, eq=False, repr=False)

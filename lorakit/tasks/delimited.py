@@ -19,6 +19,11 @@ class _Header(NamedTuple):
     names: list[str]
     delimiter: str
 
+    @property
+    def width(self) -> int:
+        """Its cells, less the empty ones at the end."""
+        return max((index for index, name in enumerate(self.names, 1) if name.strip()), default=0)
+
 
 def read_delimited(
     file: TextFile, wanted: Sequence[str], delimiter: str | None, quoted: bool | None
@@ -26,10 +31,9 @@ def read_delimited(
     """The rows under the first line that names the columns wanted."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     header = _find_header(file, wanted, delimiter)
-    names, place = header.names, f"{file.path}, line {header.line}"
+    names, width, place = header.names, header.width, f"{file.path}, line {header.line}"
     columns = wanted or [name.strip() for name in names if name.strip()]
     positions = {column: names.index(find_column(column, names, place)) for column in columns}
-    width = max(index for index, name in enumerate(names, 1) if name.strip())
     if quoted is None:
         quoted = header.delimiter != "\t" or _tabs_are_quoted(file, header)
     for line, cells in _records(file, header, quoted):
@@ -63,13 +67,11 @@ def _find_header(file: TextFile, wanted: Sequence[str], delimiter: str | None) -
     def named(header: _Header) -> int:
         return len({plain(name) for name in wanted} & {plain(name) for name in header.names})
 
-    def width(header: _Header) -> int:
-        return sum(bool(name.strip()) for name in header.names)
-
     most = max(map(named, candidates))
-    best = [header for header in candidates if named(header) == most]
-    # A title is narrower than the header just under it.
-    return max((header for header in best if header.line <= best[0].line + 2), key=width)
+    best = sorted((h for h in candidates if named(h) == most), key=lambda h: (h.line, -h.width))
+    # A line of one cell is a title if a wider table lies under it.
+    wide = next((header for header in best if header.width > 1), best[0])
+    return wide if wide is best[0] or _count_rows(file, wide, quoted=True) else best[0]
 
 
 def _records(file: TextFile, header: _Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
@@ -80,7 +82,7 @@ def _records(file: TextFile, header: _Header, quoted: bool) -> Iterator[tuple[in
     line = header.line + 1
     try:
         for cells in reader:
-            if len(cells) > 1 or (cells and (cells[0].strip() or not cells[0])):
+            if cells:
                 yield line, cells
             line = header.line + reader.line_num + 1
     except csv.Error as error:
@@ -91,23 +93,24 @@ def _records(file: TextFile, header: _Header, quoted: bool) -> Iterator[tuple[in
         ) from None
 
 
+def _count_rows(file: TextFile, header: _Header, *, quoted: bool) -> int | None:
+    """How many rows there are, or None if they don't all have the header's cells."""
+    try:
+        widths = [len(cells) for _, cells in _records(file, header, quoted) if "".join(cells).strip()]
+    except DataError:
+        return None
+    return len(widths) if set(widths) <= {len(header.names)} else None
+
+
 def _tabs_are_quoted(file: TextFile, header: _Header) -> bool:
     """Spreadsheets quote the cells of a TSV file, and most programs don't."""
-
-    def count_rows(quoted: bool) -> int | None:
-        try:
-            widths = [len(cells) for _, cells in _records(file, header, quoted)]
-        except DataError:
-            return None
-        return len(widths) if set(widths) <= {len(header.names)} else None
-
     if not any('"' in line for line in file.lines()):
         return True
-    with_quotes, without = count_rows(True), count_rows(False)
+    with_quotes, without = (_count_rows(file, header, quoted=quoted) for quoted in (True, False))
     if with_quotes is not None and without is not None and with_quotes != without:
-        line = next(line for line, cells in _records(file, header, True) if "\n" in "".join(cells))
+        spanning = (line for line, cells in _records(file, header, True) if "\n" in "".join(cells))
         raise file.error(
-            line,
+            next(spanning, header.line),
             "a quote here may open a cell of several lines, or be part of the text. "
             "Say which with Data(quoted=True) or Data(quoted=False).",
         )

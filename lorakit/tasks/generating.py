@@ -12,6 +12,7 @@ from lorakit.errors import ConfigError, require_count
 from lorakit.tasks.text_task import INFERENCE_BATCH_SIZE, TextTask, in_batches
 
 DEFAULT_NEW_TOKENS = 128
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
 class GeneratingTask(TextTask):
@@ -31,23 +32,35 @@ class GeneratingTask(TextTask):
     def generate(self, model: nn.Module, prompts: Sequence[Any], **options: Any) -> list[str]:
         batch_size = options.pop("batch_size", INFERENCE_BATCH_SIZE)
         require_count("batch_size", batch_size)
-        if options.get("num_return_sequences", 1) != 1 or options.get("return_dict_in_generate"):
-            raise ConfigError("generate gives one string a prompt. For several samples, repeat the prompt.")
-        tokenizer = self.text.tokenizer
-        defaults = {"do_sample": False, "use_cache": True, "pad_token_id": self.pad_id}
-        options = {**defaults, "eos_token_id": self.stop_ids() or None, **options}
-        if "stop_strings" in options:
-            options["tokenizer"] = tokenizer
-        if options.get("max_new_tokens") is None:
-            options["max_new_tokens"] = DEFAULT_NEW_TOKENS
-        require_count("max_new_tokens", options["max_new_tokens"])
+        options = self._with_defaults(options)
         stops = np.atleast_1d(options["eos_token_id"]).tolist()
         encoded = [self.encode_prompt(prompt) for prompt in prompts]
         answers = [""] * len(encoded)
         for indices in in_batches(encoded, batch_size):
-            with torch.no_grad():
-                new_tokens = self.continuations(model, [encoded[index] for index in indices], options)
+            try:
+                with torch.no_grad():
+                    new_tokens = self.continuations(model, [encoded[index] for index in indices], options)
+            except ValueError as error:  # how transformers refuses an option
+                raise ConfigError(f"can't generate: {error}") from error
             for index, tokens in zip(indices, new_tokens.tolist(), strict=True):
                 end = next((at for at, token in enumerate(tokens) if token in stops), len(tokens))
-                answers[index] = tokenizer.decode(tokens[:end], skip_special_tokens=True)
+                answers[index] = self.text.tokenizer.decode(tokens[:end], skip_special_tokens=True)
         return answers
+
+    def _with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("num_return_sequences", 1) != 1 or given.get("return_dict_in_generate"):
+            raise ConfigError("generate gives one string a prompt. For several samples, repeat the prompt.")
+        options = {
+            # transformers would ignore a temperature without do_sample.
+            "do_sample": given.get("temperature") != 0 and any(given.get(name) for name in _SAMPLING),
+            "max_new_tokens": DEFAULT_NEW_TOKENS,
+            "use_cache": True,
+            "pad_token_id": self.pad_id,
+            "eos_token_id": self.stop_ids() or None,
+            **({"tokenizer": self.text.tokenizer} if given.get("stop_strings") else {}),
+            **{name: value for name, value in given.items() if value is not None},
+        }
+        if "max_length" in options:
+            raise ConfigError("max_length counts a batch's padding too. Use max_new_tokens.")
+        require_count("max_new_tokens", options["max_new_tokens"])
+        return options

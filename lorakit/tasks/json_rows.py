@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 from lorakit.tasks.cells import Decimal
@@ -27,7 +27,7 @@ def read_json(file: TextFile, wanted: Sequence[str]) -> Iterator[Row]:
 
 def _is_json_lines(file: TextFile) -> bool:
     first = list(islice(filter(None, map(str.strip, file.pieces())), 2))
-    return len(first) == 2 and first[0].endswith("}") and all(line.startswith("{") for line in first)
+    return len(first) == 2 and first[0][0] + first[0][-1] in ("{}", "[]") and first[1][0] in "{["
 
 
 def _values_by_line(file: TextFile) -> Iterator[tuple[int, Any]]:
@@ -43,19 +43,35 @@ def _document(file: TextFile, wanted: Sequence[str]) -> Iterator[tuple[int, Any]
             return
         raise file.error(text.count("\n") + 1, "the list of rows has no closing ']'. Is the file cut short?")
     for line, value in _values(file, text, 0, 1):
-        yield from ((line, row) for row in _unwrap(value, wanted))
+        if not isinstance(value, dict) or not value:
+            yield line, value
+        elif key := _key_of_rows(value, wanted):
+            lines = _lines_under(file, text, key) or repeat(line)
+            yield from ((line, row) for row, line in zip(value[key], lines, strict=False))
+        else:
+            yield from ((line, row) for row in _rows_of_columns(value) or [value])
 
 
-def _unwrap(value: Any, wanted: Sequence[str]) -> list[Any]:
-    """The rows in `{"data": [...]}`, in pandas' `{"column": {"0": ...}}`, or else the value as one row."""
-    if not isinstance(value, dict) or not value:
-        return [value]
-    cells = list(value.values())
-    if all(isinstance(cell, dict) and cell.keys() == cells[0].keys() for cell in cells):
-        return [{name: column[index] for name, column in value.items()} for index in cells[0]]
-    lists = [cell for cell in cells if isinstance(cell, list) and cell and isinstance(cell[0], dict)]
+def _key_of_rows(value: dict[str, Any], wanted: Sequence[str]) -> str | None:
+    """The key in `{"data": [...]}`, unless the object is a row itself."""
+    keys = [
+        key for key, cell in value.items() if isinstance(cell, list) and cell and isinstance(cell[0], dict)
+    ]
     is_row = {plain(name) for name in wanted} & {plain(name) for name in value}
-    return lists[0] if len(lists) == 1 and not is_row else [value]
+    return keys[0] if len(keys) == 1 and not is_row else None
+
+
+def _lines_under(file: TextFile, text: str, key: str) -> Iterator[int] | None:
+    openings = list(re.finditer(rf'"{re.escape(key)}"\s*:\s*\[', text))
+    return (line for line, _ in _values(file, text, openings[0].end(), 1)) if len(openings) == 1 else None
+
+
+def _rows_of_columns(value: dict[str, Any]) -> list[dict[str, Any]]:
+    """The rows in `{"column": {"0": ...}}`, as pandas writes a table."""
+    first = next(iter(value.values()))
+    if all(isinstance(column, dict) and column.keys() == first.keys() for column in value.values()):
+        return [{name: column[index] for name, column in value.items()} for index in first]
+    return []
 
 
 def _values(file: TextFile, text: str, position: int, line: int) -> Iterator[tuple[int, Any]]:

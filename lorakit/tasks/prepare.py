@@ -157,11 +157,7 @@ def _prepare_text(data: Data, task: TextTask) -> Prepared:
     if data.eval is not None and "eval" not in sides:
         sides["eval"] = _census(task, data, data.eval)
     held_out = _sampled(data, sides["eval"]) if "eval" in sides else None
-    notes = [note for census in sides.values() for note in census.notes()]
-    if isinstance(task, Chat) and not task.text.tokenizer.chat_template:
-        notes.append(
-            f"{task.model.name} has no chat template, so each turn is written under its role's name."
-        )
+    notes = [note for census in sides.values() for note in census.notes()] + task.notes()
     # The digest covers the usable rows in order, so the split is told by their ranks among those.
     store = sides["train"].store
     chosen = np.isin(np.flatnonzero(store.table["fate"] <= Fate.CUT), train.rows)

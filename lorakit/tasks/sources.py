@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.errors import DataError, nearest
-from lorakit.tasks.columns import Row, find_column
+from lorakit.tasks.columns import Row, find_column, plain
 from lorakit.tasks.delimited import read_delimited
 from lorakit.tasks.json_rows import read_json
 from lorakit.tasks.text_file import TextFile
@@ -106,10 +106,12 @@ class Source:
             return _parquet_rows(path, wanted)
         if suffix in (".json", ".jsonl", ".ndjson"):
             return read_json(file, wanted)
-        # Excel's "Unicode text" is a table in a .txt file.
         if suffix in (".txt", ".text", ".md") and len(wanted) < 2 and not self.delimiter:
-            column, lines = wanted[0] if wanted else "text", enumerate(file.lines(), 1)
-            return (Row(number, {column: line.rstrip("\n")}) for number, line in lines if line.strip())
+            column, top = wanted[0] if wanted else "text", next(file.lines(), "")
+            # Excel's "Unicode text" is a table in a .txt file.
+            if "\t" not in top or plain(column) not in map(plain, top.split("\t")):
+                lines = enumerate(file.lines(), 1)
+                return (Row(number, {column: line.rstrip("\n")}) for number, line in lines if line.strip())
         return read_delimited(file, wanted, self.delimiter, self.quoted)
 
     def _memory_rows(self) -> Iterator[Row]:

@@ -52,6 +52,10 @@ class TextTask(Task):
     def adopt(self, description: Mapping[str, Any]) -> None:
         """Take back what `study` learned."""
 
+    def notes(self) -> list[str]:
+        """What the user should know about how their rows were understood."""
+        return []
+
     @abstractmethod
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
         """Tokens for rows that hold a value for each role, none of them empty."""

@@ -98,7 +98,7 @@ def model_text(model: Pretrained) -> ModelText:
     ]
     files = [file for folder in folders for file in sorted(folder.iterdir()) if file.is_file()]
     key = repr((model, [(file, file.stat().st_mtime_ns, file.stat().st_size) for file in files]))
-    _loaded[key] = _loaded.pop(key, None) or ModelText(model)
+    _loaded[key] = _loaded.pop(key) if key in _loaded else ModelText(model)
     if len(_loaded) > _KEPT:
         del _loaded[next(iter(_loaded))]
     return _loaded[key]
