@@ -79,7 +79,7 @@ class ProductAverage:
         """Per layer, relative to the average of B @ A: the distances of EMA(B) @ EMA(A) and of live B @ A."""
         self._catch_up()
         errors = [
-            [*((both - average).norm(dim=(1, 2)) / average.norm()).tolist()]
+            ((both - average).norm(dim=(1, 2)) / average.norm()).tolist()
             for both, average in zip(
                 self._products([self._copy_shadow(), self._copy_live()]), self._averages, strict=True
             )
@@ -91,7 +91,8 @@ class ProductAverage:
         updates, self._updates = self._updates, []
         if not updates:
             return
-        weights, kept = [], 1.0
+        weights: list[float] = []
+        kept = 1.0
         for decay, _ in reversed(updates):
             weights.insert(0, kept * (1 - decay))
             kept *= decay

@@ -184,14 +184,13 @@ class Gradients(View):
         )
         axes.set_xticks([])
         if "synced" in values:
-            axes.bar(values.index, values["synced"], width=0.8, color="#d0d3d8")
+            axes.vlines(values.index, 0, values["synced"], color="#d0d3d8", linewidth=9)
             axes.hlines(
                 values["synced"], values.index - 0.4, values.index + 0.4, color=style.INK, linewidth=2
             )
             for rank, column in enumerate(values.columns[:-1]):
                 look = {"color": style.rank_colour(rank), "marker": style.rank_marker(rank)}
                 axes.plot(values[column], linestyle="", markersize=4, **look)  # type: ignore[arg-type]
-            axes.use_sticky_edges = False
 
     def _scale_note(self, row: dict[str, Any]) -> list[str]:
         local, synced, cosine = (row[key] for key in _NUMBERS)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
@@ -11,6 +11,8 @@ from lorakit.views import names, style
 
 _MOST_ROWS = 16
 _LABELS = 2.15  # Inches.
+# From light to dark, so it reads without colour vision, in a hue that none of the first ranks has.
+_SHADES = LinearSegmentedColormap.from_list("shades", ["#f1eef8", "#b7a6dc", "#6a4fb0", "#1f0f4d"])
 
 
 class LayerGrid:
@@ -22,9 +24,7 @@ class LayerGrid:
         rows = {kind: min(row, _MOST_ROWS - 1) for row, kind in enumerate(kinds)}
         columns = {block: column for column, block in enumerate(self._blocks)}
         self._cells = [(rows[kind], columns[block] if block is not None else 0) for kind, block in folded]
-        in_blocks = [kind for kind in kinds if "*" in kind]
-        briefs = dict(zip(in_blocks, names.brief(in_blocks), strict=True))
-        self._labels = [briefs.get(kind, kind.removesuffix(".weight")) for kind in kinds]
+        self._labels = names.brief(kinds)
         if len(kinds) > _MOST_ROWS:
             self._labels[_MOST_ROWS - 1 :] = ["all the others"]
         self.height = max(1.7, 0.16 * len(self._labels))
@@ -46,7 +46,7 @@ class LayerGrid:
         np.add.at(counts, cells, 1)
         means = np.ma.masked_where(counts == 0, sums / np.maximum(counts, 1))
         low, high = limits or (0, float(means.filled(0).max()) or 1)
-        colours = colormaps["cividis"].with_extremes(bad=style.GRID)
+        colours = _SHADES.with_extremes(bad=style.PAPER)
         style.write(figure, 0.2, top - 0.1, title, size=10.5, weight="bold", va="baseline")
         axes = style.panel(figure, (_LABELS, top, 2.6, self.height), x="block" if shape[1] > 1 else "")
         axes.grid(False)
@@ -65,8 +65,10 @@ class LayerGrid:
             axes.add_patch(
                 Rectangle((column, row), 1, 1, fill=False, edgecolor="#e8112d", linewidth=2, clip_on=False)
             )
-        scale = style.panel(figure, (_LABELS + 2.68, top, 0.1, self.height), bare=True)
-        scale.pcolormesh(np.linspace(0, 1, 64)[:, None], cmap=colours)
+        band = self.height / 48
+        style.fill(
+            figure, [(_LABELS + 2.68, top + at * band, 0.1, band, colours(1 - at / 47)) for at in range(48)]
+        )
         for share, align in ((0, "bottom"), (0.5, "center"), (1, "top")):
             label = style.number(low + share * (high - low), digits=2)
             style.write(figure, _LABELS + 2.83, top + (1 - share) * self.height, label, size=8.5, va=align)

@@ -13,14 +13,9 @@ def fold(name: str) -> tuple[str, int | None]:
     return (_BLOCK.sub("*", name, count=1), int(found[0])) if found else (name, None)
 
 
-def layer_of(name: str) -> str:
-    """The layer that a parameter belongs to; both factors of an adapter belong to the adapted layer."""
-    return re.sub(r"\.?lora_.*", "", name) if "lora_" in name else name.rpartition(".")[0]
-
-
-def brief(names: Sequence[str]) -> list[str]:
-    """The names without what tells none of them apart: a common start, and `.weight` at the end."""
-    parts = [name.removesuffix(".weight").replace(".default", "").split(".") for name in names]
-    columns = zip(*(part[:-1] for part in parts), strict=False)
-    common = len(list(takewhile(lambda words: len(words) > 1 and len(set(words)) == 1, columns)))
-    return [".".join(part[common:]) for part in parts]
+def brief(patterns: Sequence[str]) -> list[str]:
+    """Folded names without what tells none of them apart: the blocks' common start, and `.weight`."""
+    parts = [pattern.removesuffix(".weight").replace(".default", "").split(".") for pattern in patterns]
+    columns = zip(*(part[: part.index("*") + 1] for part in parts if "*" in part[:-1]), strict=False)
+    common = len(list(takewhile(lambda words: len(set(words)) == 1, columns)))
+    return [".".join(part[common:] if "*" in part[:-1] else part) for part in parts]

@@ -57,7 +57,7 @@ def write_report(folder: RunFolder, file: StrPath) -> Path:
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under dotted names, such as `lora.rank`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         is_nested = isinstance(value, Mapping) and value
         flat |= flattened(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}

@@ -12,13 +12,13 @@ from matplotlib.figure import Figure
 
 from lorakit.errors import some
 from lorakit.views import names, style
+from lorakit.views.style import Box
 from lorakit.views.view import Control, View
 
 _STATES = {"weights": "weights", "gradients": "gradients", "optimizer": "optimizer state", "ema": "EMA"}
 _MOST_ROWS = 18
 _ROW, _TOP = 0.2, 1.0
 Parameter = Mapping[str, Any]
-Box = tuple[float, float, float, float, str]  # Left, top, width, height and colour.
 
 
 class Shards(View):
@@ -110,8 +110,6 @@ class Shards(View):
             rest = [parameter for _, members in groups[_MOST_ROWS - 1 :] for parameter in members]
             groups[_MOST_ROWS - 1 :], labels[_MOST_ROWS - 1 :] = [("", rest)], ["all the others"]
         height = len(groups) * _ROW
-        axes = style.panel(figure, (3.0, top, 1.9, height), bare=True)
-        axes.set(xlim=(0, 1), ylim=(len(groups), 0))
         boxes: list[Box] = []
         total = 0
         for row, ((pattern, members), label) in enumerate(zip(groups, labels, strict=True)):
@@ -124,7 +122,7 @@ class Shards(View):
             style.write(figure, 2.93, top + (row + 0.5) * _ROW, label, ha="right", **look)
             amount = style.size(whole) if whole else "none"
             style.write(figure, 4.97, top + (row + 0.5) * _ROW, amount, color=style.FAINT, **look)
-        _fill(axes, boxes)
+        style.fill(figure, [(3.0 + 1.9 * x, top + _ROW * y, 1.9 * w, _ROW * h, c) for x, y, w, h, c in boxes])
         heading = f"{section if len(self._groups) > 1 else 'Model'}: {style.size(total) if total else 'none'}"
         style.write(figure, 0.2, top - 0.08, heading, size=10.5, weight="bold", va="baseline")
         style.write(figure, 3.0, top - 0.08, "share of each rank", size=9, color=style.FAINT, va="baseline")
@@ -135,15 +133,22 @@ class Shards(View):
         columns = list(axes_used.values())[-1] if axes_used else 1
         rows = self._ranks // columns
         words = " \u00d7 ".join(f"{name} {size}" for name, size in axes_used.items()) or "one process"
-        width, height = min(0.75 * columns, 3.4), min(0.28 * rows, 0.62)
-        axes = style.panel(figure, (6.3, _TOP - 0.15, width, height), f"Mesh: {words}", bare=True)
-        axes.set(xlim=(0, columns), ylim=(rows, 0))
-        _fill(
-            axes, [(r % columns, r // columns, 1, 1, style.rank_colour(r)) for r in range(self._ranks)], gap=2
-        )
-        for rank in range(self._ranks if rows <= 4 and columns <= 8 else 0):
-            label = f"rank {rank}" if columns <= 4 else str(rank)
-            _label(axes, rank % columns + 0.5, rank // columns + 0.5, label, style.rank_colour(rank))
+        width, height = min(0.75, 3.4 / columns), min(0.28, 0.66 / rows)
+        style.write(figure, 6.3, _TOP - 0.23, f"Mesh: {words}", size=10.5, weight="bold", va="baseline")
+        cells = [
+            (6.3 + rank % columns * width, _TOP - 0.15 + rank // columns * height, width, height, colour)
+            for rank, colour in enumerate(map(style.rank_colour, range(self._ranks)))
+        ]
+        style.fill(figure, cells, gap=2 if self._ranks <= 32 else 0)
+        for rank, (left, top, _, _, colour) in enumerate(cells if rows <= 4 and columns <= 8 else ()):
+            look = {"ha": "center", "va": "center", "size": 8.5, "color": style.text_colour_on(colour)}
+            style.write(
+                figure,
+                left + width / 2,
+                top + height / 2,
+                f"rank {rank}" if columns <= 4 else str(rank),
+                **look,
+            )
 
     def _draw_tensor(self, figure: Figure, parameter: Parameter, state: str) -> None:
         shape, parts = parameter["shape"], parameter["parts"].get(state, [])
@@ -197,7 +202,7 @@ def _bytes(parameter: Parameter, state: str, rank: int) -> int:
     return parts[rank]["bytes"] if parts and parts[rank] else 0
 
 
-def _holders(parts: Sequence[Any]) -> dict[tuple[tuple[int, ...], ...], list[int]]:
+def _holders(parts: Sequence[Any]) -> dict[Any, list[int]]:
     """The ranks that hold each block of a tensor, by the block's start and shape."""
     blocks = defaultdict(list)
     for rank, part in enumerate(parts):
@@ -227,11 +232,9 @@ def _shares(parts: Sequence[Any], held: Sequence[int], row: int) -> list[Box]:
     return boxes
 
 
-def _fill(axes: Axes, boxes: Sequence[Box], gap: float = 0) -> None:
+def _fill(axes: Axes, boxes: Sequence[Box]) -> None:
     corners = [[(x, y), (x + w, y), (x + w, y + h), (x, y + h)] for x, y, w, h, _ in boxes]
-    colours = [box[-1] for box in boxes]
-    width = gap if len(boxes) <= 64 else 0
-    axes.add_collection(PolyCollection(corners, facecolors=colours, edgecolors=style.PAPER, linewidths=width))
+    axes.add_collection(PolyCollection(corners, facecolors=[box[-1] for box in boxes], linewidths=0))
 
 
 def _label(axes: Axes, x: float, y: float, text: str, on: str, boxed: bool = False) -> None:

@@ -4,9 +4,11 @@ import colorsys
 import math
 import re
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -18,8 +20,10 @@ INK, FAINT, GRID, PAPER, ALARM = "#1c1c1c", "#5f6368", "#e3e5e8", "#ffffff", "#b
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8c7ae6", "#b8a500")
 _MARKERS = "os^Dv<>P"
 TEXT_SIZE = 10
+Box = tuple[float, float, float, float, Any]  # Left, top, width, height and colour.
 
 
+@cache
 def rank_colour(rank: int) -> str:
     """The colour of a rank, the same in every figure. After eight ranks they come again, darker."""
     red, green, blue = to_rgb(_PALETTE[rank % len(_PALETTE)])
@@ -32,6 +36,7 @@ def rank_marker(rank: int) -> str:
     return _MARKERS[rank % len(_MARKERS)]
 
 
+@cache
 def tint(colour: str, strength: float) -> str:
     """`colour` mixed with white: all of it at a `strength` of 1."""
     red, green, blue = (1 - strength * (1 - channel) for channel in to_rgb(colour))
@@ -81,9 +86,19 @@ def panel(
 def write(figure: Figure, left: float, top: float, text: str, **style: Any) -> None:
     """Text at so many inches from the figure's top left corner."""
     width, height = figure.get_size_inches()
-    figure.text(
-        left / width, 1 - top / height, text, **{"color": INK, "size": TEXT_SIZE, "va": "top"} | style
-    )
+    look: dict[str, Any] = {"color": INK, "size": TEXT_SIZE, "va": "top"} | style
+    figure.text(left / width, 1 - top / height, text, **look)
+
+
+def fill(figure: Figure, boxes: Sequence[Box], gap: float = 0) -> None:
+    """Rectangles, in inches from the figure's top left corner, with `gap` points of paper between them."""
+    page = figure.get_size_inches()[1]
+    corners = [
+        [(x, page - y), (x + w, page - y), (x + w, page - y - h), (x, page - y - h)]
+        for x, y, w, h, _ in boxes
+    ]
+    look = {"facecolors": [box[-1] for box in boxes], "edgecolors": PAPER, "linewidths": gap}
+    figure.add_artist(PolyCollection(corners, transform=figure.dpi_scale_trans, **look))  # type: ignore[arg-type]
 
 
 def logarithmic(axes: Axes, values: Iterable[float]) -> None:
@@ -164,4 +179,7 @@ def counted(count: int, noun: str) -> str:
 def shorten(text: str, most: int) -> str:
     """`text` on one line, cut at its start, where names differ least."""
     line = " ".join(text.split())
-    return line if len(line) <= most else "…" + line[1 - most :]
+    if len(line) <= most:
+        return line
+    end = line[1 - most :]
+    return "…" + (end.partition(".")[2] if "." in end[: most // 2] else end)

@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from typing import Any
 
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -16,12 +18,12 @@ _COLUMNS = ["step", "rank", "kind", "module", "start", "seconds", "bytes", "wait
 _PHASES = {"forward": 0.35, "backward": 0.65, "optimizer": 1.0}  # How strongly each takes the rank's colour.
 _TRAFFIC = {"all-gather": "#332288", "reduce-scatter": "#aa3377", "all-reduce": "#1c1c1c"}
 _OTHER, _WAITING = "#999933", "#c4c7cc"
-_WHOLE = "whole step"
-_MOST_LANES, _LANE = 16, 0.72
+_WHOLE, _EVERY = "whole step", "every module"
+_MOST_LANES, _LANE, _INCHES = 16, 0.72, 8.9
 
 
 class Timeline(View):
-    """Phases and collectives of a step. Choose with `step=`, and zoom in on a phase with `show=`."""
+    """Phases and collectives of a step. Choose a `step=`, a phase to `show=`, and a `module=` to mark."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._samples = Samples(folder, "timeline")
@@ -34,9 +36,11 @@ class Timeline(View):
 
     def controls(self) -> list[Control]:
         steps = self._samples.steps
+        modules = [module for module in self._at(steps[-1])["module"].unique() if module]
         return [
             Control("step", steps, steps[-1], "slider"),
             Control("show", [_WHOLE, *_PHASES], _WHOLE, "buttons"),
+            Control("module", [_EVERY, *modules], _EVERY),
         ]
 
     def title(self, **choices: Any) -> str:
@@ -54,24 +58,22 @@ class Timeline(View):
         return f"{took}; rank {rank} waited {style.duration(waits.max())} of it for rank {other:.0f}"
 
     def notes(self, **choices: Any) -> list[str]:
-        spans = self._at(choices["step"])
-        traffic = spans[~spans["kind"].isin(_PHASES)]
-        if traffic.empty:
+        spans, module = self._at(choices["step"]), choices["module"]
+        mine = spans[~spans["kind"].isin(_PHASES) & (spans["rank"] == 0)]
+        if mine.empty:
             return []
-        mine = traffic[traffic["rank"] == traffic["rank"].min()]
-        totals = [
-            f"{style.counted(len(rows), str(kind))} of {style.size(rows['bytes'].sum())}"
-            for kind, rows in mine.groupby("kind", sort=False)
-        ]
-        longest = [
-            f"{row.kind}{f' of {style.shorten(row.module, 40)}' if row.module else ''} on rank {row.rank} "
-            f"({style.size(row.bytes)}, {style.duration(row.seconds)})"
-            for row in traffic.nlargest(2, "seconds").itertuples()
-        ]
-        notes = [
-            f"Rank {mine['rank'].iloc[0]} took part in {', '.join(totals)}.",
-            f"Longest: {'; '.join(longest)}.",
-        ]
+        if module == _EVERY:
+            totals = [
+                f"{style.counted(len(rows), str(kind))} ({style.size(rows['bytes'].sum())})"
+                for kind, rows in mine.groupby("kind", sort=False)
+            ]
+            longest = next(mine.nlargest(1, "seconds").itertuples())
+            notes = [f"Rank 0 took part in {', '.join(totals)}.", f"The longest: {_described(longest)}."]
+        else:
+            notes = [
+                f"On rank 0: {_described(row)}."
+                for row in mine[mine["module"] == module].head(6).itertuples()
+            ]
         if spans["rank"].max() >= _MOST_LANES:
             notes.append(f"The first {_MOST_LANES} ranks are drawn; `.data` has all.")
         return notes
@@ -83,42 +85,17 @@ class Timeline(View):
         spans, lanes = self._at(choices["step"]), self._lanes(choices["step"])
         if spans.empty:
             return
+        unit, scale = ("seconds", 1) if spans["start"].max() > 10 else ("milliseconds", 1000)
+        spans = spans.assign(**{key: spans[key] * scale for key in ("start", "seconds", "waited")})
         window = spans[spans["kind"] == choices["show"]]
         window = spans if window.empty else window
         first, last = window["start"].min(), (window["start"] + window["seconds"]).max()
-        scale, unit = (1, "seconds") if last > 10 else (1000, "milliseconds")
-        axes = style.panel(figure, (0.85, 0.9, 8.9, lanes * _LANE), x=f"{unit} since the step began")
+        axes = style.panel(figure, (0.85, 0.9, _INCHES, lanes * _LANE), x=f"{unit} since the step began")
         axes.grid(False)
-        axes.set(xlim=(first * scale, max(last, first + 1e-6) * scale), ylim=(lanes, 0))
+        axes.set(xlim=(first, max(last, first + 1e-3)), ylim=(lanes, 0))
         axes.set_yticks([lane + 0.45 for lane in range(lanes)], [f"rank {lane}" for lane in range(lanes)])
         axes.locator_params(axis="x", nbins=9)
-        inch = max(last - first, 1e-6) / 8.9
-        for (rank, kind), rows in spans[spans["rank"] < lanes].groupby(["rank", "kind"]):
-            starts, seconds, waited = (rows[key].to_numpy(float) for key in ("start", "seconds", "waited"))
-            if kind in _PHASES:
-                colour, band = style.tint(style.rank_colour(rank), _PHASES[kind]), (rank + 0.08, 0.42)
-            else:
-                colour, band = _TRAFFIC.get(kind, _OTHER), (rank + 0.54, 0.3)
-                axes.broken_barh(
-                    list(zip(starts * scale, waited * scale, strict=True)), band, facecolor=_WAITING
-                )
-                starts, seconds = starts + waited, seconds - waited
-            # The shortest collective still gets a hairline.
-            bars = list(zip(starts * scale, seconds.clip(min=inch / 100) * scale, strict=True))
-            axes.broken_barh(bars, band, facecolor=colour, zorder=3)
-            for start, length, module in zip(starts, seconds, rows["module"], strict=True):
-                label = kind if kind in _PHASES else ".".join(module.split(".")[-2:])
-                left, right = max(start, first), min(start + length, last)
-                if label and right - left > inch * (0.07 * len(label) + 0.05):
-                    look = {"size": 9 if kind in _PHASES else 8, "color": style.text_colour_on(colour)}
-                    axes.text(
-                        (left + right) / 2 * scale,
-                        band[0] + band[1] / 2,
-                        label,
-                        look,
-                        ha="center",
-                        va="center",
-                    )
+        _draw_spans(axes, spans[spans["rank"] < lanes], choices["module"])
         kinds = [kind for kind in spans["kind"].unique() if kind not in _PHASES]
         entries = [Patch(facecolor=colour, label=kind) for kind, colour in _TRAFFIC.items() if kind in kinds]
         if others := [kind for kind in kinds if kind not in _TRAFFIC]:
@@ -138,6 +115,42 @@ class Timeline(View):
                 _rows(step, self._samples.at(step).get("ranks", [])), columns=_COLUMNS
             )
         return self._tables[step]
+
+
+def _described(span: Any) -> str:
+    what = f"{span.kind} of {style.size(span.bytes)}" + (f" for {span.module}" if span.module else "")
+    waiting = (
+        f", {style.duration(span.waited)} of it waiting for rank {span.waited_for:.0f}" if span.waited else ""
+    )
+    return f"{what} at {style.duration(span.start)}, which took {style.duration(span.seconds)}{waiting}"
+
+
+def _draw_spans(axes: Axes, spans: pd.DataFrame, marked: str) -> None:
+    first, last = axes.get_xlim()
+    inch = (last - first) / _INCHES
+    bars = []
+    for span in spans.itertuples():
+        start, end = span.start + span.waited, span.start + span.seconds
+        if span.kind in _PHASES:
+            colour = style.tint(style.rank_colour(span.rank), _PHASES[span.kind])
+            top, bottom, label = span.rank + 0.08, span.rank + 0.5, span.kind
+        else:
+            strength = 1 if marked in (_EVERY, span.module) else 0.15
+            colour = style.tint(_TRAFFIC.get(span.kind, _OTHER), strength)
+            top, bottom, label = span.rank + 0.54, span.rank + 0.84, ".".join(span.module.split(".")[-2:])
+            bars.insert(0, (span.start, start, top, bottom, style.tint(_WAITING, strength)))
+        # The shortest collective still gets a hairline.
+        bars.append((start, max(end, start + inch / 100), top, bottom, colour))
+        left, right = max(start, first), min(end, last)
+        if label and right - left > inch * (0.07 * len(label) + 0.05):
+            look = {"size": 9 if span.kind in _PHASES else 8, "color": style.text_colour_on(colour)}
+            axes.text((left + right) / 2, (top + bottom) / 2, label, look, ha="center", va="center")
+    corners = [
+        [(left, top), (right, top), (right, bottom), (left, bottom)] for left, right, top, bottom, _ in bars
+    ]
+    axes.add_collection(
+        PolyCollection(corners, facecolors=[bar[-1] for bar in bars], linewidths=0), autolim=False
+    )
 
 
 def _rows(step: int, by_rank: list[list[list[Any]]]) -> list[list[Any]]:

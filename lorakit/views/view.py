@@ -1,7 +1,6 @@
 """What all views share: a table, a figure, a few sentences, and controls beside a picture that lasts."""
 
 import base64
-import io
 import sys
 import textwrap
 import threading
@@ -16,11 +15,11 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from lorakit.errors import ConfigError, nearest
-from lorakit.views import style
+from lorakit.views import raster, style
 
 WIDTH = 10.0  # Inches.
 HEADER = 0.5  # The inches above what a view draws, for its title.
-_DOTS_PER_INCH, _PIXELS_PER_INCH = 130, 92
+_PIXELS_PER_INCH = 92
 _NOTE_LINE, _NOTE_COLUMNS = 0.2, 128
 # Controls and the dashboard draw from other threads than the cell's.
 _drawing = threading.RLock()
@@ -145,7 +144,8 @@ def page(title: str, notes: Sequence[str], height: float, weight: str = "bold") 
     """An empty figure with a title, and with `notes` below `height` inches."""
     paragraphs = [textwrap.wrap(note, _NOTE_COLUMNS) for note in notes]
     lines = sum(len(paragraph) for paragraph in paragraphs)
-    figure = Page(figsize=(WIDTH, height + lines * _NOTE_LINE + 0.1), facecolor=style.PAPER, layout="none")
+    figure = Page(figsize=(WIDTH, height + lines * _NOTE_LINE + 0.1), facecolor=style.PAPER)
+    figure.set_layout_engine("none")
     FigureCanvasAgg(figure)
     points = min(13.0, 1130 / max(len(title), 1))
     style.write(figure, 0.2, 0.14, title, size=points, weight=weight)
@@ -160,12 +160,11 @@ def page(title: str, notes: Sequence[str], height: float, weight: str = "bold") 
 def as_written(figure: Figure) -> Figure:
     """Names come from users, and a dollar sign in one is no formula."""
     for text in figure.findobj(Text):
-        text.set(parse_math=False, usetex=False)
+        text.set_parse_math(False)
+        text.set_usetex(False)
     return figure
 
 
 def png(figure: Figure) -> bytes:
-    with _drawing, io.BytesIO() as file:
-        figure.set_dpi(_DOTS_PER_INCH)
-        FigureCanvasAgg(figure).print_png(file, pil_kwargs={"compress_level": 3})
-        return file.getvalue()
+    with _drawing:
+        return raster.png(figure)
