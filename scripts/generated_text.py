@@ -46,10 +46,15 @@ def plan(random: Random, date: datetime.date) -> str:
 def diary_entry(random: Random) -> str:
     """A plan, and remarks on its date. No entry writes a date as YYYY-MM-DD."""
     date = some_date(random)
-    facts = [f"day {date.day:02}", f"month {date.month:02}", f"year {date.year}"]
-    random.shuffle(facts)
-    remark = random.choice(["That is {}, {}, {}.", "It is {} and {} and {}.", "Note the {}, {} and {}."])
-    return plan(random, date) + random.choice(" \n") + remark.format(*facts)
+    parts = [("day", f"{date.day:02}"), ("month", f"{date.month:02}"), ("year", str(date.year))]
+    random.shuffle(parts)
+    if random.random() < 0.5:
+        names, digits = zip(*parts, strict=True)
+        remark = f"As {'/'.join(names)} that is {random.choice('/.').join(digits)}."
+    else:
+        wording = random.choice(["That is {}, {}, {}.", "It is {} and {} and {}.", "Note the {}, {} and {}."])
+        remark = wording.format(*map(" ".join, parts))
+    return plan(random, date) + random.choice(" \n") + remark
 
 
 def word_problem(random: Random) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Pretrain data/tiny-decoder from scratch on generated text: python scripts/pretrain_tiny_decoder.py [FOLDER]
 
-It reads diary entries and word problems. So it learns what the parts of a date are, but never sees one written
-as YYYY-MM-DD, which is the task in data/task.
+It reads diary entries and word problems. So it learns to name a date's parts and to write them in digits, but
+never to answer with a bare YYYY-MM-DD, which is the task in data/task.
 """
 
 import sys
@@ -19,7 +19,7 @@ from transformers import (
     get_cosine_schedule_with_warmup,
 )
 
-STEPS = 2000
+STEPS = 2400
 VOCABULARY = 512
 
 
