@@ -3,7 +3,11 @@
 import ast
 import functools
 import os
+import sys
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.machinery import PathFinder
+from types import ModuleType
 from typing import Any
 
 from IPython.core.displaypub import DisplayPublisher
@@ -29,6 +33,7 @@ class Cell:
     pids: list[int]
     names: list[str]
     values: Parcel
+    reads: set[str]
     binds: set[str]
     absent: dict[str, str]
 
@@ -76,6 +81,10 @@ def run(cell: Cell) -> Report | None:
     namespace = shell.user_ns
     namespace.update(zip(cell.names, cell.values.open(), strict=True))
     _received.update(cell.names)
+    for name in cell.reads:
+        spec = namespace[name].__spec__ if type(namespace.get(name)) is ModuleType else None
+        if spec and spec.name not in sys.modules and PathFinder.find_spec(spec.name.partition(".")[0]):
+            namespace[name] = import_module(spec.name)  # It was forgotten because its file changed.
     before = {name: id(value) for name, value in namespace.items()}
     value = bundle = None
     try:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from lorakit.errors import ConfigError, LorakitError, RankError
-from lorakit.ranks.names import Names, scan
+from lorakit.ranks.names import Fetched, Names, scan
 from lorakit.ranks.parcels import HUGE_BYTES, pack
 from lorakit.ranks.pool import Ranks
 from lorakit.ranks.warm import warm_ranks
@@ -92,18 +92,18 @@ class _Space:
                 name: _LOST.format(name) + (_START_OVER if name in remade else _ASSIGN_AGAIN)
                 for name in self.names.lost
             }
-            order = cell.Cell(source, filename, self.pids, list(digests), values, binds, absent)
+            order = cell.Cell(source, filename, self.pids, list(digests), values, reads, binds, absent)
             try:
                 reports = self.ranks.run(cell.run, order)
             except (RankError, KeyboardInterrupt):
                 if self.ranks.pids == self.pids:
-                    self._take(self.ranks.run(cell.report), digests)
+                    self._take(self.ranks.run(cell.report), digests, reads)
                 else:
-                    self.names.note_assigned(binds, kernel)
+                    self.names.note_assigned(binds, reads - digests.keys(), kernel)
                 for name in remade & self.names.lost:
                     self.names.release(name)
                 raise
-        self._take(reports, digests)
+        self._take(reports, digests, reads)
 
     def fetch(self, name: str) -> list[Any]:
         from lorakit.ranks import cell
@@ -115,16 +115,17 @@ class _Space:
         if not any(found):
             lost = name in self.names.lost
             raise ConfigError(_LOST.format(name) + _ASSIGN_AGAIN if lost else f"No rank has `{name}`.")
-        values = [variables.get(name) for variables in found]
-        self.names.shadow(name, values)  # After `x = lk.fetch("x")` the ranks keep their own `x`.
+        values = Fetched(variables.get(name) for variables in found)
+        values.name = name
         return values
 
-    def _take(self, reports: list[Any], digests: dict[str, bytes]) -> None:
+    def _take(self, reports: list[Any], digests: dict[str, bytes], reads: set[str]) -> None:
         from lorakit.ranks import columns
 
         arrived = set(digests).intersection(*(each.received for each in reports))
         self.names.note_sent({name: digests[name] for name in arrived})
-        self.names.note_assigned(set().union(*(each.assigned for each in reports)), self._kernel_variables())
+        assigned = set().union(*(each.assigned for each in reports))
+        self.names.note_assigned(assigned, reads, self._kernel_variables())
         columns.show(reports)
 
     def _notice_restart(self) -> None:

@@ -11,6 +11,12 @@ from typing import Any
 from lorakit.ranks.parcels import pack
 
 
+class Fetched(list):
+    """The ranks' values of `name`. Marked, so that `x = lk.fetch("x")` doesn't replace their `x`."""
+
+    name = ""
+
+
 class Names:
     """The kernel's record of one `%%ranks` namespace."""
 
@@ -26,6 +32,8 @@ class Names:
         """Of the names that `scan` found, those that are new or changed in the kernel, with their digests."""
         changed = {}
         for name in sorted((read | self._read_by_functions) & kernel.keys()):
+            if isinstance(kernel[name], Fetched) and kernel[name].name == name:
+                continue
             if name not in self._shadowed or self._shadowed[name]() is not kernel[name]:
                 digest = hashlib.sha1(pack({f"`{name}`": kernel[name]}).data, usedforsecurity=False).digest()
                 if digest != self._sent.get(name):
@@ -40,19 +48,14 @@ class Names:
         for name in digests:
             self._shadowed.pop(name, None)
 
-    def note_assigned(self, names: Iterable[str], kernel: Mapping[str, Any]) -> None:
+    def note_assigned(self, names: Iterable[str], read: set[str], kernel: Mapping[str, Any]) -> None:
+        """The ranks' values now hold until the kernel's change. Only names just `read` have a true digest."""
         for name in names:
             self._assigned.add(name)
             self.lost.discard(name)
-            if name in kernel and name not in self._sent and not isinstance(kernel[name], ModuleType):
-                self.shadow(name, kernel[name])
-
-    def shadow(self, name: str, value: Any) -> None:
-        """Never send the kernel's `name` while it is this very object."""
-        try:
-            self._shadowed[name] = weakref.ref(value)
-        except TypeError:
-            self._shadowed[name] = lambda: value
+            if name in kernel and not (name in read and name in self._sent):
+                self._sent.pop(name, None)
+                self._shadowed[name] = _reference(kernel[name])
 
     def release(self, name: str) -> None:
         """Let the kernel's `name` be sent again."""
@@ -62,10 +65,18 @@ class Names:
     def note_restart(self, kernel: Mapping[str, Any]) -> None:
         """The kernel's names can be sent again, but must not stand in for what the ranks had made of them."""
         self._sent = {name: digest for name, digest in self._sent.items() if name in self._assigned}
-        for name in [name for name in self._sent if isinstance(kernel.get(name), ModuleType)]:
-            del self._sent[name]
+        for name in self._assigned:
+            if isinstance(kernel.get(name), ModuleType):  # One import is as good as another.
+                self.release(name)
         self.lost |= self._assigned
         self._read_by_functions.clear()
+
+
+def _reference(value: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
 
 
 def scan(source: str, filename: str) -> tuple[set[str], set[str], set[str]]:

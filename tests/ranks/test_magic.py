@@ -147,3 +147,19 @@ def test_name_that_never_arrived_is_sent_again(kernel):
     kernel.run("class Trap:\n    def __reduce__(self): return int, ('x',)\ntrap, innocent = Trap(), 1")
     assert on_ranks(kernel, "trap, innocent", check=False).error == "RankError"
     assert on_ranks(kernel, "innocent").text == "1"
+
+
+def test_latest_assignment_wins_wherever_it_was_made(kernel):
+    kernel.run("import datetime\nlr = 1")
+    on_ranks(kernel, "lr")
+    kernel.run("lr = 2")
+    on_ranks(kernel, "from datetime import datetime\nlr = 5")
+    assert kernel.value("lk.fetch('lr')") == [5, 5]
+    assert on_ranks(kernel, "lr, datetime.max.year").text == "(5, 9999)"
+
+
+def test_module_that_the_ranks_imported_follows_its_file(kernel):
+    kernel.run("from pathlib import Path\nPath('their_code.py').write_text('ANSWER = 1')")
+    on_ranks(kernel, "import their_code")
+    kernel.run("Path('their_code.py').write_text('ANSWER = 2')")
+    assert on_ranks(kernel, "their_code.ANSWER").text == "2"

@@ -1,5 +1,5 @@
+import operator
 import random
-import time
 
 import psutil
 import pytest
@@ -52,22 +52,14 @@ def footprint(kernel):
         check(kernel, "none", 0, 0)
     ranks = [psutil.Process(pid) for pid in kernel.value("(gc.collect(), soaked.pids)[1]")]
     processes = [psutil.Process(kernel.pid), ranks[0].parent(), *ranks]
-    return [least_of_several(process) for process in processes]
-
-
-def least_of_several(process):
-    """A process can hold a descriptor for a moment after a cell, which is no leak."""
-    samples = []
-    for _ in range(5):
-        samples.append((process.memory_info().rss, process.num_threads(), process.num_fds()))
-        time.sleep(0.03)
-    return tuple(map(min, zip(*samples, strict=True)))
+    return [(each.memory_info().rss, each.num_threads(), each.num_fds()) for each in processes]
 
 
 def assert_flat(before, after):
     for (memory, *handles), (later_memory, *later_handles) in zip(before, after, strict=True):
         assert later_memory - memory < 20e6, (before, after)
-        assert later_handles == handles, (before, after)
+        # They can fall: ipykernel closes a socket for each thread that has printed, some time after it ends.
+        assert all(map(operator.le, later_handles, handles)), (before, after)
 
 
 @pytest.mark.parametrize("jobs", [20, pytest.param(200, marks=[pytest.mark.full, pytest.mark.timeout(900)])])
