@@ -1,0 +1,95 @@
+"""verify on an Experiment: every layout and precision passes, and a model that can't be split doesn't."""
+
+import pytest
+import torch
+import toy
+from tiny_models import tiny_model
+from torch import nn
+
+import lorakit as lk
+
+pytestmark = pytest.mark.usefixtures("ranks_of")
+
+
+def toy_experiment(**settings):
+    usual = {"lora": lk.LoRA(rank=2, targets=["up", "down"]), "layout": lk.Layout(shard=2), "lr": 1e-2}
+    return lk.Experiment(toy.Toy, toy.examples(13), loss=toy.summed_loss, batch_size=5, **usual | settings)
+
+
+def word_problems(model, **settings):
+    data = lk.Data(lk.bundled("word_problems.jsonl"), prompt="question", response="answer")
+    return lk.Experiment(model, data, **{"batch_size": 4, "ema": 0.9} | settings)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"layout": lk.Layout(replicate=2), "micro_batch_size": 2},
+        {"layout": lk.Layout(shard=2, adapters="replicated", recompute=True)},
+        {"layout": lk.Layout(tensor=2, tensor_plan=toy.PLAN), "optimizer": "sgd", "lr": 1e-5},
+        {"layout": lk.Layout(replicate=2, shard=2), "lora": None},
+        {"precision": "bf16"},
+        {"precision": "fp16"},
+        {"precision": "bf16-mixed", "layout": lk.Layout(tensor=2, tensor_plan=toy.PLAN)},
+    ],
+    ids=str,
+)
+def test_layouts_and_precisions_match_one_process(settings):
+    parity = lk.verify(toy_experiment(ema=0.9, **settings), device="cpu")
+    assert parity, parity
+    for kind in ("input", "loss", "gradient", "clipped", "weight", "ema", "ema_updates"):
+        assert set(parity.data.step[parity.data.kind == kind]) == {1, 2, 3}
+
+
+def test_tolerance_follows_the_precision():
+    exact, rough = (lk.verify(toy_experiment(precision=p), steps=1, device="cpu") for p in ("fp32", "bf16"))
+    assert exact.data.tolerance.max() == 2e-4 and rough.data.tolerance.max() == 0.1
+    assert not lk.verify(toy_experiment(precision="bf16"), steps=1, device="cpu", tolerance=1e-6)
+
+
+def test_dropout_is_switched_off_and_the_result_says_so(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    parity = lk.verify(toy_experiment(lora=lk.LoRA(targets=["up"], dropout=0.5)), device="cpu")
+    assert parity, parity
+    assert "Dropout was switched off" in repr(parity) and "dropout" in set(parity.data.kind)
+    assert not list(tmp_path.iterdir())
+
+
+def test_batch_norm_that_sees_only_its_ranks_examples_is_caught():
+    def model():
+        return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+
+    rows = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
+    layout = lk.Layout(replicate=2)
+    exp = lk.Experiment(model, rows, loss=lambda m, x: m(x).square().mean(), lora=None, layout=layout)
+    found = lk.verify(exp, device="cpu").first_mismatch
+    assert (found.step, found.kind) == (1, "gradient") and "BatchNorm" in found.cause
+
+
+def test_tiny_llama_under_fsdp2_and_tensor_parallelism(tmp_path):
+    exp = word_problems(tiny_model("llama", tmp_path), layout=lk.Layout(shard=2, tensor=2))
+    parity = lk.verify(exp, device="cpu")
+    assert parity, parity
+
+
+def test_tiny_qwen3_trained_whole_under_tensor_parallelism(tmp_path):
+    exp = word_problems(tiny_model("qwen3", tmp_path), lora=None, layout=lk.Layout(tensor=2))
+    parity = lk.verify(exp, device="cpu")
+    assert parity, parity
+    assert any("q_norm" in name for name in parity.data.name)
+
+
+def test_adam_on_a_key_bias_whose_gradient_is_only_rounding_is_no_mismatch(tmp_path):
+    model = tiny_model("gpt2", tmp_path, attn_pdrop=0.1)
+    parity = lk.verify(word_problems(model, lora=None, layout=lk.Layout(shard=2), lr=1e-2), device="cpu")
+    assert parity, parity
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout", [lk.Layout(shard=2), pytest.param(lk.Layout(tensor=3), marks=pytest.mark.full)], ids=str
+)
+def test_smollm2(layout):
+    parity = lk.verify(word_problems("HuggingFaceTB/SmolLM2-135M", layout=layout, batch_size=2), device="cpu")
+    assert parity, parity
+    assert (parity.data.kind == "gradient").sum() == 3 * 30 * 7 * 2
