@@ -103,6 +103,8 @@ class Timeline:
 
     def _time_collective(self, call: torch_private.Collective) -> None:
         module, purpose = torch_private.fsdp_caller() or (self._running_module(), "")
+        if not module and (purpose or self._open.keys() & {"forward", "backward"}):
+            module = "(model)"  # FSDP2's root, or a bucket of DDP's.
         kind = next((kind for part, kind in _KINDS.items() if part in call.name), call.name.strip("_"))
         # The whole tensor: an all-gather's output, a reduce-scatter's input.
         size = max(sum(tensor.nbytes for tensor in _tensors(argument)) for argument in call.arguments)

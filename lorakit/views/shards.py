@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox, TransformedBbox
 
 from lorakit.errors import some
 from lorakit.views import names, style
@@ -165,19 +166,13 @@ class Shards(View):
         rows, columns = [*shape, 1, 1][:2]
         axes.set(xlim=(0, columns), ylim=(rows, 0))
         axes.grid(False)
-        boxes: list[Box] = []
         row_cuts, column_cuts = {0, rows}, {0, columns}
         blocks = _holders(parts)
         for (start, extent), holders in blocks.items():
             (top, left), (height, width) = [*start, 0, 0][:2], [*extent, 1, 1][:2]
             row_cuts.add(top)
             column_cuts.add(left)
-            stripes = (
-                1 if len(holders) == 1 else len(holders) * max(1, round(12 * width / columns / len(holders)))
-            )
-            for stripe in range(stripes):
-                colour = style.rank_colour(holders[stripe % len(holders)])
-                boxes.append((left + width * stripe / stripes, top, width / stripes, height, colour))
+            _fill_block(axes, left, top, width, height, holders)
             if height / rows > 0.09 and width / columns > 0.2:
                 who = f"rank {holders[0]}" if len(holders) == 1 else f"ranks {some(map(str, holders))}"
                 amount = style.size(parts[holders[0]]["bytes"]) + (" each" if len(holders) > 1 else "")
@@ -186,7 +181,6 @@ class Shards(View):
                 label = joint.join(words if width == columns or joint == "\n" else words[:1])
                 colour = style.rank_colour(holders[0]) if len(holders) == 1 else style.PAPER
                 _label(axes, left + width / 2, top + height / 2, label, colour, boxed=len(holders) > 1)
-        _fill(axes, boxes)
         axes.hlines(
             sorted(row_cuts)[1:-1], 0, columns, color=style.PAPER, linewidth=2 if len(blocks) < 17 else 0
         )
@@ -232,9 +226,15 @@ def _shares(parts: Sequence[Any], held: Sequence[int], row: int) -> list[Box]:
     return boxes
 
 
-def _fill(axes: Axes, boxes: Sequence[Box]) -> None:
-    corners = [[(x, y), (x + w, y), (x + w, y + h), (x, y + h)] for x, y, w, h, _ in boxes]
-    axes.add_collection(PolyCollection(corners, facecolors=[box[-1] for box in boxes], linewidths=0))
+def _fill_block(axes: Axes, left: int, top: int, width: int, height: int, holders: Sequence[int]) -> None:
+    """Copies are striped on a slant, which no one takes for a cut into rows or columns."""
+    columns, rows = axes.get_xlim()[1], axes.get_ylim()[0]
+    step = columns / 12 if len(holders) > 1 else 2 * columns
+    starts = [at * step for at in range(math.ceil(2 * columns / step))]
+    stripes = [[(x, 0), (x + step, 0), (x + step - columns, rows), (x - columns, rows)] for x in starts]
+    colours = [style.rank_colour(rank) for rank in holders]
+    paint = axes.add_collection(PolyCollection(stripes, facecolors=colours, linewidths=0), autolim=False)
+    paint.set_clip_box(TransformedBbox(Bbox.from_bounds(left, top + height, width, -height), axes.transData))
 
 
 def _label(axes: Axes, x: float, y: float, text: str, on: str, boxed: bool = False) -> None:

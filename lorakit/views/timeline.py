@@ -51,11 +51,12 @@ class Timeline(View):
         traffic = spans[~spans["kind"].isin(_PHASES)]
         if traffic.empty:
             return f"{took}, and nothing was sent"
-        waits = traffic[traffic["waited"] > 0].groupby(["rank", "waited_for"])["waited"].sum()
-        if waits.empty:
+        waiting = traffic[traffic["waited"] > 0].groupby(["rank", "waited_for"])
+        waits = {pair: _covered(rows["start"], rows["waited"]) for pair, rows in waiting}
+        if not waits:
             return took
-        rank, other = waits.idxmax()
-        return f"{took}; rank {rank} waited {style.duration(waits.max())} of it for rank {other:.0f}"
+        rank, other = max(waits, key=waits.__getitem__)
+        return f"{took}; rank {rank} waited {style.duration(waits[rank, other])} of it for rank {other:.0f}"
 
     def notes(self, **choices: Any) -> list[str]:
         spans, module = self._at(choices["step"]), choices["module"]
@@ -115,6 +116,15 @@ class Timeline(View):
                 _rows(step, self._samples.at(step).get("ranks", [])), columns=_COLUMNS
             )
         return self._tables[step]
+
+
+def _covered(starts: pd.Series, lengths: pd.Series) -> float:
+    """How long these intervals last together. Several collectives may be under way at once."""
+    total = reached = 0.0
+    for start, length in sorted(zip(starts, lengths, strict=True)):
+        total += max(0.0, start + length - max(start, reached))
+        reached = max(reached, start + length)
+    return total
 
 
 def _described(span: Any) -> str:
