@@ -1,6 +1,9 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 import lorakit as lk
 from lorakit.tasks.cross_entropy import summed_cross_entropy
@@ -46,8 +49,9 @@ def test_packed_model_gives_the_padded_answer_also_when_recomputed(tiny, setup, 
     task, batch, model, oracle = setup(tiny(family, **WINDOWS.get(family, {})))
     assert takes_packed(model)
     assert torch.equal(model(**batch).logits, oracle(**batch).logits)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    assert_same_answer(task, batch, model.train(), oracle)
+    for block in [module for module in model.modules() if hasattr(module, "mlp")]:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    assert_same_answer(task, batch, model, oracle)
 
 
 def test_only_real_tokens_are_computed_and_only_labelled_ones_get_logits(tiny, setup):

@@ -83,15 +83,17 @@ PROMPT = "{% endfor %}{% if add_generation_prompt %}"
         (  # only the last answer gets room to think, as in Qwen3
             EACH + "{{ m.role[0] }}:{{ '<t/>' if loop.last and m.role == 'assistant' }}{{ m.content }}"
             "<|im_end|> " + PROMPT + "a:{% endif %}",
-            "s:Be brief.<|im_end|> u:yes<|im_end|> a:⟦yes<|im_end|> ⟧u:Why?<|im_end|> a:⟦<t/>Café.<|im_end|> ⟧",
+            "s:Be brief.<|im_end|> u:yes<|im_end|> a:⟦yes<|im_end|> ⟧"
+            "u:Why?<|im_end|> a:⟦<t/>Café.<|im_end|> ⟧",
         ),
         (  # the whole conversation ends with a token of its own, as in Phi-3
             EACH + "{{ m.role[0] }}:{{ m.content }}<|im_end|>" + PROMPT + "a:{% else %}</s>{% endif %}",
             "s:Be brief.<|im_end|>u:yes<|im_end|>a:⟦yes<|im_end|>⟧u:Why?<|im_end|>a:⟦Café.<|im_end|></s>⟧",
         ),
         (  # the system message moves to the last question, as in Mistral
-            "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.revindex < 3 }}"
-            "{{ m.content }}]{% else %}{{ m.content }}</s>{% endif %}{% endfor %}",
+            "{% for m in messages[1:] %}{% if m.role == 'user' %}["
+            "{{ messages[0].content if loop.revindex < 3 }}{{ m.content }}]"
+            "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}",
             "[yes]⟦yes</s>⟧[Be brief.Why?]⟦Café.</s>⟧",
         ),
     ],
