@@ -66,7 +66,10 @@ def write_file(file: Path, tree: Mapping[str, Any]) -> None:
 def write_folder(folder: Path, leaves: Mapping[Key, Any]) -> None:
     """Each rank writes its parts into a draft, which takes the folder's place once all of it is on disk."""
     draft = folder.with_name(f".{folder.name}.draft")
-    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
+    # torch's own flattening would drop empty dicts, and turn integer keys into strings.
+    planner = dcp.DefaultSavePlanner(
+        flatten_state_dict=False, flatten_sharded_tensors=False, dedup_save_to_lowest_rank=True
+    )
     planner.set_up_planner({dotted(key): leaf for key, leaf in leaves.items()})
     writer = _Writer(draft, sync_files=False)
 

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lorakit import torch_private
 from lorakit.errors import ConfigError, some
 from lorakit.parallel import process, slices
+from lorakit.parallel.applied import reshard
 
 _WRAPPER = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 
@@ -23,6 +23,7 @@ class _Slot(NamedTuple):
     key: str
     tensor: Tensor
     part_shape: torch.Size
+    trainable: bool
 
 
 def bare_name(name: str) -> str:
@@ -41,9 +42,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def drop_gathered(model: nn.Module) -> None:
     """FSDP's root keeps its gathered parameters after a forward with no backward, and would reuse them."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+    reshard(model)
     torch_private.reshard_fsdp1(model)
 
 
@@ -58,7 +57,7 @@ def _slots(model: nn.Module) -> dict[str, _Slot]:
     for path, module in unwrap(model).named_modules(remove_duplicate=False):
         for table, key, tensor in torch_private.own_tensors(module):
             name = bare_name(f"{path}.{key}".lstrip("."))
-            slots[name] = _Slot(table, key, tensor, torch_private.local_tensor(tensor).shape)
+            slots[name] = _Slot(table, key, tensor, torch_private.local_tensor(tensor).shape, tensor.requires_grad)
     return slots
 
 
@@ -93,9 +92,9 @@ class Held:
     def parts(self) -> list[Tensor]:
         """This rank's parts, sharing the model's memory. Cheap enough for every step."""
         parts = []
-        for table, key, tensor, shape in self._slots.values():
+        for table, key, tensor, shape, trainable in self._slots.values():
             part = torch_private.local_tensor(tensor)
-            if table.get(key) is not tensor or part.shape != shape:
+            if table.get(key) is not tensor or part.shape != shape or tensor.requires_grad != trainable:
                 self.refresh()
                 return [torch_private.local_tensor(slot.tensor) for slot in self._slots.values()]
             parts.append(part)
@@ -105,7 +104,7 @@ class Held:
         """Find the tensors in the model again, and refuse one that is no longer laid out as it was."""
         slots = _slots(self.model)
         changed = [name for name, slot in self._slots.items() if not _alike(slot, slots.get(name))]
-        changed += [name for name in slots if name not in self._known and slots[name].tensor.requires_grad]
+        changed += [name for name in slots if name not in self._known and slots[name].trainable]
         if changed:
             raise ConfigError(
                 f"the model's layout changed since its EMA was made ({some(changed)}). "
