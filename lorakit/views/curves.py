@@ -57,7 +57,7 @@ class Curves(View):
         )
         norm.xaxis.set_major_locator(speed.xaxis.get_major_locator())
         for axes in (norm, speed):
-            axes.set_ylim(bottom=0)
+            axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
             axes.locator_params(axis="y", nbins=3)
         for axes in (loss, norm, speed):
             axes.set_xlim(0, max(self._steps or 0, steps.iloc[-1]) * 1.02)

@@ -213,8 +213,14 @@ class Gradients(View):
         examples = (
             f", or about {style.counted(round(scale * batch), 'example')}" if isinstance(batch, int) else ""
         )
-        hint = "A larger batch should need fewer steps." if scale > 1 else "A larger batch would gain little."
-        return [f"Gradient noise scale: {style.number(scale, digits=2)} times the batch{examples}. {hint}"]
+        hint = "The batch size is about right."
+        if not 0.5 < scale < 2:
+            hint = (
+                "A larger batch should need fewer steps."
+                if scale > 1
+                else "A smaller batch would do nearly as well."
+            )
+        return [f"Gradient noise scale: {scale:.2f} times the batch{examples}. {hint}"]
 
 
 def _comparable(row: dict[str, Any]) -> Any:

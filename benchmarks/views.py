@@ -1,0 +1,135 @@
+"""What recording costs, and how fast a long run opens and answers its controls.
+
+python benchmarks/views.py [--steps 40] [--rounds 2] [--model NAME] [--device cpu]
+"""
+
+import argparse
+import math
+import statistics
+import tempfile
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+
+import lorakit as lk
+from lorakit.records.folder import RunFolder
+
+VIEWS = ("shards", "gradients", "drift", "timeline", "memory")
+LONG_RUN = 100_000
+ROWS, TOKENS = 4, 128  # Of each rank's batch.
+
+
+def time_loops(path, name, steps, rounds):
+    """For loops with and without recording, in turns: their seconds in all, and in each call of `log`."""
+    import transformers
+
+    with lk.empty_model():
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(name))
+    lk.inject(model, lk.LoRA(rank=16))
+    lk.parallelize(model, lk.Layout(shard=2), precision="fp32")
+    lk.load_weights(model, name)
+    optimizer = torch.optim.AdamW((p for p in model.parameters() if p.requires_grad), fused=True)
+    ema = lk.EMA(model, 0.99)
+    torch.manual_seed(lk.rank())
+
+    def loop(count, recording):
+        began, logging = time.perf_counter(), []
+        with (
+            lk.record(path, model, optimizer, ema=ema, overwrite=True)
+            if recording
+            else nullcontext(dict) as log
+        ):
+            for _ in range(count):
+                tokens = torch.randint(model.config.vocab_size, (ROWS, TOKENS), device=lk.device())
+                loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+                loss.backward()
+                lk.sync_gradients(model)
+                lk.clip_gradients(model, max_norm=1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+                ema.update()
+                # A rank that is ahead would otherwise wait for the other inside `log`.
+                torch.distributed.barrier()
+                logging.append(seconds(log, loss=loss.item(), tokens=tokens.numel()))
+        return time.perf_counter() - began, logging
+
+    loop(1, recording=False)
+    return [{"plain": loop(steps, False), "recorded": loop(steps, True)} for _ in range(rounds)]
+
+
+def seconds(action, *args, **kwargs):
+    began = time.perf_counter()
+    action(*args, **kwargs)
+    return time.perf_counter() - began
+
+
+def lengthen(short, path):
+    """A folder as `short`'s model would leave it after a long run that took every sample it may."""
+    long, sampled = RunFolder(path), [1]
+    while sampled[-1] < LONG_RUN:
+        sampled.append(min(LONG_RUN, sampled[-1] + max(1, sampled[-1] // 10)))
+    with long.claim():
+        row = short.rows("metrics")[-1]
+        long.append(
+            "metrics", (row | {"step": n, "loss": 1 / math.log(n + 1)} for n in range(1, LONG_RUN + 1))
+        )
+        long.append("shards", short.rows("shards"))
+        for log in ("gradients", "values", "drift", "timeline", "memory"):
+            row = short.rows(log)[-1]
+            long.append(log, (row | {"step": step} for step in sampled))
+    return long
+
+
+def opening_rows(folder):
+    from lorakit.views import run_views  # noqa: F401  Importing pandas and matplotlib is not opening a run.
+
+    size = sum(file.stat().st_size for file in folder.records.iterdir())
+    yield f"Records of {LONG_RUN:,} steps", f"{size / 1e6:.0f} MB", ""
+    run = lk.Run(folder.path)
+    yield "Open that run and read `metrics`", f"{seconds(lambda: lk.Run(folder.path).metrics):.2f} s", "2 s"
+    for name in VIEWS:
+        took = seconds(lambda name=name: getattr(run, name)().picture())
+        yield f"Open `{name}()` and draw it", f"{took:.2f} s", "2 s"
+    for name in VIEWS:
+        view = getattr(run, name)()
+        view.picture()
+        for control in view.controls():
+            picks = control.options[:: max(1, len(control.options) // 7)]
+            took = statistics.median(seconds(view.picture, **{control.name: pick}) for pick in picks)
+            yield f"Redraw `{name}()` for another `{control.name}`", f"{took:.2f} s", "0.3 s"
+
+
+def recording_rows(rounds, steps):
+    plain, recorded = (min(each[kind][0] for each in rounds) for kind in ("plain", "recorded"))
+    logging = min((each["recorded"][1] for each in rounds), key=sum)
+    yield (
+        f"A step of 2 x {ROWS} x {TOKENS} tokens on 2 FSDP2 ranks, not recorded",
+        f"{plain / steps:.3f} s",
+        "",
+    )
+    yield f"Recording {steps} steps, from entry to exit", f"{recorded / plain - 1:+.1%}", "3%"
+    yield "`log` in a step that is not sampled", f"{min(logging) * 1000:.0f} ms", ""
+    yield "`log` in a step that is sampled", f"{logging[0] * 1000:.0f} ms", ""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=2, help="the fastest round of each loop counts")
+    parser.add_argument("--device", default="auto")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        short = RunFolder(Path(scratch, "short"))
+        with lk.Ranks(2, device=options.device) as ranks:
+            rounds = ranks.run(time_loops, short.path, options.model, options.steps, options.rounds)[0]
+        rows = [*recording_rows(rounds, options.steps), *opening_rows(lengthen(short, Path(scratch, "long")))]
+    print(f"| {options.model} | measured | limit |\n| --- | --- | --- |")
+    for row in rows:
+        print(f"| {' | '.join(row)} |")
+
+
+if __name__ == "__main__":
+    main()
