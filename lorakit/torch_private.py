@@ -4,6 +4,7 @@ import functools
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -210,10 +211,32 @@ def reduce_gradients_now(module: nn.Module) -> None:
         group._training_state = type(group._training_state).IDLE
 
 
-def dropout_kernels() -> list[tuple[Any, str]]:
-    """Where to intercept all of `torch.nn.functional`'s dropouts, however a caller imported them."""
+@contextmanager
+def without_dropout(on_mask: Callable[[], None]) -> Iterator[None]:
+    """Inside the block nothing is dropped, and `on_mask` is called wherever a mask would have been drawn.
+
+    This replaces the operators themselves, so it reaches every caller: C++, and recomputation in backward.
+    """
+
+    def keep(x: Tensor, p: float, train: bool) -> Tensor:
+        if train and p > 0:
+            on_mask()
+        return x
+
+    def attend(
+        q: Tensor, k: Tensor, v: Tensor, mask: Any = None, p: float = 0, *rest: Any, **more: Any
+    ) -> Any:
+        composite = torch._C.DispatchKey.CompositeImplicitAutograd
+        operator = torch.ops.aten.scaled_dot_product_attention.default
+        return operator._op_dk(composite, keep(q, p, True), k, v, mask, 0.0, *rest, **more)
+
     kinds = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-    return [(torch._VF, kind + in_place) for kind in kinds for in_place in ("", "_")]
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            library.impl("scaled_dot_product_attention", attend, key)
+            for name in (*kinds, *(f"{kind}_" for kind in kinds)):
+                library.impl(name, keep, key)
+        yield
 
 
 def clipping_kernel() -> tuple[Any, str]:

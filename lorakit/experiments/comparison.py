@@ -83,7 +83,7 @@ class Comparison:
             yield from self._step(step, self.alone.steps[step - 1], [t.steps[step - 1] for t in self.ranks])
         counts = [trace.taken for trace in self.ranks]
         if set(counts) != {self.alone.taken}:
-            cause = f"One process took {self.alone.taken} steps and the ranks {counts}. Keep the global batch size."
+            cause = f"One process took {self.alone.taken} and the ranks {counts}. Keep the global batch size."
             yield _fact(min(self.alone.taken, *counts) + 1, "steps", "number of steps", cause)
 
     def _step(self, step: int, alone: ObservedStep, ranks: list[ObservedStep]) -> Iterator[Check]:
@@ -122,7 +122,11 @@ class Comparison:
 
     def _share_inputs(self) -> bool:
         """Whether some data ranks got the very same rows in all the steps."""
-        fed = [tuple(row for step in trace.steps for row in step.rows) for trace in self.ranks]
+        # A loop that calls no module shows no inputs, but the same losses give it away.
+        fed = [
+            tuple(row for step in trace.steps for row in step.rows or filter(None, [step.loss]))
+            for trace in self.ranks
+        ]
         return all(fed) and len(set(fed)) < self.data_ranks
 
     def _loss_error(self, alone: ObservedStep, ranks: list[ObservedStep]) -> float | None:

@@ -106,8 +106,10 @@ def _remarks(comparison: Comparison) -> Iterator[str]:
         yield f"Only the first {len(alone.steps)} of {alone.taken} steps were compared. Pass steps= for more."
     if any(trace.dropout for trace in (alone, *comparison.ranks)):
         yield "Dropout was switched off for the comparison."
+    if alone.draws:
+        yield "Warning: the model draws random numbers beside dropout's, which alone can cause a mismatch."
     if alone.guide.nudged:
-        yield "Matrices that start at zero, such as lora_B, got small values so that every gradient is tested."
+        yield "Matrices that start at zero, such as lora_B, got small values, so that no gradient hides."
     if alone.calmed:
         yield "The optimizer's eps was raised to the gradient's size, so that it doesn't amplify rounding."
 

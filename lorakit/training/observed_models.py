@@ -65,7 +65,7 @@ class Models:
         for root in self._roots:
             sizes += [state.layout.sizes()[2] for module in root.modules() if (state := applied(module))]
         fsdp = {p for root in self._roots for module in fsdp_modules(root) for p in module.parameters()}
-        for tensor, name in self._names().items():
+        for tensor, name in (self._loose | self._names()).items():
             if isinstance(tensor, DTensor):
                 cuts = [
                     tensor.device_mesh.size(i) for i, p in enumerate(tensor.placements) if hasattr(p, "dim")

@@ -51,6 +51,8 @@ class Trace:
     averages: dict[str, tuple[int, int]] = field(default_factory=dict)
     #: A digest of the generator that the first dropout mask would have been drawn from.
     dropout: bytes | None = None
+    #: Whether a model drew other random numbers.
+    draws: bool = False
     dtypes: set[torch.dtype] = field(default_factory=set)
     tensor_ranks: int = 1
     #: Whether an optimizer's eps was raised.
@@ -79,15 +81,14 @@ class Observer:
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             stack.enter_context(events.listen(self._hear))
+            stack.enter_context(torch_private.without_dropout(self._on_mask))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             if process.device().type == "cuda":  # By default a GPU's "fp32" convolutions keep 10 bits.
                 cudnn = torch.backends.cudnn
                 stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
                 cudnn.allow_tf32 = False
             for owner, name, stand_in in [
-                *((*kernel, self._dropout) for kernel in torch_private.dropout_kernels()),
                 (*torch_private.clipping_kernel(), self._clip),
-                (nn.functional, "scaled_dot_product_attention", self._attention),
                 (nn.Module, "__call__", self._call),
                 (torch.autograd, "backward", self._backward),
                 (EMA, "__init__", self._make_ema),
@@ -108,26 +109,23 @@ class Observer:
 
     def _call(self, call: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Unlike a global forward hook, this sees keyword arguments.
-        if self._recording and torch.is_grad_enabled():
-            if self.models.notice(module):
-                self._fed = self._fed or module
-            if module is self._fed:
-                self._coming.rows += row_digests(args, kwargs)
-            self.trace.dtypes.update(arg.dtype for arg in args if isinstance(arg, Tensor))
-            if torch.is_autocast_enabled(kind := process.device().type):
-                self.trace.dtypes.add(torch.get_autocast_dtype(kind))
-        return call(module, *args, **kwargs)
+        if not (self._recording and torch.is_grad_enabled()):
+            return call(module, *args, **kwargs)
+        self.trace.dtypes.update(arg.dtype for arg in args if isinstance(arg, Tensor))
+        if torch.is_autocast_enabled(kind := process.device().type):
+            self.trace.dtypes.add(torch.get_autocast_dtype(kind))
+        if not self.models.notice(module):
+            return call(module, *args, **kwargs)
+        # The first model of a step gets the examples. Any later one may get its output.
+        self._fed = module if self._fed is None else self._fed
+        if module is self._fed:
+            self._coming.rows += row_digests(args, kwargs)
+        before, output = random_state(), call(module, *args, **kwargs)
+        self.trace.draws |= not torch.equal(before, random_state())
+        return output
 
-    def _dropout(self, _: Any, input: Tensor, p: float, train: bool) -> Tensor:
-        if train and p > 0 and self.trace.dropout is None:
-            self.trace.dropout = digest(random_state())
-        return input
-
-    def _attention(
-        self, attend: Callable[..., Tensor], *args: Any, dropout_p: float = 0, **kwargs: Any
-    ) -> Tensor:
-        self._dropout(None, torch.empty(0), args[4] if len(args) > 4 else dropout_p, True)
-        return attend(*args[:4], *([0.0, *args[5:]] if len(args) > 4 else []), **kwargs)
+    def _on_mask(self) -> None:
+        self.trace.dropout = self.trace.dropout or digest(random_state())
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
         if type(tensors) is Tensor and tensors.numel() == 1:

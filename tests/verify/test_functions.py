@@ -7,7 +7,9 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import lorakit as lk
 
@@ -72,6 +74,19 @@ def test_one_wrong_element_of_a_large_gradient_is_found():
     assert found.name == "layers.1.up.weight" and found.error == pytest.approx(0.01, rel=0.1)
 
 
+@pytest.mark.parametrize("split", [True, False])
+def test_loop_with_no_module_must_split_its_data_too(split):
+    def fn():
+        weight = torch.ones(3, requires_grad=True)
+        optimizer, x = torch.optim.SGD([weight], lr=0.1), torch.arange(12.0).view(4, 3)
+        ((x.chunk(lk.world_size())[lk.rank()] if split else x) @ weight).square().mean().backward()
+        torch.distributed.all_reduce(weight.grad)
+        weight.grad /= lk.world_size()
+        optimizer.step()
+
+    assert lk.verify(fn, device="cpu").ok == split
+
+
 def on_two_ranks_only(scale):
     fit(lk.parallelize(toy.seeded(), lk.Layout(shard=2)), scale=scale)
 
@@ -133,6 +148,32 @@ def test_gradient_that_is_not_finite_never_passes():
 def test_no_optimizer_step_is_an_error():
     with pytest.raises(lk.ConfigError, match="no optimizer step"):
         lk.verify(lambda: None, device="cpu")
+
+
+def test_dropout_is_off_in_attention_in_cpp_and_in_recomputation():
+    class Attends(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.lstm = (
+                nn.Embedding(toy.VOCAB, 4),
+                nn.LSTM(4, 4, 2, batch_first=True, dropout=0.5),
+            )
+
+        def forward(self, tokens):
+            x = self.lstm(self.embed(tokens))[0]
+            return checkpoint(scaled_dot_product_attention, x, x, x, dropout_p=0.5, use_reentrant=False)
+
+    parity = lk.verify(lambda: fit(DistributedDataParallel(Attends())), device="cpu")
+    assert parity and "Dropout was switched off" in repr(parity), parity
+
+
+def test_other_randomness_is_pointed_out():
+    def fn():
+        model = toy.seeded()
+        model.embed.register_forward_hook(lambda module, args, x: x + torch.randn_like(x))
+        fit(DistributedDataParallel(model))
+
+    assert "draws random numbers" in repr(lk.verify(fn, device="cpu"))
 
 
 def test_dropout_works_again_in_the_next_job(two_ranks):
