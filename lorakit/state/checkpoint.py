@@ -13,7 +13,8 @@ from lorakit.files import StrPath
 from lorakit.parallel import process, slices
 from lorakit.state import checkpoint_files as files
 from lorakit.state.checkpoint_entries import Staging, entries_of, frozen_names, is_stateful
-from lorakit.state.checkpoint_files import HEADER, Key, StoredTensor, dotted
+from lorakit.state.checkpoint_files import HEADER, Key, dotted
+from lorakit.state.checkpoint_reading import StoredTensor, read
 
 Filter = Callable[[str, Any], bool]
 
@@ -79,7 +80,7 @@ def load(
 
     def stage() -> None:
         share = slice(process.rank(), None, process.world_size())
-        saved = dict(path) if isinstance(path, Mapping) else files.read(_resolve(path), share=share)
+        saved = dict(path) if isinstance(path, Mapping) else read(_resolve(path), share=share)
         header = saved.pop(HEADER, None)
         if header is None:
             saved, header = _describe_foreign(saved, state)
@@ -94,7 +95,7 @@ def load(
 
 def consolidate(path: StrPath, file: StrPath) -> None:
     """Turn the sharded checkpoint at `path` into the one `file` that `full=True` writes. Needs no ranks."""
-    leaves = files.flatten(files.read(_resolve(path)))
+    leaves = files.flatten(read(_resolve(path)))
     for key, leaf in leaves.items():
         if isinstance(leaf, StoredTensor):
             leaves[key] = leaf[tuple(slice(0, size) for size in leaf.shape)]

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lorakit import torch_private
 from lorakit.errors import CheckpointError, ConfigError, MissingKeyError, some
 from lorakit.parallel import process, slices
-from lorakit.state.checkpoint_files import StoredTensor
+from lorakit.state.checkpoint_reading import StoredTensor
 from lorakit.state.ema import EMA
 from lorakit.state.held import bare_name, drop_gathered, named_tensors
 
@@ -186,8 +186,9 @@ class Staging:
                 moments[index] = own["state"][index]
         groups = []
         for group, stored in zip(own["param_groups"], saved["param_groups"], strict=True):
-            if lacking := [key for key in optimizer.defaults if key not in (*stored, *_LOCAL_OPTIONS)]:
-                self._require(f"{name}.param_groups.", lacking)
+            # A newer torch only adds options. Another kind of optimizer also drops some.
+            if stored.keys() - group.keys() - {"initial_lr", *_LOCAL_OPTIONS}:
+                self._require(f"{name}.param_groups.", sorted(optimizer.defaults.keys() - stored.keys()))
             local = {key: group[key] for key in ("params", *_LOCAL_OPTIONS) if key in group}
             groups.append(group | self.fit(stored, None) | local)
         return {"state": moments, "param_groups": groups}

@@ -57,7 +57,9 @@ def _slots(model: nn.Module) -> dict[str, _Slot]:
     for path, module in unwrap(model).named_modules(remove_duplicate=False):
         for table, key, tensor in torch_private.own_tensors(module):
             name = bare_name(f"{path}.{key}".lstrip("."))
-            slots[name] = _Slot(table, key, tensor, torch_private.local_tensor(tensor).shape, tensor.requires_grad)
+            slots[name] = _Slot(
+                table, key, tensor, torch_private.local_tensor(tensor).shape, tensor.requires_grad
+            )
     return slots
 
 
