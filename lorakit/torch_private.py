@@ -3,8 +3,8 @@
 import functools
 import pickle
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -248,7 +248,8 @@ class Collective(NamedTuple):
     """A call of a c10d operator. `start()` makes the call and returns its work, if it has any."""
 
     name: str
-    arguments: tuple[Any, ...]
+    #: The arguments that are tensors or lists of them.
+    tensors: tuple[Any, ...]
     group: Any
     is_async: bool
     start: Callable[[], Any]
@@ -259,25 +260,25 @@ def intercept_collectives(handle: Callable[[Collective], None]) -> Iterator[None
     """Pass every collective to `handle`, which must start it. Those from C++, such as DDP's, come too."""
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-    def kernel(name: str, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def kernel(name: str, operator: Any, places: list[str], keys: Any, *args: Any, **kwargs: Any) -> Any:
         results = []
 
         def start() -> Any:
             results.append(result := operator.redispatch(keys & below, *args, **kwargs))
             return torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result)
 
-        named = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
-        group = torch.distributed.ProcessGroup.unbox(named["process_group"])
-        handle(Collective(name, args, group, named.get("async_op", True), start))
+        at = places.index("process_group")
+        is_async = dict(zip(places, args, strict=False)).get("async_op", True)
+        handle(Collective(name, args[:at], torch.distributed.ProcessGroup.unbox(args[at]), is_async, start))
         return results[0]
 
     with torch.library._scoped_library("c10d", "IMPL") as library:
         for name, operator in _collective_operators().items():
             # With two recorders at once, the first one gets the collectives.
             if not torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{name}", "BackendSelect"):
-                library.impl(
-                    name, functools.partial(kernel, name, operator), "BackendSelect", with_keyset=True
-                )
+                places = [argument.name for argument in operator._schema.arguments]
+                bound = functools.partial(kernel, name, operator, places)
+                library.impl(name, bound, "BackendSelect", with_keyset=True)
         yield
 
 
@@ -347,3 +348,23 @@ def before_torch_clips(hook: Callable[[], None]) -> Iterator[None]:
             undo.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, functools.partial(hooked, getattr(module, name)))
         yield
+
+
+def cpu_features() -> set[str]:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return {name for name, present in torch.cpu.get_capabilities().items() if present is True}
+    return {"avx512_bf16"} if torch.cpu._is_avx512_bf16_supported() else set()
+
+
+@contextmanager
+def replacing_cpu_kernels(kernels: Mapping[str, Callable[..., Tensor]]) -> Iterator[None]:
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):
+            for name, kernel in kernels.items():
+                library.impl(name, kernel, "CPU")
+        yield
+
+
+def reshape_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Reshape a tensor that nothing else holds. The result is no view, so changing it keeps its hooks."""
+    return torch.ops.aten._unsafe_view(tensor, shape)

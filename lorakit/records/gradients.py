@@ -17,8 +17,8 @@ from lorakit.torch_private import local_tensor
 
 # A rank's own gradient is as large as the unsharded tensor, so a huge model has only some of them watched.
 _WATCHED_ELEMENTS = 50_000_000
-VALUES_KEPT = 16
-RANKS_WITH_VALUES = 8
+_VALUES_KEPT = 16
+_RANKS_WITH_VALUES = 8
 
 
 @dataclass
@@ -99,7 +99,7 @@ class GradientProbe:
         }
         if tensor_size > 1:
             row |= {"split": _indices(by_rank[0]["is_part"]), "part_norm": short(matching)}
-        own = [report["values"][:, 0] for report in by_rank[:RANKS_WITH_VALUES]]
+        own = [report["values"][:, 0] for report in by_rank[:_RANKS_WITH_VALUES]]
         packed = [
             base64.b64encode(values.astype("<f4").tobytes()).decode()
             for values in (by_rank[0]["values"][:, 1], *own)
@@ -130,13 +130,9 @@ def short(numbers: Tensor) -> list[list[float]]:
     return [[float(f"{number:.7g}") for number in row] for row in numbers.tolist()]
 
 
-def _value_positions(elements: int) -> range:
-    """Which entries of a flattened tensor have their values kept."""
-    return range(0, elements, max(1, elements // VALUES_KEPT))[:VALUES_KEPT]
-
-
 def _dense_copy(gradient: Tensor) -> Tensor:
-    return local_tensor(gradient).detach().to_dense().to(torch.float32, copy=True)
+    part = local_tensor(gradient).detach()
+    return (part.to_dense() if part.is_sparse else part).to(torch.float32, copy=True)
 
 
 def _within_budget(trainable: list[Held]) -> list[Held]:
@@ -181,8 +177,10 @@ def _some_values(part: Tensor, whole: Tensor, region: Any) -> Tensor:
     if part.shape != whole.shape:
         part, placed = torch.full_like(whole, math.nan), part
         part[region] = placed
-    picked = part.flatten()[:: _value_positions(whole.numel()).step][:VALUES_KEPT].float()
-    return nn.functional.pad(picked, (0, VALUES_KEPT - len(picked)), value=math.nan)
+    picked = part.flatten()[:: max(1, whole.numel() // _VALUES_KEPT)][:_VALUES_KEPT].float()
+    if len(picked) == _VALUES_KEPT:
+        return picked
+    return nn.functional.pad(picked, (0, _VALUES_KEPT - len(picked)), value=math.nan)
 
 
 def _unequal_replicas(regions: list[list[str]], norms: Tensor, sums: Tensor) -> list[int]:

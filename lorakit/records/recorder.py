@@ -103,7 +103,7 @@ class Recorder:
         self._credit += (_SAMPLING_SHARE * sums["seconds"] - sums["cost"]) / ranks
         self._last_cost = 0.0
         watcher.products.catch_up_if_behind()
-        self._unsampled = step if step.timeline and not self._is_due else None
+        self._unsampled = step if step.is_captured and not self._is_due else None
         if self._is_due:
             self._write_sample(step)
         self._write("metrics", row)
@@ -165,6 +165,8 @@ class Recorder:
         elif self._steps is None or coming > self._steps or self.stop_requested:
             # Any step may be the last. Capturing one is local and cheap; only the last is made a sample.
             self._watcher.capture(activations=False)
+        else:
+            self._watcher.rest()
         self._watcher.restart_clock()
 
     def _last_sample_is_paid(self) -> bool:

@@ -42,9 +42,13 @@ class Timeline:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._spans: list[Span] = []
-        self._open: dict[str, Span] = {}
         self._inside = [""]
+        self.restart()
+
+    def restart(self) -> None:
+        """Begin a new list of `spans`."""
+        self.spans: list[Span] = []
+        self._open: dict[str, Span] = {}
         # From which autograd node on, which module was running.
         self._owners: list[tuple[int, str]] = [(-1, "")]
 
@@ -59,7 +63,7 @@ class Timeline:
     def begin(self, phase: str) -> None:
         if phase not in self._open:
             self._open[phase] = Span(phase, self._now())
-            self._spans.append(self._open[phase])
+            self.spans.append(self._open[phase])
 
     def end(self, phase: str) -> None:
         if span := self._open.pop(phase, None):
@@ -70,7 +74,7 @@ class Timeline:
             if tensor.grad_fn is not None:
                 tensor.register_hook(self._backward_starts)
 
-    def spans(self, since: Moment) -> list[list[Any]]:
+    def rows(self, spans: list[Span], since: float) -> list[list[Any]]:
         """Rows of kind, module, start, seconds, bytes and group, with starts on the host's clock."""
         last = self._now()
         if self._device.type == "cuda":
@@ -81,7 +85,7 @@ class Timeline:
             return moment if isinstance(moment, float) else now - moment.elapsed_time(last) / 1000
 
         rows = []
-        for span in self._spans:
+        for span in spans:
             start, end = clock(span.start), clock(span.start if span.end is None else span.end)
             if start >= since:
                 rows.append([span.kind, bare_name(span.module), start, end - start, span.bytes, span.group])
@@ -107,11 +111,11 @@ class Timeline:
             module = "(model)"  # FSDP2's root, or a bucket of DDP's.
         kind = next((kind for part, kind in _KINDS.items() if part in call.name), call.name.strip("_"))
         # The whole tensor: an all-gather's output, a reduce-scatter's input.
-        size = max(sum(tensor.nbytes for tensor in _tensors(argument)) for argument in call.arguments)
+        size = max(sum(tensor.nbytes for tensor in _tensors(argument)) for argument in call.tensors)
         ranks = dist.get_process_group_ranks(call.group)
         group = f"{ranks[0]}-{ranks[-1]}/{len(ranks)}"
         span = Span(purpose or kind, self._now(), None, module, 0 if kind == "barrier" else size, group)
-        self._spans.append(span)
+        self.spans.append(span)
 
         def finish(_: object = None) -> None:
             span.end = self._now()

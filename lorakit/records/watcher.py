@@ -15,12 +15,12 @@ from lorakit import torch_private
 from lorakit.parallel import events, process
 from lorakit.records import drift, holdings, memory
 from lorakit.records.gradients import GradientProbe, Gradients
-from lorakit.records.timeline import Timeline
+from lorakit.records.timeline import Span, Timeline
 
 
 @dataclass
 class Step:
-    """What this rank saw of one step. Only a captured step has a timeline and gradients."""
+    """What this rank saw of one step. Only a captured step has spans and gradients."""
 
     began: float
     has_forward: bool = False
@@ -29,7 +29,8 @@ class Step:
     norm_term: float | None = None
     # When all ranks left the collective that ends the step, which sets different machines' clocks alike.
     met: float = 0.0
-    timeline: Timeline | None = None
+    is_captured: bool = False
+    spans: list[Span] = field(default_factory=list)
     gradients: Gradients = field(default_factory=Gradients)
 
 
@@ -48,7 +49,8 @@ class Watcher:
         self._probe = GradientProbe(model, self._trainable, self.device)
         self._activations = memory.Activations(model)
         self._counts_activations = False
-        self._capture = ExitStack()
+        self._timeline = Timeline(self.device)
+        self._capture: ExitStack | None = None
         self._gradients_held: dict[str, Any] = {}
         self._states: list[dict[str, Any]] = [{} for _ in range(process.world_size())]
 
@@ -62,24 +64,29 @@ class Watcher:
         hooks.enter_context(self._optimizer.register_step_post_hook(self._optimizer_ends))
         hooks.enter_context(events.listen(self._hear))
         hooks.enter_context(torch_private.before_torch_clips(self._gradients_are_final))
-        hooks.callback(self._capture.close)
+        hooks.callback(self.rest)
         hooks.callback(self._activations.forward_ends)
 
     def capture(self, *, activations: bool) -> None:
         """Keep what a sample needs of the coming step."""
         self._counts_activations = activations
-        if self.step.timeline is None:
-            self.step.timeline = Timeline(self.device)
-            self.step.timeline.watch_collectives(
-                self._capture, self._model, name_layers=self.mesh["tensor"] > 1
-            )
-            self._probe.current = self.step.gradients
+        self.step.is_captured = True
+        if self._capture is None:
+            self._capture = ExitStack()
+            self._timeline.watch_collectives(self._capture, self._model, name_layers=self.mesh["tensor"] > 1)
             self._probe.attach(self._capture)
 
+    def rest(self) -> None:
+        """Take the costly hooks off. They stay on from one captured step to the next."""
+        if self._capture is not None:
+            self._capture.close()
+            self._capture = None
+
     def end_step(self) -> Step:
-        self._capture.close()
-        self._counts_activations = False
-        ended, self.step, self._probe.current = self.step, Step(time.perf_counter()), Gradients()
+        ended, self.step = self.step, Step(time.perf_counter())
+        ended.spans, ended.gradients = self._timeline.spans, self._probe.current
+        self._timeline.restart()
+        self._probe.current, self._counts_activations = Gradients(), False
         return ended
 
     def restart_clock(self) -> None:
@@ -96,13 +103,13 @@ class Watcher:
             "ema": holdings.ema_held(self._parameters, self._ema),
         }
         report: dict[str, Any] = {"states": None if states == self._states[process.rank()] else states}
-        if step is not None and step.timeline is not None:
+        if step is not None:
             products = self.products.row()
             report |= {
                 "memory": self._memory(states),
                 "gradients": self._probe.measure(step.gradients),
                 "drift": drift.distances(self._trainable, self._ema),
-                "timeline": (socket.gethostname(), step.met, step.timeline.spans(step.began)),
+                "timeline": (socket.gethostname(), step.met, self._timeline.rows(step.spans, step.began)),
             }
         reports = process.gather(report)
         by_rank = {key: [each[key] for each in reports] for key in report}
@@ -130,33 +137,33 @@ class Watcher:
             return
         if not self.step.has_forward:
             self.step.began, self.step.has_forward = time.perf_counter(), True
-        if self.step.timeline:
-            self.step.timeline.begin("forward")
+        if self.step.is_captured:
+            self._timeline.begin("forward")
         if self._counts_activations:
             self._activations.forward_starts()
 
     def _forward_ends(self, _module: nn.Module, _args: Any, output: Any) -> None:
-        if self.step.timeline and _is_training_forward():
-            self.step.timeline.end("forward")
-            self.step.timeline.await_backward(output)
+        if self.step.is_captured and _is_training_forward():
+            self._timeline.end("forward")
+            self._timeline.await_backward(output)
             self._activations.forward_ends()
 
     def _optimizer_starts(self, *_: Any) -> None:
         self._gradients_are_final()
         self.step.lr = float(self._optimizer.param_groups[0].get("lr", math.nan))
-        if self.step.timeline:
-            self.step.timeline.begin("optimizer")
+        if self.step.is_captured:
+            self._timeline.begin("optimizer")
 
     def _optimizer_ends(self, *_: Any) -> None:
-        if self.step.timeline:
-            self.step.timeline.end("optimizer")
+        if self.step.is_captured:
+            self._timeline.end("optimizer")
 
     def _hear(self, event: events.Event, subject: Any, value: float) -> None:
         if event == "ema_updated" and subject is self._ema:
             self.products.updated(value)
         elif subject is self._model or subject is self._optimizer:
             if event == "rescaled":
-                self.step.gradients.scale *= value
+                self._probe.current.scale *= value
             else:
                 self._gradients_are_final(value if event == "clipping" else None)
 
@@ -168,7 +175,7 @@ class Watcher:
         if norm is None and not graded:
             return
         self.step.norm_term = _norm_term(graded) if norm is None else norm * norm / process.world_size()
-        if self.step.timeline:
+        if self.step.is_captured:
             self._probe.keep_synced()
             self._gradients_held |= holdings.gradients_held(
                 h for h in graded if h.name not in self._gradients_held
