@@ -1,10 +1,11 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
+DEVICE ?= cpu
 VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup demo lab lint test test-quick test-full
+.PHONY: bench setup demo lab lint test test-quick test-full
 
 setup: $(VENV)/.installed
 
@@ -36,3 +37,9 @@ test-quick: setup
 
 test-full: test
 	$(BIN)/pytest -m full
+
+bench: setup
+	$(BIN)/pip install --quiet torch==$(TORCH) lightning
+	for name in launch throughput training ema views data; do \
+		$(BIN)/python benchmarks/$$name.py --device $(DEVICE) || exit; \
+	done

@@ -6,6 +6,11 @@ import pytest
 import lorakit as lk
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_token_cache(tmp_path_factory):
+    os.environ["LORAKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def ranks_of():
     """Warm CPU ranks by their number: the same ones that `lk.train` and `lk.launch` use."""

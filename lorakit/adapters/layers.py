@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lorakit.parallel import slices
-from lorakit.torch_private import convolve_as
+from lorakit.torch_private import convolve_as, reshape_new
 
 FACTORS = ("lora_A", "lora_B", "lora_magnitude")
 _CONVOLVE: dict[int, Callable[..., Tensor]] = {3: torch.conv1d, 4: torch.conv2d, 5: torch.conv3d}
@@ -115,6 +115,17 @@ class Adapted(nn.Module):
 
 class AdaptedLinear(Adapted):
     """nn.Linear, and subclasses with a forward of their own."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.base_class is not nn.Linear or self.lora_magnitude is not None or x.is_nested:
+            return super().forward(x, *args, **kwargs)
+        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        output = functional.linear(rows, self.weight, self.bias)  # type: ignore[arg-type]
+        dropped = self.lora_dropout(rows) if self.lora_dropout.p else rows
+        hidden = functional.linear(dropped, self.lora_A.to(output.dtype))
+        # One matmul adds into the base's output, where a product and a sum would each write their own.
+        output.addmm_(hidden, self.lora_B.to(output.dtype).T, alpha=self.lora_scale)
+        return reshape_new(output, (*x.shape[:-1], output.shape[-1]))
 
 
 class AdaptedConv1D(Adapted):

@@ -63,7 +63,7 @@ def adapter_format(model: nn.Module) -> AdapterFormat:
         if name.rpartition(".")[2] in FACTORS or name.startswith(inside_whole) or name in injected.loaded
     }
     diffusers_part = None
-    if hasattr(model, "load_lora_adapter"):
+    if any(kind.__module__.startswith("diffusers.") for kind in type(model).__mro__):
         diffusers_part = "unet" if "UNet" in type(model).__name__ else "transformer"
     return AdapterFormat(peft_config(model, injected), keys, diffusers_part)
 

@@ -20,9 +20,9 @@ def demo(out: StrPath | None = None) -> Run:
         lora=LoRA(rank=8, alpha=16),
         layout=Layout(shard=2),
         steps=100,
-        batch_size=32,
+        batch_size=16,
         lr=5e-3,
-        warmup=5,
+        warmup=10,
         schedule="linear",
         ema=0.9,
     )

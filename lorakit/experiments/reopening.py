@@ -156,7 +156,7 @@ class Reopened:
         return experiment.replace(layout=self._layout_here(experiment.layout, info["ranks"]))
 
     def _layout_here(self, layout: Layout, ranks: int) -> Layout:
-        """The run's layout if this machine has the ranks for it, and otherwise shards on those that it has."""
+        """The run's layout if this machine has the ranks for it, or else shards on those that it has."""
         if self._ranks is not None or already_on_ranks():
             room = exactly = self._ranks.size if self._ranks else process.world_size()
         else:

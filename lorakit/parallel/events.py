@@ -8,7 +8,8 @@ from typing import Any, Literal
 # "clipping":    the gradients of the model `subject` are about to be clipped; `value` is their norm.
 # "skipped":     the optimizer `subject` skips this step, because the gradients overflowed.
 # "ema_updated": the EMA `subject` was updated with the decay `value`.
-Event = Literal["rescaled", "clipping", "skipped", "ema_updated"]
+# "gathering":   the group `subject` all-gathers `value` bytes through shared memory, until "gathered".
+Event = Literal["rescaled", "clipping", "skipped", "ema_updated", "gathering", "gathered"]
 Listener = Callable[[Event, Any, float], None]
 
 _listeners: list[Listener] = []

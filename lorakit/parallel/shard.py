@@ -14,6 +14,7 @@ from lorakit.parallel import process
 from lorakit.parallel.anchor import tie
 from lorakit.parallel.blocks import has_forward
 from lorakit.parallel.layout import Layout
+from lorakit.parallel.shared_gather import gather_through_shared_memory
 
 
 class Sharding:
@@ -45,6 +46,7 @@ class Sharding:
             )
             torch_private.before_gradient_reduction(unit, self._before_reduction)
         self._trainable = [p for p in model.parameters() if p.requires_grad and p not in ignored]
+        gather_through_shared_memory(self._units, mesh.get_group("shard"))
         if layout.prefetch:
             _prefetch(list(blocks), layout.prefetch)
 

@@ -106,7 +106,7 @@ class Experiment:
 
     @staticmethod
     def load(file: StrPath) -> "Experiment":
-        """Read a TOML file. Functions that it names as "module:name" are imported, so trust it as a script."""
+        """Read a TOML file. Functions named as "module:name" are imported, so trust it as a script."""
         from lorakit.training.toml_file import load
 
         return load(file)

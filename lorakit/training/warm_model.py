@@ -12,6 +12,7 @@ from torch import nn
 
 from lorakit.parallel import process, slices
 from lorakit.parallel.applied import reshard
+from lorakit.parallel.widened import widened_matmuls
 from lorakit.state.sources import weight_files
 from lorakit.tasks.task import Task
 from lorakit.training.building import base_fingerprint, build_model, frozen, precision_of
@@ -36,7 +37,7 @@ _kept: WarmModel | None = None
 def warm_model(
     experiment: Experiment, task: Task, *, fresh: bool, untrained: bool = False, holding: Any = None
 ) -> Iterator[WarmModel]:
-    """The experiment's model. Unless it `holds` what is wanted already, a `fresh` one has its first weights."""
+    """The experiment's model. A `fresh` one has its first weights, unless it is `holding` the wanted ones."""
     global _kept
     # A job that fails leaves its model in an unknown state, so it is kept only on success.
     warm, _kept = _kept, None
@@ -55,7 +56,8 @@ def warm_model(
         model = build_model(experiment, task, untrained=untrained, base=base)
         task.attach(model)
         warm = WarmModel(model, base_fingerprint(model), base_key, shape_key)
-    yield warm
+    with widened_matmuls(precision_of(experiment)):
+        yield warm
     reshard(warm.model)
     warm.model.zero_grad()
     _kept = warm if base_key is not None else None

@@ -1,0 +1,106 @@
+"""How soon a second run starts, what loading a large model costs, and how a run grows with its size."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+import lorakit as lk
+
+TWO_RUNS = """
+import sys, tempfile, time, lorakit as lk
+data = lk.Data(lk.bundled("word_problems.jsonl"), prompt="question", response="answer")
+exp = lk.Experiment("HuggingFaceTB/SmolLM2-135M", data, layout=lk.Layout(shard=2), steps=2, batch_size=2)
+for _ in range(2):
+    with tempfile.TemporaryDirectory() as folder:
+        began, ended = time.perf_counter(), []
+        run = lk.train(exp, folder, device=sys.argv[1], callbacks=[lambda row: ended.append(time.perf_counter())])
+        print(ended[0] - began - run.metrics.seconds[0], ended[0] - began)
+"""
+WIDTH, LAYERS = 4096, 30  # 2.0 GB in fp32
+
+
+def memory(field: str) -> int:
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
+
+
+def second_run(device: str, rounds: int) -> None:
+    times = []
+    for _ in range(rounds):
+        printed = subprocess.check_output([sys.executable, "-c", TWO_RUNS, device], stderr=subprocess.DEVNULL)
+        times.append([float(word) for word in printed.split()])
+    first, first_end, second, second_end = map(statistics.median, zip(*times, strict=True))
+    print(
+        f"To the start of the first step: {first:.1f} s, then {second:.1f} s: {first / second:.1f}x sooner."
+    )
+    print(f"To its end: {first_end:.1f} s, then {second_end:.1f} s: {first_end / second_end:.1f}x sooner.")
+
+
+def load_large(file: Path) -> tuple[int, int]:
+    with lk.empty_model():
+        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
+    lk.inject(model, lk.LoRA())
+    idle = memory("VmRSS")
+    lk.parallelize(model, lk.Layout(shard=2))
+    lk.load_weights(model, file)
+    return idle, memory("VmHWM") + (torch.cuda.max_memory_allocated() if lk.device().type == "cuda" else 0)
+
+
+def loading(device: str) -> None:
+    tensor = 4 * WIDTH**2
+    with tempfile.TemporaryDirectory() as folder, lk.Ranks(2, device=device) as ranks:
+        file = Path(folder, "model.safetensors")
+        save_file({f"{layer}.weight": torch.ones(WIDTH, WIDTH) for layer in range(LAYERS)}, file)
+        above_idle = max(peak - idle for idle, peak in ranks.run(load_large, file))
+    budget = tensor * LAYERS // 2 + tensor
+    print(
+        f"Loading {tensor * LAYERS / 1e9:.1f} GB takes a rank {above_idle / 1e9:.3f} GB above idle: "
+        f"{above_idle / budget:.2f}x its shard plus the largest tensor."
+    )
+
+
+def growth(device: str) -> None:
+    import transformers
+
+    rows = (
+        lk.Data(lk.bundled("task/train.jsonl"), prompt="prompt", response="response")
+        .rows()
+        .to_dict("records")
+    )
+
+    def measure(folder: Path, steps: int = 30, copies: int = 1, layers: int = 3) -> tuple[float, int]:
+        config = transformers.AutoConfig.from_pretrained(lk.bundled("tiny-decoder"), num_hidden_layers=layers)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
+        model = lk.Pretrained(folder / "model", tokenizer=lk.bundled("tiny-decoder"))
+        data = lk.Data(rows * copies, prompt="prompt", response="response")
+        with lk.Ranks(2, device=device) as ranks:
+            experiment = lk.Experiment(model, data, layout=lk.Layout(shard=2), steps=steps)
+            run = lk.train(experiment, folder / "run", ranks=ranks)
+        return run.metrics.seconds.median(), run.memory().data.query("kind == 'peak'").bytes.max()
+
+    results = {}
+    sizes = {"base": {}, "steps": {"steps": 300}, "rows": {"copies": 10}, "layers": {"layers": 30}}
+    for name, size in sizes.items():
+        with tempfile.TemporaryDirectory() as folder:
+            results[name] = measure(Path(folder), **size)
+    seconds, peak = results.pop("base")
+    print(f"\n| ten times the | step time ({seconds * 1e3:.0f} ms) | a rank's peak ({peak / 1e6:.0f} MB) |")
+    print("| --- | --- | --- |")
+    for name, (their_seconds, their_peak) in results.items():
+        print(f"| {name} | {their_seconds / seconds:.2f}x | {their_peak / peak:.2f}x |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    second_run(options.device, options.rounds)
+    loading(options.device)
+    growth(options.device)

@@ -1,0 +1,43 @@
+"""The manual's examples run, and it covers every public name."""
+
+import re
+from pathlib import Path
+
+import pytest
+from real_kernel import Kernel
+
+import lorakit as lk
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    with Kernel(env={"CUDA_VISIBLE_DEVICES": ""}) as running:
+        yield running
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_examples_run(page, kernel, tmp_path):
+    kernel.run(f"%reset -f\nimport os; os.chdir({str(tmp_path)!r}); del os")
+    for example in examples(page):
+        cell = kernel.run(example, check=False)
+        assert cell.error is None, f"{example}\n{cell.text}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_public_name_has_a_docstring_and_is_in_the_reference():
+    reference = (ROOT / "docs/api.md").read_text()
+    assert [name for name in lk.__all__ if not getattr(lk, name).__doc__] == []
+    assert [name for name in lk.__all__ if not re.search(rf"`{name}\b", reference)] == []
