@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -181,17 +181,17 @@ def _kind_of_class(base: type) -> type[Adapted] | None:
 
 
 @functools.lru_cache(maxsize=64)
-def _mixed_class(base: type[nn.Module]) -> type[Adapted]:
+def _mixed_class(base: type) -> type[Adapted]:
     return type(f"LoRA{base.__name__}", (_kind_of_class(base), base), {"base_class": base})  # type: ignore[arg-type]
 
 
-def _blank(base: type[nn.Module]) -> Adapted:
+def _blank(base: type) -> Adapted:
     return object.__new__(_mixed_class(base))
 
 
 def adapt(module: nn.Module, *, rank: int, scale: float, dropout: float, dora: bool, seed: int) -> None:
     """Turn `module` into an adapted layer, in place. On meta its factors wait for `load_weights`."""
-    module.__class__ = _mixed_class(type(module))
+    module.__class__ = _mixed_class(cast(type, type(module)))
     assert isinstance(module, Adapted)
     module.lora_scale, module.lora_seed = scale, seed
     module.lora_dropout = AdapterDropout(0.0 if isinstance(module, nn.Embedding) else dropout)

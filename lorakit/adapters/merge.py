@@ -24,7 +24,9 @@ def merge(model: Model) -> Model:
     if not layers:
         raise ConfigError("this model has no adapters to merge. Call lk.inject or lk.load_adapter first.")
     reshard(model)
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    uses: Counter[Tensor] = Counter(
+        parameter for _, parameter in model.named_parameters(remove_duplicate=False)
+    )
     tied = [name for name, layer in layers.items() if uses[layer.weight] > 1]
     distributed = is_distributed(model)
     if tied and distributed:

@@ -77,4 +77,5 @@ def read_lora(folder: Path) -> LoRA:
                 "Merge that adapter with PEFT, and start from the merged model."
             )
     given = {ours: config[theirs] for theirs, ours in _OUR_WORD.items() if config.get(theirs) is not None}
-    return LoRA(**{"alpha": 8} | given)  # 8 is PEFT's default, whatever the rank.
+    given.setdefault("alpha", 8)  # PEFT's default, whatever the rank.
+    return LoRA(**given)

@@ -63,7 +63,8 @@ def writing_run(
     try:
         with folder.claim(resume=resume or overwrite):
             claimed = True
-            start, notes = None, []
+            start = None
+            notes: list[str] = []
             if existed and overwrite:
                 folder.set_aside()
             elif existed:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lorakit.errors import ConfigError, LorakitError, nearest, some
+from lorakit.errors import ConfigError, nearest, some
 from lorakit.experiments.following import Callback
 from lorakit.experiments.run import Run
 from lorakit.experiments.train import train
@@ -55,7 +55,7 @@ def sweep(
             _say(title)
             try:
                 train(variant, folder.path, device=device, ranks=ranks, resume=True, callbacks=callbacks)
-            except LorakitError as error:
+            except Exception as error:
                 _say(f"{title}, failed: {error}")
                 process.on_first_rank(partial(_record_failure, folder, variant, error))
         runs.append(Run(folder.path, experiment=variant, ranks=ranks))

@@ -17,6 +17,7 @@ from lorakit.files import StrPath
 from lorakit.parallel import process
 from lorakit.ranks.job import Job
 from lorakit.ranks.pool import Ranks, already_on_ranks
+from lorakit.ranks.surroundings import keep_freed_memory
 from lorakit.ranks.warm import warm_ranks
 from lorakit.records.folder import RunFolder
 from lorakit.training.checkpoint_folder import Checkpoint
@@ -109,6 +110,7 @@ class _Session:
 
 def _train_in_place(exp: Experiment, session: _Session, device: str) -> Run:
     process.join_torchrun(device)
+    keep_freed_memory()
     # Rank 0 goes first, so that the others find the download and the tokens in the cache.
     process.on_first_rank(lambda: preflight(exp) and None)
     prepared = preflight(exp)
@@ -135,7 +137,8 @@ def _in_background(work: Callable[[], None]) -> Future[None]:
 
     def report() -> None:
         try:
-            outcome.set_result(work())
+            work()
+            outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
 

@@ -18,8 +18,8 @@ _open: weakref.WeakSet["Ranks"] = weakref.WeakSet()
 
 
 def already_on_ranks() -> bool:
-    """Whether this process is itself a rank, of torchrun's or of lorakit's."""
-    return worker.is_rank or process.under_torchrun()
+    """Whether this process is itself a rank: of lorakit's, of torchrun's, or of any group of several."""
+    return worker.is_rank or process.under_torchrun() or process.world_size() > 1
 
 
 class Ranks:

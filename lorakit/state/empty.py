@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +28,7 @@ def empty_model(*, dtype: torch.dtype = torch.float32) -> Iterator[None]:
     twins = WeakIdKeyDictionary()  # One parameter that is registered twice stays one.
     modules: set[nn.Module] = set()
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         modules.add(module)
         if not parameter.is_meta and parameter not in twins:
             twins[parameter] = nn.Parameter(

@@ -22,6 +22,7 @@ from lorakit.parallel.precision import resolve_precision, set_precision
 from lorakit.parallel.storage import assign
 from lorakit.state.empty import empty_model, init_weights
 from lorakit.state.pretrained import explaining
+from lorakit.state.sources import open_source
 from lorakit.state.weights import stream
 from lorakit.tasks.task import Task
 from lorakit.tasks.tokenizer import model_text
@@ -47,8 +48,18 @@ def adapted_model(experiment: Experiment, task: Task) -> nn.Module:
     if experiment.adapter:
         stored = described_lora(model, Path(experiment.adapter).expanduser())
         lora = stored if lora == LoRA() else lora
-    inject(model, replace(lora, also_train=(*lora.also_train, *task.new_head(model))))
+    inject(model, replace(lora, also_train=(*lora.also_train, *_new_modules(experiment, task, model))))
     return model
+
+
+def _new_modules(experiment: Experiment, task: Task, model: nn.Module) -> list[str]:
+    """What the base has no weights for: the task's head, and a pooler that masked pretraining left out."""
+    head = task.new_head(model)
+    poolers = [name for name, _ in model.named_modules() if name.endswith(".pooler")]
+    if head and poolers and experiment.pretrained and experiment.weights is None:
+        has_pooler = any("pooler." in str(name) for name in open_source(experiment.pretrained))
+        return head if has_pooler else head + poolers
+    return head
 
 
 def build_model(
@@ -76,7 +87,9 @@ def build_model(
         for name, parameter in reused.items():
             assign(model, parameter, (base or {})[name], copy=False)
         injected = injection(model)
-        new = tuple(f"{path}." for path in (injected.whole if injected else task.new_head(model)))
+        new = tuple(
+            f"{path}." for path in (injected.whole if injected else _new_modules(experiment, task, model))
+        )
         optional = [name for name in model.state_dict() if name.startswith(new)]
         stream(model, source, optional=optional, filled=reused, seed=experiment.seed)
     if experiment.adapter and not untrained:

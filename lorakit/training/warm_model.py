@@ -1,10 +1,10 @@
 """The one model that warm ranks keep between jobs, so that the next needn't read its base again."""
 
 import gc
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -64,16 +64,15 @@ def warm_model(
 
 
 def _base_key(experiment: Experiment) -> Any:
-    if experiment.pretrained is None or experiment.weights is not None:
+    source = experiment.pretrained
+    if source is None or experiment.weights is not None:
         return None
-    files = [*weight_files(experiment.pretrained), *filter(os.path.isfile, _beside(experiment))]
-    stamps = [(os.path.realpath(file), os.stat(file).st_mtime_ns, os.stat(file).st_size) for file in files]
+    files = [*weight_files(source), Path(source.name, "config.json")]
+    if experiment.adapter:  # It may bring base weights of its own, such as a changed embedding.
+        files += Path(experiment.adapter).expanduser().glob("adapter_*")
+    stamps = [
+        (file.resolve(), file.stat().st_mtime_ns, file.stat().st_size) for file in files if file.exists()
+    ]
     layout = experiment.layout.resolved()
     slicing = (layout.shard, layout.tensor, layout.tensor_plan, layout.cpu_offload)
-    return experiment.pretrained, stamps, precision_of(experiment), slicing
-
-
-def _beside(experiment: Experiment) -> list[str]:
-    # A starting adapter may bring base weights of its own, such as a changed embedding.
-    folders = [(experiment.adapter, "adapter_model.safetensors"), (experiment.pretrained.name, "config.json")]  # type: ignore[union-attr]
-    return [os.path.join(os.path.expanduser(folder), name) for folder, name in folders if folder]
+    return source, stamps, precision_of(experiment), slicing

@@ -139,3 +139,16 @@ def test_bad_setting_is_one_early_error_that_leaves_nothing(changes, device, mes
         lk.train(experiment, tmp_path / "run", device=device)
     assert not list(tmp_path.iterdir())
     assert set(psutil.Process().children(recursive=True)) <= before
+
+
+@pytest.mark.parametrize("saved_as", ["MaskedLM", "SequenceClassification"])
+def test_classifier_starts_from_a_base_with_no_pooler_or_with_other_labels(saved_as, tiny, train, tmp_path):
+    auto = getattr(transformers, f"AutoModelFor{saved_as}")
+    auto.from_pretrained(tiny("bert")).save_pretrained(tmp_path / "base")
+    run = train(experiment_on(lk.Pretrained(tmp_path / "base", tokenizer=tiny("bert")), classifies=True))
+    assert ("bert.pooler.dense.weight" in run.adapter()) == (saved_as == "MaskedLM")
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(
+        tmp_path / "base", num_labels=run.model().config.num_labels, ignore_mismatched_sizes=True
+    )
+    theirs = peft.PeftModel.from_pretrained(base, run.export(tmp_path / "adapter"))
+    toy.assert_matches(logits(theirs), logits(run.model()), 1e-5)
