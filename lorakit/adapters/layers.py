@@ -100,7 +100,8 @@ class Adapted(nn.Module):
 
     def _gain(self, magnitude: Tensor) -> Tensor:
         # DoRA treats the norm as a constant in backward.
-        with torch.no_grad(), torch.autocast(magnitude.device.type, enabled=False):
+        device = "cpu" if magnitude.is_meta else magnitude.device.type  # Autocast refuses meta.
+        with torch.no_grad(), torch.autocast(device, enabled=False):
             squares = self.updated(self.weight, self.lora_A, self.lora_B).square().sum(1)
             norms = (self.sum_parts(squares) if self.sum_parts else squares).sqrt()
         return magnitude / norms.view(magnitude.shape)
