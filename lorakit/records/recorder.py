@@ -18,7 +18,7 @@ from lorakit.records.folder import RunFolder
 from lorakit.records.watcher import Step, Watcher
 
 # Samples may take this share of a model's training time. Those of a small one are too quick to ration.
-_SAMPLING_SHARE = 0.015
+_SAMPLING_SHARE = 0.01
 _SMALL_MODEL = 5_000_000
 _MOST_NUMBERS = 32
 

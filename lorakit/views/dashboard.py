@@ -120,8 +120,8 @@ class _Widgets:
         self._folder, self._metrics = folder, metrics
         self._lock = threading.RLock()
         self._steps: int | None = None
-        self._next_picture, self._drawn_at = 0.0, self._written()
-        self._bar = ipywidgets.FloatProgress(max=1, layout={"width": "220px", "flex": "none"})
+        self._cell_thread = threading.current_thread()
+        self._bar = ipywidgets.FloatProgress(max=1, layout={"width": "160px", "flex": "none"})
         self._line = ipywidgets.HTML(layout={"flex": "1"})
         self._stop = ipywidgets.Button(
             description="Stop",
@@ -129,28 +129,37 @@ class _Widgets:
             tooltip="Finish the step, save, and stop",
             layout={"width": "90px"},
         )
+        self._hint = ipywidgets.Label("Interrupt the kernel to stop and save")
         self._stop.on_click(self._ask_to_stop)
         self._tabs = ipywidgets.ToggleButtons(
             options=["loss", *run_views.VIEWS], style={"button_width": "auto"}
         )
         self._tabs.observe(lambda _: self._draw(), names="value")
         self._controls = {tab: widgets.Controls(self._redraw) for tab in self._tabs.options}
-        top = ipywidgets.HBox([self._bar, self._line, self._stop], layout={"grid_gap": "8px"})
+        top = ipywidgets.HBox([self._bar, self._line, self._hint, self._stop], layout={"grid_gap": "8px"})
         self._box = ipywidgets.VBox([top, self._tabs], layout={"max_width": "920px"})
-        self._view = self._read_view()
+        self._next_picture, self._drawn_at, self._view = 0.0, self._written(), self._read_view()
         widgets.show_widget(self._box)
         self._picture = widgets.Picture(self._view)
 
     def update(self, progress: Progress) -> None:
+        # A kernel that waits for the run in a cell hears no click until it is over.
+        is_busy = threading.current_thread() is self._cell_thread
+        self._offer(self._hint if is_busy else self._stop)
         self._show_progress(progress)
         if time.monotonic() >= self._next_picture and self._written() != self._drawn_at:
             self._draw()
 
     def close(self, progress: Progress) -> None:
         self._stop.disabled = True
-        self._stop.layout.display = "none"
+        self._offer(None)
         self._show_progress(progress)
         self._draw()
+
+    def _offer(self, way_to_stop: Any) -> None:
+        for widget in (self._hint, self._stop):
+            widget.layout.display = None if widget is way_to_stop else "none"
+        self._tabs.disabled = way_to_stop is self._hint
 
     def _show_progress(self, progress: Progress) -> None:
         self._steps = progress.steps
@@ -171,7 +180,7 @@ class _Widgets:
 
     def _written(self) -> list[int]:
         """How far the logs are that the open tab shows."""
-        tab = self._tabs.value if hasattr(self, "_tabs") else "loss"
+        tab = self._tabs.value
         files = (
             self._folder.records / f"{log}.jsonl" for log in ("metrics" if tab == "loss" else tab, "evals")
         )

@@ -84,7 +84,7 @@ class Gradients(View):
         if not np.isfinite(cosine).any():
             return f"Step {step:,}: no rank has a gradient here that is finite and not zero"
         mean = np.mean(cosine[np.isfinite(cosine)])
-        return f"Step {step:,}: {len(cosine)} ranks' own gradients become one; mean cosine with it {mean:.2f}"
+        return f"Step {step:,}: the ranks' own gradients agree with the synced one at cosine {mean:.2f}"
 
     def notes(self, **choices: Any) -> list[str]:
         row, notes = self._rows[choices["step"]], []

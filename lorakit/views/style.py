@@ -106,7 +106,8 @@ def logarithmic(axes: Axes, values: Iterable[float]) -> None:
     positive = [value for value in values if 0 < value < math.inf]
     if positive and max(positive) > 30 * min(positive):
         axes.set_yscale("log", nonpositive="mask")
-        axes.yaxis.set_major_locator(LogLocator(numticks=6))
+        between = (1, 3) if max(positive) < 300 * min(positive) else (1,)
+        axes.yaxis.set_major_locator(LogLocator(subs=between, numticks=7))
         axes.yaxis.set_minor_locator(NullLocator())
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
 

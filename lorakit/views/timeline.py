@@ -98,13 +98,13 @@ class Timeline(View):
         axes.locator_params(axis="x", nbins=9)
         _draw_spans(axes, spans[spans["rank"] < lanes], choices["module"])
         kinds = [kind for kind in spans["kind"].unique() if kind not in _PHASES]
-        entries = [Patch(facecolor=colour, label=kind) for kind, colour in _TRAFFIC.items() if kind in kinds]
+        colours = {phase: style.tint(style.rank_colour(0), strength) for phase, strength in _PHASES.items()}
+        colours |= {kind: colour for kind, colour in _TRAFFIC.items() if kind in kinds}
         if others := [kind for kind in kinds if kind not in _TRAFFIC]:
-            entries.append(Patch(facecolor=_OTHER, label=", ".join(others[:2])))
-        if entries:
-            style.legend(
-                figure, 0.85, 0.55, [*entries, Patch(facecolor=_WAITING, label="waiting for another rank")]
-            )
+            colours[others[0] if len(others) == 1 else "other"] = _OTHER
+        if kinds:
+            colours["waiting"] = _WAITING
+        style.legend(figure, 0.2, 0.55, [Patch(facecolor=c, label=label) for label, c in colours.items()])
 
     def _lanes(self, step: int) -> int:
         ranks = self._at(step)["rank"]

@@ -112,12 +112,13 @@ class View:
 
     def picture(self, **choices: Any) -> tuple[dict[str, str], dict[str, Any]]:
         """A notebook output's data and metadata. If the figure fails, the text is still there."""
-        bundle = {"text/plain": self.text(**choices)}
         if self.nothing:
-            return bundle, {}
+            return {"text/plain": self.nothing}, {}
+        bundle, choices = {"text/plain": ""}, self.choose(choices)
         try:
+            bundle["text/plain"] = self.text(**choices)
             bundle["image/png"] = base64.b64encode(png(self.figure(**choices))).decode()
-        except Exception as error:
+        except Exception as error:  # The dashboard draws while it supervises a run, and must not end it.
             return {"text/plain": f"{bundle['text/plain']}\nThe figure can't be drawn: {error!r}"}, {}
         return bundle, {"image/png": {"width": round(WIDTH * _PIXELS_PER_INCH)}}
 

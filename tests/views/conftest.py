@@ -1,0 +1,137 @@
+"""A real JupyterLab on loopback, and Chromium with no way to anywhere else."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+
+import nbformat
+import pytest
+
+PATIENCE = 180_000  # Milliseconds. Tests wait for what they expect, and fail only if it never comes.
+SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "notebook-extension/tracker": {"windowingMode": "none"},  # Cells out of sight are in the page too.
+}
+
+
+class Lab:
+    def __init__(self, folder, url, token, page):
+        self.folder, self.page, self._url, self._token = folder, page, url, token
+        self.outside_requests = []
+        page.set_default_timeout(PATIENCE)
+        page.route(re.compile(r"^https?://(?!127\.0\.0\.1[:/])"), self._refuse)
+
+    def open(self, name, cells=None):
+        """Open a notebook in a fresh page, after writing it from the code in `cells` if there is any."""
+        if cells is not None:
+            kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+            code = [nbformat.v4.new_code_cell(cell) for cell in cells]
+            nbformat.write(nbformat.v4.new_notebook(cells=code, metadata=kernel), self.folder / name)
+        workspace = secrets.token_hex(4)
+        self.page.goto(f"{self._url}lab/workspaces/{workspace}/tree/{name}?token={self._token}")
+        self.until(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
+        )
+        self.page.evaluate("jupyterapp.shell.collapseLeft()")
+
+    def until(self, condition):
+        self.page.wait_for_function(condition, polling=100)
+
+    def command(self, name, **arguments):
+        self.page.evaluate(
+            "([name, args]) => void jupyterapp.commands.execute(name, args)", [name, arguments]
+        )
+
+    def cell(self, code):
+        """The first code cell whose source holds `code`."""
+        cells = self.page.evaluate("jupyterapp.shell.currentWidget.model.toJSON().cells")
+        index = next(i for i, c in enumerate(cells) if c["cell_type"] == "code" and code in c["source"])
+        return Cell(self, index)
+
+    def save_and_shut_down(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+
+    def _refuse(self, route):
+        self.outside_requests.append(route.request.url)
+        route.abort()
+
+
+class Cell:
+    def __init__(self, lab, index):
+        self._lab, self._model = lab, f"jupyterapp.shell.currentWidget.model.cells.get({index})"
+        self._index = index
+        self.area = lab.page.locator(".jp-Notebook .jp-Cell").nth(index).locator(".jp-OutputArea").first
+        self.pictures = self.area.locator("img")
+
+    def start(self):
+        self._lab.page.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {self._index}")
+        self._lab.command("notebook:run-cell")
+        return self
+
+    def finish(self):
+        self._lab.until(f"{self._model}.executionCount !== null")
+        assert [output for output in self._outputs() if output["output_type"] == "error"] == []
+        return self
+
+    def caption(self, pattern=""):
+        """The text that goes with the cell's picture, once it matches `pattern`."""
+        pictures = f"{self._model}.outputs.toJSON().filter(output => output.data?.['image/png'])"
+        texts = f"{pictures}.map(output => output.data['text/plain'])"
+        self._lab.until(f"{texts}.some(text => new RegExp({json.dumps(pattern)}).test(text))")
+        return self._lab.page.evaluate(texts)[0]
+
+    def _outputs(self):
+        return self._lab.page.evaluate(f"{self._model}.outputs.toJSON()")
+
+
+@pytest.fixture(scope="session")
+def jupyter_server(tmp_path_factory):
+    folder, home, token = (
+        tmp_path_factory.mktemp("notebooks"),
+        tmp_path_factory.mktemp("home"),
+        secrets.token_hex(),
+    )
+    for plugin, settings in SETTINGS.items():
+        file = home / "config/lab/user-settings/@jupyterlab" / f"{plugin}.jupyterlab-settings"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(settings))
+    places = {f"JUPYTER_{kind.upper()}_DIR": str(home / kind) for kind in ("config", "data", "runtime")}
+    options = (
+        f"--no-browser --allow-root --ip=127.0.0.1 --port=0 --IdentityProvider.token={token} "
+        "--LabApp.expose_app_in_browser=True --LabApp.extension_manager=readonly"
+    )
+    with open(home / "log", "w") as log:
+        command = [sys.executable, "-m", "jupyterlab", *options.split()]
+        environment = os.environ | places | {"IPYTHONDIR": str(home / "ipython")}
+        server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+    try:
+        while not (address := re.search(r"http://127\.0\.0\.1:[1-9]\d*/", (home / "log").read_text())):
+            assert server.poll() is None, (home / "log").read_text()
+            time.sleep(0.1)
+        yield folder, address[0], token
+    finally:
+        server.terminate()
+        server.wait()
+
+
+@pytest.fixture(scope="module")
+def lab(jupyter_server):
+    from playwright.sync_api import expect, sync_playwright
+
+    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if chromium is None:
+        pytest.fail("the browser tests need Chromium on PATH. `make test-quick` leaves them out.")
+    expect.set_options(timeout=PATIENCE)
+    with sync_playwright() as playwright:
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(executable_path=chromium, args=[offline])
+        page = browser.new_page(viewport={"width": 1200, "height": 1000})
+        page.on("dialog", lambda dialog: dialog.accept())  # Leaving a notebook that is not saved.
+        yield Lab(*jupyter_server, page)
+        browser.close()
