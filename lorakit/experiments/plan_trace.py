@@ -1,0 +1,166 @@
+"""One forward on meta tensors: what it keeps for backward, and what tensor parallelism would exchange."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from lorakit.parallel import guards
+from lorakit.parallel.tensor_plan import Style
+from lorakit.torch_private import map_tensors, tensors_in
+
+_AUTOCAST = (functional.linear, torch.addmm, torch.conv1d, torch.conv2d, torch.conv3d)
+
+
+@dataclass
+class Call:
+    """A call of a layer that tensor parallelism splits, on one example."""
+
+    layer: Any
+    inputs: Tensor
+    outputs: Tensor
+    #: How many tensors its block had saved when the call began and when it ended.
+    saved: tuple[int, int]
+
+
+@dataclass
+class Stretch:
+    """A call of a block, or all that happens outside the blocks."""
+
+    block: nn.Module | None
+    has_backward: bool = True
+    input_bytes: int = 0
+    saves: int = 0
+    calls: list[Call] = field(default_factory=list)
+    #: Saved bytes: whole on every rank of a tensor group, split over it, and weights cast to another dtype.
+    whole: int = 0
+    split: int = 0
+    casts: int = 0
+
+    def kept(self, rows: int, tensor: int) -> int:
+        return rows * (self.whole + self.split // tensor) + self.casts // tensor
+
+
+@dataclass
+class Trace:
+    outside: Stretch
+    blocks: list[Stretch]
+
+
+def trace(
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    styles: Mapping[nn.Module, Style],
+    example: Any,
+    *,
+    autocast: bool,
+) -> Trace:
+    """Follow `model`, which is on meta, through a batch of one `example`."""
+    guards.allow_forward(model)
+    tracer = _Tracer(model, autocast)
+    example = map_tensors(lambda tensor: tensor.to("meta"), example)
+    with ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(tracer.enter_block))
+            hooks.enter_context(block.register_forward_hook(tracer.leave_block))
+        for layer, style in styles.items():
+            hooks.enter_context(layer.register_forward_pre_hook(partial(tracer.enter_layer, style)))
+            hooks.enter_context(layer.register_forward_hook(partial(tracer.leave_layer, style)))
+        saving = torch.autograd.graph.saved_tensors_hooks(tracer.save, lambda kept: kept)
+        with torch.enable_grad(), saving, tracer:
+            if isinstance(example, Mapping):
+                output = model(**example)
+            else:
+                output = model(*example) if isinstance(example, tuple) else model(example)
+    for tensor in tensors_in(output)[:1]:
+        tracer.save(tensor)  # The loss keeps the logits.
+    return tracer.found
+
+
+class _FusedAttention(torch.autograd.Function):
+    """On meta, attention would keep its matrix of scores. Real kernels keep only inputs and output."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        *batch, heads, length, _ = query.shape
+        output = query.new_empty(*batch, length, heads, value.shape[-1]).transpose(-3, -2)
+        ctx.save_for_backward(query, key, value, output)
+        return output
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, model: nn.Module, autocast: bool) -> None:
+        self.found = Trace(Stretch(None), [])
+        self._open = [self.found.outside]
+        self._autocast = autocast
+        # Storages by identity. Holding them keeps an identity from being used again.
+        self._counted = dict(map(_storage, [*model.parameters(), *model.buffers()]))
+        self._casts: dict[int, Any] = {}
+        self._whole: dict[int, Any] = {}
+        self._is_split = False
+        self._saves_before: dict[nn.Module, int] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is functional.scaled_dot_product_attention and len(args) >= 3:
+            return _FusedAttention.apply(*(map(self._narrow, args[:3]) if self._autocast else args[:3]))
+        if func is Tensor.__bool__ and args[0].is_meta:
+            return True  # transformers asks questions such as "is all of this one sequence?".
+        if self._autocast and func in _AUTOCAST:  # Autocast passes meta tensors by.
+            args = map_tensors(self._narrow, args)
+        result = func(*args, **kwargs or {})
+        if func is Tensor.to and isinstance(args[0], nn.Parameter):
+            self._casts.update([_storage(result)])
+        return result
+
+    def _narrow(self, tensor: Tensor) -> Tensor:
+        narrow = tensor.to(torch.bfloat16)
+        if isinstance(tensor, nn.Parameter):
+            self._casts.update([_storage(narrow)])
+        return narrow
+
+    def save(self, tensor: Tensor) -> None:
+        stretch, (key, storage) = self._open[-1], _storage(tensor)
+        stretch.saves += 1
+        if key in self._counted:
+            return
+        self._counted[key] = storage
+        if key in self._casts:
+            stretch.casts += storage.nbytes()
+        elif self._is_split and key not in self._whole:
+            stretch.split += storage.nbytes()
+        else:
+            stretch.whole += storage.nbytes()
+
+    def enter_block(self, block: nn.Module, args: Any) -> None:
+        self._open.append(Stretch(block, input_bytes=sum(tensor.nbytes for tensor in tensors_in(args)[:1])))
+
+    def leave_block(self, block: nn.Module, args: Any, output: Any) -> None:
+        stretch = self._open.pop()
+        stretch.has_backward = any(t.requires_grad for t in (*tensors_in(output), *block.parameters()))
+        self.found.blocks.append(stretch)
+
+    def enter_layer(self, style: Style, layer: nn.Module, args: Any) -> None:
+        self._saves_before[layer] = self._open[-1].saves
+        if style.splits == "outputs":
+            self._whole.update([_storage(args[0])])
+
+    def leave_layer(self, style: Style, layer: nn.Module, args: Any, output: Any) -> None:
+        stretch = self._open[-1]
+        saved = (self._saves_before[layer], stretch.saves)
+        stretch.calls.append(Call(layer, args[0], tensors_in(output)[0], saved))
+        if style.splits is not None:
+            # From a column layer to the next row layer, a rank computes only its own share.
+            self._is_split = style.splits == "outputs" and not style.whole
+
+
+def _storage(tensor: Tensor) -> tuple[int, torch.UntypedStorage]:
+    storage = tensor.untyped_storage()
+    return id(storage), storage
