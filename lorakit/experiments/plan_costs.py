@@ -208,8 +208,8 @@ class Costs:
         tensors, size = self._unmanaged_gradients()
         for axis in ("replicate", "shard"):
             yield Exchange("gradients", "all-reduce", axis, size)
-            # A flag per tensor says whether it was used. DDP also reduces an anchor, and a flag for that.
-            yield Exchange("bookkeeping", "all-reduce", axis, _FP32 * (tensors + 2 * (not self.uses_fsdp)))
+            # A flag per tensor says whether it was used. DDP has an anchor, and two more flags.
+            yield Exchange("bookkeeping", "all-reduce", axis, _FP32 * (tensors + 3 * (not self.uses_fsdp)))
 
     def _tensor_sums(self) -> Iterator[Exchange]:
         trace = self.work.trace

@@ -19,6 +19,8 @@ class _Trainables(nn.Module):
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         super().__init__()
         self.anchor = nn.Parameter(torch.zeros(1, dtype=torch.float32, device=process.device()))
+        # DDP prints a long warning if it looks for unused parameters and finds none.
+        self.unused = nn.Parameter(torch.zeros(0, dtype=torch.float32, device=process.device()))
         self.trainables = nn.ParameterList(parameters)
 
     def forward(self, outputs: list[Any]) -> Any:
