@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: bench setup demo lab lint test test-quick test-full
+.PHONY: bench setup demo lab course lint test test-quick test-full
 
 setup: $(VENV)/.installed
 
@@ -21,6 +21,9 @@ demo: setup
 
 lab: setup
 	$(BIN)/jupyter lab notebooks
+
+course: setup
+	$(BIN)/python scripts/render_course.py
 
 lint: setup
 	$(BIN)/ruff check .

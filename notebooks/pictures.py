@@ -1,0 +1,66 @@
+"""Three plain pictures for the lessons. Ranks have the colours that they have in lorakit's views."""
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
+
+_RANKS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7"]
+# Whatever isn't a rank takes none of their colours.
+_OTHERS = ["#332288", "#aa3377", "#1c1c1c", "#999933", "#b9bcc2", "#88ccee"]
+_DASHES = ["-", "--", ":", "-."]
+_WIDTH = 9.2
+
+
+def held(title, stages):
+    """The numbers on each rank, side by side for each stage: `stages[label][rank]` is a row of them."""
+    stages = {label: [[float(x) for x in row] for row in rows] for label, rows in stages.items()}
+    ranks = len(next(iter(stages.values())))
+    axes, left = _axes(title, 0.9 + 0.42 * ranks), 0.0
+    for label, rows in stages.items():
+        width = max(map(len, rows))
+        axes.text(left + width / 2, -0.15, label, ha="center", va="bottom")
+        for rank, row in enumerate(rows):
+            for at, value in enumerate(row):
+                axes.add_patch(Rectangle((left + at, rank), 0.94, 0.88, color=_RANKS[rank], alpha=0.35, lw=0))
+                text = f"{value:.0f}" if value.is_integer() else f"{value:.3f}"
+                axes.text(left + at + 0.47, rank + 0.46, text, ha="center", va="center", size=9.5)
+        left += width + 1
+    axes.set(xlim=(-0.1, max(left - 1, 10)), ylim=(ranks, -0.8), xticks=[])
+    axes.set_yticks([rank + 0.44 for rank in range(ranks)], [f"rank {rank}" for rank in range(ranks)])
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    plt.show()
+
+
+def bars(title, unit, parts):
+    """A stacked bar for each label: `parts[label]` maps the names of its parts to their sizes."""
+    table = pd.DataFrame(parts).fillna(0).T
+    axes = _axes(title, 1.4 + 0.42 * len(table))
+    table.plot.barh(ax=axes, stacked=True, color=_OTHERS, width=0.7, edgecolor="white", legend=False)
+    for place, total in enumerate(table.sum(axis=1)):
+        axes.text(total, place, f" {total:,.0f}" if total >= 100 else f" {total:.3g}", va="center")
+    axes.set(xlabel=unit, xlim=(0, table.sum(axis=1).max() * 1.1))
+    axes.invert_yaxis()
+    axes.figure.legend(loc="outside lower center", ncols=len(table.columns), frameon=False)
+    plt.show()
+
+
+def curves(title, unit, series, *, x="step", log=False):
+    """A line for each label. Values are counted from 1, unless they are a Series with an index of its own."""
+    axes = _axes(title, 3.2)
+    for at, (label, values) in enumerate(series.items()):
+        places = values.index if isinstance(values, pd.Series) else range(1, len(values) + 1)
+        axes.plot(places, values, _DASHES[at % 4], color=_OTHERS[at], label=label, linewidth=2)
+    axes.set(xlabel=x, ylabel=unit, yscale="log" if log else "linear")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(axis="y", color="#e3e5e8")
+    axes.legend(frameon=False)
+    plt.show()
+
+
+def _axes(title, height):
+    figure, axes = plt.subplots(figsize=(_WIDTH, height), layout="constrained", facecolor="white")
+    figure.suptitle(title, x=0.01, ha="left", weight="bold")
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
