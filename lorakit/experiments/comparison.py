@@ -14,7 +14,8 @@ from lorakit.training.sketch import Sketch
 
 # The relative error that rounding explains, and the share of the model's typical gradient or change
 # below which a tensor counts as noise: some gradients, such as a key bias's, are zero but for rounding.
-_LIMITS = {"bf16": (0.1, 0.1), "fp16": (0.02, 0.1), "fp32": (2e-4, 0.01)}
+# Through 30 blocks, rounding alone moves a gradient by up to 1e-5 in fp32 and 0.11 in bf16.
+_LIMITS = {"bf16": (0.25, 0.1), "fp16": (0.04, 0.1), "fp32": (2e-4, 0.01)}
 _SPOKEN = {
     "initial": "first value",
     "gradient": "gradient",
@@ -225,6 +226,7 @@ def _judge(
         return error, f"The ranks disagree: {_DISAGREEMENTS[kind]}"
     if kind in ("gradient", "clipped") and goal.any():
         factor = float(copies[0] @ goal / (goal @ goal))
+        allowed = min(allowed, error * scale / 3)  # An explanation must account for most of the error.
         if kind == "gradient" and norm(copies[0] - factor * goal) <= allowed * max(abs(factor), 1):
             return error, _off_by(factor, tolerance)
         shards = np.stack([held[0] for held in pieces.values()], axis=1)

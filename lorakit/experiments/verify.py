@@ -102,6 +102,8 @@ def verify(
 def _remarks(comparison: Comparison) -> Iterator[str]:
     alone = comparison.alone
     yield f"Errors are relative; in {comparison.precision} the tolerance is {comparison.tolerance:g}."
+    if comparison.precision != "fp32":
+        yield "At this precision only gross errors stand out from rounding. Verify in fp32 for a sharp check."
     if alone.taken > len(alone.steps):
         yield f"Only the first {len(alone.steps)} of {alone.taken} steps were compared. Pass steps= for more."
     if any(trace.dropout for trace in (alone, *comparison.ranks)):

@@ -43,7 +43,7 @@ def test_layouts_and_precisions_match_one_process(settings):
 
 def test_tolerance_follows_the_precision():
     exact, rough = (lk.verify(toy_experiment(precision=p), steps=1, device="cpu") for p in ("fp32", "bf16"))
-    assert exact.data.tolerance.max() == 2e-4 and rough.data.tolerance.max() == 0.1
+    assert exact.data.tolerance.max() == 2e-4 and rough.data.tolerance.max() == 0.25
     assert not lk.verify(toy_experiment(precision="bf16"), steps=1, device="cpu", tolerance=1e-6)
 
 
@@ -90,6 +90,8 @@ def test_adam_on_a_key_bias_whose_gradient_is_only_rounding_is_no_mismatch(tmp_p
     "layout", [lk.Layout(shard=2), pytest.param(lk.Layout(tensor=3), marks=pytest.mark.full)], ids=str
 )
 def test_smollm2(layout):
-    parity = lk.verify(word_problems("HuggingFaceTB/SmolLM2-135M", layout=layout, batch_size=2), device="cpu")
+    data = lk.Data(lk.bundled("task/train.jsonl"), prompt="prompt", response="response")  # Short rows.
+    exp = lk.Experiment("HuggingFaceTB/SmolLM2-135M", data, layout=layout, batch_size=2, ema=0.9)
+    parity = lk.verify(exp, device="cpu")
     assert parity, parity
     assert (parity.data.kind == "gradient").sum() == 3 * 30 * 7 * 2

@@ -100,6 +100,15 @@ def test_reference_finds_what_is_wrong_on_any_number_of_ranks():
     assert "too small by a factor of 2" in found.cause
 
 
+def test_wrong_factor_stands_out_even_in_bf16():
+    def fn(scale):
+        model = lk.parallelize(toy.seeded(), lk.Layout(shard=lk.world_size()), precision="bf16")
+        fit(model, scale=scale ** (lk.world_size() - 1))
+
+    assert lk.verify(fn, 1.0, device="cpu")
+    assert "too small by a factor of 2" in lk.verify(fn, 0.5, device="cpu").first_mismatch.cause
+
+
 def test_reference_may_name_its_parameters_otherwise():
     class Renamed(nn.Module):
         def __init__(self):
