@@ -36,11 +36,7 @@ def time_loops(path, name, steps, rounds):
 
     def loop(count, recording):
         began, logging = time.perf_counter(), []
-        with (
-            lk.record(path, model, optimizer, ema=ema, overwrite=True)
-            if recording
-            else nullcontext(dict) as log
-        ):
+        with recording as log:
             for _ in range(count):
                 tokens = torch.randint(model.config.vocab_size, (ROWS, TOKENS), device=lk.device())
                 loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
@@ -55,8 +51,18 @@ def time_loops(path, name, steps, rounds):
                 logging.append(seconds(log, loss=loss.item(), tokens=tokens.numel()))
         return time.perf_counter() - began, logging
 
-    loop(1, recording=False)
-    return [{"plain": loop(steps, False), "recorded": loop(steps, True)} for _ in range(rounds)]
+    def recorder(**options):
+        return lk.record(path, model, optimizer, ema=ema, overwrite=True, **options)
+
+    loop(1, nullcontext(dict))
+    return [
+        {
+            "plain": loop(steps, nullcontext(dict)),
+            "recorded": loop(steps, recorder()),
+            "planned": loop(steps, recorder(steps=steps)),
+        }
+        for _ in range(rounds)
+    ]
 
 
 def seconds(action, *args, **kwargs):
@@ -102,7 +108,7 @@ def opening_rows(folder):
 
 
 def recording_rows(rounds, steps):
-    plain, recorded = (min(each[kind][0] for each in rounds) for kind in ("plain", "recorded"))
+    plain, recorded, planned = (min(each[kind][0] for each in rounds) for kind in rounds[0])
     logging = min((each["recorded"][1] for each in rounds), key=sum)
     yield (
         f"A step of 2 x {ROWS} x {TOKENS} tokens on 2 FSDP2 ranks, not recorded",
@@ -110,8 +116,9 @@ def recording_rows(rounds, steps):
         "",
     )
     yield f"Recording {steps} steps, from entry to exit", f"{recorded / plain - 1:+.1%}", "3%"
-    yield "`log` in a step that is not sampled", f"{min(logging) * 1000:.0f} ms", ""
-    yield "`log` in a step that is sampled", f"{logging[0] * 1000:.0f} ms", ""
+    yield "The same, with `steps=` given", f"{planned / plain - 1:+.1%}", "3%"
+    yield "The quickest `log`", f"{min(logging) * 1000:.0f} ms", ""
+    yield "`log` in the first step, which is sampled", f"{logging[0] * 1000:.0f} ms", ""
 
 
 def main():

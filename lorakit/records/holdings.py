@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lorakit.errors import ConfigError
 from lorakit.parallel import process, slices
 from lorakit.parallel.applied import applied
 from lorakit.state.held import bare_name, drop_gathered, unwrap
-from lorakit.torch_private import local_tensor
+from lorakit.torch_private import fsdp1_pieces, local_tensor
 
 Region = tuple[slice, ...]
 _TENSOR_AXES = {"tensor", "tp", "model"}
@@ -41,6 +42,8 @@ class Held:
 
 
 def held_parameters(model: nn.Module) -> list[Held]:
+    if fsdp1_pieces(model):
+        raise ConfigError("FSDP1's flat shards can't be measured. Shard with fully_shard or lk.parallelize.")
     drop_gathered(model)
     return [
         Held(bare_name(name), parameter, slices.region(parameter), slices.copies(parameter))

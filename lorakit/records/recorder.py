@@ -219,6 +219,7 @@ def record(
     """
     _check_arguments(model, optimizer, ema, {"steps": steps, "every": every}, resume_after)
     folder, done = RunFolder(path), resume_after or 0
+    log = Recorder(folder, model, optimizer, ema=ema, first_step=done + 1, steps=steps, every=every)
     with ExitStack() as claim:
 
         def begin() -> None:
@@ -232,9 +233,7 @@ def record(
             claim.close()
 
         process.on_first_rank(begin)
-        with Recorder(
-            folder, model, optimizer, ema=ema, first_step=done + 1, steps=steps, every=every
-        ) as log:
+        with log:
             yield log
         process.on_first_rank(end)
 

@@ -207,6 +207,8 @@ class Gradients(View):
         scale, row = self.noise_scale(step), self._rows[step]
         if np.isnan(scale) or row["unequal"] or self._scale_note(row):
             return []
+        if scale < 1e-5:
+            return ["Warning: every data rank had the same gradient, so they probably got the same batch."]
         if scale > 100:
             return ["Gradient noise scale: over 100 batches. Noise dominates, so a larger batch should help."]
         batch = (self._folder.info().get("experiment") or {}).get("batch_size")

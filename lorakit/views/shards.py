@@ -232,8 +232,9 @@ def _fill_block(axes: Axes, left: int, top: int, width: int, height: int, holder
     step = columns / 12 if len(holders) > 1 else 2 * columns
     starts = [at * step for at in range(math.ceil(2 * columns / step))]
     stripes = [[(x, 0), (x + step, 0), (x + step - columns, rows), (x - columns, rows)] for x in starts]
-    colours = [style.rank_colour(rank) for rank in holders]
-    paint = axes.add_collection(PolyCollection(stripes, facecolors=colours, linewidths=0), autolim=False)
+    colours, gap = [style.rank_colour(rank) for rank in holders], int(len(holders) > 1)
+    paint = PolyCollection(stripes, facecolors=colours, edgecolors=style.PAPER, linewidths=gap)
+    axes.add_collection(paint, autolim=False)
     paint.set_clip_box(TransformedBbox(Bbox.from_bounds(left, top + height, width, -height), axes.transData))
 
 

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.transforms import Affine2D
 
 INK, FAINT, GRID, PAPER, ALARM = "#1c1c1c", "#5f6368", "#e3e5e8", "#ffffff", "#b3261e"
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The first four differ most.
@@ -92,13 +93,12 @@ def write(figure: Figure, left: float, top: float, text: str, **style: Any) -> N
 
 def fill(figure: Figure, boxes: Sequence[Box], gap: float = 0) -> None:
     """Rectangles, in inches from the figure's top left corner, with `gap` points of paper between them."""
-    page = figure.get_size_inches()[1]
-    corners = [
-        [(x, page - y), (x + w, page - y), (x + w, page - y - h), (x, page - y - h)]
-        for x, y, w, h, _ in boxes
-    ]
+    # In the figure's own coordinates they move with the text when it is saved with a tight box.
+    width, height = figure.get_size_inches()
+    inches = Affine2D().scale(1 / width, -1 / height).translate(0, 1) + figure.transFigure
+    corners = [[(x, y), (x + w, y), (x + w, y + h), (x, y + h)] for x, y, w, h, _ in boxes]
     look = {"facecolors": [box[-1] for box in boxes], "edgecolors": PAPER, "linewidths": gap}
-    figure.add_artist(PolyCollection(corners, transform=figure.dpi_scale_trans, **look))  # type: ignore[arg-type]
+    figure.add_artist(PolyCollection(corners, transform=inches, **look))  # type: ignore[arg-type]
 
 
 def logarithmic(axes: Axes, values: Iterable[float]) -> None:

@@ -138,7 +138,7 @@ def _described(span: Any) -> str:
 def _draw_spans(axes: Axes, spans: pd.DataFrame, marked: str) -> None:
     first, last = axes.get_xlim()
     inch = (last - first) / _INCHES
-    bars = []
+    bars: list[tuple[float, float, float, float, str]] = []
     for span in spans.itertuples():
         start, end = span.start + span.waited, span.start + span.seconds
         if span.kind in _PHASES:

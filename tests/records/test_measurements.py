@@ -317,6 +317,21 @@ def test_fsdp_collectives_name_their_block_and_its_padded_bytes(two_ranks, tmp_p
     }
 
 
+def wide_step(path):
+    model = lk.parallelize(nn.Linear(2000, 1500, bias=False), lk.Layout(shard=2))
+    with lk.record(path, model, torch.optim.SGD(model.parameters())) as log:
+        model(torch.ones(1, 2000)).sum().backward()
+        log(loss=0)
+
+
+def test_gather_through_shared_memory_is_one_collective_of_the_whole_size(two_ranks, tmp_path):
+    two_ranks.run(wide_step, tmp_path)
+    sent = run_views.timeline(RunFolder(tmp_path)).data.query("rank == 0 and module != ''")
+    assert list(sent["kind"]) == ["all-gather", "all-gather", "reduce-scatter"]
+    assert set(sent["bytes"]) == {2000 * 1500 * 4}
+    assert (sent["seconds"] > 0).all()
+
+
 def test_ddps_reducer_is_seen_although_it_calls_from_cpp(two_ranks, tmp_path):
     sent = traffic(tmp_path, two_ranks, {"replicate": 2})
     assert max(sent, key=lambda span: span[2])[:2] == ("all-reduce", "(model)")

@@ -102,6 +102,42 @@ def test_peft_model_wrapped_by_hand_is_measured_before_torch_clips(two_ranks, tm
     assert folder.rows("shards")[-1]["mesh"] == mesh
 
 
+def tied():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(5, 5, bias=False), nn.Tanh(), nn.Linear(5, 5, bias=False))
+    model[2].weight = model[0].weight
+    return model
+
+
+def tied_step(path):
+    model = lk.parallelize(tied(), lk.Layout(shard=2))
+    optimizer = torch.optim.SGD(model.parameters())
+    with lk.record(path, model, optimizer) as log:
+        log(loss=step(model, optimizer))
+
+
+def test_tied_weight_gets_the_gradient_of_each_use_once(two_ranks, tmp_path):
+    two_ranks.run(tied_step, tmp_path)
+    model = tied()
+    own = [torch.autograd.grad(model(inputs(rank)).square().mean(), model[0].weight)[0] for rank in (0, 1)]
+    found = run_views.gradients(RunFolder(tmp_path)).data["local_norm"]
+    assert list(found) == pytest.approx([gradient.norm().item() for gradient in own], rel=1e-5)
+
+
+def record_fsdp1(path):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model = FullyShardedDataParallel(plain()[0], use_orig_params=True, device_id=torch.device("cpu"))
+    with lk.record(path, model, torch.optim.SGD(model.parameters())):
+        pass
+
+
+def test_fsdp1_is_refused_rather_than_measured_wrongly(two_ranks, tmp_path):
+    with pytest.raises(lk.RankError, match="FSDP1's flat shards can't be measured"):
+        two_ranks.run(record_fsdp1, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
 def synced_by_hand(path, fault):
     model, optimizer = plain()
 
@@ -114,6 +150,8 @@ def synced_by_hand(path, fault):
                 parameter.grad /= 1 if fault == "summed" else 2
 
     with lk.record(path, model, optimizer) as log:
+        if fault == "same batch":
+            model.register_forward_pre_hook(lambda *_: inputs(0))
         if fault == "late" and lk.rank() == 1:
             model.register_forward_hook(lambda *_: time.sleep(0.5))
         log(loss=step(model[:1] if fault == "skipped" and lk.rank() == 1 else model, optimizer, sync))
@@ -124,6 +162,7 @@ def synced_by_hand(path, fault):
     [
         ("forgotten", "replicas differ after the sync in 1 tensor (2.bias)"),
         ("skipped", "rank 1 had no gradient for 2 tensors (2.weight, 2.bias)"),
+        ("same batch", "every data rank had the same gradient"),
         ("summed", "the synced gradient is 2 times the mean"),
     ],
 )
