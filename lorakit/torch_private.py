@@ -73,7 +73,9 @@ def group_names() -> set[str]:
 def operation_counts() -> dict[str, int]:
     """How many operations this rank has begun in each "backend:group". A group's backends count apart."""
     groups = list(torch.distributed.distributed_c10d._world.pg_names.items())
-    backends = [(name, group._get_backend(kind)) for group, name in groups for kind in group._device_types]
+    backends: list[Any] = [
+        (name, group._get_backend(kind)) for group, name in groups for kind in group._device_types
+    ]
     return {
         f"{backend.name()}:{name}": backend._get_sequence_number_for_group()
         for name, backend in backends
@@ -368,3 +370,7 @@ def replacing_cpu_kernels(kernels: Mapping[str, Callable[..., Tensor]]) -> Itera
 def reshape_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Reshape a tensor that nothing else holds. The result is no view, so changing it keeps its hooks."""
     return torch.ops.aten._unsafe_view(tensor, shape)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()

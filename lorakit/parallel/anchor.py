@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorakit.torch_private import map_tensors
+from lorakit.torch_private import is_view, map_tensors
 
 
 class _Tie(torch.autograd.Function):
@@ -21,10 +21,13 @@ class _Tie(torch.autograd.Function):
 
 
 def tie(output: Any, anchor: Tensor, *, always: bool) -> Any:
-    """`output`, with its float tensors depending on `anchor`: all of them, or those outside the graph."""
+    """`output`, with its float tensors depending on `anchor`: all of them, or only those that need it.
+
+    One outside the graph does. So does a view, which would lose its hooks if the caller changed it in place.
+    """
 
     def tied(tensor: Tensor) -> Tensor:
-        wanted = tensor.is_floating_point() and (always or not tensor.requires_grad)
+        wanted = tensor.is_floating_point() and (always or not tensor.requires_grad or is_view(tensor))
         return _Tie.apply(tensor, anchor) if wanted else tensor
 
     return map_tensors(tied, output)

@@ -21,6 +21,8 @@ class _Trainables(nn.Module):
         self.anchor = nn.Parameter(torch.zeros(1, dtype=torch.float32, device=process.device()))
         # DDP prints a long warning if it looks for unused parameters and finds none.
         self.unused = nn.Parameter(torch.zeros(0, dtype=torch.float32, device=process.device()))
+        # DDP warns when it is told to look for unused parameters and finds none.
+        self.never_used = nn.Parameter(self.anchor.detach()[:0])
         self.trainables = nn.ParameterList(parameters)
 
     def forward(self, outputs: list[Any]) -> Any:

@@ -52,7 +52,9 @@ class Sharding:
 
     def _keep_in_backward(self, unit: nn.Module, args: Any, output: Any) -> Any:
         # FSDP2 gathers for backward only where an output needs a gradient, and all ranks must agree on that.
-        if torch.is_grad_enabled() and not any(t.requires_grad for t in torch_private.tensors_in(output)):
+        tensors = torch_private.tensors_in(output) if torch.is_grad_enabled() else []
+        in_graph = [tensor for tensor in tensors if tensor.requires_grad]
+        if tensors and (not in_graph or any(map(torch_private.is_view, in_graph))):
             return tie(output, self._anchor, always=False)
         return None
 

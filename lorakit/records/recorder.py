@@ -20,6 +20,8 @@ from lorakit.records.watcher import Step, Watcher
 # Samples may take this share of a model's training time. Those of a small one are too quick to ration.
 _SAMPLING_SHARE = 0.01
 _SMALL_MODEL = 5_000_000
+# Beside a step this long, capturing it costs little, and a stop needn't wait for another.
+_SLOW_SECONDS = 10
 _MOST_NUMBERS = 32
 
 
@@ -43,7 +45,7 @@ class Recorder:
     ) -> None:
         self.folder = folder
         self.step = first_step - 1
-        self.wants_stop = self.stop_requested = False
+        self.wants_stop = self.stop_requested = self.was_captured = False
         self._steps, self._every = steps, every
         self._watcher = Watcher(model, optimizer, ema)
         self._optimizer = optimizer
@@ -103,11 +105,12 @@ class Recorder:
         self._credit += (_SAMPLING_SHARE * sums["seconds"] - sums["cost"]) / ranks
         self._last_cost = 0.0
         watcher.products.catch_up_if_behind()
+        self.was_captured = step.is_captured
         self._unsampled = step if step.is_captured and not self._is_due else None
         if self._is_due:
             self._write_sample(step)
         self._write("metrics", row)
-        self._prepare_next()
+        self._prepare_next(is_slow=row["seconds"] > _SLOW_SECONDS)
         return row
 
     def measure_next(self) -> None:
@@ -151,7 +154,7 @@ class Recorder:
             raise ConfigError(f"every rank must log the same names in a step, but not all logged {names}.")
         return sums, dict(zip(names, totals[len(mine) :], strict=False))
 
-    def _prepare_next(self) -> None:
+    def _prepare_next(self, *, is_slow: bool) -> None:
         coming = self.step + 1
         if self._every is not None:
             is_due = coming % self._every == 0
@@ -162,7 +165,7 @@ class Recorder:
         self._is_due = False
         if is_due or coming == self._steps:
             self.measure_next()
-        elif self._steps is None or coming > self._steps or self.stop_requested:
+        elif self._steps is None or coming > self._steps or self.stop_requested or is_slow:
             # Any step may be the last. Capturing one is local and cheap; only the last is made a sample.
             self._watcher.capture(activations=False)
         else:

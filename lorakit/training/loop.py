@@ -49,22 +49,24 @@ def fit(experiment: Experiment, prepared: Prepared, path: Path, start: Checkpoin
                     if found:
                         log.evaluation(step, weights, found)
 
-        with Recorder(folder, warm.model, trainer.optimizer, ema=trainer.ema, first_step=done + 1) as log:
+        with Recorder(
+            folder, warm.model, trainer.optimizer, ema=trainer.ema, first_step=done + 1, steps=last
+        ) as log:
             if done:  # A kill may have come between that checkpoint and its evaluation.
                 evals = process.on_first_rank(lambda: folder.rows("evals"))
                 evaluate_at(done, [row["weights"] for row in evals if row["step"] == done])
             for step in range(done + 1, last + 1):
-                if step == last:
-                    log.measure_next()
                 result = trainer.step(step)
                 log.wants_stop = bool(received)
                 row = log(loss=result.loss, count=result.count, tokens=result.tokens)
                 _require_finite(row, result.updated)
                 if trainer.averages and is_snapshot_step(step, last, experiment.ema_snapshots or 0):
                     save_snapshot(path, trainer.averages)
-                if log.stop_requested or _is_due(step, experiment.save_every, last):
+                # The views always have the last step, so a stop may take one more quick step to measure.
+                stopping = log.stop_requested and log.was_captured
+                if stopping or _is_due(step, experiment.save_every, last):
                     save_trainer(trainer, path, step, warm.fingerprint)
-                if log.stop_requested and step < last:
+                if stopping and step < last:
                     return "stopped"
                 evaluate_at(step, [])
     return "finished"

@@ -4,6 +4,7 @@ import pytest
 import torch
 import toy
 from torch.profiler import profile
+from toy_experiment import toy_experiment
 
 import lorakit as lk
 from lorakit.parallel import widened
@@ -46,3 +47,14 @@ def test_widened_matmuls_round_the_fp32_product_once(precision, dtype, monkeypat
         toy.assert_equal(a.float() @ b.float(), product)
     toy.assert_equal(results, [value.to(dtype) for value in (product, product, exact, exact)])
     assert sum(event.name == "aten::mm" for event in profiled.events()) == 4  # Each call, and its fp32 form.
+
+
+def test_timeline_shows_a_shared_memory_gather_as_one_collective(tmp_path, monkeypatch):
+    def gathers(setting):
+        monkeypatch.setenv("LORAKIT_SHARED_MEMORY", setting)
+        experiment = toy_experiment(model=lambda: toy.Toy(width=701, hidden=2503), weights=None, steps=1)
+        spans = lk.train(experiment, tmp_path / setting, device="cpu").timeline().data
+        return spans.query("kind == 'all-gather'")[["rank", "module", "bytes"]].values.tolist()
+
+    shared = gathers("1")
+    assert len(shared) == 2 * 5 and shared == gathers("0")

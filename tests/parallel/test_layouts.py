@@ -237,3 +237,15 @@ def test_dropout_differs_between_data_ranks_and_agrees_in_a_tensor_group(seed_by
 
     first, its_peer, second, second_peer = ranks_of(4).run(job)
     assert first == its_peer != second == second_peer
+
+
+@pytest.mark.parametrize("layout", [lk.Layout(replicate=2), lk.Layout(shard=2)], ids=repr)
+def test_output_may_be_changed_in_place(layout, two_ranks):
+    def job(layout):
+        model = toy.seeded(lambda: nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 2)))
+        lk.parallelize(model, layout)
+        model(torch.ones(2, 3, 4)).mul_(2).sum().backward()
+        lk.sync_gradients(model)
+        return toy.gradients(model)
+
+    toy.assert_matches(two_ranks.run(job, layout)[1], job(lk.Layout()))
