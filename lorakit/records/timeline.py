@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from lorakit import torch_private
 from lorakit.parallel import events
-from lorakit.parallel import events
 from lorakit.state.held import bare_name
 
 # By the first fragment that a c10d operator's name holds.
@@ -45,7 +44,6 @@ class Timeline:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._inside = [""]
-        self._shared_gather: Span | None = None
         self.restart()
 
     def restart(self) -> None:
@@ -59,7 +57,6 @@ class Timeline:
         """FSDP2 says which module it works for; `name_layers` finds that out for tensor parallelism too."""
         if dist.is_initialized():
             hooks.enter_context(torch_private.intercept_collectives(self._time_collective))
-            hooks.enter_context(events.listen(self._time_shared_gather))
             hooks.enter_context(events.listen(self._time_shared_gather))
         for name, module in model.named_modules() if name_layers else ():
             hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), prepend=True))
@@ -125,30 +122,14 @@ class Timeline:
         elif event == "gathered":
             self.end("gathering")
 
-    def _begin_collective(self, kind: str, size: int, group: Any) -> Span:
-        module, purpose = torch_private.fsdp_caller() or (self._running_module(), "")
-        if not module and (purpose or self._open.keys() & {"forward", "backward"}):
-            module = "(model)"  # FSDP2's root, or a bucket of DDP's.
-        ranks = dist.get_process_group_ranks(group)
-        self.spans.append(
-            Span(purpose or kind, self._now(), None, module, size, f"{ranks[0]}-{ranks[-1]}/{len(ranks)}")
-        )
-        return self.spans[-1]
-
-    def _time_shared_gather(self, event: events.Event, group: Any, size: float) -> None:
-        if event == "gathering":
-            self._shared_gather = self._begin_collective("all-gather", int(size), group)
-        elif event == "gathered" and self._shared_gather:
-            self._shared_gather.end, self._shared_gather = self._now(), None
-
     def _time_collective(self, call: torch_private.Collective) -> None:
-        if self._shared_gather:  # Its barriers are part of it.
+        if "gathering" in self._open:  # Its barriers are part of it.
             call.start()
             return
         kind = next((kind for part, kind in _KINDS.items() if part in call.name), call.name.strip("_"))
         # The whole tensor: an all-gather's output, a reduce-scatter's input.
         size = max(sum(tensor.nbytes for tensor in _tensors(argument)) for argument in call.tensors)
-        span = self._begin_collective(kind, 0 if kind == "barrier" else size, call.group)
+        span = self._collective_starts(kind, 0 if kind == "barrier" else size, call.group)
 
         def finish(_: object = None) -> None:
             span.end = self._now()
