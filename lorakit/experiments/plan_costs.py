@@ -173,6 +173,7 @@ class Costs:
                 kept = outside + rows * sum(s.input_bytes for s in work.trace.blocks if s.has_backward)
             # Backward needs about as much again as the block that it is in, which may be computed anew too.
             scratch += max(inside, default=0) * (2 if layout.recompute else 1)
+            scratch += rows * work.trace.output_bytes  # The loss keeps the logits.
         if self.ranks > self.tensor:
             scratch += self._unmanaged_gradients()[1]  # DDP's buckets, or the one flat all-reduce.
         if self.shard > 1 or layout.cpu_offload:

@@ -51,6 +51,7 @@ class Stretch:
 class Trace:
     outside: Stretch
     blocks: list[Stretch]
+    output_bytes: int = 0
 
 
 def trace(
@@ -78,8 +79,7 @@ def trace(
                 output = model(**example)
             else:
                 output = model(*example) if isinstance(example, tuple) else model(example)
-    for tensor in tensors_in(output)[:1]:
-        tracer.save(tensor)  # The loss keeps the logits.
+    tracer.found.output_bytes = sum(tensor.nbytes for tensor in tensors_in(output)[:1])
     return tracer.found
 
 

@@ -60,7 +60,7 @@ class Plan(View):
     def notes(self, **choices: Any) -> list[str]:
         notes = [f"{self.layout!r}. Nothing was run: all of this is computed from shapes.", *self._remarks]
         notes.append(
-            f"Scratch is gathered weights and working space. What fits takes at most {USABLE:.0%} of the GPU."
+            f"Scratch is gathered weights, logits and working space. What fits takes at most {USABLE:.0%} of the GPU."
         )
         if self._on_host:
             notes.append(f"Each rank also keeps {style.size(self._on_host)} in the host's memory.")
