@@ -46,14 +46,14 @@ def bars(title, unit, parts):
     plt.show()
 
 
-def curves(title, unit, series, *, x="step", log=False):
-    """A line for each label. Values are counted from 1, unless they are a Series with an index of its own."""
+def curves(title, unit, series):
+    """A line for each label. Steps count from 1, unless the values are a Series, which has its own."""
     axes = _axes(title, 3.2)
     for at, (label, values) in enumerate(series.items()):
         places = values.index if isinstance(values, pd.Series) else range(1, len(values) + 1)
         axes.plot(places, values, _DASHES[at % 4], color=_OTHERS[at], label=label, linewidth=2)
-    axes.set(xlabel=x, ylabel=unit, yscale="log" if log else "linear")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="step", ylabel=unit)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     axes.grid(axis="y", color="#e3e5e8")
     axes.legend(frameon=False)
     plt.show()

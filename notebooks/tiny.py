@@ -104,12 +104,16 @@ def trainable(model):
 
 def dates(split="train"):
     """Sentences, each to be answered with its date. A slice such as `[:8]` is a batch of (tokens, labels)."""
-    return _examples(f"task/{split}.jsonl", "prompt", "response")
+    return _examples(f"task/{split}.jsonl")
 
 
-def word_problems():
-    """Sums whose answers differ in length, so that examples have unequal numbers of labels."""
-    return _examples("word_problems.jsonl", "question", "answer")
+def uneven_dates():
+    """The same with some answers cut short, so that they differ in length as real ones do."""
+    tokens, labels = dates().tensors
+    lengths = 2 + 3 * (torch.arange(len(labels)) % 4)
+    return TensorDataset(
+        tokens, labels.masked_fill((labels != _NO_LABEL).cumsum(1) > lengths[:, None], _NO_LABEL)
+    )
 
 
 def summed_loss(model, batch):
@@ -169,9 +173,9 @@ def _prompt(text):
 
 
 @functools.cache
-def _examples(file, prompt, response):
+def _examples(file):
     rows = [json.loads(line) for line in lk.bundled(file).read_text().splitlines()]
-    pairs = [(_prompt(row[prompt]), [*_encode(row[response]), _END]) for row in rows]
+    pairs = [(_prompt(row["prompt"]), [*_encode(row["response"]), _END]) for row in rows]
     length = max(len(asked) + len(answered) for asked, answered in pairs)
     tokens, labels = [], []
     for asked, answered in pairs:

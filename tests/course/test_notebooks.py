@@ -1,0 +1,105 @@
+"""The form of the lessons. `pytest --nbmake notebooks/` runs them."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from real_kernel import Kernel
+
+import lorakit as lk
+
+ROOT = Path(__file__).parents[2]
+COURSE = ROOT / "notebooks"
+LESSONS = sorted(COURSE.glob("[0-9]*.ipynb"))
+each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
+
+
+def cells(notebook, kind):
+    return [cell for cell in json.loads(notebook.read_text())["cells"] if cell["cell_type"] == kind]
+
+
+def sources(notebook, kind):
+    return ["".join(cell["source"]) for cell in cells(notebook, kind)]
+
+
+def test_notebooks_are_committed_without_outputs():
+    notebooks = [*LESSONS, *COURSE.glob("recipes/*.ipynb")]
+    run = [
+        n.name for n in notebooks for cell in cells(n, "code") if cell["outputs"] or cell["execution_count"]
+    ]
+    assert len(LESSONS) == 11 and not run
+
+
+@each_lesson
+def test_lesson_asks_predicts_asserts_and_leads_on(lesson):
+    text, code = "\n".join(sources(lesson, "markdown")), sources(lesson, "code")
+    assert re.match(r"# .*\n\n\*\*.*\?\*\*", text) and "**Predict:**" in text
+    assert any("assert " in cell for cell in code)
+    assert max(len(cell.splitlines()) for cell in code) <= 15
+    following = [later.name for later in LESSONS if later > lesson][:1]
+    assert re.findall(r"Next: \[.*\]\((.*)\)", text) == following
+
+
+def test_lessons_use_only_the_public_api():
+    code = [cell for lesson in LESSONS for cell in sources(lesson, "code")]
+    code = "\n".join(code + [module.read_text() for module in COURSE.glob("*.py")])
+    assert set(re.findall(r"\blk\.(\w+)", code)) <= set(lk.__all__)
+    assert not re.findall(r"(?:from|import) lorakit[. ](?!as lk)", code)
+
+
+def test_rank_cells_pass_ruff(tmp_path):
+    # ruff skips a cell that starts with a magic which it doesn't know.
+    for lesson in LESSONS:
+        for number, cell in enumerate(sources(lesson, "code")):
+            if cell.startswith("%%ranks"):
+                (tmp_path / f"{lesson.stem}_{number}.py").write_text(cell.partition("\n")[2] + "\n")
+    options = ["--no-cache", "--config", ROOT / "pyproject.toml", tmp_path]
+    for command in (["format", "--diff"], ["check", "--ignore", "F821,I001"]):  # Names come from other cells.
+        done = subprocess.run(
+            [sys.executable, "-m", "ruff", *command, *options], capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_plain_decoder_is_the_bundled_llama():
+    import tiny
+    import transformers
+
+    tokens, _ = tiny.dates()[:4]
+    llama = transformers.AutoModelForCausalLM.from_pretrained(tiny.WEIGHTS)
+    torch.testing.assert_close(tiny.build(lora=None)(tokens), llama(tokens).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.full
+@each_lesson
+def test_lesson_runs_twice_in_one_kernel_and_leaves_nothing(lesson, tmp_path):
+    course, temporary = tmp_path / "course", tmp_path / "tmp"
+    course.mkdir()
+    temporary.mkdir()
+    for module in COURSE.glob("*.py"):
+        shutil.copy(module, course)
+    before = set(course.iterdir())
+    with Kernel(cwd=course, env={"TMPDIR": str(temporary), "PYTHONDONTWRITEBYTECODE": "1"}) as kernel:
+        for cell in 2 * sources(lesson, "code"):
+            kernel.run(cell)
+    assert set(course.iterdir()) == before
+    # torch makes an empty cache folder when it is imported.
+    assert [path for path in temporary.rglob("*") if not path.name.startswith("torchinductor_")] == []
+
+
+@pytest.mark.full
+def test_rendered_lesson_has_its_pictures_and_folded_solution(tmp_path):
+    subprocess.run(
+        [sys.executable, ROOT / "scripts/render_course.py", "--out", tmp_path, LESSONS[1]], check=True
+    )
+    page = (tmp_path / f"{LESSONS[1].stem}.html").read_text()
+    assert (
+        page.count('src="data:image/png') == 2 and "<details>" in page and f"{LESSONS[2].stem}.html" in page
+    )
+    assert f"{LESSONS[1].stem}.html" in (tmp_path / "index.html").read_text()
