@@ -15,8 +15,6 @@ from toy_experiment import assert_same_run, stateful_experiment, toy_experiment,
 
 import lorakit as lk
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
-
 
 def cut_back(run, step, to):
     """A copy of a run as a kill after `step` would have left it, with later rows still in its logs."""
