@@ -19,8 +19,6 @@ class _Trainables(nn.Module):
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         super().__init__()
         self.anchor = nn.Parameter(torch.zeros(1, dtype=torch.float32, device=process.device()))
-        # DDP prints a long warning if it looks for unused parameters and finds none.
-        self.unused = nn.Parameter(torch.zeros(0, dtype=torch.float32, device=process.device()))
         # DDP warns when it is told to look for unused parameters and finds none.
         self.never_used = nn.Parameter(self.anchor.detach()[:0])
         self.trainables = nn.ParameterList(parameters)
