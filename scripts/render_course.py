@@ -13,10 +13,12 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 from nbconvert import HTMLExporter
+from traitlets.config import Config
 
 ROOT = Path(__file__).parents[1]
 COURSE = ROOT / "notebooks"
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+_STYLE = "<style>main { max-width: 70em; margin: auto } details > * { margin-bottom: 1em }</style>"
 _INDEX = """<!doctype html>
 <meta charset="utf-8">
 <title>The lorakit course</title>
@@ -36,10 +38,11 @@ def render(source: Path, page: Path) -> None:
             cell.outputs = [output for output in cell.outputs if _WIDGET not in output.get("data", {})]
         else:
             cell.source = re.sub(r"\]\(([\w./-]+)\.ipynb\)", r"](\1.html)", cell.source)
-    exporter = HTMLExporter(exclude_input_prompt=True, exclude_output_prompt=True)
+    config = Config({"HighlightMagicsPreprocessor": {"languages": {"%%ranks": "python"}}})
+    exporter = HTMLExporter(config=config, exclude_input_prompt=True, exclude_output_prompt=True)
     text, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": title(source)}})
     page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text(text, encoding="utf-8")
+    page.write_text(text.replace("</head>", f"{_STYLE}</head>", 1), encoding="utf-8")
 
 
 def title(source: Path) -> str:

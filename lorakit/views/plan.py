@@ -59,9 +59,8 @@ class Plan(View):
 
     def notes(self, **choices: Any) -> list[str]:
         notes = [f"{self.layout!r}. Nothing was run: all of this is computed from shapes.", *self._remarks]
-        notes.append(
-            f"Scratch is gathered weights, logits and working space. What fits takes at most {USABLE:.0%} of the GPU."
-        )
+        room = f"What fits takes at most {USABLE:.0%} of the GPU."
+        notes.append(f"Scratch is gathered weights, logits and working space. {room}")
         if self._on_host:
             notes.append(f"Each rank also keeps {style.size(self._on_host)} in the host's memory.")
         if not self.layouts["fits"].any():
