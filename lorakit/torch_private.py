@@ -374,3 +374,10 @@ def reshape_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def release_recurrent_weights(model: nn.Module) -> None:
+    """An RNN keeps weak references to its weights, and a tensor that has one can't be swapped."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module._flat_weight_refs = []

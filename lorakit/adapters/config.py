@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from lorakit.errors import ConfigError, require_choice, require_count, require_number
+from lorakit.errors import ConfigError, plain_numbers, require_choice, require_count, require_number
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,9 @@ class LoRA:
     also_train: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        plain_numbers(self)
+        for name in ("rank_pattern", "alpha_pattern"):
+            vars(self)[name] = dict(getattr(self, name) or {})
         for rank in (self.rank, *self.rank_pattern.values()):
             require_count("LoRA's rank", rank)
         for alpha in (self.rank if self.alpha is None else self.alpha, *self.alpha_pattern.values()):

@@ -84,15 +84,15 @@ class Adapted(nn.Module):
         hidden = functional.linear(x, self.lora_A.to(x.dtype))
         return functional.linear(hidden * self.lora_scale, self.lora_B.to(x.dtype))
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = super().forward(x, *args, **kwargs)
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = super().forward(input, *args, **kwargs)
         # Some layers return (output, bias), and leave it to the caller to add them.
         output, *rest = result if isinstance(result, tuple) else (result,)
-        dropped = self.lora_dropout(x) if self.lora_dropout.p else x
+        dropped = self.lora_dropout(input) if self.lora_dropout.p else input
         update = self.update(dropped)
         if self.lora_magnitude is not None:
             bias = getattr(self, "bias", None)
-            reusable = dropped is x and bias is None
+            reusable = dropped is input and bias is None
             gain = self._gain(self.lora_magnitude).to(output.dtype)
             update = (gain - 1) * (output if reusable else self.project(dropped)) + gain * update
         output = output + update.to(output.dtype)
@@ -117,16 +117,16 @@ class Adapted(nn.Module):
 class AdaptedLinear(Adapted):
     """nn.Linear, and subclasses with a forward of their own."""
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self.base_class is not nn.Linear or self.lora_magnitude is not None or x.is_nested:
-            return super().forward(x, *args, **kwargs)
-        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.base_class is not nn.Linear or self.lora_magnitude is not None or input.is_nested:
+            return super().forward(input, *args, **kwargs)
+        rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
         output = functional.linear(rows, self.weight, self.bias)  # type: ignore[arg-type]
         dropped = self.lora_dropout(rows) if self.lora_dropout.p else rows
         hidden = functional.linear(dropped, self.lora_A.to(output.dtype))
         # One matmul adds into the base's output, where a product and a sum would each write their own.
         output.addmm_(hidden, self.lora_B.to(output.dtype).T, alpha=self.lora_scale)
-        return reshape_new(output, (*x.shape[:-1], output.shape[-1]))
+        return reshape_new(output, (*input.shape[:-1], output.shape[-1]))
 
 
 class AdaptedConv1D(Adapted):

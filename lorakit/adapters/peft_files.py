@@ -1,5 +1,6 @@
 """Adapters in PEFT's folder format, both ways."""
 
+import copy
 import json
 import math
 import re
@@ -18,7 +19,7 @@ from lorakit.adapters.peft_config import CONFIG_FILE, peft_config, read_lora
 from lorakit.errors import CheckpointError, ConfigError, MissingKeyError, some
 from lorakit.files import StrPath, read_tensors, write_json, write_tensors
 from lorakit.parallel import process, slices
-from lorakit.parallel.applied import reshard
+from lorakit.parallel.applied import is_distributed, reshard
 from lorakit.parallel.storage import assign, settle
 
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -89,7 +90,12 @@ def load_adapter(model: nn.Module, folder: StrPath) -> None:
     """
     path = Path(folder).expanduser()
     if injection(model) is None:
-        inject(model, described_lora(model, path))
+        lora = described_lora(model, path)
+        if not is_distributed(model):  # A rehearsal, so that an adapter that doesn't fit changes nothing.
+            stand_in = _meta_copy(model)
+            inject(stand_in, lora)
+            check_adapter(stand_in, path)
+        inject(model, lora)
     reshard(model)
     tensors, state = check_adapter(model, path), model.state_dict(keep_vars=True)
     for name, value in tensors.items():
@@ -140,6 +146,16 @@ def described_lora(model: nn.Module, folder: Path) -> LoRA:
         rank_pattern={p: v for p, v in lora.rank_pattern.items() if any(ends_like(t, p) for t in targets)},
         alpha_pattern={p: v for p, v in lora.alpha_pattern.items() if any(ends_like(t, p) for t in targets)},
     )
+
+
+def _meta_copy(model: nn.Module) -> nn.Module:
+    copies: dict[int, Any] = {
+        id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()
+    }
+    plain = (
+        value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)
+    )
+    return copy.deepcopy(model, copies | {id(tensor): tensor for tensor in (*model.buffers(), *plain)})
 
 
 def _read_weights(folder: Path) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lorakit.experiments.plan_trace import Call, Stretch, Trace
 from lorakit.parallel import slices
 from lorakit.parallel.blocks import has_forward
-from lorakit.parallel.layout import Layout
+from lorakit.parallel.layout import Layout, uses_fsdp
 from lorakit.parallel.randomness import random_state
 from lorakit.parallel.tensor_plan import Style, split_dim
 
@@ -89,7 +89,7 @@ class Costs:
         self.work, self.layout = work, layout
         self.replicate, self.shard, self.tensor = layout.sizes(layout.ranks)
         self.ranks = self.replicate * self.shard * self.tensor
-        self.uses_fsdp = self.shard > 1 or (self.replicate > 1 and (self.tensor > 1 or layout.cpu_offload))
+        self.uses_fsdp = uses_fsdp(layout)
         self.rows = math.ceil(work.batch_size / (self.replicate * self.shard))
         self.micro_batches = math.ceil(self.rows / (work.micro_batch_size or self.rows))
         self.rows_at_once = math.ceil(self.rows / self.micro_batches)
@@ -250,7 +250,7 @@ class Costs:
     def _bookkeeping(self) -> Iterator[Exchange]:
         work = self.work
         flags = sum(count for w, count in work.weights.items() if w.trainable and self._is_managed(w))
-        # The token count, the gradient's norm where it is in parts, and whether fp16 overflowed.
-        numbers = 1 + (self.uses_fsdp or self.tensor > 1) + (work.precision == "fp16")
+        # The ranks' three notes, the token count, the norm where it is in parts, and whether fp16 overflowed.
+        numbers = 4 + (self.uses_fsdp or self.tensor > 1) + (work.precision == "fp16")
         yield Exchange("bookkeeping", "all-reduce", "all", flags + _FP64 * numbers)
         yield Exchange("bookkeeping", "broadcast", "all", work.buffer_bytes)

@@ -1,6 +1,5 @@
 """From a run folder back to its experiment, its task and its model."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,8 @@ from lorakit.ranks.pool import Ranks, already_on_ranks
 from lorakit.ranks.warm import warm_ranks
 from lorakit.records.folder import RunFolder
 from lorakit.state.posthoc import PostHoc
+from lorakit.state.pretrained import Pretrained
+from lorakit.state.sources import weight_files
 from lorakit.tasks.data import Data
 from lorakit.tasks.prepare import eval_examples, restore_task
 from lorakit.tasks.task import Examples, Task
@@ -104,8 +105,10 @@ class Reopened:
         return folder
 
     def _write_model(self, model: Any, folder: Path, task: Task) -> None:
-        source = self._experiment().pretrained
-        if source and folder.exists() and os.path.isdir(source.name) and folder.samefile(source.name):
+        experiment = self._experiment()
+        source = experiment.pretrained if experiment.weights is None else experiment.weights
+        base_files = weight_files(source) if isinstance(source, str | Pretrained) else []
+        if any(file.parent.resolve() == folder.resolve() for file in base_files):
             raise ConfigError(
                 f"{folder} holds the base model, which the run needs. Export to another folder."
             )

@@ -6,7 +6,7 @@ from typing import Any
 from lorakit.errors import ConfigError
 from lorakit.records.folder import RunFolder
 from lorakit.training.checkpoint_folder import Checkpoint, last_good
-from lorakit.training.settings import flattened
+from lorakit.training.settings import flattened, is_placeholder
 
 # What the stored state depends on. The ranks compare the base weights themselves.
 _FIXED = ("lora", "model.config", "batch_size", "seed", "shuffle", "optimizer")
@@ -26,7 +26,7 @@ def resume_point(folder: RunFolder, info: Mapping[str, Any]) -> tuple[Checkpoint
     changes = {
         name: f"{name} was {before.get(name)!r} and is now {now.get(name)!r}"
         for name in sorted(before.keys() | now.keys())
-        if before.get(name) != now.get(name)
+        if _without_digest(before.get(name)) != _without_digest(now.get(name))
     }
     refused = [text for name, text in changes.items() if name.startswith(_FIXED) and name not in _FREE]
     if stored["data"]["fingerprint"] != info["data"]["fingerprint"]:
@@ -43,3 +43,8 @@ def resume_point(folder: RunFolder, info: Mapping[str, Any]) -> tuple[Checkpoint
     if now["schedule"] != "constant" and info["steps"] != checkpoint.state["scheduler"]["steps"]:
         notes.append(f"The {now['schedule']} schedule is recomputed for {info['steps']} steps.")
     return checkpoint, notes
+
+
+def _without_digest(setting: Any) -> Any:
+    # A function's digest changes with Python's version, which is no reason to refuse a resume.
+    return setting.partition(" #")[0].rstrip(">") if is_placeholder(setting) else setting

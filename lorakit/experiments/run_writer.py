@@ -15,10 +15,9 @@ from lorakit.files import writing
 from lorakit.records.folder import RunFolder
 from lorakit.tasks.prepare import Prepared
 from lorakit.tasks.tokenizer import model_text
-from lorakit.training.checkpoint_folder import Checkpoint, set_aside_after
+from lorakit.training.checkpoint_folder import Checkpoint
 from lorakit.training.experiment import Experiment
 from lorakit.training.settings import describe
-from lorakit.training.snapshots import stored_snapshots
 
 
 def new_folder() -> Path:
@@ -70,8 +69,8 @@ def writing_run(
             elif existed:
                 done = -1  # Nothing of this attempt is in the logs yet.
                 start, notes = resume_point(folder, info)
-                _rewind(folder, start)
-                done = start.step if start else 0
+                folder.keep_logs_aside()
+                folder.rewind(done := start.step if start else 0)
             folder.update_info(**info)
             yield start, [*info["notes"], *notes]
     except BaseException:
@@ -87,12 +86,3 @@ def writing_run(
     finally:
         if claimed:
             folder.drop_aside()
-
-
-def _rewind(folder: RunFolder, start: Checkpoint | None) -> None:
-    step, updates = (start.step, start.state["average_steps"] or 0) if start else (0, 0)
-    folder.rewind(step)
-    set_aside_after(folder.path, step)
-    for count, file in stored_snapshots(folder.path).items():
-        if count > updates:
-            file.unlink()

@@ -19,7 +19,7 @@ from lorakit.ranks.pool import Ranks
 from lorakit.records.folder import RunFolder
 from lorakit.tasks.prepare import prepare
 from lorakit.training.experiment import Experiment
-from lorakit.training.settings import describe, flattened
+from lorakit.training.settings import describe, flattened, function_name
 
 if TYPE_CHECKING:
     from lorakit.views.view import View
@@ -45,9 +45,12 @@ def sweep(
     variants = [(values, _with_values(exp, values)) for values in _combinations(grid)]
     if out is None:  # Named for the experiment and its data, so that the same call finds its runs again.
         out = Path("runs", f"sweep-{_digest((describe(exp), _data_fingerprint(exp)))}")
-    runs = []
+    runs, names = [], set[str]()
     for number, (values, variant) in enumerate(variants, start=1):
-        folder = RunFolder(Path(out, _folder_name(values)))
+        name = _folder_name(values)
+        # Values such as two datasets may read alike.
+        folder = RunFolder(Path(out, f"{name}-{number}" if name in names else name))
+        names.add(name)
         title = f"Run {number} of {len(variants)}, {folder.path.name}"
         if process.on_first_rank(partial(_is_done, folder, variant)):
             _say(f"{title}, is finished already.")
@@ -99,7 +102,9 @@ def _with_values(holder: Any, values: Mapping[str, Any]) -> Any:
 
 
 def _folder_name(values: Mapping[str, Any]) -> str:
-    plain = ",".join(f"{name}={getattr(value, '__name__', value)}" for name, value in values.items()) or "run"
+    plain = (
+        ",".join(f"{name}={function_name(v) if callable(v) else v}" for name, v in values.items()) or "run"
+    )
     safe = re.sub(r"[^\w.,=+-]+", "_", plain)[:80]
     return safe if safe == plain else f"{safe}-{_digest(plain)}"
 

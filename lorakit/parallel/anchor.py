@@ -1,5 +1,6 @@
 """Make backward visit a module's output on every rank, even on one that used none of its adapters."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,6 +19,21 @@ class _Tie(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         return gradient, ctx.zero
+
+
+class _Reach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *parameters: Tensor) -> Tensor:
+        return anchor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def reaching(anchor: Tensor, parameters: Iterable[Tensor]) -> Tensor:
+    """An anchor through which backward visits each of `parameters`, and gives none of them a gradient."""
+    return _Reach.apply(anchor, *parameters)
 
 
 def tie(output: Any, anchor: Tensor, *, always: bool) -> Any:

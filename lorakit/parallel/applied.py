@@ -22,7 +22,7 @@ class Applied:
     layout: Layout
     #: What averages gradients in backward: DDP's reducer, FSDP2, or nothing.
     engine: "Reducer | Sharding | None" = None
-    #: Parameters whose gradients only `sync_gradients` averages.
+    #: Parameters that FSDP2 leaves whole. Only `sync_gradients` averages their gradients.
     replicated: list[Tensor] = field(default_factory=list)
 
     def __reduce__(self) -> Any:
@@ -58,16 +58,17 @@ def reshard(model: nn.Module) -> None:
 @contextmanager
 def staying_gathered(model: nn.Module) -> Iterator[None]:
     """For many forwards with no backward: gather each block once, if the whole model fits with ease."""
-    state, blocks = applied(model), [module for module in fsdp_modules(model) if module is not model]
+    state = applied(model)
+    stay = getattr(state.engine, "stay_gathered", None) if state else None
     size = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
-    stay = state and state.layout.reshard and blocks and all(process.gather(4 * size < _free_bytes()))
-    for block in blocks if stay else ():
-        block.set_reshard_after_forward(False, recurse=False)
+    if stay is None or not all(process.gather(4 * size < _free_bytes())):
+        yield
+        return
+    stay(True)
     try:
         yield
     finally:
-        for block in blocks if stay else ():
-            block.set_reshard_after_forward(True, recurse=False)
+        stay(False)
         reshard(model)
 
 

@@ -1,5 +1,6 @@
 """Gradient sync and clipping that mean the same in every layout."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -24,19 +25,35 @@ def sync_gradients(model: nn.Module, *, count: float | Tensor | None = None) -> 
     state = applied(model)
     if state is None and process.world_size() > 1 and not is_distributed(model):
         raise ConfigError("this model isn't parallelized, so nothing links its copies. Call lk.parallelize.")
+    if state is not None and state.engine is not None and not state.engine.syncing:
+        raise ConfigError("sync_gradients was called inside no_sync. Call it after that block.")
     if state is not None and process.world_size() > 1:
+        behind, buffers = _compare_notes(model, bool(state.engine and state.engine.is_behind()))
         if state.engine is not None:
-            if not state.engine.syncing:
-                raise ConfigError("sync_gradients was called inside no_sync. Call it after that block.")
-            state.engine.finish()
+            state.engine.finish(behind=behind)
         mesh = state.layout.mesh()
         groups = [mesh.get_group(axis) for axis in ("replicate", "shard")]
-        average(state.replicated, [group for group in groups if group.size() > 1])
-        follow_first_rank(model.buffers())
+        average(
+            [p for p in state.replicated if p.requires_grad], [group for group in groups if group.size() > 1]
+        )
+        follow_first_rank(buffers)
     if count is not None:
         # A tensor group repeats its count, so the mean over all ranks is the mean over data ranks.
         mean_count = sum_over_ranks(float(count)) / process.world_size()
         rescale(model, model.parameters(), 1 / mean_count if mean_count else 0.0)
+
+
+def _compare_notes(model: nn.Module, behind: bool) -> tuple[bool, list[Tensor]]:
+    """Whether any rank is behind, and the buffers that all hold alike: a cache may have grown on one."""
+    buffers = dict(model.named_buffers())
+    forms = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
+    checksum = zlib.crc32(repr(forms).encode())
+    notes = torch.tensor([behind, checksum, -checksum], device=process.device())
+    dist.all_reduce(notes, dist.ReduceOp.MAX)
+    any_behind, largest, minus_smallest = notes.tolist()
+    everyones = [forms] if largest == -minus_smallest else process.gather(forms)
+    alike = [b for name, b in buffers.items() if all(each.get(name) == forms[name] for each in everyones)]
+    return bool(any_behind), alike
 
 
 @contextmanager

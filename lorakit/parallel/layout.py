@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from lorakit.errors import ConfigError, require_choice, require_count
+from lorakit.errors import ConfigError, plain_numbers, require_choice, require_count
 from lorakit.parallel import process
 from lorakit.torch_private import mesh_without_group
 
@@ -48,6 +48,7 @@ class Layout:
     tensor_plan: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
+        plain_numbers(self)
         for axis in AXES:
             if getattr(self, axis) != "auto":
                 require_count(f"Layout's {axis}, unless it is 'auto',", getattr(self, axis))
@@ -114,6 +115,11 @@ class Layout:
     def __repr__(self) -> str:
         changed = (f"{k}={v!r}" for k, v in vars(self).items() if v != getattr(Layout, k))
         return f"Layout({', '.join(changed)})"
+
+
+def uses_fsdp(layout: Layout) -> bool:
+    """For a resolved layout. DDP's reducer can't hold DTensors or offload, so FSDP2 does, with one shard."""
+    return layout.shard != 1 or layout.cpu_offload or 1 not in (layout.replicate, layout.tensor)
 
 
 def _misfit(replicate: int, shard: int, tensor: int, ranks: int) -> str:

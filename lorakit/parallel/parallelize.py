@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
@@ -12,13 +13,14 @@ from lorakit.errors import ConfigError
 from lorakit.parallel import guards, process, slices
 from lorakit.parallel.applied import Applied, is_distributed
 from lorakit.parallel.blocks import find_blocks, recompute
-from lorakit.parallel.layout import Layout
+from lorakit.parallel.layout import Layout, uses_fsdp
 from lorakit.parallel.operands import operands, readers
 from lorakit.parallel.precision import resolve_precision, set_precision
 from lorakit.parallel.randomness import separate_dropout
 from lorakit.parallel.replicate import Reducer, follow_first_rank
 from lorakit.parallel.tensor import SplitLayer
 from lorakit.parallel.tensor_plan import plan_layers, split_dim
+from lorakit.torch_private import map_tensors
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,19 +35,23 @@ def parallelize(model: Model, layout: Layout, *, precision: str | None = None) -
     if is_distributed(model):
         raise ConfigError("this model is already parallelized. Build it anew for another layout.")
     layout = layout.resolved()
-    replicate, shard, tensor = layout.sizes()
+    replicate, _, tensor = layout.sizes()
     blocks = find_blocks(model, layout.blocks)
     styles = plan_layers(model, layout.tensor_plan, tensor) if tensor > 1 else {}
     state = Applied(layout)
     before = list(model.parameters())
-    # DDP's reducer can't hold DTensors, so replicas of a split model are FSDP2 with one shard.
-    uses_fsdp = shard > 1 or (replicate > 1 and (tensor > 1 or layout.cpu_offload))
+    with_fsdp = uses_fsdp(layout)
+    process.join_torchrun()
+    if with_fsdp and not dist.is_initialized():
+        raise ConfigError(
+            "cpu_offload needs FSDP2, and so ranks. Run this with lk.launch, even for one rank."
+        )
 
     if precision is not None:
         set_precision(model, resolve_precision(precision, pretrained=hasattr(model, "name_or_path")))
     mesh = layout.mesh()
     # FSDP2 moves a block at a time, so that the whole model never has to fit one GPU.
-    _move_to_device([*model.buffers(), *([] if uses_fsdp or styles else before)])
+    _move_to_device([*model.buffers(), *([] if with_fsdp or styles else before)])
     if process.world_size() > 1:
         follow_first_rank([*before, *model.buffers()])
         separate_dropout(model, layout)
@@ -55,34 +61,44 @@ def parallelize(model: Model, layout: Layout, *, precision: str | None = None) -
         SplitLayer(layer, style, mesh["tensor"])
         dims |= {p: split_dim(layer, style, name) for name, p in layer.named_parameters(recurse=False)}
     data_axes = ("replicate", "shard") if replicate > 1 else ("shard",)
-    beside = uses_fsdp and layout.adapters == "replicated"
+
+    def stays_whole(parameter: Tensor) -> bool:
+        # FSDP2 can't cut a scalar.
+        return with_fsdp and (
+            not parameter.ndim or (layout.adapters == "replicated" and parameter.requires_grad)
+        )
 
     def distributed(parameter: Tensor) -> Tensor:
-        axes = (data_axes if beside and parameter.requires_grad else ()) + ("tensor",) * (tensor > 1)
+        axes = (data_axes if stays_whole(parameter) else ()) + ("tensor",) * (tensor > 1)
         return _distribute(parameter, mesh[axes], dims.get(parameter)) if axes else parameter
 
     _replace_parameters(model, distributed)
     for module in readers(model, lambda name, parameter: isinstance(parameter, DTensor)):
         operands(module)
-    if beside:
-        state.replicated = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    state.replicated = list(filter(stays_whole, model.parameters()))
 
     if layout.recompute:
         for block in blocks or [model]:
             recompute(block)
 
-    if uses_fsdp:
+    if with_fsdp:
         from lorakit.parallel.shard import Sharding  # FSDP2 is slow to import.
 
         state.engine = Sharding(model, blocks, layout, mesh[data_axes], ignored=set(state.replicated))
     elif replicate > 1:
         state.engine = Reducer(model)
 
+    if process.device().type == "cuda":
+        model.register_forward_pre_hook(_inputs_to_device, with_kwargs=True, prepend=True)
     kept = set(model.parameters())
     guards.mark((parameter for parameter in before if parameter not in kept), "replaced")
     guards.refuse_meta_forward(model)
     vars(model)["_lorakit_applied"] = state
     return model
+
+
+def _inputs_to_device(model: nn.Module, *inputs: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.to(process.device()), inputs)
 
 
 def _move_to_device(tensors: list[Tensor]) -> None:

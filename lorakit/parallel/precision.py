@@ -1,6 +1,7 @@
 """Which dtype a model stores and computes in."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -37,7 +38,8 @@ def set_precision(model: nn.Module, precision: str) -> None:
         if "_lorakit_operands" in vars(module):
             operands(module).dtype = None
     if precision == "bf16-mixed":
-        model.forward = torch.autocast(process.device().type, torch.bfloat16)(model.forward)  # type: ignore[method-assign]
+        # transformers reads the signature of `forward`.
+        model.forward = update_wrapper(partial(_autocast, model.forward), model.forward)  # type: ignore[method-assign]
     elif dtype != torch.float32:
         for module in readers(model, lambda name, p: p.requires_grad and not name.startswith("lora_")):
             operands(module).dtype = dtype
@@ -47,6 +49,11 @@ def set_precision(model: nn.Module, precision: str) -> None:
         # A float input, or a sum with an fp32 buffer, would otherwise meet a narrower weight.
         for module in readers(model, lambda name, p: p.is_floating_point()):
             module.register_forward_pre_hook(partial(_cast_inputs, dtype), prepend=True)
+
+
+def _autocast(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(process.device().type, torch.bfloat16):
+        return forward(*args, **kwargs)
 
 
 def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """DDP with no wrapper: torch's reducer stands beside the model and is shown each forward's output."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lorakit.parallel import process, slices
-from lorakit.parallel.anchor import tie
-from lorakit.torch_private import tensors_in
+from lorakit.parallel.anchor import reaching, tie
+from lorakit.torch_private import after_backward, tensors_in
 
 
 class _Trainables(nn.Module):
@@ -24,7 +25,7 @@ class _Trainables(nn.Module):
         self.trainables = nn.ParameterList(parameters)
 
     def forward(self, outputs: list[Any]) -> Any:
-        return tie(outputs[0], self.anchor, always=True)
+        return tie(outputs[0], reaching(self.anchor, self.trainables), always=True)
 
 
 class Reducer:
@@ -32,32 +33,55 @@ class Reducer:
         self.syncing = True
         self._model = model
         self._ddp: DistributedDataParallel | None = None
-        self._reduced = False
+        self._hooks = ExitStack()
+        self._awaits_backward = self._is_averaged = False
         model.register_forward_hook(self)
 
     def __call__(self, model: nn.Module, args: Any, output: Any) -> Any:
-        if not torch.is_grad_enabled() or "_model" not in vars(self):
+        if not torch.is_grad_enabled() or "_model" not in vars(self) or not tensors_in(output):
             return None
-        self._reduced = False
-        if not self.syncing or not tensors_in(output):
+        # A reducer that an earlier forward armed has to see a whole backward, even under no_sync.
+        if not (self.syncing or self._awaits_backward):
             return None
-        if self._ddp is None:
-            held = _Trainables(p for p in model.parameters() if p.requires_grad)
-            held.anchor.register_post_accumulate_grad_hook(self._note_reduction)
-            self._ddp = DistributedDataParallel(held, find_unused_parameters=True, init_sync=False)
-        return self._ddp([output])
-
-    def _note_reduction(self, anchor: Tensor) -> None:
-        self._reduced = True
+        ddp = self._ddp if self._holds_what_trains() else self._attach()
+        self._awaits_backward = True
+        return ddp([output])  # type: ignore[misc]
 
     def set_syncing(self, syncing: bool) -> None:
         self.syncing = syncing
 
-    def finish(self) -> None:
-        """Average what backward left: it ran under `no_sync`, or never went through the model's forward."""
-        if not self._reduced:
-            average([p for p in self._model.parameters() if p.requires_grad], [dist.group.WORLD])
-        self._reduced = False
+    def is_behind(self) -> bool:
+        """Whether a gradient came after the last reduction: under `no_sync`, or by a second backward."""
+        return not (self._is_averaged and self._holds_what_trains())
+
+    def finish(self, *, behind: bool) -> None:
+        if behind:  # Averaging what is averaged already changes nothing.
+            average(self._trainables(), [dist.group.WORLD])
+        self._is_averaged = False
+
+    def _trainables(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+
+    def _holds_what_trains(self) -> bool:
+        held = self._ddp.module.trainables if self._ddp else [None]
+        return list(map(id, held)) == list(map(id, self._trainables()))
+
+    def _attach(self) -> DistributedDataParallel:
+        self._hooks.close()
+        self._ddp, held = None, _Trainables(self._trainables())
+        for parameter in held.trainables:
+            self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._note_gradient))
+        self._hooks.enter_context(held.anchor.register_post_accumulate_grad_hook(self._note_backward))
+        self._ddp = DistributedDataParallel(held, find_unused_parameters=True, init_sync=False)
+        return self._ddp
+
+    def _note_gradient(self, parameter: Tensor) -> None:
+        self._is_averaged = False
+
+    def _note_backward(self, anchor: Tensor) -> None:
+        if self._awaits_backward:
+            self._awaits_backward = False
+            after_backward(lambda: setattr(self, "_is_averaged", True))
 
     def __reduce__(self) -> Any:
         # The hook in a copy of the model does nothing.

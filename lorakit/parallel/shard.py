@@ -27,6 +27,7 @@ class Sharding:
         ignored: set[Any],
     ) -> None:
         self.syncing = True
+        self._stays_gathered, self._reshards = False, layout.reshard
         self._units: list[Any] = [*reversed(blocks), *[model] * has_forward(model)]
         #: Parameters whose gradient on this rank is only the zero that stood in for a missing one.
         self._unused: set[Tensor] = set()
@@ -44,6 +45,7 @@ class Sharding:
                 offload_policy=CPUOffloadPolicy(pin_memory=on_gpu) if layout.cpu_offload else OffloadPolicy(),
                 ignored_params=ignored,
             )
+            unit.register_forward_hook(self._reshard_if_no_backward_follows)
             torch_private.before_gradient_reduction(unit, self._before_reduction)
         self._trainable = [p for p in model.parameters() if p.requires_grad and p not in ignored]
         gather_through_shared_memory(self._units, mesh.get_group("shard"))
@@ -57,6 +59,16 @@ class Sharding:
         if tensors and (not in_graph or any(map(torch_private.is_view, in_graph))):
             return tie(output, self._anchor, always=False)
         return None
+
+    def _reshard_if_no_backward_follows(self, unit: Any, args: Any, output: Any) -> None:
+        # Otherwise model.parameters() would go on giving the root's gathered copies, which don't train.
+        if not (torch.is_grad_enabled() or self._stays_gathered):
+            unit.reshard()
+
+    def stay_gathered(self, stay: bool) -> None:
+        self._stays_gathered = stay
+        for unit in self._units[:-1] if self._reshards else ():
+            unit.set_reshard_after_forward(not stay, recurse=False)
 
     def _before_reduction(self, unit: nn.Module, pairs: list[tuple[Tensor, Tensor]]) -> None:
         if not self.syncing:
@@ -77,11 +89,15 @@ class Sharding:
         for unit in self._units:
             unit.set_requires_gradient_sync(syncing, recurse=False)
 
-    def finish(self) -> None:
+    def is_behind(self) -> bool:
+        return bool(self._unreduced)
+
+    def finish(self, *, behind: bool) -> None:
         """Reduce what `no_sync` held back, and drop the gradients that no rank had."""
         for unit in self._units:
-            if unit in self._unreduced:
+            if behind and unit in self._unreduced:
                 torch_private.reduce_gradients_now(unit)
+            unit.reshard()
         if not self._trainable:
             return
         flags = [parameter in self._unused for parameter in self._trainable]

@@ -1,11 +1,13 @@
 """Giving values to a model's tensors, which may be on meta, sharded or tied."""
 
+import weakref
+
 import torch
 from torch import Tensor, nn
 
 from lorakit.parallel import guards, process, slices
 from lorakit.parallel.applied import applied, fsdp_modules
-from lorakit.torch_private import adopt_shards
+from lorakit.torch_private import adopt_shards, release_recurrent_weights
 
 
 def assign(model: nn.Module, target: Tensor, part: Tensor, *, copy: bool = True) -> None:
@@ -22,6 +24,8 @@ def assign(model: nn.Module, target: Tensor, part: Tensor, *, copy: bool = True)
     if isinstance(target, nn.Parameter):
         value = nn.Parameter(value, requires_grad=target.requires_grad)
     vars(value).update(vars(target))
+    if weakref.getweakrefs(target):
+        release_recurrent_weights(model)
     torch.utils.swap_tensors(target, value)
 
 
@@ -30,6 +34,9 @@ def settle(model: nn.Module) -> None:
     if any(parameter.is_meta for parameter in model.parameters()):
         return
     guards.allow_forward(model)
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.to()  # It then looks its weights up again.
     for module in fsdp_modules(model):
         adopt_shards(module)
     if any(parameter.device == process.device() for parameter in model.parameters()):

@@ -107,10 +107,12 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise ConfigError(f"{self.path} is a file. A run needs a folder.")
         if not self.holds_run():
+            # A claim writes its status just before run.json, so that file alone may be left by a kill.
+            locked = (self.path / ".lock").exists()
             for name in _OWNED[:-1]:
-                if (self.path / name).exists() and not (self.path / ".lock").exists():
+                if (self.path / name).exists() and not (locked and name == "status.json"):
                     raise ConfigError(
-                        f"{self.path} is no run, but has a {name} of its own. Pick another folder."
+                        f"{self.path} holds no readable run, but has a {name}. Pick another folder."
                     )
         elif self.status()[0] == "running":
             raise self._busy()
@@ -136,11 +138,17 @@ class RunFolder:
                     (self.path / name).rename(self.path / ".replaced" / name)
         write_json(self.path / "run.json", {"lorakit_run_format": FORMAT})
 
+    def keep_logs_aside(self) -> None:
+        """Copy the logs before a rewind, for `bring_back`."""
+        self.drop_aside()
+        if self.records.exists():
+            with writing(self.path):
+                shutil.copytree(self.records, self.path / ".replaced" / "records")
+
     def bring_back(self) -> None:
-        if (self.path / ".replaced").exists():
-            self._delete(_CONTENTS)
-            for kept in (self.path / ".replaced").iterdir():
-                kept.rename(self.path / kept.name)
+        for kept in (self.path / ".replaced").glob("*"):
+            self._delete([kept.name])
+            kept.rename(self.path / kept.name)
 
     def drop_aside(self) -> None:
         self._delete([".replaced"])

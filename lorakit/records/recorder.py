@@ -15,7 +15,7 @@ from lorakit.errors import CheckpointError, ConfigError, require_count
 from lorakit.files import StrPath
 from lorakit.parallel import process
 from lorakit.records.folder import RunFolder
-from lorakit.records.watcher import Step, Watcher
+from lorakit.records.watcher import Step, Watcher, learning_rate
 
 # Samples may take this share of a model's training time. Those of a small one are too quick to ration.
 _SAMPLING_SHARE = 0.01
@@ -97,7 +97,7 @@ class Recorder:
             "step": self.step,
             "loss": sums["loss"] / sums["count"] if sums["count"] else 0.0,
             "grad_norm": math.sqrt(sums["norm"]) if sums["normed"] else math.nan,
-            "lr": float(self._optimizer.param_groups[0].get("lr", math.nan)) if step.lr is None else step.lr,
+            "lr": learning_rate(self._optimizer) if step.lr is None else step.lr,
             "tokens": None if tokens is None else round(sums["tokens"] / watcher.mesh["tensor"]),
             "seconds": round(sums["seconds"] / ranks, 6),
             **{name: total / ranks for name, total in extra.items()},

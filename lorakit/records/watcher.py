@@ -150,7 +150,7 @@ class Watcher:
 
     def _optimizer_starts(self, *_: Any) -> None:
         self._gradients_are_final()
-        self.step.lr = float(self._optimizer.param_groups[0].get("lr", math.nan))
+        self.step.lr = learning_rate(self._optimizer)
         if self.step.is_captured:
             self._timeline.begin("optimizer")
 
@@ -180,6 +180,11 @@ class Watcher:
             self._gradients_held |= holdings.gradients_held(
                 h for h in graded if h.name not in self._gradients_held
             )
+
+
+def learning_rate(optimizer: torch.optim.Optimizer) -> float:
+    rate = optimizer.param_groups[0].get("lr")
+    return math.nan if rate is None else float(rate)
 
 
 def _is_training_forward() -> bool:

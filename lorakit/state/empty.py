@@ -1,6 +1,7 @@
 """Models with no values yet, and first values that don't depend on the layout."""
 
 import copy
+import inspect
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -8,11 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lorakit.adapters.layers import FACTORS, Adapted, seed_for
-from lorakit.errors import ConfigError
+from lorakit.errors import ConfigError, some
 from lorakit.parallel import guards, slices
 from lorakit.parallel.applied import reshard
 from lorakit.parallel.storage import assign, settle
@@ -27,6 +31,7 @@ def empty_model(*, dtype: torch.dtype = torch.float32) -> Iterator[None]:
     """
     twins = WeakIdKeyDictionary()  # One parameter that is registered twice stays one.
     modules: set[nn.Module] = set()
+    buffers: list[tuple[nn.Module, str]] = []
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         modules.add(module)
@@ -36,15 +41,28 @@ def empty_model(*, dtype: torch.dtype = torch.float32) -> Iterator[None]:
             )
         return twins.get(parameter, parameter)
 
+    def note_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+        if buffer is not None and buffer.dtype == dtype and dtype.itemsize < 4:
+            buffers.append((module, name))
+
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
-        with register_module_parameter_registration_hook(to_meta):
+        with (
+            register_module_parameter_registration_hook(to_meta),
+            register_module_buffer_registration_hook(note_buffer),
+        ):
             yield
     finally:
         torch.set_default_dtype(previous)
     for module in modules:
         guards.refuse_meta_forward(module)
+    if narrow := {name for module, name in buffers if name not in module.state_dict()}:
+        warnings.warn(
+            f"The buffers {some(sorted(narrow))} were computed in {dtype}, the default inside "
+            "empty_model, and no weights file restores them. Compute them with dtype=torch.float32.",
+            stacklevel=3,
+        )
 
 
 def init_weights(model: nn.Module, *, seed: int = 0) -> None:
@@ -112,7 +130,9 @@ def _first_values(scratch: nn.Module, path: str, leaves: list[str], seed: int) -
         for depth, member in enumerate(lineage):
             if reset := getattr(member, "reset_parameters", getattr(member, "_reset_parameters", None)):
                 reset()
-            if owner := next((m for m in lineage[depth:] if hasattr(m, "_init_weights")), None):
+            if hasattr(member, "_init_weights") and not inspect.signature(member._init_weights).parameters:  # type: ignore[arg-type]
+                member._init_weights()  # type: ignore[operator]
+            if owner := next((m for m in lineage[depth:] if _initialises_members(m)), None):
                 owner._init_weights(member)  # type: ignore[operator]
         for leaf in leaves:
             value = getattr(module, leaf).detach()
@@ -120,6 +140,12 @@ def _first_values(scratch: nn.Module, path: str, leaves: list[str], seed: int) -
                 value = _fallback(f"{path}.{leaf}".lstrip("."), value, is_parameter[leaf])
             values[leaf], slots[leaf][leaf] = value, value.to("meta")
     return values
+
+
+def _initialises_members(module: nn.Module) -> bool:
+    """Whether it has transformers' `_init_weights(module)`."""
+    method = getattr(module, "_init_weights", None)
+    return callable(method) and len(inspect.signature(method).parameters) == 1
 
 
 def _blank(like: Tensor) -> Tensor:

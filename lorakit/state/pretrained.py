@@ -52,6 +52,8 @@ class Pretrained:
         for key, value in self.config.items():
             if not hasattr(config, key) and key != "attn_implementation":
                 raise ConfigError(f"the config of {self.name!r} has no setting {key!r}. Check its spelling.")
+            if key == "id2label":  # JSON and TOML turn its keys into strings.
+                value = {int(number): label for number, label in value.items()}
             setattr(config, "_attn_implementation" if key == "attn_implementation" else key, value)
         return config
 

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from lorakit.adapters.inject import injection
-from lorakit.adapters.layers import FACTORS
+from lorakit.adapters.layers import FACTORS, adapted_layers
 from lorakit.errors import CheckpointError, MissingKeyError, some
 from lorakit.parallel import slices
 from lorakit.parallel.applied import reshard
 from lorakit.parallel.storage import assign, settle
 from lorakit.state.empty import initialise, named_tensors
-from lorakit.state.sources import Source, open_source
+from lorakit.state.sources import Source, StoredTensor, open_source
 
 Rename = Callable[[str], str | None] | Mapping[str, str]
 
@@ -72,19 +72,30 @@ def stream(
         # Where the names are known beforehand, a load that can't work changes nothing.
         rehearsal = LoadReport()
         for key, value in tensors.items():
-            names.place(key, value.shape, rehearsal)
+            names.place(key, value, rehearsal)
         require_all(rehearsal)
         tensors = iter(tensors.items())
     report = LoadReport()
     for key, value in tensors:
-        for name in names.place(key, value.shape, report):
+        for name in names.place(key, value, report):
             if name not in filled:
                 assign(model, names.state[name], value[slices.region(names.state[name])])
         del value  # Before the iterator makes the next one.
     require_all(report)
     initialise(model, [name for name, tensor in named_tensors(model).items() if tensor.is_meta], seed)
+    _remeasure_magnitudes(model, {*report.source_names, *filled})
     settle(model)
     return report
+
+
+def _remeasure_magnitudes(model: nn.Module, given: Collection[str]) -> None:
+    """DoRA starts from its weight's norms, so an untrained layer follows a weight that is loaded later."""
+    for name, layer in adapted_layers(model).items():
+        magnitude = layer.lora_magnitude
+        if magnitude is not None and f"{name}.weight" in given and f"{name}.lora_magnitude" not in given:
+            factors = dict(slices.wholes({"A": layer.lora_A, "B": layer.lora_B}))
+            if not all(factor.any() for factor in factors.values()):
+                slices.fill(magnitude, layer.first_value("lora_magnitude"))
 
 
 class _Names:
@@ -103,9 +114,14 @@ class _Names:
         injected = injection(model)
         self._twins = {name: group for group in (injected.untied if injected else ()) for name in group}
 
-    def place(self, key: str, shape: Any, report: LoadReport) -> list[str]:
+    def place(self, key: str, value: Any, report: LoadReport) -> list[str]:
         """The model's names that the source's `key` fills, noted in `report`."""
-        name = self._find(key)
+        if not isinstance(value, Tensor | StoredTensor):
+            raise CheckpointError(
+                f"the weights' entry {key!r} is a {type(value).__name__}, not a tensor. Pass the state dict "
+                "itself, or read a whole checkpoint with lk.load."
+            )
+        name, shape = self._find(key), value.shape
         if name not in self.state:
             if name is not None and name not in self._buffers:
                 report.unexpected.append(key)

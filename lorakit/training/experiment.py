@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from lorakit.adapters.config import LoRA
-from lorakit.errors import ConfigError, nearest, require_choice, require_count, require_number
+from lorakit.errors import ConfigError, nearest, plain_numbers, require_choice, require_count, require_number
 from lorakit.files import StrPath
 from lorakit.parallel.layout import Layout
 from lorakit.parallel.loader import require_batch_fits
@@ -70,6 +70,7 @@ class Experiment:
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        plain_numbers(self)
         for name in ("model", "weights", "adapter"):
             if isinstance(getattr(self, name), os.PathLike):
                 vars(self)[name] = os.fspath(getattr(self, name))

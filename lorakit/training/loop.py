@@ -3,6 +3,7 @@
 import math
 import signal
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from lorakit.errors import LorakitError
@@ -10,11 +11,11 @@ from lorakit.parallel import process
 from lorakit.records.folder import RunFolder
 from lorakit.records.recorder import Recorder
 from lorakit.tasks.prepare import Prepared
-from lorakit.training.checkpoint_folder import Checkpoint
+from lorakit.training.checkpoint_folder import Checkpoint, set_aside_after
 from lorakit.training.evaluation import evaluate
 from lorakit.training.experiment import Experiment
 from lorakit.training.signals import counting_signals
-from lorakit.training.snapshots import is_snapshot_step, save_snapshot
+from lorakit.training.snapshots import drop_snapshots_after, is_snapshot_step, save_snapshot
 from lorakit.training.trainer import Trainer
 from lorakit.training.trainer_state import restore_trainer, save_trainer
 from lorakit.training.warm_model import warm_model
@@ -33,6 +34,10 @@ def fit(experiment: Experiment, prepared: Prepared, path: Path, start: Checkpoin
         if start is not None:
             restore_trainer(trainer, start, warm.fingerprint)
         last = trainer.last_step
+        # Only now is it certain that the run goes on, and that what lies beyond its start is in the way.
+        process.on_first_rank(lambda: set_aside_after(path, done))
+        if trainer.averages:
+            process.on_first_rank(partial(drop_snapshots_after, path, trainer.averages.steps))
 
         def wants_stop() -> bool:
             return bool(received) or (process.rank() == 0 and folder.stop_requested())

@@ -1,9 +1,14 @@
 """An experiment as plain values, for a TOML file and for a run's record, and back."""
 
 import dataclasses
+import hashlib
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
+from types import CellType, CodeType, FunctionType
 from typing import Any
+
+import numpy as np
 
 from lorakit.adapters.config import LoRA
 from lorakit.errors import ConfigError, nearest
@@ -28,7 +33,9 @@ def to_plain(experiment: Experiment, special: Callable[[str, Any], Any]) -> dict
         elif field in (*PATHS, "data") and not isinstance(value, float | None):
             return special(field, value)
         if isinstance(value, Mapping):
-            return {key: plain(f"{field}.{key}".lstrip("."), inner) for key, inner in value.items()}
+            return {str(key): plain(f"{field}.{key}".lstrip("."), inner) for key, inner in value.items()}
+        if isinstance(value, np.generic):
+            return value.item()
         if isinstance(value, list | tuple):
             return [plain(field, inner) for inner in value]
         if field == "layout.blocks" and isinstance(value, type):
@@ -45,11 +52,28 @@ def describe(experiment: Experiment) -> dict[str, Any]:
         if isinstance(value, str):
             path = os.path.expanduser(value)
             return os.path.abspath(path) if os.path.exists(path) else value
-        return (
-            f"<function {getattr(value, '__name__', type(value).__name__)}>" if callable(value) else IN_MEMORY
-        )
+        return f"<function {function_name(value)}>" if callable(value) else IN_MEMORY
 
     return to_plain(experiment, special)
+
+
+def function_name(function: Any) -> str:
+    """Its name and a digest of its code and settings, which tell one lambda or redefinition from another."""
+
+    def essence(value: Any, depth: int = 0) -> Any:
+        if isinstance(value, CodeType):
+            return value.co_code, value.co_names, essence(value.co_consts, depth)
+        if isinstance(value, FunctionType) and depth < 3:
+            cells = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
+            return essence((value.__code__, value.__defaults__, value.__kwdefaults__, cells), depth + 1)
+        if isinstance(value, partial):
+            return essence((value.func, value.args, value.keywords), depth)
+        if isinstance(value, dict | list | tuple) and len(value) < 100:
+            return [essence(inner, depth) for inner in (value.items() if isinstance(value, dict) else value)]
+        return value if isinstance(value, str | int | float | None) else getattr(value, "__name__", None)
+
+    digest = hashlib.sha256(repr(essence(function)).encode()).hexdigest()[:8]
+    return f"{getattr(function, '__name__', type(function).__name__)} #{digest}"
 
 
 def is_placeholder(value: Any) -> bool:

@@ -25,6 +25,12 @@ def stored_snapshots(run: Path) -> dict[int, Path]:
     return {int(file.stem): file for file in run.glob("snapshots/[0-9]*.safetensors")}
 
 
+def drop_snapshots_after(run: Path, updates: int) -> None:
+    for count, file in stored_snapshots(run).items():
+        if count > updates:
+            file.unlink()
+
+
 def rebuilt_average(run: Path, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, Tensor]:
     """The average of this width at the checkpoint's step."""
     updates = checkpoint.state["average_steps"]

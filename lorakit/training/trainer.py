@@ -45,7 +45,7 @@ class Trainer:
             self.task.attach(model)
         self.model = model.train()
         self.optimizer = _optimizer(experiment, list(trainable(model).values()))
-        self.peak_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
+        self.peak_rates = [group["lr"] and float(group["lr"]) for group in self.optimizer.param_groups]
         self.scaler = GradScaler(enabled=precision_of(experiment) == "fp16")
         self.ema = None if experiment.ema is None else EMA(model, experiment.ema)
         self.averages = PowerAverages(model) if experiment.ema_snapshots else None
@@ -58,7 +58,7 @@ class Trainer:
     def step(self, number: int) -> Step:
         experiment, model = self.experiment, self.model
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
-            group["lr"] = peak * rate(experiment, number, self.last_step)
+            group["lr"] = peak and peak * rate(experiment, number, self.last_step)  # Adafactor's may be None.
         # A dataset's own randomness follows the step, so a resume repeats it.
         seed = seed_for(experiment.seed, number, self.layout.data_rank())
         random.seed(seed)

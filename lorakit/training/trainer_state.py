@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lorakit.adapters.inject import injection
@@ -14,7 +15,6 @@ from lorakit.errors import CheckpointError, ConfigError, LorakitError, some
 from lorakit.files import write_json, write_tensors
 from lorakit.parallel import process, slices
 from lorakit.parallel.applied import reshard
-from lorakit.parallel.randomness import random_state, set_random_state
 from lorakit.training.building import precision_of, trainable
 from lorakit.training.checkpoint_folder import Checkpoint, write_checkpoint, write_weights
 from lorakit.training.trainer import Trainer
@@ -34,10 +34,19 @@ def save_trainer(trainer: Trainer, run: Path, step: int, fingerprint: str) -> No
         for name, parameter in parameters.items()
         for key, value in trainer.optimizer.state.get(parameter, {}).items()
     }
+    if callable(experiment.optimizer):  # Some, such as Prodigy, keep state in their parameter groups.
+        moments |= {
+            f"#{number}/{key}": value
+            for number, group in enumerate(trainer.optimizer.param_groups)
+            for key, value in group.items()
+            if key != "lr" and isinstance(value, Tensor | int | float)
+        }
     groups = {
         "optimizer": _on_first_rank({key: v for key, v in moments.items() if isinstance(v, Tensor)}),
         "buffers": _on_first_rank(buffers),
-        "random": {str(rank): state for rank, state in enumerate(process.gather(random_state()))},
+        "random": {
+            key: state for states in process.gather(_random_states()) for key, state in states.items()
+        },
     }
     if trainer.averages:
         groups["averages"] = trainer.averages.snapshot()
@@ -91,7 +100,10 @@ def restore_trainer(trainer: Trainer, checkpoint: Checkpoint, fingerprint: str) 
     if trainer.averages:
         trainer.averages.restore(checkpoint.tensors("averages"), state["average_steps"])
     if state["ranks"] == _ranks(trainer):
-        set_random_state(checkpoint.tensors("random")[str(process.rank())])
+        stored = checkpoint.tensors("random")
+        torch.set_rng_state(stored[str(process.rank())])
+        if process.device().type == "cuda":
+            torch.cuda.set_rng_state(stored[f"{process.rank()}/cuda"])
     else:
         trainer.seed_dropout(checkpoint.step)
 
@@ -108,6 +120,14 @@ def require_same_model(model: nn.Module, checkpoint: Checkpoint, fingerprint: st
                 f"the adapter's shape has changed: {name} is {tuple(stored[name].shape)} in "
                 f"{checkpoint.path} and {tuple(parameter.shape)} now. Use the settings of that run."
             )
+    if (form := checkpoint.adapter_format) is not None:
+        config = adapter_format(model).config
+        for option in ("lora_alpha", "alpha_pattern", "use_rslora"):
+            if config[option] != form.config[option]:
+                raise ConfigError(
+                    f"the scale has changed: {option} is {form.config[option]} in {checkpoint.path} "
+                    f"and {config[option]} now. Use the settings of that run."
+                )
     if fingerprint != checkpoint.state["base"]:
         raise ConfigError(
             f"the base model has changed: its frozen weights aren't those that {checkpoint.path} was "
@@ -130,13 +150,21 @@ def _restore_optimizer(trainer: Trainer, stored: Mapping[str, Any]) -> None:
     states: dict[int, dict[str, Any]] = {}
     for key, value in stored.items():
         name, _, entry = key.rpartition("/")
+        if name.startswith("#"):
+            optimizer.param_groups[int(name[1:])][entry] = value
+            continue
         parameter = parameters[name]
-        if isinstance(value, Tensor) and value.shape == parameter.shape:
+        if isinstance(value, Tensor) and value.shape == parameter.shape and entry != "step":
             value = slices.like(parameter, value[slices.region(parameter)].to(parameter.device, copy=True))
         elif isinstance(value, Tensor):
             value = value.clone()
         states.setdefault(position[parameter], {})[entry] = value
     optimizer.load_state_dict({"state": states, "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+def _random_states() -> dict[str, Tensor]:
+    on_gpu = {f"{process.rank()}/cuda": torch.cuda.get_rng_state()} if process.device().type == "cuda" else {}
+    return {str(process.rank()): torch.get_rng_state()} | on_gpu
 
 
 def _ranks(trainer: Trainer) -> list[Any]:

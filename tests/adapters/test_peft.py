@@ -218,3 +218,11 @@ def test_pickled_adapter_runs_no_code(tmp_path):
     with pytest.raises(lk.CheckpointError, match="more than tensors"):
         lk.load_adapter(llama(), tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_adapter_of_another_model_leaves_a_plain_model_plain(tmp_path):
+    made_by_peft(llama, {}, tmp_path)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, intermediate_size=10))
+    with pytest.raises(lk.CheckpointError, match="in the model"):
+        lk.load_adapter(model, tmp_path)
+    assert all(p.requires_grad and "lora" not in name for name, p in model.named_parameters())

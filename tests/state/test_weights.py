@@ -166,3 +166,36 @@ def test_init_weights_gives_one_model_under_every_layout(build, ranks_of):
     ]:
         for state in ranks_of(layout.ranks).run(job, layout):
             toy.assert_equal(state, expected)
+
+
+def test_dora_follows_weights_that_are_loaded_after_it():
+    source, model = toy.seeded(), toy.Toy()
+    lk.inject(model, lk.LoRA(dora=True))
+    lk.load_weights(model, source.state_dict())
+    toy.assert_matches(model(TOKENS), source(TOKENS))
+
+
+def test_recurrent_layer_loads_from_meta():
+    source, model, x = nn.GRU(2, 3), empty(lambda: nn.GRU(2, 3)), torch.ones(4, 2)
+    lk.load_weights(model, source.state_dict())
+    toy.assert_equal(model(x), source(x))
+
+
+def test_modules_own_initialiser_with_no_argument_is_used():
+    class Own(nn.Linear):
+        def _init_weights(self):
+            nn.init.ones_(self.weight)
+
+    model = empty(lambda: Own(2, 2))
+    lk.init_weights(model)
+    assert (model.weight == 1).all()
+
+
+def test_whole_checkpoint_in_place_of_weights_is_named():
+    with pytest.raises(lk.CheckpointError, match="'model' is a OrderedDict, not a tensor"):
+        lk.load_weights(empty(), {"model": toy.Toy().state_dict()})
+
+
+def test_buffer_that_comes_out_narrow_gets_a_warning():
+    with pytest.warns(UserWarning, match="frequencies were computed in torch.bfloat16"):
+        empty(Rotary, dtype=torch.bfloat16)

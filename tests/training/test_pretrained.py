@@ -107,7 +107,7 @@ def test_warm_ranks_keep_the_base_and_the_model_but_no_trained_state(tiny, train
 def test_run_records_what_repeats_it_and_trusts_no_remote_code(tiny, train):
     run = train(experiment_on(lk.Pretrained(tiny("llama"), trust_remote_code=True), steps=1))
     info = json.loads((run.path / "run.json").read_text())
-    assert info["versions"]["torch"] == torch.__version__
+    assert torch.__version__.startswith(info["versions"]["torch"])
     assert (info["experiment"]["lr"], len(info["data"]["fingerprint"])) == (0.5, 64)
     with pytest.raises(lk.ConfigError, match="trust_remote_code can't come from its folder"):
         lk.Run(run.path).model()

@@ -208,3 +208,25 @@ def test_post_hoc_average_follows_one_computed_from_every_step(train):
     assert (rebuilt - direct).norm() < 0.1 * (live - direct).norm()
     widths = run.ema_widths([0.05, 0.15]).data
     assert widths.loss[1] == run.evaluate(weights=lk.PostHoc(0.15))["loss"] != widths.loss[0]
+
+
+def test_state_in_an_optimizers_groups_survives(train):
+    class Slowing(torch.optim.SGD):
+        def step(self):
+            group = self.param_groups[0]
+            group["taken"] = group.get("taken", 0) + 1
+            group["lr"] = 0.1 / group["taken"]
+            super().step()
+
+    experiment = toy_experiment(optimizer=Slowing, metadata={"labels": {0: "a"}})
+    train(experiment.replace(steps=2))
+    toy.assert_equal(train(experiment, resume=True).adapter(), train(experiment, "whole").adapter())
+
+
+def test_resume_that_the_ranks_refuse_leaves_the_logs_whole(train):
+    run = train(toy_experiment(save_every=2))
+    (run.path / "checkpoints/step-00000005/COMPLETE").unlink()
+    changed = toy.adapted_weights() | {"head.bias": torch.zeros(toy.VOCAB)}
+    with pytest.raises(lk.ConfigError, match="base model has changed"):
+        train(toy_experiment(weights=changed), resume=True)
+    assert len(run.metrics) == 5 and (run.path / "checkpoints/step-00000005").exists()

@@ -1,10 +1,13 @@
 import json
 import math
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import toy
+from safetensors.torch import save_file
 from toy_experiment import slow_loss, toy_experiment, wait_until
 
 import lorakit as lk
@@ -227,3 +230,29 @@ def test_sweep_survives_a_failure_and_skips_what_is_finished(tmp_path, two_ranks
         lk.sweep(experiment.replace(weight_decay=0.1), grid, tmp_path, device="cpu")
     with pytest.raises(lk.ConfigError, match="Nearest: rank"):
         lk.sweep(experiment, {"lora.rnk": [1]}, tmp_path)
+
+
+def test_sweep_tells_functions_of_one_name_apart_and_takes_numpy_values(tmp_path):
+    optimizers = [lambda p: torch.optim.SGD(p, lr=0.1), lambda p: torch.optim.SGD(p, lr=0.2)]
+    grid = {"optimizer": optimizers, "lora.rank": np.array([3])}
+    runs = lk.sweep(toy_experiment(weights=None, steps=1), grid, tmp_path, device="cpu")
+    assert [run.metrics.lr[0] for run in runs] == [0.1, 0.2]
+
+
+def test_run_refuses_another_scale_and_an_export_over_its_base(train, tmp_path):
+    (tmp_path / "base").mkdir()
+    save_file(toy.adapted_weights(), tmp_path / "base/model.safetensors")
+    experiment = toy_experiment(weights=tmp_path / "base/model.safetensors", steps=1)
+    run = train(experiment)
+    with pytest.raises(lk.ConfigError, match="holds the base model"):
+        run.export(tmp_path / "base", merge=True)
+    with pytest.raises(lk.ConfigError, match="lora_alpha is 4 in"):
+        lk.Run(run.path, experiment=experiment.replace(lora=replace(experiment.lora, alpha=8))).model()
+
+
+def test_run_with_a_damaged_record_is_not_written_over(train):
+    run = train(toy_experiment(steps=1))
+    (run.path / "run.json").write_text("{")
+    with pytest.raises(lk.ConfigError, match="no readable run"):
+        train(toy_experiment())
+    assert (run.path / "checkpoints/step-00000001/COMPLETE").exists()
