@@ -110,7 +110,7 @@ class Recorder:
         if self._is_due:
             self._write_sample(step)
         self._write("metrics", row)
-        self._prepare_next(is_slow=row["seconds"] > _SLOW_SECONDS)
+        self._prepare_next(is_slow=sums["seconds"] / ranks > _SLOW_SECONDS)
         return row
 
     def measure_next(self) -> None:
