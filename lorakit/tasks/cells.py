@@ -2,6 +2,7 @@
 
 import json
 import math
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,6 +43,8 @@ def as_text(value: Any) -> str:
             value.encode()
         except UnicodeEncodeError as error:
             raise DataError(f"it holds half a character, {value[error.start]!r}. Remove it.") from None
+        # macOS stores an accent apart from its letter, which would make other tokens and another label.
+        return unicodedata.normalize("NFC", value)
     return value
 
 
