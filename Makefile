@@ -35,8 +35,12 @@ test: lint
 	$(BIN)/pytest
 	$(BIN)/pytest --nbmake notebooks/
 
+QUICK := adapters/test_inject parallel/test_gradients parallel/test_layouts ranks/test_failures ranks/test_jobs \
+	state/test_ema state/test_weights tasks/test_reading training/test_formats training/test_toml \
+	training/test_train verify/test_bugs views/test_views
+
 test-quick: setup
-	$(BIN)/pytest -m "not slow and not full"
+	$(BIN)/pytest -m "not slow and not full" $(QUICK:%=tests/%.py)
 
 test-full: test
 	$(BIN)/pytest -m full
