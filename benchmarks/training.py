@@ -20,7 +20,8 @@ exp = lk.Experiment("HuggingFaceTB/SmolLM2-135M", data, layout=lk.Layout(shard=2
 for _ in range(2):
     with tempfile.TemporaryDirectory() as folder:
         began, ended = time.perf_counter(), []
-        run = lk.train(exp, folder, device=sys.argv[1], callbacks=[lambda row: ended.append(time.perf_counter())])
+        note_time = lambda row: ended.append(time.perf_counter())
+        run = lk.train(exp, folder, device=sys.argv[1], callbacks=[note_time])
         print(ended[0] - began - run.metrics.seconds[0], ended[0] - began)
 """
 WIDTH, LAYERS = 4096, 30  # 2.0 GB in fp32

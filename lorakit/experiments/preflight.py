@@ -18,7 +18,7 @@ from lorakit.ranks.pool import already_on_ranks
 from lorakit.state.pretrained import Pretrained
 from lorakit.state.sources import weight_files
 from lorakit.tasks.prepare import Prepared, prepare
-from lorakit.training.building import adapted_model
+from lorakit.training.building import adapted_model, weight_source
 from lorakit.training.experiment import Experiment
 
 _MOST_AUTO_CPU_RANKS = 4
@@ -60,7 +60,7 @@ def preflight(experiment: Experiment, ranks: int | None = None) -> Prepared:
             plan_layers(model, layout.tensor_plan, tensor)
         if experiment.adapter:
             check_adapter(model, Path(experiment.adapter).expanduser())
-    source = pretrained if experiment.weights is None else experiment.weights
+    source = weight_source(experiment)
     if isinstance(source, str | Pretrained):
         weight_files(source)
     return prepared

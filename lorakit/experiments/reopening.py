@@ -24,7 +24,7 @@ from lorakit.tasks.data import Data
 from lorakit.tasks.prepare import eval_examples, restore_task
 from lorakit.tasks.task import Examples, Task
 from lorakit.tasks.text_task import TextTask
-from lorakit.training.building import base_fingerprint, build_model, trainable
+from lorakit.training.building import base_fingerprint, build_model, trainable, weight_source
 from lorakit.training.checkpoint_folder import Checkpoint, last_good
 from lorakit.training.evaluation import own_random_state
 from lorakit.training.experiment import Experiment
@@ -105,8 +105,7 @@ class Reopened:
         return folder
 
     def _write_model(self, model: Any, folder: Path, task: Task) -> None:
-        experiment = self._experiment()
-        source = experiment.pretrained if experiment.weights is None else experiment.weights
+        source = weight_source(self._experiment())
         base_files = weight_files(source) if isinstance(source, str | Pretrained) else []
         if any(file.parent.resolve() == folder.resolve() for file in base_files):
             raise ConfigError(

@@ -13,8 +13,8 @@ from lorakit.errors import CheckpointError
 from lorakit.experiments.resuming import resume_point
 from lorakit.files import writing
 from lorakit.records.folder import RunFolder
+from lorakit.state.sources import weight_files
 from lorakit.tasks.prepare import Prepared
-from lorakit.tasks.tokenizer import model_text
 from lorakit.training.checkpoint_folder import Checkpoint
 from lorakit.training.experiment import Experiment
 from lorakit.training.settings import describe
@@ -35,19 +35,26 @@ def new_folder() -> Path:
 
 def run_info(experiment: Experiment, prepared: Prepared, ranks: int, device: str) -> dict[str, Any]:
     """What run.json says of a run: all that is needed to repeat it."""
-    config = experiment.pretrained and model_text(experiment.pretrained).config
     libraries = {name: metadata.version(name) for name in ("torch", "transformers", "safetensors", "numpy")}
     return {
         "experiment": describe(experiment),
         "steps": experiment.last_step(len(prepared.train)),
         "ranks": ranks,
         "device": device,
-        "model_revision": getattr(config, "_commit_hash", None),
+        "model_revision": _revision(experiment),
         "data": {"fingerprint": prepared.fingerprint, "counts": prepared.counts},
         "task": prepared.task.describe(),
         "notes": prepared.notes,
         "versions": {"lorakit": lorakit.__version__, "python": platform.python_version(), **libraries},
     }
+
+
+def _revision(experiment: Experiment) -> str | None:
+    """The commit of a hub model, which names the folder that its files were downloaded to."""
+    if experiment.pretrained is None or experiment.weights is not None:
+        return None
+    folder = weight_files(experiment.pretrained)[0].parent
+    return folder.name if folder.parent.name == "snapshots" else None
 
 
 @contextmanager

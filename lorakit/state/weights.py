@@ -1,17 +1,19 @@
 """Stream weights into a model, so that no rank holds more than its slices and one tensor."""
 
+import copy
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lorakit.adapters.inject import injection
 from lorakit.adapters.layers import FACTORS, adapted_layers
 from lorakit.errors import CheckpointError, MissingKeyError, some
 from lorakit.parallel import slices
-from lorakit.parallel.applied import reshard
+from lorakit.parallel.applied import is_distributed, reshard
 from lorakit.parallel.storage import assign, settle
 from lorakit.state.empty import initialise, named_tensors
 from lorakit.state.sources import Source, StoredTensor, open_source
@@ -53,8 +55,10 @@ def stream(
 ) -> LoadReport:
     """`load_weights`, but only `optional` names may be absent (None: any), and `filled` are left alone."""
     reshard(model)
-    names = _Names(model, rename, optional or ())
     tensors = open_source(source)
+    if isinstance(tensors, Mapping) and not is_distributed(model):
+        untie_what_differs(model, tensors, rename)
+    names = _Names(model, rename, optional or ())
     injected = injection(model)
     filled = {*filled, *(injected.loaded if injected else ())}
 
@@ -76,16 +80,48 @@ def stream(
         require_all(rehearsal)
         tensors = iter(tensors.items())
     report = LoadReport()
+    assigned: dict[int, str] = {}
     for key, value in tensors:
         for name in names.place(key, value, report):
             if name not in filled:
-                assign(model, names.state[name], value[slices.region(names.state[name])])
+                _assign_once(model, names.state, name, value, assigned)
         del value  # Before the iterator makes the next one.
     require_all(report)
     initialise(model, [name for name, tensor in named_tensors(model).items() if tensor.is_meta], seed)
     _remeasure_magnitudes(model, {*report.source_names, *filled})
     settle(model)
     return report
+
+
+def untie_what_differs(model: nn.Module, tensors: Mapping[str, Any], rename: Rename | None = None) -> None:
+    """A config may tie two weights that the checkpoint holds apart, as flan-T5's does. The weights win."""
+    names, first = _Names(model, rename, ()), dict[int, Any]()
+    # In the model's order, so that an embedding keeps the tie and a head leaves it.
+    by_name = {names.find(key): value for key, value in tensors.items()}
+    for name, tied in names.state.items():
+        value: Any = by_name.get(name)
+        if not isinstance(tied, nn.Parameter) or getattr(value, "shape", None) != tied.shape:
+            continue
+        if (other := first.setdefault(id(tied), value)) is not value and not torch.equal(
+            other[...], value[...]
+        ):
+            path, _, leaf = name.rpartition(".")
+            model.get_submodule(path).register_parameter(leaf, copy.deepcopy(tied))
+            getattr(model, "all_tied_weights_keys", {}).pop(name, None)
+
+
+def _assign_once(
+    model: nn.Module, state: dict[str, Tensor], name: str, value: Any, assigned: dict[int, str]
+) -> None:
+    target = state[name]
+    part = value[slices.region(target)]
+    if (earlier := assigned.setdefault(id(target), name)) == name:
+        assign(model, target, part)
+    elif not torch.equal(slices.local(target), part.to(target.device, target.dtype)):
+        raise CheckpointError(
+            f"{earlier} and {name} are one tensor in the model, but differ in the weights. "
+            f"Give {name} a parameter of its own before lk.parallelize and lk.load_weights."
+        )
 
 
 def _remeasure_magnitudes(model: nn.Module, given: Collection[str]) -> None:
@@ -121,7 +157,7 @@ class _Names:
                 f"the weights' entry {key!r} is a {type(value).__name__}, not a tensor. Pass the state dict "
                 "itself, or read a whole checkpoint with lk.load."
             )
-        name, shape = self._find(key), value.shape
+        name, shape = self.find(key), value.shape
         if name not in self.state:
             if name is not None and name not in self._buffers:
                 report.unexpected.append(key)
@@ -141,7 +177,7 @@ class _Names:
         present = {self.state[name] for name in found}
         return [n for n, t in self.state.items() if t not in present and n.rpartition(".")[2] not in FACTORS]
 
-    def _find(self, key: str) -> str | None:
+    def find(self, key: str) -> str | None:
         name: str | None = key
         if callable(self._rename):
             name = self._rename(key)

@@ -21,9 +21,9 @@ from lorakit.parallel.parallelize import parallelize
 from lorakit.parallel.precision import resolve_precision, set_precision
 from lorakit.parallel.storage import assign
 from lorakit.state.empty import empty_model, init_weights
-from lorakit.state.pretrained import explaining
+from lorakit.state.pretrained import Pretrained, explaining
 from lorakit.state.sources import open_source
-from lorakit.state.weights import stream
+from lorakit.state.weights import stream, untie_what_differs
 from lorakit.tasks.task import Task
 from lorakit.tasks.tokenizer import model_text
 from lorakit.training.experiment import Experiment
@@ -39,9 +39,16 @@ def precision_of(experiment: Experiment) -> str:
     return resolve_precision(experiment.precision, pretrained=experiment.pretrained is not None)
 
 
+def weight_source(experiment: Experiment) -> Any:
+    return experiment.pretrained if experiment.weights is None else experiment.weights
+
+
 def adapted_model(experiment: Experiment, task: Task) -> nn.Module:
     """The model with its adapters. One that has weights to stream is on meta."""
     model = _bare_model(experiment, task)
+    source = weight_source(experiment)
+    if isinstance(source, str | Pretrained | Mapping):
+        untie_what_differs(model, open_source(source))  # type: ignore[arg-type]
     lora = experiment.lora
     if lora is None:
         return model
@@ -79,7 +86,7 @@ def build_model(
         parallelize(model, experiment.layout, precision=precision_of(experiment))
     else:
         set_precision(model.to(process.device()) if _is_real(model) else model, precision_of(experiment))
-    source = experiment.pretrained if experiment.weights is None else experiment.weights
+    source = weight_source(experiment)
     if source is None:
         init_weights(model, seed=experiment.seed)
     else:

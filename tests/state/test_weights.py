@@ -199,3 +199,13 @@ def test_whole_checkpoint_in_place_of_weights_is_named():
 def test_buffer_that_comes_out_narrow_gets_a_warning():
     with pytest.warns(UserWarning, match="frequencies were computed in torch.bfloat16"):
         empty(Rotary, dtype=torch.bfloat16)
+
+
+def test_tied_weights_that_differ_in_the_source_are_untied_or_named():
+    source = toy.seeded(llama).state_dict()
+    source["lm_head.weight"] = source["lm_head.weight"] + 1
+    model = empty(llama)
+    lk.load_weights(model, source)
+    toy.assert_equal(dict(model.state_dict()), dict(source))
+    with pytest.raises(lk.CheckpointError, match="one tensor in the model, but differ"):
+        lk.load_weights(lk.parallelize(empty(llama), lk.Layout()), source)

@@ -113,7 +113,6 @@ def test_minilm_on_banking77(kernel, tmp_path, real_data):
     assert check_minilm(kernel, tmp_path, files, "category", "warmup=30, epochs=2") >= 0.87
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "auto_class", "file", "columns"),
     [
@@ -136,6 +135,10 @@ def test_family_trains_on_real_weights_and_peft_agrees(name, auto_class, file, c
         largest_logit_gap(name, run, with_peft(auto_class, name, run, tmp_path / "adapter", **options)) < 1e-4
     )
     assert json.loads((run.path / "run.json").read_text())["model_revision"]
+    merged = getattr(transformers, auto_class).from_pretrained(run.export(tmp_path / "merged", merge=True))
+    assert len(list(merged.parameters())) == len(
+        [n for n, _ in run.model().named_parameters() if "lora_" not in n]
+    )
     if "label" not in columns:
         assert run.evaluate()["loss"] < run.evaluate(weights="base")["loss"]
         assert run.generate("Tom has 3 apples. He buys", max_new_tokens=4)
