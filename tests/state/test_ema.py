@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 import toy
@@ -234,3 +236,9 @@ def test_models_and_settings_that_cannot_be_averaged_are_refused():
         lk.EMA(nn.Linear(2, 2, device="meta"), 0.9)
     with pytest.raises(lk.ConfigError, match="decay"):
         lk.EMA(adapted(), 1.5)
+
+
+def test_stored_average_of_format_1_opens():
+    ema = lk.EMA(nn.Linear(2, 1), 0.5)
+    assert ema.load(Path(__file__).parents[1] / "fixtures/ema-format-1") and ema.steps == 1
+    toy.assert_equal(ema.weights(), {"weight": torch.tensor([[1.0, 2.0]]), "bias": torch.tensor([3.0])})
