@@ -1,5 +1,6 @@
 """Files that are either whole or absent, and errors that name them."""
 
+import hashlib
 import json
 import os
 import uuid
@@ -49,6 +50,19 @@ def replacing(file: Path) -> Iterator[Path]:
             draft.replace(file)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def sha256(file: Path) -> str:
+    with open(file, "rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def require_format(path: Path, kind: str, found: object, known: int) -> None:
+    if found != known:
+        raise CheckpointError(
+            f"{path} is in {kind} format {found}, and this lorakit reads format {known}. "
+            "Upgrade lorakit to open it."
+        )
 
 
 def write_json(file: Path, content: Mapping[str, Any]) -> None:

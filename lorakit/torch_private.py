@@ -12,10 +12,6 @@ import torch
 from torch import Tensor, nn
 
 
-def lerp_all(starts: list[Tensor], ends: list[Tensor], weight: float) -> None:
-    torch._foreach_lerp_(starts, ends, weight)
-
-
 def local_tensor(tensor: Tensor) -> Tensor:
     """A DTensor's own part, without the cost of `to_local`. Other tensors are their own part."""
     return getattr(tensor, "_local_tensor", tensor)
@@ -241,11 +237,6 @@ def without_dropout(on_mask: Callable[[], None]) -> Iterator[None]:
         yield
 
 
-def clipping_kernel() -> tuple[Any, str]:
-    """Where to intercept `clip_grad_norm_`, however a caller imported it."""
-    return nn.utils.clip_grad, "_clip_grads_with_norm_"
-
-
 class Collective(NamedTuple):
     """A call of a c10d operator. `start()` makes the call and returns its work, if it has any."""
 
@@ -333,12 +324,12 @@ def saved_tensors_are_hooked() -> bool:
 
 
 @contextmanager
-def before_torch_clips(hook: Callable[[], None]) -> Iterator[None]:
-    """Call `hook` before torch's own clipping changes any gradient. torch has no hook for that."""
+def before_torch_clips(hook: Callable[[list[Tensor]], None]) -> Iterator[None]:
+    """Call `hook(parameters)` before torch's own clipping changes their gradients. torch has no such hook."""
 
-    def hooked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        hook()
-        return original(*args, **kwargs)
+    def hooked(original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        hook(parameters := [parameters] if isinstance(parameters, Tensor) else list(parameters))
+        return original(parameters, *args, **kwargs)
 
     places = [
         (nn.utils.clip_grad, "_clip_grads_with_norm_"),  # clip_grad_norm_ looks this up when it is called.

@@ -14,8 +14,9 @@ from lorakit.training.sketch import Sketch
 
 # The relative error that rounding explains, and the share of the model's typical gradient or change
 # below which a tensor counts as noise: some gradients, such as a key bias's, are zero but for rounding.
-# Through 30 blocks, rounding alone moves a gradient by up to 1e-5 in fp32 and 0.11 in bf16.
-_LIMITS = {"bf16": (0.25, 0.1), "fp16": (0.04, 0.1), "fp32": (2e-4, 0.01)}
+_LIMITS = {"bf16": (0.1, 0.1), "fp16": (0.04, 0.1), "fp32": (2e-4, 0.01)}
+# Each block rounds anew, so errors add up as a random walk. Through 30, bf16's alone pass its limit.
+_SHALLOW, _DEEP = 5, 30
 _SPOKEN = {
     "initial": "first value",
     "gradient": "gradient",
@@ -75,6 +76,8 @@ class Comparison:
         dtypes = alone.dtypes.union(*(trace.dtypes for trace in ranks))
         self.precision = "bf16" if torch.bfloat16 in dtypes else "fp16" if torch.float16 in dtypes else "fp32"
         usual, self.floor = _LIMITS[self.precision]
+        if self.precision == "bf16":
+            usual = round(usual * math.sqrt(min(max(alone.depth, _SHALLOW), _DEEP) / _SHALLOW), 2)
         self.tolerance = usual if tolerance is None else tolerance
         self.steps = min(len(trace.steps) for trace in (alone, *ranks))
         self._first_values: Sketches = {}

@@ -1,12 +1,12 @@
 """Showing a run to its caller as it goes: the dashboard, and callbacks."""
 
-import json
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from lorakit.records.folder import RunFolder
 from lorakit.views.dashboard import Dashboard
+from lorakit.views.logs import Tail
 
 Callback = Callable[[dict[str, Any]], object]
 
@@ -19,7 +19,7 @@ class Follower:
         info = folder.info()
         self._every, self._last_step = info["experiment"]["eval_every"], info["steps"]
         self._dashboard = Dashboard(folder)
-        self._offset = 0
+        self._log, self._seen = Tail(folder, "metrics"), 0
         self._waiting: list[dict[str, Any]] = []
 
     def refresh(self) -> None:
@@ -33,7 +33,9 @@ class Follower:
     def _deliver(self, *, final: bool) -> None:
         if not self._callbacks:
             return
-        self._waiting += self._new_rows()
+        rows = self._log.read()
+        self._waiting += [dict(row) for row in rows[self._seen :] if row["step"] > self._after_step]
+        self._seen = len(rows)
         # A step's evaluation comes after its row, and is certainly in once the next row is.
         while self._waiting and (final or len(self._waiting) > 1 or not self._evaluates(self._waiting[0])):
             row = self._waiting.pop(0)
@@ -53,13 +55,3 @@ class Follower:
 
     def _evaluates(self, row: dict[str, Any]) -> bool:
         return row["step"] == self._last_step or bool(self._every and row["step"] % self._every == 0)
-
-    def _new_rows(self) -> list[dict[str, Any]]:
-        try:
-            with open(self._folder.records / "metrics.jsonl", "rb") as log:
-                log.seek(self._offset)
-                lines = [line for line in log if line.endswith(b"\n")]
-        except FileNotFoundError:
-            return []
-        self._offset += sum(map(len, lines))
-        return [row for row in map(json.loads, lines) if row["step"] > self._after_step]

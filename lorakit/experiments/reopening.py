@@ -14,9 +14,10 @@ from lorakit.experiments.preflight import for_ranks, rank_count
 from lorakit.files import write_tensors, writing
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
+from lorakit.parallel.randomness import own_random_state
 from lorakit.ranks.pool import Ranks, already_on_ranks
 from lorakit.ranks.warm import warm_ranks
-from lorakit.records.folder import RunFolder
+from lorakit.records.folder import RunFolder, flattened
 from lorakit.state.posthoc import PostHoc
 from lorakit.state.pretrained import Pretrained
 from lorakit.state.sources import weight_files
@@ -26,9 +27,8 @@ from lorakit.tasks.task import Examples, Task
 from lorakit.tasks.text_task import TextTask
 from lorakit.training.building import base_fingerprint, build_model, trainable, weight_source
 from lorakit.training.checkpoint_folder import Checkpoint, last_good
-from lorakit.training.evaluation import own_random_state
 from lorakit.training.experiment import Experiment
-from lorakit.training.settings import flattened, from_plain, is_placeholder
+from lorakit.training.settings import from_plain, is_placeholder
 from lorakit.training.trained import Trained, Weights, trained_tensors
 
 _RUNS_THE_MODEL = ("model", "loss", "metrics", "weights", "data.collate")
@@ -154,6 +154,10 @@ class Reopened:
                 f"this run's {', '.join(needed)} can't come from its folder. "
                 f"Reopen it with lk.Run({str(self._folder.path)!r}, experiment=exp)."
             )
+        if revision := info.get("model_revision"):  # The hub's branch may have moved on since.
+            model = settings["model"]
+            options = {"name": model} if isinstance(model, str) else model
+            settings["model"] = options | {"revision": revision}
         experiment = from_plain(settings | {"optimizer": "adamw"})
         return experiment.replace(layout=self._layout_here(experiment.layout, info["ranks"]))
 

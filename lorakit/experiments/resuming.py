@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorakit.errors import ConfigError
-from lorakit.records.folder import RunFolder
+from lorakit.records.folder import RunFolder, flattened
 from lorakit.training.checkpoint_folder import Checkpoint, last_good
-from lorakit.training.settings import flattened, is_placeholder
+from lorakit.training.settings import is_placeholder
 
 # What the stored state depends on. The ranks compare the base weights themselves.
 _FIXED = ("lora", "model.config", "batch_size", "seed", "shuffle", "optimizer")

@@ -16,10 +16,10 @@ from lorakit.experiments.train import train
 from lorakit.files import StrPath
 from lorakit.parallel import process
 from lorakit.ranks.pool import Ranks
-from lorakit.records.folder import RunFolder
+from lorakit.records.folder import RunFolder, flattened
 from lorakit.tasks.prepare import prepare
 from lorakit.training.experiment import Experiment
-from lorakit.training.settings import describe, flattened, function_name
+from lorakit.training.settings import describe, function_name
 
 if TYPE_CHECKING:
     from lorakit.views.view import View

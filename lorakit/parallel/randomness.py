@@ -1,8 +1,12 @@
-"""Dropout that differs between data ranks and agrees inside a tensor group."""
+"""Seeds, and dropout that differs between data ranks and agrees inside a tensor group."""
 
 import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +14,25 @@ from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+
+
+def seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@contextmanager
+def own_random_state(seed: int) -> Iterator[None]:
+    """Draw from `seed` inside the block, and leave the generators outside it where they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[process.device()] if process.device().type == "cuda" else []):
+        seed_everything(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
 
 def random_state() -> Tensor:

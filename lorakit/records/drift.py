@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lorakit.records.gradients import short
-from lorakit.records.holdings import Held, Region, join
+from lorakit.records.holdings import Holding, Region, join
 
 # B @ A is as large as the base weight, so its average is followed on a grid of its entries, in some layers.
 _GRID = 32
@@ -16,7 +16,7 @@ _LAYERS = 24
 _UPDATES_PER_COLLECTIVE = 64
 
 
-def distances(trainable: list[Held], ema: Any) -> dict[str, list[float]]:
+def distances(trainable: list[Holding], ema: Any) -> dict[str, list[float]]:
     """By name, on this rank's part: the L2 distance between a weight and its EMA, and the weight's norm."""
     norms = {}
     for held in trainable:
@@ -35,13 +35,13 @@ def drift_row(by_rank: list[dict[str, list[float]]]) -> dict[str, Any]:
 class _Lines:
     """Evenly spaced rows of B, or columns of A, of which this rank's part `taken` belongs at `region`."""
 
-    held: Held
+    held: Holding
     shape: tuple[int, ...]
     region: Region
     taken: Region
 
     @classmethod
-    def of(cls, held: Held, dim: int) -> "_Lines":
+    def of(cls, held: Holding, dim: int) -> "_Lines":
         shape, region, taken = list(held.parameter.shape), list(held.region), [slice(None)] * 2
         stride, span = math.ceil(shape[dim] / _GRID), held.region[dim]
         shape[dim] = math.ceil(shape[dim] / stride)
@@ -53,7 +53,7 @@ class _Lines:
 class ProductAverage:
     """Averages B @ A with the EMA's own decays. An update only copies a little; the ranks join them later."""
 
-    def __init__(self, trainable: list[Held], ema: Any, device: torch.device) -> None:
+    def __init__(self, trainable: list[Holding], ema: Any, device: torch.device) -> None:
         averaged = {held.name: held for held in trainable if held.shadow(ema) is not None}
         pairs = [
             (name.partition("lora_A")[0].rstrip("."), averaged[name.replace("lora_A", "lora_B")], held)

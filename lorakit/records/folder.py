@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.errors import CheckpointError, ConfigError
-from lorakit.files import read_json, write_json, writing
+from lorakit.files import read_json, require_format, write_json, writing
 
 FORMAT = 1
 _HEARTBEAT_SECONDS = 5
@@ -38,11 +38,7 @@ class RunFolder:
         if not self.holds_run():
             raise CheckpointError(f"{self.path} holds no lorakit run: it has no readable run.json.")
         info = read_json(self.path / "run.json")
-        if info["lorakit_run_format"] != FORMAT:
-            raise CheckpointError(
-                f"{self.path} is in run format {info['lorakit_run_format']}, and this lorakit reads "
-                f"format {FORMAT}. Upgrade lorakit to open it."
-            )
+        require_format(self.path, "run", info["lorakit_run_format"], FORMAT)
         return info
 
     def update_info(self, **entries: Any) -> None:
@@ -204,6 +200,14 @@ class RunFolder:
                     shutil.rmtree(path)
                 elif os.path.lexists(path):
                     path.unlink()
+
+
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted names, such as `lora.rank`."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat
 
 
 def _lock(descriptor: int, mode: int, patience: float) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lorakit.parallel import slices
-from lorakit.records.holdings import Held, Region, join
+from lorakit.records.holdings import Holding, Region, join
 from lorakit.torch_private import local_tensor
 
 # A rank's own gradient is as large as the unsharded tensor, so a huge model has only some of them watched.
@@ -25,17 +25,17 @@ _RANKS_WITH_VALUES = 8
 class Gradients:
     """One step's gradients on this rank. `scale` is what the synced ones were multiplied by."""
 
-    own: dict[Held, Tensor] = field(default_factory=dict)
-    synced: dict[Held, Tensor] = field(default_factory=dict)
+    own: dict[Holding, Tensor] = field(default_factory=dict)
+    synced: dict[Holding, Tensor] = field(default_factory=dict)
     scale: float = 1.0
 
 
 class GradientProbe:
-    def __init__(self, model: nn.Module, trainable: list[Held], device: torch.device) -> None:
+    def __init__(self, model: nn.Module, trainable: list[Holding], device: torch.device) -> None:
         self.watched = _within_budget(trainable)
         self._trainable, self._device = len(trainable), device
         self._layers = _layers_holding(model, self.watched)
-        self._leaves: dict[Held, Tensor] = {}
+        self._leaves: dict[Holding, Tensor] = {}
         self.current = Gradients()
 
     def attach(self, hooks: ExitStack) -> None:
@@ -106,20 +106,20 @@ class GradientProbe:
         ]
         return {"gradients": row, "values": {"synced": packed[0], "local": packed[1:]}}
 
-    def _watch_layer(self, places: list[tuple[Held, nn.Module, str]], *_: Any) -> None:
+    def _watch_layer(self, places: list[tuple[Holding, nn.Module, str]], *_: Any) -> None:
         # Only now does the layer hold the gathered or local tensor that the rank's own gradient flows into.
         if torch.is_grad_enabled():
             for held, owner, key in places:
                 self._watch(held, getattr(owner, key))
 
-    def _watch(self, held: Held, tensor: Tensor) -> None:
+    def _watch(self, held: Holding, tensor: Tensor) -> None:
         if tensor.requires_grad and self._leaves.get(held) is not tensor:
             handle = tensor.register_hook(partial(self._add, held))
             if tensor.is_leaf:  # Any other tensor lives for one forward, and its hook goes with it.
                 self._leaves[held] = tensor
                 self._hooks.enter_context(handle)
 
-    def _add(self, held: Held, gradient: Tensor | None) -> None:
+    def _add(self, held: Holding, gradient: Tensor | None) -> None:
         if gradient is not None:
             own, copy = self.current.own, _dense_copy(gradient)
             own[held] = own[held].add_(copy) if held in own else copy
@@ -135,7 +135,7 @@ def _dense_copy(gradient: Tensor) -> Tensor:
     return (part.to_dense() if part.is_sparse else part).to(torch.float32, copy=True)
 
 
-def _within_budget(trainable: list[Held]) -> list[Held]:
+def _within_budget(trainable: list[Holding]) -> list[Holding]:
     stride = max(1, math.ceil(sum(held.parameter.numel() for held in trainable) / _WATCHED_ELEMENTS))
     watched, room = [], _WATCHED_ELEMENTS
     for held in trainable[::stride]:
@@ -146,11 +146,11 @@ def _within_budget(trainable: list[Held]) -> list[Held]:
 
 
 def _layers_holding(
-    model: nn.Module, watched: list[Held]
-) -> dict[nn.Module, list[tuple[Held, nn.Module, str]]]:
+    model: nn.Module, watched: list[Holding]
+) -> dict[nn.Module, list[tuple[Holding, nn.Module, str]]]:
     """For each layer that is called with a watched DTensor: the tensor, its owner and its key there."""
     wanted = {id(held.parameter): held for held in watched if isinstance(held.parameter, DTensor)}
-    layers: dict[nn.Module, list[tuple[Held, nn.Module, str]]] = {}
+    layers: dict[nn.Module, list[tuple[Holding, nn.Module, str]]] = {}
     for path, owner in model.named_modules():
         parent = model.get_submodule(path.rpartition(".")[0])
         never_called = isinstance(owner, nn.ParameterDict | nn.ParameterList) or isinstance(
@@ -163,7 +163,7 @@ def _layers_holding(
     return layers
 
 
-def _own_region(held: Held, own: Tensor | None) -> Region:
+def _own_region(held: Holding, own: Tensor | None) -> Region:
     """Where a rank's own gradient lies: everywhere, or in the part that tensor parallelism gave it."""
     tensor = held.parameter
     spans = [slice(0, size) for size in tensor.shape]

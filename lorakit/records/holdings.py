@@ -21,7 +21,7 @@ _TENSOR_AXES = {"tensor", "tp", "model"}
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class Holding:
     """A parameter as it rests between steps. This rank holds `region`, as `copies` ranks do in all."""
 
     name: str
@@ -41,12 +41,12 @@ class Held:
         return None if ema is None else ema.shadow.get(self.name)
 
 
-def held_parameters(model: nn.Module) -> list[Held]:
+def held_parameters(model: nn.Module) -> list[Holding]:
     if fsdp1_pieces(model):
         raise ConfigError("FSDP1's flat shards can't be measured. Shard with fully_shard or lk.parallelize.")
     drop_gathered(model)
     return [
-        Held(bare_name(name), parameter, slices.region(parameter), slices.copies(parameter))
+        Holding(bare_name(name), parameter, slices.region(parameter), slices.copies(parameter))
         for name, parameter in unwrap(model).named_parameters()
     ]
 
@@ -80,16 +80,18 @@ def join(parts: Sequence[tuple[Sequence[int], Region, int, Tensor]], device: tor
     return wholes
 
 
-def weights_held(parameters: Iterable[Held]) -> dict[str, dict[str, Any]]:
+def weights_held(parameters: Iterable[Holding]) -> dict[str, dict[str, Any]]:
     return {held.name: _describe(held, [held.parameter]) for held in parameters}
 
 
-def gradients_held(parameters: Iterable[Held]) -> dict[str, dict[str, Any]]:
+def gradients_held(parameters: Iterable[Holding]) -> dict[str, dict[str, Any]]:
     found = ((held, held.parameter.grad) for held in parameters)
     return {held.name: _describe(held, [gradient]) for held, gradient in found if gradient is not None}
 
 
-def optimizer_held(parameters: Iterable[Held], optimizer: torch.optim.Optimizer) -> dict[str, dict[str, Any]]:
+def optimizer_held(
+    parameters: Iterable[Holding], optimizer: torch.optim.Optimizer
+) -> dict[str, dict[str, Any]]:
     described = {}
     for held in parameters:
         state = optimizer.state.get(held.parameter, {})
@@ -98,13 +100,13 @@ def optimizer_held(parameters: Iterable[Held], optimizer: torch.optim.Optimizer)
     return described
 
 
-def ema_held(parameters: Iterable[Held], ema: Any) -> dict[str, dict[str, Any]]:
+def ema_held(parameters: Iterable[Holding], ema: Any) -> dict[str, dict[str, Any]]:
     found = ((held, held.shadow(ema)) for held in parameters)
     return {held.name: _describe(held, [shadow]) for held, shadow in found if shadow is not None}
 
 
 def shard_record(
-    parameters: list[Held], mesh: dict[str, int], by_rank: list[dict[str, Any]]
+    parameters: list[Holding], mesh: dict[str, int], by_rank: list[dict[str, Any]]
 ) -> dict[str, Any]:
     """One description of the model from what each rank holds: `by_rank[rank][state][name]`."""
     adapted = any("lora_" in held.name for held in parameters)
@@ -126,12 +128,12 @@ def shard_record(
     return {"mesh": mesh, "ranks": len(by_rank), "parameters": described}
 
 
-def is_adapter(held: Held, adapted: bool) -> bool:
+def is_adapter(held: Holding, adapted: bool) -> bool:
     """In an adapted model, modules trained whole travel with the adapter and count as part of it."""
     return adapted and ("lora_" in held.name or held.parameter.requires_grad)
 
 
-def _describe(held: Held, tensors: Sequence[Tensor]) -> dict[str, Any]:
+def _describe(held: Holding, tensors: Sequence[Tensor]) -> dict[str, Any]:
     parts = [local_tensor(tensor) for tensor in tensors]
     return {
         "start": [span.start for span in held.region],

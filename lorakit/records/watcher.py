@@ -63,7 +63,7 @@ class Watcher:
         hooks.enter_context(self._optimizer.register_step_pre_hook(self._optimizer_starts))
         hooks.enter_context(self._optimizer.register_step_post_hook(self._optimizer_ends))
         hooks.enter_context(events.listen(self._hear))
-        hooks.enter_context(torch_private.before_torch_clips(self._gradients_are_final))
+        hooks.enter_context(torch_private.before_torch_clips(lambda _: self._gradients_are_final()))
         hooks.callback(self.rest)
         hooks.callback(self._activations.forward_ends)
 
@@ -192,7 +192,7 @@ def _is_training_forward() -> bool:
     return torch.is_grad_enabled() and torch_private.running_node_number() is None
 
 
-def _norm_term(graded: list[holdings.Held]) -> float:
+def _norm_term(graded: list[holdings.Holding]) -> float:
     gradients: list[Any] = [held.parameter.grad for held in graded]
     parts = [torch_private.local_tensor(gradient).to_dense() for gradient in gradients]
     norms = torch.stack(torch_private.foreach("norm", parts, 2, dtype=torch.float64)).tolist()

@@ -1,6 +1,5 @@
 """Writing a checkpoint: a tree of dicts and lists, as a Distributed Checkpoint folder or as one file."""
 
-import hashlib
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import StorageMeta
 
 from lorakit.errors import CheckpointError, some
-from lorakit.files import replacing, sync_to_disk, write_json, writing
+from lorakit.files import replacing, sha256, sync_to_disk, write_json, writing
 from lorakit.parallel import process
 
 FORMAT = 1
@@ -100,8 +99,7 @@ class _Writer(dcp.FileSystemWriter):
 
 
 def fingerprint(file: Path) -> dict[str, Any]:
-    with open(file, "rb") as stream:
-        return {"bytes": file.stat().st_size, "sha256": hashlib.file_digest(stream, "sha256").hexdigest()}
+    return {"bytes": file.stat().st_size, "sha256": sha256(file)}
 
 
 def _seal(*files: Path) -> dict[str, Any]:

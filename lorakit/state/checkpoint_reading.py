@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from lorakit import torch_private
 from lorakit.errors import CheckpointError
-from lorakit.files import read_json, read_tensors
+from lorakit.files import read_json, read_tensors, require_format
 from lorakit.state.checkpoint_files import FORMAT, HEADER, MANIFEST, fingerprint, previous, unflatten
 
 
@@ -32,7 +32,7 @@ def read(path: Path, *, share: slice = slice(None)) -> dict[str, Any]:
         tree = _read_folder(path, share) if path.is_dir() else _read_file(path, share)
         if not isinstance(tree, dict):
             raise CheckpointError(f"{path} is no checkpoint: it holds a {type(tree).__name__}, not a dict.")
-        _check_format(path, tree.get(HEADER, {}))
+        require_format(path, "checkpoint", tree.get(HEADER, {}).get("format", FORMAT), FORMAT)
     return tree
 
 
@@ -89,7 +89,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 def _read_folder(folder: Path, share: slice) -> Any:
     if sealed := (folder / MANIFEST).exists():
         manifest = read_json(folder / MANIFEST)
-        _check_format(folder, manifest)
+        require_format(folder, "checkpoint", manifest.get("format", FORMAT), FORMAT)
         for name in sorted(manifest["files"].keys() - {".metadata"})[share]:
             _check_seal(folder, name, manifest["files"][name])
         _check_seal(folder, ".metadata", manifest["files"][".metadata"])
@@ -130,14 +130,6 @@ def _read_file(file: Path, share: slice) -> Any:
                     while record.CRC and stream.read(2**24):
                         pass
     return torch.load(file, map_location="cpu", weights_only=True, mmap=is_zip)
-
-
-def _check_format(path: Path, header: Mapping[str, Any]) -> None:
-    if header.get("format", FORMAT) != FORMAT:
-        raise CheckpointError(
-            f"{path} is in checkpoint format {header['format']}, and this lorakit reads format {FORMAT}. "
-            "Upgrade lorakit to open it."
-        )
 
 
 def _check_seal(folder: Path, name: str, seal: Mapping[str, Any]) -> None:

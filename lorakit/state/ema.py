@@ -18,7 +18,7 @@ from lorakit.errors import (
     require_number,
     some,
 )
-from lorakit.files import StrPath, read_json, read_tensors, write_json, write_tensors, writing
+from lorakit.files import StrPath, read_json, read_tensors, require_format, write_json, write_tensors, writing
 from lorakit.parallel import events, process
 from lorakit.state.held import Held, unwrap
 
@@ -157,11 +157,7 @@ class EMA:
         if not (path / "ema.json").exists():
             return False
         info = read_json(path / "ema.json")
-        if info.get("lorakit_ema_format", FORMAT) != FORMAT:
-            raise CheckpointError(
-                f"{path} is in EMA format {info['lorakit_ema_format']}, and this lorakit reads "
-                f"format {FORMAT}. Upgrade lorakit to open it."
-            )
+        require_format(path, "EMA", info.get("lorakit_ema_format", FORMAT), FORMAT)
         if info.get("file") not in _FILES or not isinstance(info.get("steps"), int):
             raise CheckpointError(
                 f"{path / 'ema.json'} is damaged: it names no weights file or no step count."
@@ -209,7 +205,7 @@ def blend(pairs: Iterable[tuple[Tensor, Tensor]], decay: float) -> None:
             # One converted copy at a time: all at once would be a second fp32 model.
             average.lerp_(live.to(average), 1 - decay)
     if averages:
-        torch_private.lerp_all(averages, lives, 1 - decay)
+        torch_private.foreach("lerp_", averages, lives, 1 - decay)
 
 
 def fill_average(held: Held, average: dict[str, Tensor], source: Mapping[str, Tensor]) -> None:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -72,17 +72,14 @@ def init_weights(model: nn.Module, *, seed: int = 0) -> None:
     name. Only one layer is ever whole in memory.
     """
     reshard(model)
-    initialise(model, [name for name, tensor in named_tensors(model).items() if tensor.is_meta], seed)
+    initialise(model, seed)
     settle(model)
 
 
-def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(model.named_parameters()) | dict(model.named_buffers())
-
-
-def initialise(model: nn.Module, names: Collection[str], seed: int) -> None:
-    """Give these tensors their first values."""
-    tensors = named_tensors(model)
+def initialise(model: nn.Module, seed: int) -> None:
+    """Give the tensors that are still on meta their first values."""
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    names = [name for name, tensor in tensors.items() if tensor.is_meta]
     by_module: dict[str, list[str]] = {}
     factors = []
     for path, _, leaf in (name.rpartition(".") for name in names):

@@ -22,7 +22,7 @@ _WEIGHT_FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "py
 
 
 @dataclass
-class StoredTensor:
+class FileTensor:
     """A tensor in a safetensors file, of which only the slices asked for are read."""
 
     file: Path
@@ -85,7 +85,7 @@ def _open_file(file: Path) -> Mapping[str, Any]:
         if file.suffix.lower() == ".safetensors":
             with safe_open(file, "pt") as opened:
                 shapes = {name: opened.get_slice(name).get_shape() for name in opened.keys()}  # noqa: SIM118
-            return {name: StoredTensor(file, name, torch.Size(shape)) for name, shape in shapes.items()}
+            return {name: FileTensor(file, name, torch.Size(shape)) for name, shape in shapes.items()}
         return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         reason = str(error).partition("\n")[0][:120]

@@ -15,8 +15,8 @@ from lorakit.errors import CheckpointError, MissingKeyError, some
 from lorakit.parallel import slices
 from lorakit.parallel.applied import is_distributed, reshard
 from lorakit.parallel.storage import assign, settle
-from lorakit.state.empty import initialise, named_tensors
-from lorakit.state.sources import Source, StoredTensor, open_source
+from lorakit.state.empty import initialise
+from lorakit.state.sources import FileTensor, Source, open_source
 
 Rename = Callable[[str], str | None] | Mapping[str, str]
 
@@ -87,7 +87,7 @@ def stream(
                 _assign_once(model, names.state, name, value, assigned)
         del value  # Before the iterator makes the next one.
     require_all(report)
-    initialise(model, [name for name, tensor in named_tensors(model).items() if tensor.is_meta], seed)
+    initialise(model, seed)
     _remeasure_magnitudes(model, {*report.source_names, *filled})
     settle(model)
     return report
@@ -152,7 +152,7 @@ class _Names:
 
     def place(self, key: str, value: Any, report: LoadReport) -> list[str]:
         """The model's names that the source's `key` fills, noted in `report`."""
-        if not isinstance(value, Tensor | StoredTensor):
+        if not isinstance(value, Tensor | FileTensor):
             raise CheckpointError(
                 f"the weights' entry {key!r} is a {type(value).__name__}, not a tensor. Pass the state dict "
                 "itself, or read a whole checkpoint with lk.load."

@@ -19,7 +19,6 @@ class CausalTask(GeneratingTask):
     """Labels line up with the inputs, and each is predicted from the tokens before it."""
 
     auto_class = "AutoModelForCausalLM"
-    peft_task = "CAUSAL_LM"
 
     def attach(self, model: nn.Module) -> None:
         enable_packing(model)

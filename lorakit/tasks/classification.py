@@ -25,7 +25,6 @@ class Classification(TextTask):
 
     kind = "classification"
     auto_class = "AutoModelForSequenceClassification"
-    peft_task = "SEQ_CLS"
     labels: Sequence[Label] = ()
 
     def describe(self) -> dict[str, Any]:

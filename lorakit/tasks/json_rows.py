@@ -16,7 +16,7 @@ _DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
 _GAP = re.compile(r"[\s,]*")
 
 
-def read_json(file: TextFile, wanted: Sequence[str]) -> Iterator[Row]:
+def read_json_rows(file: TextFile, wanted: Sequence[str]) -> Iterator[Row]:
     """Objects one to a line, one after another, in a list, or in a list under a key."""
     for line, value in _values_by_line(file) if _is_json_lines(file) else _document(file, wanted):
         if not isinstance(value, dict | None):

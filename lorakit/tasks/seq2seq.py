@@ -18,7 +18,6 @@ class Seq2Seq(GeneratingTask):
 
     kind = "seq2seq"
     auto_class = "AutoModelForSeq2SeqLM"
-    peft_task = "SEQ_2_SEQ_LM"
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
         prompts = self.text.encode_within([row["prompt"] for row in rows], self.max_length)

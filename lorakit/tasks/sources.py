@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.errors import DataError, nearest
+from lorakit.files import sha256
 from lorakit.tasks.columns import Row, find_column, plain
 from lorakit.tasks.delimited import read_delimited
-from lorakit.tasks.json_rows import read_json
+from lorakit.tasks.json_rows import read_json_rows
 from lorakit.tasks.text_file import TextFile
 
 _SUFFIXES = (".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", ".parquet", ".txt", ".text", ".md")
@@ -105,7 +106,7 @@ class Source:
         if suffix == ".parquet":
             return _parquet_rows(path, wanted)
         if suffix in (".json", ".jsonl", ".ndjson"):
-            return read_json(file, wanted)
+            return read_json_rows(file, wanted)
         if suffix in (".txt", ".text", ".md") and len(wanted) < 2 and not self.delimiter:
             column, top = wanted[0] if wanted else "text", next(file.lines(), "")
             # Excel's "Unicode text" is a table in a .txt file.
@@ -137,8 +138,7 @@ class Source:
 
 @lru_cache(maxsize=64)
 def _hash_file(path: Path, stamp: tuple[int, ...]) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+    return sha256(path)
 
 
 def _parquet_rows(path: Path, wanted: list[str]) -> Iterator[Row]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -20,9 +20,8 @@ class Examples(Protocol):
 class Task(ABC):
     """Turns examples into batches, and a model's answers into a loss and metrics."""
 
-    #: The transformers class that builds a pretrained model for this task, and PEFT's word for the task.
+    #: The transformers class that builds a pretrained model for this task.
     auto_class: str = "AutoModel"
-    peft_task: ClassVar[str | None] = None
 
     def describe(self) -> dict[str, Any]:
         """What `restore_task` needs to make this task again with no data at hand, as JSON."""

@@ -2,13 +2,11 @@
 
 import copy
 import hashlib
-import random
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +17,7 @@ from lorakit.errors import ConfigError
 from lorakit.parallel import process, slices
 from lorakit.parallel.parallelize import parallelize
 from lorakit.parallel.precision import resolve_precision, set_precision
+from lorakit.parallel.randomness import seed_everything
 from lorakit.parallel.storage import assign
 from lorakit.state.empty import empty_model, init_weights
 from lorakit.state.pretrained import Pretrained, explaining
@@ -27,12 +26,6 @@ from lorakit.state.weights import stream, untie_what_differs
 from lorakit.tasks.task import Task
 from lorakit.tasks.tokenizer import model_text
 from lorakit.training.experiment import Experiment
-
-
-def seed_everything(seed: int) -> None:
-    torch.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
 
 
 def precision_of(experiment: Experiment) -> str:

@@ -1,6 +1,5 @@
 """A run's checkpoints on disk: each is whole or absent, and says so. Reading one needs no model."""
 
-import hashlib
 import shutil
 from collections.abc import Callable
 from functools import cached_property
@@ -11,7 +10,16 @@ from torch import Tensor
 
 from lorakit.adapters.peft_files import AdapterFormat
 from lorakit.errors import CheckpointError
-from lorakit.files import read_json, read_tensors, sync_to_disk, write_json, write_tensors, writing
+from lorakit.files import (
+    read_json,
+    read_tensors,
+    require_format,
+    sha256,
+    sync_to_disk,
+    write_json,
+    write_tensors,
+    writing,
+)
 
 FORMAT = 1
 _MODEL_FILE = "model.safetensors"
@@ -44,7 +52,7 @@ class Checkpoint:
         if not isinstance(digests, dict) or "state.json" not in digests:
             raise CheckpointError(f"{self.path} is damaged: its COMPLETE marker lists no files.")
         for name, digest in digests.items():
-            if not (self.path / name).is_file() or _sha256(self.path / name) != digest:
+            if not (self.path / name).is_file() or sha256(self.path / name) != digest:
                 raise CheckpointError(f"{self.path} is damaged: {name} is missing, truncated or altered.")
 
     def weights(self, which: str = "live") -> dict[str, Tensor]:
@@ -98,7 +106,7 @@ def write_checkpoint(run: Path, step: int, fill: Callable[[Path], None], keep: i
         try:
             fill(draft)
             files = sorted(path for path in draft.rglob("*") if path.is_file())
-            digests = {path.relative_to(draft).as_posix(): _sha256(path) for path in files}
+            digests = {path.relative_to(draft).as_posix(): sha256(path) for path in files}
             write_json(draft / "COMPLETE", {"lorakit_checkpoint_format": FORMAT, "sha256": digests})
             for folder in {path.parent for path in files}:
                 sync_to_disk(folder)
@@ -127,13 +135,4 @@ def _refuse_newer_format(checkpoint: Checkpoint) -> None:
         version = checkpoint.seal().get("lorakit_checkpoint_format", FORMAT)
     except CheckpointError:
         return
-    if version != FORMAT:
-        raise CheckpointError(
-            f"{checkpoint.path} is in checkpoint format {version}, and this lorakit reads format {FORMAT}. "
-            "Upgrade lorakit to open it."
-        )
-
-
-def _sha256(file: Path) -> str:
-    with open(file, "rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()
+    require_format(checkpoint.path, "checkpoint", version, FORMAT)

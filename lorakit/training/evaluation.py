@@ -1,7 +1,6 @@
 """Held-out metrics in which each example counts once, on any number of ranks."""
 
 import math
-import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,23 +12,10 @@ from torch import nn
 from lorakit.parallel import process
 from lorakit.parallel.applied import staying_gathered
 from lorakit.parallel.gradients import sum_over_ranks
+from lorakit.parallel.randomness import own_random_state
 from lorakit.tasks.task import Examples, Task
 from lorakit.training.batches import deal, load_batch
-from lorakit.training.building import seed_everything
 from lorakit.training.experiment import Experiment
-
-
-@contextmanager
-def own_random_state(seed: int) -> Iterator[None]:
-    """Draw from `seed` inside the block, and leave the generators outside it where they were."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[process.device()] if process.device().type == "cuda" else []):
-        seed_everything(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
 
 
 @contextmanager

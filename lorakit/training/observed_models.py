@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from lorakit import torch_private
 from lorakit.parallel import slices
 from lorakit.parallel.applied import applied, fsdp_modules
+from lorakit.parallel.blocks import find_blocks
 from lorakit.state.ema import EMA
 from lorakit.state.held import named_tensors
 from lorakit.training.sketch import Place, Sketch, hand_split, place_of, sketch
@@ -74,6 +75,9 @@ class Models:
             elif split := hand_split(tuple(tensor.shape), self.guide.shapes.get(name, ())):
                 sizes.append(1 if id(tensor) in self._flat_pieces() else split[1])
         return max(sizes)
+
+    def depth(self) -> int:
+        return max((len(find_blocks(root)) for root in self._roots), default=0)
 
     def _names(self) -> dict[Tensor, str]:
         names: dict[Tensor, str] = {}

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from lorakit.parallel import process
+from lorakit.parallel.randomness import seed_everything
 from lorakit.parallel.scaler import GradScaler
 from lorakit.tasks.prepare import Prepared
-from lorakit.training.building import seed_everything
 from lorakit.training.experiment import Experiment
 from lorakit.training.observed_models import Guide
 from lorakit.training.observer import Observer, Trace

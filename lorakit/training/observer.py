@@ -55,6 +55,8 @@ class Trace:
     draws: bool = False
     dtypes: set[torch.dtype] = field(default_factory=set)
     tensor_ranks: int = 1
+    #: How many repeated blocks the deepest model has.
+    depth: int = 0
     #: Whether an optimizer's eps was raised.
     calmed: bool = False
 
@@ -82,13 +84,13 @@ class Observer:
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             stack.enter_context(events.listen(self._hear))
             stack.enter_context(torch_private.without_dropout(self._on_mask))
+            stack.enter_context(torch_private.before_torch_clips(self._before_clipping))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             if process.device().type == "cuda":  # By default a GPU's "fp32" convolutions keep 10 bits.
                 cudnn = torch.backends.cudnn
                 stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
                 cudnn.allow_tf32 = False
             for owner, name, stand_in in [
-                (*torch_private.clipping_kernel(), self._clip),
                 (nn.Module, "__call__", self._call),
                 (torch.autograd, "backward", self._backward),
                 (EMA, "__init__", self._make_ema),
@@ -101,7 +103,7 @@ class Observer:
             updates, steps = self._updates[label], max((self._steps_of - before).values(), default=0)
             # torch's AveragedModel also serves averages that are updated once an epoch.
             self.trace.averages[label] = (updates, steps if isinstance(average, EMA) else min(steps, updates))
-        self.trace.tensor_ranks = self.models.tensor_ranks()
+        self.trace.tensor_ranks, self.trace.depth = self.models.tensor_ranks(), self.models.depth()
 
     @property
     def _recording(self) -> bool:
@@ -132,15 +134,12 @@ class Observer:
             self._coming.loss = (self._coming.loss or 0.0) + tensors.item()
         backward(tensors, *args, **kwargs)
 
-    def _clip(self, clip: Callable[..., None], parameters: Any, *args: Any, **kwargs: Any) -> None:
-        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        self._before_clipping(parameters)
-        clip(parameters, *args, **kwargs)
-
     def _before_clipping(self, parameters: list[Tensor]) -> None:
         # Clipping gives a gradient that is N times too large the same length as the right one.
         if self._recording:
-            self._coming.tensors["gradient"] = self.models.sketches(parameters, lambda p: p.grad)
+            tensors = self._coming.tensors  # A gradient that is clipped twice counts as it was at first.
+            found = self.models.sketches(parameters, lambda p: p.grad)
+            tensors["gradient"] = found | tensors.get("gradient", {})
 
     def _make_ema(self, make: Callable[..., None], ema: EMA, *args: Any, **kwargs: Any) -> None:
         make(ema, *args, **kwargs)

@@ -94,14 +94,6 @@ def from_plain(settings: Mapping[str, Any]) -> Experiment:
     return _build(Experiment, fields)
 
 
-def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted names."""
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
-    return flat
-
-
 def _build(kind: Any, given: Mapping[str, Any]) -> Any:
     entries = {entry.name: entry for entry in dataclasses.fields(kind)}
     for name in given.keys() - entries.keys():

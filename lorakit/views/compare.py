@@ -9,10 +9,9 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lorakit.records.folder import RunFolder
+from lorakit.records.folder import RunFolder, flattened
 from lorakit.views import logs, style
 from lorakit.views.curves import plot_thinned
-from lorakit.views.report import flattened
 from lorakit.views.view import Control, View
 
 _MOST_RUNS, _MOST_SETTINGS = 24, 4

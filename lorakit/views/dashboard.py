@@ -100,7 +100,7 @@ class _Bar:
         self._bar.set_postfix_str(", ".join(progress.figures()), refresh=False)
         # A log file keeps every redraw, so it gets few.
         is_terminal = getattr(self._bar.fp, "isatty", bool)()
-        if is_terminal or time.monotonic() - self._shown > 10:
+        if is_terminal or (progress.status == "running" and time.monotonic() - self._shown > 10):
             self._shown = time.monotonic()
             self._bar.refresh()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.files import StrPath, replacing
-from lorakit.records.folder import RunFolder
+from lorakit.records.folder import RunFolder, flattened
 from lorakit.views import logs, run_views, style
 from lorakit.views.curves import Curves
 from lorakit.views.view import View
@@ -55,15 +55,6 @@ def write_report(folder: RunFolder, file: StrPath) -> Path:
     return path
 
 
-def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted names, such as `lora.rank`."""
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        is_nested = isinstance(value, Mapping) and value
-        flat |= flattened(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
-    return flat
-
-
 def _picture(heading: str, view: View) -> str:
     bundle, _ = view.picture()
     text = escape(bundle["text/plain"])
@@ -80,6 +71,6 @@ def _table(heading: str, entries: Mapping[str, Any] | None) -> str:
     rows = "".join(
         f"<tr><th>{escape(name)}</th><td>{escape(_written(value))}</td></tr>"
         for name, value in flattened(entries or {}).items()
-        if value is not None and value != {}
+        if value is not None
     )
     return f"<h2>{heading}</h2><table>{rows}</table>" if rows else ""

@@ -1,6 +1,9 @@
 """Experiments on transformers models, with PEFT as the oracle."""
 
 import json
+import os
+import subprocess
+import sys
 
 import peft
 import psutil
@@ -8,6 +11,8 @@ import pytest
 import torch
 import toy
 import transformers
+from safetensors.torch import load_file, save_file
+from tiny_models import tiny_model
 
 import lorakit as lk
 
@@ -152,3 +157,25 @@ def test_classifier_starts_from_a_base_with_no_pooler_or_with_other_labels(saved
     )
     theirs = peft.PeftModel.from_pretrained(base, run.export(tmp_path / "adapter"))
     toy.assert_matches(logits(theirs), logits(run.model()), 1e-5)
+
+
+@pytest.mark.slow
+def test_reopened_run_keeps_its_base_when_the_hub_moves_on(train, tmp_path):
+    repository, old, new = tmp_path / "hub/models--org--tiny", "a" * 40, "b" * 40
+    base, moved = (tiny_model("llama", repository / "snapshots" / commit) for commit in (old, new))
+    weights = load_file(base / "model.safetensors")
+    save_file({name: value + 1 for name, value in weights.items()}, moved / "model.safetensors")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(new)
+    run = train(experiment_on(base, steps=1))
+    info = json.loads((run.path / "run.json").read_text())
+    assert info["model_revision"] == old
+    info["experiment"]["model"] = "org/tiny"
+    (run.path / "run.json").write_text(json.dumps(info))
+
+    merge = [sys.executable, "-m", "lorakit", "export", run.path, tmp_path / "merged", "--merge"]
+    subprocess.run(
+        merge, check=True, env=os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    )
+    name = "model.embed_tokens.weight"
+    toy.assert_equal(load_file(tmp_path / "merged/model.safetensors")[name], weights[name])

@@ -43,7 +43,9 @@ def test_layouts_and_precisions_match_one_process(settings):
 
 def test_tolerance_follows_the_precision():
     exact, rough = (lk.verify(toy_experiment(precision=p), steps=1, device="cpu") for p in ("fp32", "bf16"))
-    assert exact.data.tolerance.max() == 2e-4 and rough.data.tolerance.max() == 0.25
+    assert exact.data.tolerance.max() == 2e-4 and rough.data.tolerance.max() == 0.1
+    deep = toy_experiment(precision="bf16").replace(model=lambda: toy.Toy(depth=20))
+    assert lk.verify(deep, steps=1, device="cpu").data.tolerance.max() == 0.2
     assert not lk.verify(toy_experiment(precision="bf16"), steps=1, device="cpu", tolerance=1e-6)
 
 

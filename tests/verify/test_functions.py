@@ -107,6 +107,20 @@ def test_wrong_factor_stands_out_even_in_bf16():
 
     assert lk.verify(fn, 1.0, device="cpu")
     assert "too small by a factor of 2" in lk.verify(fn, 0.5, device="cpu").first_mismatch.cause
+    assert lk.verify(fn, 0.85, device="cpu").first_mismatch.kind == "gradient"
+
+
+def test_clipping_by_value_does_not_hide_a_wrong_factor():
+    def fn(scale):
+        model = DistributedDataParallel(nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        rows = torch.arange(1.0, 17).view(4, 4).chunk(lk.world_size())[lk.rank()]
+        (model(rows).mean() * scale ** (lk.world_size() - 1)).backward()
+        nn.utils.clip_grad_value_(model.parameters(), 0.01)  # Every entry is cut to the same value.
+        optimizer.step()
+
+    assert lk.verify(fn, 1.0, device="cpu")
+    assert "too large by a factor of 2" in lk.verify(fn, 2.0, device="cpu").first_mismatch.cause
 
 
 def test_reference_may_name_its_parameters_otherwise():
