@@ -35,13 +35,29 @@ class Operands:
 
     def _operand(self, name: str, tensor: Tensor) -> Tensor:
         if hasattr(tensor, "to_local"):
-            tensor = tensor.to_local()
+            tensor = _LocalPart.apply(tensor)
         if name in self.rules:
             tensor = self.rules[name](tensor)
         # Adapted layers cast their own factors.
         if self.dtype and tensor.is_floating_point() and not name.startswith("lora_"):
             tensor = tensor.to(self.dtype)
         return tensor
+
+
+class _LocalPart(torch.autograd.Function):
+    """Like `to_local`, whose gradient has wrong strides on an uneven split, and is whole on torch 2.11."""
+
+    @staticmethod
+    def forward(ctx: Any, stored: Any) -> Tensor:
+        ctx.stored = stored
+        return stored.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        like = ctx.stored
+        return like.from_local(
+            gradient.contiguous(), like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+        )
 
 
 def operands(module: nn.Module) -> Operands:
