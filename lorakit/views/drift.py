@@ -91,6 +91,9 @@ class Drift(View):
             axes.plot(steps, points, linewidth=1, markersize=max(2, 4.5 - 0.8 * rank), **look)  # type: ignore[arg-type]
         axes.axvline(step, color=style.FAINT, linewidth=1, linestyle=":")
         axes.set_ylim(bottom=0)
+        if all(len(each) > 1 and np.ptp(each) <= 0.02 * axes.get_ylim()[1] for each in series):
+            remark = "the ranks' lines overlap"
+            axes.text(0.9, 0.06, remark, transform=axes.transAxes, ha="right", color=style.FAINT, size=9)
         relative = _ratio(*(np.linalg.norm(row[key], axis=0) for key in ("distance", "norm")))
         chosen = None if name == _ALL else self._names.index(name)
         self._grid.draw(figure, 3.65, "In each tensor, as % of its norm", 100 * relative, chosen)
@@ -136,9 +139,11 @@ class Drift(View):
             return
         axes = style.panel(figure, box, x="step", y="%, median layer")
         look = {"marker": "o", "markersize": 2.5, "linewidth": 1.3}
-        lines = axes.plot(self._gaps["live_gap"], color="#882255", label="live B @ A", **look)  # type: ignore[arg-type]
-        lines += axes.plot(self._gaps["gap"], "--", color="#332288", label="EMA(B) @ EMA(A)", **look)  # type: ignore[arg-type]
-        style.logarithmic(axes, self._gaps.to_numpy().ravel())
+        # Until A has moved the gap is only rounding, which would take up most of a log axis.
+        gaps = self._gaps.where(self._gaps > 1e-3)
+        lines = axes.plot(gaps["live_gap"], color="#882255", label="live B @ A", **look)  # type: ignore[arg-type]
+        lines += axes.plot(gaps["gap"], "--", color="#332288", label="EMA(B) @ EMA(A)", **look)  # type: ignore[arg-type]
+        style.logarithmic(axes, gaps.to_numpy().ravel())
         style.legend(figure, 6.3, 3.64, lines)
 
 
