@@ -43,7 +43,8 @@ _DISAGREEMENTS = {
 }
 _OTHER_LOSS = (
     "The ranks minimise another loss. A mean of per-rank means is wrong when the counts differ: divide by "
-    "the global count (lk.sync_gradients has count=). BatchNorm or other frozen weights would do this too."
+    "the global count (lk.sync_gradients has count=). BatchNorm does this too, and so do frozen weights "
+    "that differ between the runs."
 )
 _OTHER_DATA = "The ranks saw other data than one process did. Split the same global batch between them."
 

@@ -25,19 +25,22 @@ def demo(out: StrPath | None = None) -> Run:
         warmup=10,
         schedule="linear",
         ema=0.9,
+        eval_every=25,
     )
     print("Teaching a tiny pretrained decoder to write dates as YYYY-MM-DD, on 2 FSDP2 ranks.", flush=True)
     run = train(experiment, out, device="cpu")
 
     held_out = Data(bundled("task/test.jsonl"), prompt="prompt", response="response").rows()
-    results = {}
+    results = {"task": "write the date as YYYY-MM-DD", "example": held_out.prompt[0]}
+    matches = {}
     print(f"\n{held_out.prompt[0]}")
     for moment, weights in (("before", "base"), ("after", "live")):
         answers = run.generate(held_out.prompt, weights=weights, max_new_tokens=12, batch_size=len(held_out))
-        results[f"held-out exact match {moment}"] = f"{(held_out.response == answers).mean():.1%}"
+        results[f"answer {moment}"] = answers[0]
+        matches[f"held-out exact match {moment}"] = f"{(held_out.response == answers).mean():.1%}"
         print(f"  {moment + ':':8}{answers[0]!r}")
-    RunFolder(run.path).update_info(results=results)
-    print("", *(f"{name}: {share}" for name, share in results.items()), sep="\n")
+    RunFolder(run.path).update_info(results=results | matches)
+    print("", *(f"{name}: {share}" for name, share in matches.items()), sep="\n")
     print(f"adapter: {run.export(run.path / 'adapter')}")
     print(f"report:  {run.report(run.path / 'report.html')}")
     return run

@@ -101,7 +101,8 @@ def verify(
 
 def _remarks(comparison: Comparison) -> Iterator[str]:
     alone = comparison.alone
-    yield f"Errors are relative; in {comparison.precision} the tolerance is {comparison.tolerance:g}."
+    growth = " at step 1, and grows as rounding adds up" if comparison.precision == "fp32" else ""
+    yield f"Errors are relative; in {comparison.precision} the tolerance is {comparison.tolerance:g}{growth}."
     if comparison.precision != "fp32":
         yield "At this precision only gross errors stand out from rounding. Verify in fp32 for a sharp check."
     if alone.taken > len(alone.steps):

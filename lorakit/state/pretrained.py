@@ -82,6 +82,9 @@ def explaining(what: str) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             fix = "If you trust its code, use lk.Pretrained(name, trust_remote_code=True)."
         else:
-            fix = "Give a hub name such as 'HuggingFaceTB/SmolLM2-135M', or a folder with a config.json."
+            fix = (
+                "Give a hub name such as 'HuggingFaceTB/SmolLM2-135M', a folder with a config.json, "
+                "or lk.bundled('tiny-decoder')."
+            )
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
         raise ConfigError(f"can't load {what}: {reason}. {fix}") from error

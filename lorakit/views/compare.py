@@ -16,7 +16,7 @@ from lorakit.views.view import Control, View
 
 _MOST_RUNS, _MOST_SETTINGS = 24, 4
 _ROW, _TABLE_TOP = 0.24, 3.65
-_HEADINGS = {"train_loss": "train loss", "tokens_per_second": "tokens/s", "peak_bytes": "peak memory"}
+_HEADINGS = {"train_loss": "train loss", "peak_bytes": "peak memory"}
 
 
 class Comparison(View):
@@ -130,8 +130,10 @@ class Comparison(View):
                 style.shorten(key, 18),
                 *(_cell(key, v) for v in self._settings[key][:_MOST_RUNS]),
             ]
+        units = sorted({logs.unit(folder) for folder in self._folders if folder.holds_run()})
+        headings = _HEADINGS | {"tokens_per_second": f"{units[0]}/s" if len(units) == 1 else "items/s"}
         for key in (key for key in outcomes if key in table):
-            heading = _HEADINGS.get(key, key.replace("eval_", "held-out ").replace("ema_", "EMA "))
+            heading = headings.get(key, key.replace("eval_", "held-out ").replace("ema_", "EMA "))
             columns[key] = [style.shorten(heading, 18), *(_cell(key, value) for value in table[key])]
         widths = [max(map(len, cells)) + 2 for cells in columns.values()]
         inches = min(0.1, 9.1 / sum(widths))  # For each character.

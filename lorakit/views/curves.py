@@ -20,8 +20,10 @@ HELD_OUT = {
 
 
 class Curves(View):
-    def __init__(self, metrics: pd.DataFrame, evals: pd.DataFrame, steps: int | None = None) -> None:
-        self._metrics, self._evals, self._steps = metrics, evals, steps
+    def __init__(
+        self, metrics: pd.DataFrame, evals: pd.DataFrame, steps: int | None = None, unit: str = "tokens"
+    ) -> None:
+        self._metrics, self._evals, self._steps, self._unit = metrics, evals, steps, unit
         self.nothing = NO_STEPS if metrics.empty else ""
 
     def table(self) -> pd.DataFrame:
@@ -49,9 +51,8 @@ class Curves(View):
         norm = style.panel(figure, (7.0, 0.85, 2.7, 0.9), "Gradient norm, before clipping")
         plot_thinned(norm, steps, metrics["grad_norm"], color=style.FAINT)
         has_tokens = metrics["tokens"].notna().any()
-        speed = style.panel(
-            figure, (7.0, 2.5, 2.7, 0.9), f"{'Tokens' if has_tokens else 'Steps'} a second", "step"
-        )
+        unit = self._unit if has_tokens else "steps"
+        speed = style.panel(figure, (7.0, 2.5, 2.7, 0.9), f"{unit.capitalize()} a second", "step")
         plot_thinned(
             speed, steps, (metrics["tokens"] if has_tokens else 1) / metrics["seconds"], color=style.FAINT
         )

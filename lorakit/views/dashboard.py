@@ -24,6 +24,7 @@ class Progress:
     reason: str
     steps: int | None
     recent: list[dict[str, Any]]
+    unit: str = "tokens"
 
     @property
     def step(self) -> int:
@@ -36,9 +37,8 @@ class Progress:
         timed = self.recent[1:] or self.recent  # The first step is slow: it warms everything up.
         seconds, tokens = (sum(row.get(key) or 0 for row in timed) for key in ("seconds", "tokens"))
         seconds = max(seconds, 1e-9)
-        speed = (
-            f"{style.number(tokens / seconds)} tokens/s" if tokens else f"{len(timed) / seconds:.3g} steps/s"
-        )
+        done, unit = (tokens, self.unit) if tokens else (len(timed), "steps")
+        speed = f"{style.number(done / seconds)} {unit}/s"
         figures = [f"loss {style.number(self.recent[-1]['loss'], digits=4)}", speed]
         if self.status == "running" and self.steps and self.step < self.steps:
             left = (self.steps - self.step) * seconds / len(timed)
@@ -78,7 +78,7 @@ class Dashboard:
             status = "stopped" if self._folder.stop_requested() else "ended"
         elif status == "running" and self._folder.stop_requested():
             status = "stopping"
-        return Progress(status, reason, self._folder.info().get("steps"), recent)
+        return Progress(status, reason, self._folder.info().get("steps"), recent, logs.unit(self._folder))
 
 
 class _Bar:
@@ -188,7 +188,8 @@ class _Widgets:
 
     def _read_view(self) -> View:
         if self._tabs.value == "loss":
-            return Curves(logs.metrics_table(list(self._metrics.rows)), logs.evals(self._folder), self._steps)
+            metrics = logs.metrics_table(list(self._metrics.rows))
+            return Curves(metrics, logs.evals(self._folder), self._steps, logs.unit(self._folder))
         return run_views.VIEWS[self._tabs.value](self._folder)
 
     def _draw(self) -> None:

@@ -92,8 +92,7 @@ class Drift(View):
         axes.axvline(step, color=style.FAINT, linewidth=1, linestyle=":")
         axes.set_ylim(bottom=0)
         if all(len(each) > 1 and np.ptp(each) <= 0.02 * axes.get_ylim()[1] for each in series):
-            remark = "the ranks' lines overlap"
-            axes.text(0.9, 0.06, remark, transform=axes.transAxes, ha="right", color=style.FAINT, size=9)
+            axes.set_xlabel("step (the ranks' lines overlap)")
         relative = _ratio(*(np.linalg.norm(row[key], axis=0) for key in ("distance", "norm")))
         chosen = None if name == _ALL else self._names.index(name)
         self._grid.draw(figure, 3.65, "In each tensor, as % of its norm", 100 * relative, chosen)

@@ -190,7 +190,8 @@ class Gradients(View):
             )
             for rank, column in enumerate(values.columns[:-1]):
                 look = {"color": style.rank_colour(rank), "marker": style.rank_marker(rank)}
-                axes.plot(values[column], linestyle="", markersize=4, **look)  # type: ignore[arg-type]
+                # Hollow, so that ranks with equal values all show.
+                axes.plot(values[column], linestyle="", markersize=5, fillstyle="none", **look)  # type: ignore[arg-type]
 
     def _scale_note(self, row: dict[str, Any]) -> list[str]:
         local, synced, cosine = (row[key] for key in _NUMBERS)
@@ -212,17 +213,12 @@ class Gradients(View):
         if scale > 100:
             return ["Gradient noise scale: over 100 batches. Noise dominates, so a larger batch should help."]
         batch = (self._folder.info().get("experiment") or {}).get("batch_size")
-        examples = (
-            f", or about {style.counted(round(scale * batch), 'example')}" if isinstance(batch, int) else ""
-        )
-        hint = "The batch size is about right."
+        examples = f", or {style.counted(round(scale * batch), 'example')}" if isinstance(batch, int) else ""
+        hint = "the batch size is about right"
         if not 0.5 < scale < 2:
-            hint = (
-                "A larger batch should need fewer steps."
-                if scale > 1
-                else "A smaller batch would do nearly as well."
-            )
-        return [f"Gradient noise scale: {scale:.2f} times the batch{examples}. {hint}"]
+            hint = "a larger batch should need fewer steps" if scale > 1 else "a smaller batch may do as well"
+        size = f"roughly {style.number(scale, digits=2)} times the batch{examples}"
+        return [f"Gradient noise scale: {size}. At this stage {hint}."]
 
 
 def _comparable(row: dict[str, Any]) -> Any:

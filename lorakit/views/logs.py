@@ -23,6 +23,12 @@ def metrics_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
     return table.assign(tokens=pd.to_numeric(table["tokens"]))
 
 
+def unit(folder: RunFolder) -> str:
+    """What the `tokens` column counts. lorakit can't see the tokens of a user's own task."""
+    task = folder.info().get("task") if folder.holds_run() else None
+    return "examples" if task and task["kind"] == "own" else "tokens"
+
+
 def evals(folder: RunFolder) -> pd.DataFrame:
     """A row per evaluation of the live or the EMA weights."""
     rows = folder.rows("evals")

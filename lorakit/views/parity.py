@@ -24,6 +24,7 @@ _LABELS = {
     "steps": "number of steps",
 }
 _MARKERS = {"gradient": "o", "clipped": "v", "weight": "s", "ema": "D"}
+_COLOURS = {"gradient": "#332288", "clipped": "#88ccee", "weight": style.FAINT, "ema": "#999933"}
 _LEFT, _SPAN, _TOP, _ROW, _PLOT = 1.6, 8.1, 0.8, 0.27, 2.0  # Inches.
 _SMALLEST, _LARGEST = 1e-9, 10.0
 _MOST_STEPS = 20
@@ -103,13 +104,15 @@ class ParityView(View):
             axes.scatter(
                 self._steps.index(step) - 0.45 + 0.9 * lane / len(kinds),
                 rows["error"].clip(_SMALLEST, _LARGEST),
-                c=[style.FAINT if ok else style.ALARM for ok in rows["ok"]],
+                c=[_COLOURS[kind] if ok else style.ALARM for ok in rows["ok"]],
                 marker=_MARKERS[kind],
                 s=22 if len(checks) < 500 else 5,
                 linewidths=0,
             )
         for kind in kinds:
-            entries.append(style.line_entry(_LABELS[kind], style.FAINT, marker=_MARKERS[kind], linestyle=""))
+            entries.append(
+                style.line_entry(_LABELS[kind], _COLOURS[kind], marker=_MARKERS[kind], linestyle="")
+            )
         limits = checks.groupby("step")["tolerance"].max()
         at = np.array([self._steps.index(step) for step in limits.index])
         axes.hlines(limits, at - 0.5, at + 0.5, color=style.INK, linestyle="--", linewidth=1)

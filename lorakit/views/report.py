@@ -36,7 +36,7 @@ def write_report(folder: RunFolder, file: StrPath) -> Path:
         f'<p class="reason">{escape(reason)}</p>' if reason else "",
         *(f"<p>{escape(str(note))}</p>" for note in ([notes] if isinstance(notes, str) else notes)),
         _table("Results", info.get("results")),
-        _picture("Loss", Curves(metrics, evals, info.get("steps"))),
+        _picture("Loss", Curves(metrics, evals, info.get("steps"), logs.unit(folder))),
         _table("Last evaluation", {row.pop("weights"): row for row in folder.rows("evals")}),
         *(_picture(name.capitalize(), view(folder)) for name, view in run_views.VIEWS.items()),
         _table("Settings", info.get("experiment")),

@@ -126,7 +126,8 @@ class Shards(View):
         style.fill(figure, [(3.0 + 1.9 * x, top + _ROW * y, 1.9 * w, _ROW * h, c) for x, y, w, h, c in boxes])
         heading = f"{section if len(self._groups) > 1 else 'Model'}: {style.size(total) if total else 'none'}"
         style.write(figure, 0.2, top - 0.08, heading, size=10.5, weight="bold", va="baseline")
-        style.write(figure, 3.0, top - 0.08, "share of each rank", size=9, color=style.FAINT, va="baseline")
+        for left, label in ((3.0, "share of each rank"), (4.97, "whole")):
+            style.write(figure, left, top - 0.08, label, size=9, color=style.FAINT, va="baseline")
         return height
 
     def _draw_mesh(self, figure: Figure) -> None:

@@ -44,13 +44,14 @@ class Widths(View):
         live = axes.axhline(
             self.live_loss, color=HELD_OUT["live"]["color"], linestyle="--", label="live weights"
         )
-        best = self._best()
-        ring = {"markersize": 13, "markerfacecolor": "none", "color": style.INK, "label": "best width"}
-        (marked,) = axes.plot(best["sigma_rel"], best["loss"], "o", **ring)  # type: ignore[arg-type]
+        entries, best = [curve, live], self._best()
+        if best["loss"] < self.live_loss:
+            ring = {"markersize": 13, "markerfacecolor": "none", "color": style.INK, "label": "best width"}
+            entries += axes.plot(best["sigma_rel"], best["loss"], "o", **ring)  # type: ignore[arg-type]
         axes.margins(y=0.12)
         axes.set_xlim(left=0)
         style.logarithmic(axes, self._known["loss"])
-        style.legend(figure, 1.0, 0.53, [curve, live, marked])
+        style.legend(figure, 1.0, 0.53, entries)
 
     def _best(self) -> pd.Series:
         return self._known.loc[self._known["loss"].idxmin()]

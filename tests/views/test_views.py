@@ -254,6 +254,16 @@ def test_widths_name_the_best_or_say_that_none_helps():
     assert_legible(ema_widths(data, 0.6).figure())
 
 
+def test_speed_of_an_own_task_is_in_examples(tmp_path, capsys):
+    folder = train(tmp_path)
+    folder.update_info(task={"kind": "own"})
+    Dashboard(folder).close()
+    assert "examples/s" in capsys.readouterr().err
+    assert "examples/s" in [text.get_text() for text in compare([folder]).figure().findobj(Text)]
+    curves = Curves(logs.metrics(folder), logs.evals(folder), unit=logs.unit(folder))
+    assert "Examples a second" in [text.get_text() for text in curves.figure().findobj(Text)]
+
+
 def test_terminal_gets_a_progress_bar(tmp_path, capsys):
     folder = train(tmp_path)
     folder.update_info(steps=4)
