@@ -31,7 +31,9 @@ _INDEX = """<!doctype html>
 
 def render(source: Path, page: Path) -> None:
     notebook = nbformat.read(source, as_version=4)
-    NotebookClient(notebook, store_widget_state=False, timeout=900).execute(cwd=str(source.parent))
+    encrypted = Config({"KernelManager": {"transport_encryption": "auto"}})  # Or each kernel warns.
+    client = NotebookClient(notebook, store_widget_state=False, timeout=900, config=encrypted)
+    client.execute(cwd=str(source.parent))
     for cell in notebook.cells:
         if cell.cell_type == "code":
             # Controls need a kernel. Each view's picture is an output of its own.
@@ -46,7 +48,8 @@ def render(source: Path, page: Path) -> None:
 
 
 def title(source: Path) -> str:
-    return nbformat.read(source, as_version=4).cells[0].source.splitlines()[0].lstrip("# ")
+    cells = nbformat.read(source, as_version=4).cells
+    return next(cell for cell in cells if cell.cell_type == "markdown").source.splitlines()[0].lstrip("# ")
 
 
 def page_of(source: Path) -> Path:
