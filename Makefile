@@ -31,9 +31,10 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Two workers, since one leaves cores idle while it waits. A file stays with one, and shares its warm ranks.
+# Threads that spin while they wait would starve the other worker.
 test: lint
-	$(BIN)/pytest
-	$(BIN)/pytest --nbmake notebooks/
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile --nbmake tests/ notebooks/
 
 QUICK := adapters/test_inject parallel/test_gradients parallel/test_layouts ranks/test_failures ranks/test_jobs \
 	state/test_ema state/test_weights tasks/test_reading training/test_formats training/test_toml \
