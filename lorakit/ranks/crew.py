@@ -17,6 +17,8 @@ from lorakit.ranks.channel import Channel
 from lorakit.ranks.stalls import Position
 from lorakit.ranks.worker import Seat
 
+_SOCKET_PATH_BYTES = 103  # On macOS; Linux allows 107.
+
 
 class Member:
     """A rank's process and the lines to it."""
@@ -66,11 +68,19 @@ class Member:
             os.close(stream)
 
 
+def _temporary_folder() -> str:
+    """A new path under TMPDIR, or under /tmp where that leaves no room for a DataLoader worker's socket."""
+    name = f"lorakit-{secrets.token_hex(8)}"
+    folder = os.path.join(tempfile.gettempdir(), name)
+    fits = len(os.fsencode(f"{folder}/listener-12345678")) <= _SOCKET_PATH_BYTES
+    return folder if fits or not os.access("/tmp", os.W_OK) else os.path.join("/tmp", name)
+
+
 class Crew:
     """Ranks that were started together, and end together."""
 
     def __init__(self, size: int, device: str, keep_state: bool) -> None:
-        self._folder = os.path.join(tempfile.gettempdir(), f"lorakit-{secrets.token_hex(8)}")
+        self._folder = _temporary_folder()
         self.members: list[Member] = []
         self.jobs = 0
         self.needs_group = True

@@ -78,10 +78,8 @@ def test_plain_decoder_is_the_bundled_llama():
 
 @pytest.mark.full
 @each_lesson
-def test_lesson_runs_twice_in_one_kernel_and_leaves_nothing(lesson, tmp_path):
-    course, temporary = tmp_path / "course", tmp_path / "tmp"
-    course.mkdir()
-    temporary.mkdir()
+def test_lesson_runs_twice_in_one_kernel_and_leaves_nothing(lesson, tmp_path_factory):
+    course, temporary = tmp_path_factory.mktemp("course"), tmp_path_factory.mktemp("t")
     for module in COURSE.glob("*.py"):
         shutil.copy(module, course)
     before = set(course.iterdir())

@@ -22,6 +22,12 @@ job = ranks.submit(busy)
 """
 
 
+@pytest.fixture
+def tmp_path(tmp_path_factory):
+    """Short, or the ranks' folder wouldn't be made in it."""
+    return tmp_path_factory.mktemp("t")
+
+
 def alive(processes):
     living = []
     for process in processes:
@@ -69,6 +75,18 @@ def test_nothing_outlives_a_kernel(tmp_path, ending):
         assert_nothing_left(processes, tmp_path)
         if "forked" in ending:
             fork.kill()
+
+
+def test_data_loader_workers_run_under_a_tmpdir_too_long_for_a_socket(tmp_path):
+    (deep := tmp_path / ("x" * 110)).mkdir()
+    source = """
+import multiprocessing.util, torch, lorakit as lk
+def load():
+    batches = torch.utils.data.DataLoader(range(5), num_workers=1, timeout=60)
+    return sum(batches).item(), multiprocessing.util.get_temp_dir()
+print(*lk.launch(load)[0], sep="\\n")"""
+    total, folder = script(deep, source)
+    assert total == "10" and not os.path.exists(folder)
 
 
 def test_nothing_outlives_a_caller_killed_while_its_ranks_start(tmp_path):

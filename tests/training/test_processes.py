@@ -164,8 +164,7 @@ def test_lab_copies_the_course_and_keeps_edits(tmp_path):
 
 def test_demo_learns_the_task(tmp_path):
     assert main(["demo", "--out", str(tmp_path)]) == 0
-    before, after = (
-        float(share[:-1]) for share in json.loads((tmp_path / "run.json").read_text())["results"].values()
-    )
+    results = json.loads((tmp_path / "run.json").read_text())["results"]
+    before, after = (float(results[f"held-out exact match {moment}"][:-1]) for moment in ("before", "after"))
     assert before < 10 and after > 90
     assert (tmp_path / "adapter/adapter_model.safetensors").exists() and (tmp_path / "report.html").exists()
