@@ -32,9 +32,11 @@ lint: setup
 	$(BIN)/lint-imports
 
 # Two workers, since one leaves cores idle while it waits. A file stays with one, and shares its warm ranks.
-# Threads that spin while they wait would starve the other worker.
+# Threads that spin while they wait would starve the other worker, and batch scheduling switches less often.
+BATCH = $(shell chrt --batch 0 true 2>/dev/null && echo chrt --batch 0)
+
 test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile --nbmake tests/ notebooks/
+	OMP_WAIT_POLICY=passive $(BATCH) $(BIN)/pytest --numprocesses=2 --dist=loadfile --nbmake tests/ notebooks/
 
 QUICK := adapters/test_inject parallel/test_gradients parallel/test_layouts ranks/test_failures ranks/test_jobs \
 	state/test_ema state/test_weights tasks/test_reading training/test_formats training/test_toml \

@@ -113,6 +113,7 @@ def test_minilm_on_banking77(kernel, tmp_path, real_data):
     assert check_minilm(kernel, tmp_path, files, "category", "warmup=30, epochs=2") >= 0.87
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "auto_class", "file", "columns"),
     [
