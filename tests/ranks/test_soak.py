@@ -1,5 +1,6 @@
 import operator
 import random
+import time
 
 import psutil
 import pytest
@@ -55,11 +56,19 @@ def footprint(kernel):
     return [(each.memory_info().rss, each.num_threads(), each.num_fds()) for each in processes]
 
 
-def assert_flat(before, after):
-    for (memory, *handles), (later_memory, *later_handles) in zip(before, after, strict=True):
-        assert later_memory - memory < 20e6, (before, after)
-        # They can fall: ipykernel closes a socket for each thread that has printed, some time after it ends.
-        assert all(map(operator.le, later_handles, handles)), (before, after)
+def grew(before, after):
+    return any(
+        later_memory - memory >= 20e6 or any(map(operator.gt, later_handles, handles))
+        for (memory, *handles), (later_memory, *later_handles) in zip(before, after, strict=True)
+    )
+
+
+def assert_flat(kernel, before):
+    # ipykernel has a socket for each thread that has printed, and closes those of ended ones every 10 s.
+    deadline = time.monotonic() + 25
+    while grew(before, after := footprint(kernel)):
+        assert time.monotonic() < deadline, (before, after)
+        time.sleep(1)
 
 
 @pytest.mark.parametrize("jobs", [20, pytest.param(200, marks=[pytest.mark.full, pytest.mark.timeout(900)])])
@@ -70,7 +79,7 @@ def test_random_faults_are_blamed_rightly_and_leak_nothing(kernel, jobs):
     before = footprint(kernel)
     for fault in choose.sample(FAULTS * (jobs // len(FAULTS)), jobs):
         check(kernel, fault, choose.randrange(2), choose.randrange(3))
-    assert_flat(before, footprint(kernel))
+    assert_flat(kernel, before)
     kernel.run("soaked.close()")
 
 
@@ -78,6 +87,6 @@ def test_ranks_that_are_never_restarted_leak_nothing(kernel):
     kernel.run(SETUP)
     before, pids = footprint(kernel), kernel.value("soaked.pids")
     kernel.run("for fault in ['none', 'group', 'typo'] * 30: attempt(fault, 0, 0)")
-    assert_flat(before, footprint(kernel))
+    assert_flat(kernel, before)
     assert kernel.value("soaked.pids") == pids
     kernel.run("soaked.close()")
