@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lorakit.parallel import slices
 from lorakit.torch_private import parameter_slots
 
 
@@ -48,16 +49,13 @@ class _LocalPart(torch.autograd.Function):
     """Like `to_local`, whose gradient has wrong strides on an uneven split, and is whole on torch 2.11."""
 
     @staticmethod
-    def forward(ctx: Any, stored: Any) -> Tensor:
+    def forward(ctx: Any, stored: Tensor) -> Tensor:
         ctx.stored = stored
-        return stored.to_local().detach()
+        return slices.local(stored)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        like = ctx.stored
-        return like.from_local(
-            gradient.contiguous(), like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-        )
+        return slices.like(ctx.stored, gradient.contiguous())
 
 
 def operands(module: nn.Module) -> Operands:

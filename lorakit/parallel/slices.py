@@ -59,10 +59,9 @@ def like(template: Tensor, part: Tensor) -> Tensor:
     """`part` as this rank's share of a tensor that is laid out as `template` is."""
     if not isinstance(template, DTensor):
         return part
-    with torch.no_grad():
-        shaped = DTensor.from_local(
-            part, template.device_mesh, template.placements, shape=template.shape, stride=template.stride()
-        )
+    shaped = DTensor.from_local(
+        part, template.device_mesh, template.placements, shape=template.shape, stride=template.stride()
+    )
     return shaped.to(part.device)
 
 
