@@ -20,7 +20,7 @@ demo: setup
 	$(BIN)/lorakit demo
 
 lab: setup
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab --allow-root notebooks
 
 course: setup
 	$(BIN)/python scripts/render_course.py
