@@ -38,9 +38,9 @@ BATCH = $(shell chrt --batch 0 true 2>/dev/null && echo chrt --batch 0)
 test: lint
 	OMP_WAIT_POLICY=passive $(BATCH) $(BIN)/pytest --numprocesses=2 --dist=loadfile --nbmake tests/ notebooks/
 
-QUICK := adapters/test_inject parallel/test_gradients parallel/test_layouts ranks/test_failures ranks/test_jobs \
-	state/test_ema state/test_weights tasks/test_reading training/test_formats training/test_toml \
-	training/test_train verify/test_bugs views/test_views
+QUICK := data/test_reading ema/test_ema lora/test_inject parallel/test_gradients parallel/test_layouts \
+	ranks/test_failures ranks/test_jobs runs/test_formats train/test_toml train/test_train verify/test_bugs \
+	views/test_views weights/test_streaming
 
 test-quick: setup
 	$(BIN)/pytest -m "not slow and not full" $(QUICK:%=tests/%.py)

@@ -26,7 +26,7 @@ def peak_megabytes() -> float:
 
 
 def measure(rows: int, model_name: str) -> dict[str, str]:
-    from lorakit.tasks.prepare import prepare
+    from lorakit.data.prepare import prepare
 
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LORAKIT_CACHE"] = folder

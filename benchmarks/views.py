@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import lorakit as lk
-from lorakit.records.folder import RunFolder
+from lorakit.runs.folder import RunFolder
 
 VIEWS = ("shards", "gradients", "drift", "timeline", "memory")
 LONG_RUN = 100_000

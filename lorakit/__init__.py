@@ -1,13 +1,15 @@
 """Distributed LoRA experiments from a notebook cell. Only the names in `__all__` are public."""
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lorakit.adapters.config import LoRA
-    from lorakit.adapters.inject import inject
-    from lorakit.adapters.merge import merge
-    from lorakit.adapters.peft_files import load_adapter, save_adapter
+    from lorakit.checkpoint.save_load import consolidate, load, save
+    from lorakit.data.data import Data
+    from lorakit.ema.ema import EMA
+    from lorakit.ema.posthoc import PostHoc
     from lorakit.embedded import bundled
     from lorakit.errors import (
         CheckpointError,
@@ -17,65 +19,65 @@ if TYPE_CHECKING:
         MissingKeyError,
         RankError,
     )
-    from lorakit.experiments.plan import plan
-    from lorakit.experiments.run import Run
-    from lorakit.experiments.shards import shards
-    from lorakit.experiments.sweep import compare, sweep
-    from lorakit.experiments.train import train
-    from lorakit.experiments.verify import Parity, verify
+    from lorakit.lora.config import LoRA
+    from lorakit.lora.inject import inject
+    from lorakit.lora.merge import merge
+    from lorakit.lora.peft_files import load_adapter, save_adapter
+    from lorakit.notebook.magic import fetch, load_ipython_extension
     from lorakit.parallel.gradients import clip_gradients, no_sync, sync_gradients
     from lorakit.parallel.layout import Layout
     from lorakit.parallel.loader import loader
     from lorakit.parallel.parallelize import parallelize
     from lorakit.parallel.process import device, rank, world_size
     from lorakit.parallel.scaler import GradScaler
-    from lorakit.ranks.magic import fetch, load_ipython_extension
+    from lorakit.plan.plan import plan
     from lorakit.ranks.pool import Ranks
     from lorakit.ranks.warm import launch, shutdown
-    from lorakit.records.recorder import record
-    from lorakit.state.checkpoint import consolidate, load, save
-    from lorakit.state.ema import EMA
-    from lorakit.state.empty import empty_model, init_weights
-    from lorakit.state.posthoc import PostHoc
-    from lorakit.state.pretrained import Pretrained
-    from lorakit.state.weights import load_weights
-    from lorakit.tasks.data import Data
-    from lorakit.training.experiment import Experiment
+    from lorakit.record.live_shards import shards
+    from lorakit.record.recorder import record
+    from lorakit.runs.run import Run
+    from lorakit.runs.sweep import compare, sweep
+    from lorakit.runs.train import train
+    from lorakit.train.experiment import Experiment
+    from lorakit.verify.verify import Parity, verify
+    from lorakit.weights.meta import empty_model, init_weights
+    from lorakit.weights.pretrained import Pretrained
+    from lorakit.weights.streaming import load_weights
 
 __version__ = "0.1.0"
 
 # Each name is imported on first use, so `import lorakit` costs nothing.
 _HOMES = {
-    "adapters.config": "LoRA",
-    "adapters.inject": "inject",
-    "adapters.merge": "merge",
-    "adapters.peft_files": "load_adapter save_adapter",
+    "lora.config": "LoRA",
+    "lora.inject": "inject",
+    "lora.merge": "merge",
+    "lora.peft_files": "load_adapter save_adapter",
     "embedded": "bundled",
     "errors": "CheckpointError ConfigError DataError LorakitError MissingKeyError RankError",
-    "experiments.plan": "plan",
-    "experiments.run": "Run",
-    "experiments.shards": "shards",
-    "experiments.sweep": "compare sweep",
-    "experiments.train": "train",
-    "experiments.verify": "Parity verify",
+    "plan.plan": "plan",
+    "runs.run": "Run",
+    "record.live_shards": "shards",
+    "runs.sweep": "compare sweep",
+    "runs.train": "train",
+    "verify.verify": "Parity verify",
     "parallel.gradients": "clip_gradients no_sync sync_gradients",
     "parallel.layout": "Layout",
     "parallel.loader": "loader",
     "parallel.parallelize": "parallelize",
     "parallel.process": "device rank world_size",
     "parallel.scaler": "GradScaler",
-    "ranks.magic": "fetch load_ipython_extension",
+    "notebook.magic": "fetch load_ipython_extension",
     "ranks.pool": "Ranks",
     "ranks.warm": "launch shutdown",
-    "records.recorder": "record",
-    "state.checkpoint": "consolidate load save",
-    "state.ema": "EMA",
-    "state.empty": "empty_model init_weights",
-    "state.posthoc": "PostHoc",
-    "state.pretrained": "Pretrained",
-    "state.weights": "load_weights",
-    "tasks.data": "Data",
-    "training.experiment": "Experiment",
+    "record.recorder": "record",
+    "checkpoint.save_load": "consolidate load save",
+    "ema.ema": "EMA",
+    "weights.meta": "empty_model init_weights",
+    "ema.posthoc": "PostHoc",
+    "weights.pretrained": "Pretrained",
+    "weights.streaming": "load_weights",
+    "data.data": "Data",
+    "train.experiment": "Experiment",
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
 __all__ = sorted(_HOME_OF.keys() - {"load_ipython_extension"})
@@ -90,3 +92,17 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+class _Package(ModuleType):
+    """Keeps `lk.train` a function: importing the folder `train/` would bind that name to the folder."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (name in _HOME_OF and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __reduce__(self) -> Any:
+        return import_module, (self.__name__,)  # cloudpickle knows only plain modules.
+
+
+sys.modules[__name__].__class__ = _Package

@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _demo(options: argparse.Namespace) -> None:
-    from lorakit.experiments.demo import demo
+    from lorakit.runs.demo import demo
 
     demo(options.out)
 

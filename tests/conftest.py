@@ -1,7 +1,9 @@
+import functools
 import os
 from pathlib import Path
 
 import pytest
+from tiny_models import tiny_model
 
 import lorakit as lk
 
@@ -32,3 +34,17 @@ def real_data():
     if not (folder / "gsm8k").is_dir():
         pytest.skip("set LORAKIT_REAL_DATA to a folder with gsm8k/ and banking77/")
     return folder
+
+
+@pytest.fixture
+def train(tmp_path):
+    def run(experiment, name="run", **options):
+        return lk.train(experiment, tmp_path / name, device="cpu", **options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family)` is the folder of a small model."""
+    return functools.cache(lambda family: tiny_model(family, tmp_path_factory.mktemp(family)))

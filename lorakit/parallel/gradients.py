@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lorakit.errors import ConfigError, require_number
-from lorakit.parallel import events, process, slices
-from lorakit.parallel.applied import applied, is_distributed
-from lorakit.parallel.replicate import average, follow_first_rank
+from lorakit.parallel import events, process, shards
+from lorakit.parallel.ddp import average, follow_first_rank
+from lorakit.parallel.state import applied, is_distributed
 from lorakit.torch_private import foreach
 
 
@@ -83,7 +83,7 @@ def clip_gradients(
             require_number(name, limit, 0)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    parts = [slices.local(gradient) for gradient in gradients]
+    parts = [shards.local(gradient) for gradient in gradients]
     norms = (
         torch.stack([n.cpu() for n in foreach("norm", parts, 2, dtype=torch.float64)]).tolist()
         if parts
@@ -91,7 +91,7 @@ def clip_gradients(
     )
     if any(hasattr(parameter, "to_local") for parameter in parameters):
         # Dividing by its number of copies counts a replicated tensor once.
-        squares = sum_over_ranks(sum(n * n / slices.copies(g) for n, g in zip(norms, gradients, strict=True)))
+        squares = sum_over_ranks(sum(n * n / shards.copies(g) for n, g in zip(norms, gradients, strict=True)))
     else:
         squares = sum(n * n for n in norms)
     norm = float(squares**0.5)
@@ -105,7 +105,7 @@ def clip_gradients(
 
 
 def rescale(subject: object, parameters: Iterable[Tensor], factor: float) -> None:
-    if parts := [slices.local(parameter.grad) for parameter in parameters if parameter.grad is not None]:
+    if parts := [shards.local(parameter.grad) for parameter in parameters if parameter.grad is not None]:
         foreach("mul_", parts, factor)
     events.emit("rescaled", subject, factor)
 

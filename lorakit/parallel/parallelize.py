@@ -10,14 +10,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from lorakit.errors import ConfigError
-from lorakit.parallel import guards, process, slices
-from lorakit.parallel.applied import Applied, is_distributed
+from lorakit.parallel import guards, process, shards
 from lorakit.parallel.blocks import find_blocks, recompute
+from lorakit.parallel.ddp import Reducer, follow_first_rank
+from lorakit.parallel.forward_parameters import operands, readers
 from lorakit.parallel.layout import Layout, uses_fsdp
-from lorakit.parallel.operands import operands, readers
 from lorakit.parallel.precision import resolve_precision, set_precision
 from lorakit.parallel.randomness import separate_dropout
-from lorakit.parallel.replicate import Reducer, follow_first_rank
+from lorakit.parallel.state import Applied, is_distributed
 from lorakit.parallel.tensor import SplitLayer
 from lorakit.parallel.tensor_plan import plan_layers, split_dim
 from lorakit.torch_private import map_tensors
@@ -82,7 +82,7 @@ def parallelize(model: Model, layout: Layout, *, precision: str | None = None) -
             recompute(block)
 
     if with_fsdp:
-        from lorakit.parallel.shard import Sharding  # FSDP2 is slow to import.
+        from lorakit.parallel.fsdp import Sharding  # FSDP2 is slow to import.
 
         state.engine = Sharding(model, blocks, layout, mesh[data_axes], ignored=set(state.replicated))
     elif replicate > 1:
@@ -113,7 +113,7 @@ def _distribute(whole: Tensor, mesh: DeviceMesh, dim: int | None) -> Tensor:
     part = whole.detach()
     if dim is not None:
         placements[-1] = Shard(dim)
-        mine = slices.chunk(slice(0, whole.shape[dim]), mesh.size(-1), mesh.get_local_rank("tensor"))
+        mine = shards.chunk(slice(0, whole.shape[dim]), mesh.size(-1), mesh.get_local_rank("tensor"))
         part = part.narrow(dim, mine.start, mine.stop - mine.start)
     part = part.to(
         "meta" if whole.is_meta else process.device(), copy=True, memory_format=torch.contiguous_format

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lorakit.errors import require_choice
 from lorakit.parallel import process
-from lorakit.parallel.operands import operands, readers
+from lorakit.parallel.forward_parameters import operands, readers
 
 #: The dtype of the frozen weights. Trainable ones are always fp32.
 FROZEN_DTYPE = {

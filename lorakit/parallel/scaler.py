@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lorakit.errors import require_count, require_number
-from lorakit.parallel import events, slices
+from lorakit.parallel import events, shards
 from lorakit.parallel.gradients import rescale, sum_over_ranks
 
 
@@ -49,7 +49,7 @@ class GradScaler:
             return
         held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         rescale(optimizer, held, 1 / self._scale)
-        faults = sum(~slices.local(p.grad).isfinite().all() for p in held if p.grad is not None)
+        faults = sum(~shards.local(p.grad).isfinite().all() for p in held if p.grad is not None)
         self._overflowed[optimizer] = sum_over_ranks(float(faults)) > 0
 
     def step(self, optimizer: Optimizer) -> bool:

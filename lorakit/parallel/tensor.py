@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
 
-from lorakit.parallel import slices
-from lorakit.parallel.operands import operands
+from lorakit.parallel import shards
+from lorakit.parallel.forward_parameters import operands
 from lorakit.parallel.randomness import random_state, set_random_state
 from lorakit.parallel.tensor_plan import Style, split_dim
 
@@ -73,7 +73,7 @@ class SplitLayer:
         if style.splits is None:
             return
         self.width = layer.weight.shape[split_dim(layer, style, "weight")]
-        self.mine = slices.chunk(slice(0, self.width), mesh.size(), mesh.get_local_rank())
+        self.mine = shards.chunk(slice(0, self.width), mesh.size(), mesh.get_local_rank())
         self.looks_up = isinstance(layer, nn.Embedding)
         self._elsewhere: Tensor | None = None
         if style.splits == "inputs":

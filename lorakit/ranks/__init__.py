@@ -1,1 +1,1 @@
-"""Worker processes, jobs and the cell magic. Knows nothing of training."""
+"""Worker processes and their jobs. Knows nothing of training."""

@@ -5,13 +5,13 @@ from collections import deque
 from typing import Any
 
 from lorakit.errors import ConfigError, RankError
-from lorakit.ranks.crew import Crew
 from lorakit.ranks.failures import Cancelled, describe_exit
 from lorakit.ranks.job import Job
-from lorakit.ranks.parcels import Parcel
-from lorakit.ranks.surroundings import Surroundings
-from lorakit.ranks.watch import Watch
+from lorakit.ranks.monitor import Watch
+from lorakit.ranks.process_state import Surroundings
+from lorakit.ranks.serialization import Parcel
 from lorakit.ranks.worker import Order
+from lorakit.ranks.workers import Crew
 
 _TIME_TO_CANCEL = 3.5
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorakit.errors import LorakitError, RankError
-from lorakit.ranks.parcels import Parcel, pack
+from lorakit.ranks.serialization import Parcel, pack
 
-_PLUMBING = str(Path(__file__).parent)
+_PLUMBING = tuple(str(Path(__file__).parents[1] / folder) for folder in ("ranks", "notebook"))
 _ECHO = re.compile(r"Connection (closed|reset) by|Broken pipe|ncclRemoteError|gloo/transport/tcp")
 
 

@@ -12,7 +12,7 @@ from lorakit.parallel import process
 from lorakit.ranks import stalls, worker
 from lorakit.ranks.dispatcher import Dispatcher
 from lorakit.ranks.job import Job
-from lorakit.ranks.parcels import pack, warn_if_huge
+from lorakit.ranks.serialization import pack, warn_if_huge
 
 _open: weakref.WeakSet["Ranks"] = weakref.WeakSet()
 

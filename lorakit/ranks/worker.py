@@ -20,10 +20,10 @@ import torch.distributed as dist
 from lorakit import torch_private
 from lorakit.parallel import layout
 from lorakit.parallel.process import backend_for
-from lorakit.ranks import modules, stalls, surroundings
+from lorakit.ranks import modules, process_state, stalls
 from lorakit.ranks.channel import Channel
 from lorakit.ranks.failures import Raised
-from lorakit.ranks.parcels import Parcel, pack
+from lorakit.ranks.serialization import Parcel, pack
 
 # Waiting for a slow rank is no fault, and real hangs are found by looking.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
@@ -46,7 +46,7 @@ class Order:
 
     number: int
     call: Parcel
-    surroundings: surroundings.Surroundings
+    surroundings: process_state.Surroundings
     regroup: bool
 
 
@@ -75,14 +75,14 @@ def serve(folder: str, orders: int, probes: int, stdout: int, stderr: int) -> No
     # DataLoader workers put their sockets here, where they are removed even after a kill.
     multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else None, force=True)
-    surroundings.keep_freed_memory()
-    surroundings.reseed()
+    process_state.keep_freed_memory()
+    process_state.reseed()
     worker = _Worker(Channel(socket.socket(fileno=orders)), folder)
     threading.Thread(target=worker.answer, args=[Channel(socket.socket(fileno=probes))], daemon=True).start()
     with contextlib.suppress(EOFError):
         while True:
             worker.take_order()
-            surroundings.release_memory()
+            process_state.release_memory()
     worker.vanish()
 
 
@@ -91,7 +91,7 @@ class _Worker:
         self.orders, self.folder = orders, folder
         self.seat: Seat = orders.receive()
         self.group: Any = None
-        self.kept: surroundings.Surroundings | None = None
+        self.kept: process_state.Surroundings | None = None
         self.running = 0  # The number of the job in progress.
         self.interrupted = -1
 
@@ -99,7 +99,7 @@ class _Worker:
         order: Order = self.orders.receive()
         started = time.time_ns()
         signal.signal(signal.SIGINT, self._on_interrupt)
-        with contextlib.nullcontext() if self.seat.keep_state else surroundings.leaving_no_trace():
+        with contextlib.nullcontext() if self.seat.keep_state else process_state.leaving_no_trace():
             result = self._attempt(order)
             signal.signal(signal.SIGINT, self._on_interrupt)
         for stream in (sys.stdout, sys.stderr):

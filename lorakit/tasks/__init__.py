@@ -1,1 +1,1 @@
-"""Data sources, and one file per task: rows to batches to loss and metrics."""
+"""One file per task: a row's tokens, their batch, its loss and metrics."""

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lorakit.data.store import IGNORE, Encoded, Fate
 from lorakit.errors import ConfigError
 from lorakit.tasks.cells import Messages, as_messages, as_text
 from lorakit.tasks.chat_template import ChatTemplate
 from lorakit.tasks.cross_entropy import labelled_cross_entropy, summed_cross_entropy
 from lorakit.tasks.generating import GeneratingTask
 from lorakit.tasks.packing import enable_packing, pack, takes_packed
-from lorakit.tasks.store import IGNORE, Encoded, Fate
 from lorakit.tasks.text_task import Batch, to_model
 
 

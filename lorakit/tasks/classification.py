@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from lorakit.data.store import Encoded, Fate
 from lorakit.errors import DataError, nearest, some
 from lorakit.tasks.cells import Label
 from lorakit.tasks.columns import Row, plain
-from lorakit.tasks.store import Encoded, Fate
 from lorakit.tasks.text_task import INFERENCE_BATCH_SIZE, Batch, TextTask, in_batches, to_model
 
 MAX_LABELS = 50_000

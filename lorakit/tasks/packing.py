@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from lorakit.tasks.store import IGNORE
+from lorakit.data.store import IGNORE
 
 ATTENTION = "lorakit_packed"
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lorakit.data.store import Encoded, Fate
 from lorakit.tasks.cross_entropy import labelled_cross_entropy
 from lorakit.tasks.generating import GeneratingTask
-from lorakit.tasks.store import Encoded, Fate
 from lorakit.tasks.task import Examples
 from lorakit.tasks.text_task import Batch, to_model
 

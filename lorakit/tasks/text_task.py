@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lorakit.data.store import IGNORE, Encoded
 from lorakit.errors import ConfigError, DataError
 from lorakit.parallel.process import device
-from lorakit.state.pretrained import Pretrained
 from lorakit.tasks.cells import as_text
 from lorakit.tasks.columns import Row, Template, find_column
 from lorakit.tasks.own import UserFunctions
-from lorakit.tasks.store import IGNORE, Encoded
 from lorakit.tasks.task import Examples, Task
 from lorakit.tasks.tokenizer import ModelText, model_text
+from lorakit.weights.pretrained import Pretrained
 
 Batch = dict[str, Tensor]
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lorakit.state.pretrained import Pretrained
+from lorakit.weights.pretrained import Pretrained
 
 _KEPT = 8
 _loaded: dict[str, "ModelText"] = {}

@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lorakit.records.folder import RunFolder, flattened
-from lorakit.views import logs, style
+from lorakit.runs.folder import RunFolder, flattened
+from lorakit.views import style, tables
 from lorakit.views.curves import plot_thinned
 from lorakit.views.view import Control, View
 
@@ -25,8 +25,8 @@ class Comparison(View):
     def __init__(self, folders: Sequence[RunFolder]) -> None:
         self._folders = list(folders)
         self.nothing = "" if self._folders else "There are no runs to compare."
-        self._metrics = [logs.metrics(folder) for folder in self._folders]
-        self._evals = [logs.evals(folder) for folder in self._folders]
+        self._metrics = [tables.metrics(folder) for folder in self._folders]
+        self._evals = [tables.evals(folder) for folder in self._folders]
         self._statuses = [
             f.status() if f.holds_run() else ("failed", "it never started") for f in self._folders
         ]
@@ -130,7 +130,7 @@ class Comparison(View):
                 style.shorten(key, 18),
                 *(_cell(key, v) for v in self._settings[key][:_MOST_RUNS]),
             ]
-        units = sorted({logs.unit(folder) for folder in self._folders if folder.holds_run()})
+        units = sorted({tables.unit(folder) for folder in self._folders if folder.holds_run()})
         headings = _HEADINGS | {"tokens_per_second": f"{units[0]}/s" if len(units) == 1 else "items/s"}
         for key in (key for key in outcomes if key in table):
             heading = headings.get(key, key.replace("eval_", "held-out ").replace("ema_", "EMA "))

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lorakit.views import style
-from lorakit.views.logs import NO_STEPS
+from lorakit.views.tables import NO_STEPS
 from lorakit.views.view import View
 
 _POINTS = 400

@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from lorakit.records.folder import RunFolder
-from lorakit.views import logs, run_views, style
+from lorakit.runs.folder import RunFolder
+from lorakit.views import run_views, style, tables
 from lorakit.views.curves import Curves
 from lorakit.views.view import View, in_notebook
 
@@ -51,7 +51,7 @@ class Dashboard:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._metrics = logs.Tail(folder, "metrics")
+        self._metrics = tables.Tail(folder, "metrics")
         self._display = _Widgets(folder, self._metrics) if in_notebook() else _Bar()
         self._refreshed = -math.inf
         self._is_closed = False
@@ -78,7 +78,7 @@ class Dashboard:
             status = "stopped" if self._folder.stop_requested() else "ended"
         elif status == "running" and self._folder.stop_requested():
             status = "stopping"
-        return Progress(status, reason, self._folder.info().get("steps"), recent, logs.unit(self._folder))
+        return Progress(status, reason, self._folder.info().get("steps"), recent, tables.unit(self._folder))
 
 
 class _Bar:
@@ -112,7 +112,7 @@ class _Bar:
 
 
 class _Widgets:
-    def __init__(self, folder: RunFolder, metrics: logs.Tail) -> None:
+    def __init__(self, folder: RunFolder, metrics: tables.Tail) -> None:
         import ipywidgets
 
         from lorakit.views import widgets
@@ -188,8 +188,8 @@ class _Widgets:
 
     def _read_view(self) -> View:
         if self._tabs.value == "loss":
-            metrics = logs.metrics_table(list(self._metrics.rows))
-            return Curves(metrics, logs.evals(self._folder), self._steps, logs.unit(self._folder))
+            metrics = tables.metrics_table(list(self._metrics.rows))
+            return Curves(metrics, tables.evals(self._folder), self._steps, tables.unit(self._folder))
         return run_views.VIEWS[self._tabs.value](self._folder)
 
     def _draw(self) -> None:

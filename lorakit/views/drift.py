@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lorakit.records.folder import RunFolder
-from lorakit.views import logs, style
+from lorakit.runs.folder import RunFolder
+from lorakit.views import style, tables
 from lorakit.views.curves import plot_held_out
 from lorakit.views.grid import LayerGrid
 from lorakit.views.view import Control, View
@@ -26,8 +26,8 @@ class Drift(View):
         self._rows = {
             r["step"]: r | {key: np.array(r[key], float) for key in ("distance", "norm")} for r in rows
         }
-        self._evals = logs.evals(folder)
-        self.nothing = "" if rows else _NO_EMA if logs.Samples(folder, "memory").steps else logs.NO_STEPS
+        self._evals = tables.evals(folder)
+        self.nothing = "" if rows else _NO_EMA if tables.Samples(folder, "memory").steps else tables.NO_STEPS
 
     def table(self) -> pd.DataFrame:
         tables = []

@@ -9,10 +9,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lorakit.errors import some
-from lorakit.records.folder import RunFolder
+from lorakit.runs.folder import RunFolder
 from lorakit.views import style
 from lorakit.views.grid import LayerGrid
-from lorakit.views.logs import NO_STEPS, Samples
+from lorakit.views.tables import NO_STEPS, Samples
 from lorakit.views.view import Control, View
 
 _ALL = "whole model"

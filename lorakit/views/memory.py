@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lorakit.records.folder import RunFolder
+from lorakit.runs.folder import RunFolder
 from lorakit.views import style
-from lorakit.views.logs import NO_STEPS
+from lorakit.views.tables import NO_STEPS
 from lorakit.views.view import View
 
 KINDS = ("base", "adapters", "gradients", "optimizer", "ema", "activations")

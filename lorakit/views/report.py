@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.files import StrPath, replacing
-from lorakit.records.folder import RunFolder, flattened
-from lorakit.views import logs, run_views, style
+from lorakit.runs.folder import RunFolder, flattened
+from lorakit.views import run_views, style, tables
 from lorakit.views.curves import Curves
 from lorakit.views.view import View
 
@@ -25,8 +25,8 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def write_report(folder: RunFolder, file: StrPath) -> Path:
-    info, (status, reason), metrics = folder.info(), folder.status(), logs.metrics(folder)
-    evals = logs.evals(folder)
+    info, (status, reason), metrics = folder.info(), folder.status(), tables.metrics(folder)
+    evals = tables.evals(folder)
     summary = f"{status.capitalize()}, after {style.counted(len(metrics), 'step')}"
     if len(metrics):
         summary += f" that took {style.duration(metrics['seconds'].sum())}"
@@ -36,7 +36,7 @@ def write_report(folder: RunFolder, file: StrPath) -> Path:
         f'<p class="reason">{escape(reason)}</p>' if reason else "",
         *(f"<p>{escape(str(note))}</p>" for note in ([notes] if isinstance(notes, str) else notes)),
         _table("Results", info.get("results")),
-        _picture("Loss", Curves(metrics, evals, info.get("steps"), logs.unit(folder))),
+        _picture("Loss", Curves(metrics, evals, info.get("steps"), tables.unit(folder))),
         _table("Last evaluation", {row.pop("weights"): row for row in folder.rows("evals")}),
         *(_picture(name.capitalize(), view(folder)) for name, view in run_views.VIEWS.items()),
         _table("Settings", info.get("experiment")),

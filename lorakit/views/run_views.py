@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from lorakit.records.folder import RunFolder
+from lorakit.runs.folder import RunFolder
 from lorakit.views.drift import Drift
 from lorakit.views.gradients import Gradients
-from lorakit.views.logs import Samples, evals, metrics
 from lorakit.views.memory import Memory
 from lorakit.views.shards import Shards
+from lorakit.views.tables import Samples, evals, metrics
 from lorakit.views.timeline import Timeline
 from lorakit.views.view import View
 

@@ -9,9 +9,9 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from lorakit.records.folder import RunFolder
+from lorakit.runs.folder import RunFolder
 from lorakit.views import style
-from lorakit.views.logs import NO_STEPS, Samples
+from lorakit.views.tables import NO_STEPS, Samples
 from lorakit.views.view import Control, View
 
 _COLUMNS = ["step", "rank", "kind", "module", "start", "seconds", "bytes", "waited", "waited_for"]

@@ -11,8 +11,8 @@ import toy
 from torch.nn import functional
 
 import lorakit as lk
-from lorakit.experiments.preflight import preflight
-from lorakit.training.trainer import Trainer
+from lorakit.runs.preflight import preflight
+from lorakit.train.step import Trainer
 
 LORA = lk.LoRA(rank=2, targets=["up", "down"])
 LAST_BLOCK = lk.LoRA(rank=2, targets=["layers.3.up"])

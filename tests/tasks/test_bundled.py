@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lorakit as lk
-from lorakit.tasks.prepare import prepare
+from lorakit.data.prepare import prepare
 
 
 def task_data(name):

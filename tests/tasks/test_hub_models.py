@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import lorakit as lk
-from lorakit.tasks.prepare import prepare
+from lorakit.data.prepare import prepare
 
 pytestmark = pytest.mark.slow
 

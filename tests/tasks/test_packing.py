@@ -6,9 +6,9 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 import lorakit as lk
+from lorakit.data.prepare import prepare
 from lorakit.tasks.cross_entropy import summed_cross_entropy
 from lorakit.tasks.packing import PACKABLE, pack, takes_packed
-from lorakit.tasks.prepare import prepare
 
 ROWS = [{"q": "abcdefghij"[:size], "a": "xyz" * (size % 3 + 1)} for size in (9, 2, 5, 2, 1, 7)]
 WINDOWS = {

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import lorakit as lk
-from lorakit.tasks.prepare import prepare
+from lorakit.data.prepare import prepare
 
 ROWS = [{"q": "abcdefghij"[:size], "a": "xyz" * (size % 3 + 1)} for size in (9, 2, 5, 1)]
 PROMPTS, LABELS = {"prompt": "q", "response": "a"}, {"text": "q", "label": "a"}

@@ -16,8 +16,8 @@ from PIL import Image
 from torch import nn
 
 import lorakit as lk
-from lorakit.records.folder import RunFolder
-from lorakit.views import logs, run_views, style
+from lorakit.runs.folder import RunFolder
+from lorakit.views import run_views, style, tables
 from lorakit.views.compare import compare
 from lorakit.views.curves import Curves
 from lorakit.views.dashboard import Dashboard
@@ -210,11 +210,11 @@ def test_users_text_stays_text_in_figures_and_in_a_report_that_needs_nothing_els
 
 
 def test_report_of_a_run_with_no_steps_says_so(tmp_path):
-    assert logs.NO_STEPS in Page(write_report(train(tmp_path, steps=0), tmp_path / "report.html")).text
+    assert tables.NO_STEPS in Page(write_report(train(tmp_path, steps=0), tmp_path / "report.html")).text
 
 
 def test_long_curve_is_thinned_to_means_and_survives_nan():
-    metrics = logs.metrics_table(
+    metrics = tables.metrics_table(
         [{"step": n, "loss": n, "grad_norm": np.nan, "tokens": None, "seconds": 1} for n in range(1, 4001)]
     )
     with warnings.catch_warnings(action="error"):
@@ -260,7 +260,7 @@ def test_speed_of_an_own_task_is_in_examples(tmp_path, capsys):
     Dashboard(folder).close()
     assert "examples/s" in capsys.readouterr().err
     assert "examples/s" in [text.get_text() for text in compare([folder]).figure().findobj(Text)]
-    curves = Curves(logs.metrics(folder), logs.evals(folder), unit=logs.unit(folder))
+    curves = Curves(tables.metrics(folder), tables.evals(folder), unit=tables.unit(folder))
     assert "Examples a second" in [text.get_text() for text in curves.figure().findobj(Text)]
 
 
@@ -275,7 +275,7 @@ def test_terminal_gets_a_progress_bar(tmp_path, capsys):
 
 def test_tail_reads_whole_lines_once_and_notices_a_rewind(tmp_path):
     folder = RunFolder(tmp_path)
-    tail = logs.Tail(folder, "metrics")
+    tail = tables.Tail(folder, "metrics")
     assert tail.read() == []
     folder.append("metrics", [{"step": 1}, {"step": 2}])
     with open(folder.records / "metrics.jsonl", "a") as file:

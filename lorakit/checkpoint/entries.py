@@ -1,0 +1,244 @@
+"""What each kind of object puts in a checkpoint, and how saved entries get back into it."""
+
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lorakit import torch_private
+from lorakit.checkpoint.reading import StoredTensor
+from lorakit.ema.ema import EMA
+from lorakit.errors import CheckpointError, ConfigError, MissingKeyError, some
+from lorakit.parallel import process, shards
+from lorakit.parallel.model_tensors import bare_name, drop_gathered, named_tensors
+
+# These say how an optimizer runs here, not what it has learned.
+_LOCAL_OPTIONS = ("foreach", "fused", "capturable", "param_names")
+_UNNAMED = "#"
+
+
+def is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict") and not isinstance(value, type)
+
+
+def frozen_names(model: nn.Module) -> set[str]:
+    tensors = named_tensors(model)
+    return {name for name, t in tensors.items() if isinstance(t, nn.Parameter) and not t.requires_grad}
+
+
+def entries_of(value: Any, state: Mapping[str, Any]) -> Any:
+    """What a checkpoint holds of `value`, under names that are the same in every layout."""
+    if isinstance(value, nn.Module):
+        drop_gathered(value)
+        return {bare_name(key): entry for key, entry in _without_ddp(value).state_dict().items()}
+    if not isinstance(value, Optimizer):
+        return value.state_dict() if is_stateful(value) else value
+    names, own = _parameter_names(value, state), value.state_dict()
+    return {
+        "state": {names[index]: own["state"][index] for index in sorted(own["state"])},
+        "param_groups": [
+            group | {"params": [names[index] for index in group["params"]]} for group in own["param_groups"]
+        ],
+    }
+
+
+def _without_ddp(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _parameter_names(optimizer: Optimizer, state: Mapping[str, Any]) -> list[str]:
+    """Names from the modules in `state`, with the module's own name in front if it takes several."""
+    parameters = _parameters(optimizer)
+    wanted = set(map(id, parameters))
+    owners: dict[int, tuple[str, str]] = {}
+    for owner, model in state.items():
+        if isinstance(model, nn.Module):
+            if wanted & torch_private.fsdp1_pieces(model).keys():
+                raise ConfigError(
+                    "an FSDP1 model's optimizer can't move between layouts. Use lk.parallelize."
+                )
+            for name, tensor in named_tensors(model).items():
+                if id(tensor) in wanted:
+                    owners.setdefault(id(tensor), (owner, name))
+    several = len({owner for owner, _ in owners.values()}) > 1
+    names = {key: f"{owner}.{name}" if several else name for key, (owner, name) in owners.items()}
+    return [names.get(id(parameter), f"{_UNNAMED}{index}") for index, parameter in enumerate(parameters)]
+
+
+class Staging:
+    """Reads and checks this rank's part of a checkpoint, and changes `state` only on `commit`."""
+
+    def __init__(self, source: str, state: MutableMapping[str, Any], *, strict: bool) -> None:
+        self.source, self.state, self.strict = source, state, strict
+        self._changes: dict[str, Callable[[], object]] = {}
+
+    def read(self, saved: Mapping[str, Any], current: Mapping[str, Any], *, trainable_only: bool) -> None:
+        self._require("", [name for name in self.state if name not in saved])
+        for name in (name for name in self.state if name in saved):
+            value, entries = self.state[name], saved[name]
+            if isinstance(value, nn.Module | Optimizer | EMA) and not isinstance(entries, Mapping):
+                raise CheckpointError(f"{name} in {self.source} is no {type(value).__name__}'s state.")
+            if isinstance(value, nn.Module):
+                excused = frozen_names(value) if trainable_only else set()
+                staged = self._for_module(name, entries, current[name], excused)
+                self._changes[name] = partial(_load_module, value, staged)
+            elif isinstance(value, Optimizer):
+                staged = self._for_optimizer(name, entries, current[name])
+                self._changes[name] = partial(value.load_state_dict, staged)
+            elif is_stateful(value):
+                staged = self._for_object(name, entries, current[name])
+                self._changes[name] = partial(value.load_state_dict, staged)
+            else:
+                self._changes[name] = partial(_set_value, self.state, name, self.fit(entries, value, name))
+
+    def commit(self) -> None:
+        # An unknown object may still refuse its state, so it goes before the ones that were checked in full.
+        checked = [
+            name for name in self._changes if isinstance(self.state[name], nn.Module | Optimizer | EMA)
+        ]
+        unknown = [name for name in self._changes if name not in checked and is_stateful(self.state[name])]
+        process.together(lambda: self._apply(unknown))
+        self._apply(list(self._changes))
+
+    def _apply(self, names: list[str]) -> None:
+        for name in names:
+            self._changes.pop(name)()
+
+    def fit(self, saved: Any, like: Any, where: str = "") -> Any:
+        """`saved` in memory: this rank's part wherever `like` has a DTensor, and otherwise the whole."""
+        if isinstance(saved, dict) and all(isinstance(key, str) for key in saved):
+            known = like if isinstance(like, Mapping) else {}
+            return {key: self.fit(entry, known.get(key), f"{where}.{key}") for key, entry in saved.items()}
+        if isinstance(saved, list):
+            likes = like if isinstance(like, list) and len(like) == len(saved) else [None] * len(saved)
+            return [self.fit(entry, other, where) for entry, other in zip(saved, likes, strict=True)]
+        if not isinstance(saved, Tensor | StoredTensor):
+            return saved
+        if isinstance(saved, DTensor):
+            saved = dict(shards.wholes({where: saved}))[where]
+        if isinstance(like, DTensor):
+            self._require_shape(where, saved, like)
+        region = shards.region(like) if isinstance(like, DTensor) else tuple(slice(0, n) for n in saved.shape)
+        part = saved[region]
+        # A full file's tensors are views of the file, which a later save may replace.
+        part = part.detach().clone() if isinstance(saved, Tensor) else part
+        return shards.like(like, part) if isinstance(like, DTensor) else part
+
+    def _for_module(
+        self, name: str, saved: Mapping[str, Any], current: Mapping[str, Any], excused: set[str]
+    ) -> dict[str, Any]:
+        tensors = named_tensors(self.state[name])
+        # A tied tensor needs only one of its names.
+        found = {id(tensors[key]) for key in saved if key in tensors}
+        excused = excused | {key for key, tensor in tensors.items() if id(tensor) in found}
+        self._require(f"{name}.", [key for key in current if key not in saved and key not in excused])
+        if self.strict and (extra := [key for key in saved if key not in current]):
+            raise CheckpointError(
+                f"{self.source} has {some(extra)}, which {name} lacks. "
+                "Build the model and its adapters as they were saved, or pass strict=False."
+            )
+        return self._same_shapes(name, saved, current)
+
+    def _for_object(self, name: str, saved: Any, current: Any) -> Any:
+        if not isinstance(saved, Mapping) or not isinstance(current, Mapping):
+            return self.fit(saved, current, name)
+        self._require(f"{name}.", [key for key in current if key not in saved])
+        if isinstance(self.state[name], EMA):
+            shadow, own = saved.get("shadow", {}), current["shadow"]
+            self._require(f"{name}.shadow.", [key for key in own if key not in shadow])
+            shadow = own | self._same_shapes(f"{name}.shadow", shadow, own)
+            return {"shadow": shadow, "steps": int(saved.get("steps", current["steps"]))}
+        return {**current, **self.fit(saved, current, name)}
+
+    def _for_optimizer(
+        self, name: str, saved: Mapping[str, Any], current: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        self._require(f"{name}.", [key for key in current if key not in saved])
+        saved, optimizer = {**current, **saved}, self.state[name]
+        own = optimizer.state_dict()
+        if len(saved["param_groups"]) != len(own["param_groups"]):
+            raise CheckpointError(
+                f"{name} has {len(own['param_groups'])} parameter groups, but was saved with "
+                f"{len(saved['param_groups'])}. Build it as it was saved."
+            )
+        names, saved_names = (
+            [key for group in entries["param_groups"] for key in group["params"]]
+            for entries in (current, saved)
+        )
+        unnamed = any(isinstance(key, int) or key.startswith(_UNNAMED) for key in names + saved_names)
+        if unnamed and len(names) == len(saved_names):
+            names = saved_names
+        self._require(f"{name}.state.", sorted(set(names) - set(saved_names)))
+        known, moments = set(saved_names), {}
+        for index, (key, parameter) in enumerate(zip(names, _parameters(optimizer), strict=True)):
+            if key in saved["state"]:
+                moments[index] = self._moments(f"{name}.state.{key}", saved["state"][key], parameter)
+            elif key not in known and index in own["state"]:
+                moments[index] = own["state"][index]
+        groups = []
+        for group, stored in zip(own["param_groups"], saved["param_groups"], strict=True):
+            # A newer torch only adds options. Another kind of optimizer also drops some.
+            if stored.keys() - group.keys() - {"initial_lr", *_LOCAL_OPTIONS}:
+                self._require(f"{name}.param_groups.", sorted(optimizer.defaults.keys() - stored.keys()))
+            local = {key: group[key] for key in ("params", *_LOCAL_OPTIONS) if key in group}
+            groups.append(group | self.fit(stored, None) | local)
+        return {"state": moments, "param_groups": groups}
+
+    def _moments(self, where: str, saved: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
+        """One parameter's optimizer state, taken from the checkpoint: a new optimizer has none to go by."""
+        staged = {}
+        for key, entry in saved.items():
+            shape = getattr(entry, "shape", None)
+            # Adafactor's row and column statistics keep one dimension of the parameter's.
+            if shape and shape != parameter.shape and 1 not in shape:
+                self._require_shape(f"{where}.{key}", entry, parameter)
+            staged[key] = self.fit(entry, parameter if shape == parameter.shape and key != "step" else None)
+        return staged
+
+    def _same_shapes(self, name: str, saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
+        shared = [key for key in current if key in saved]
+        for key in (key for key in shared if isinstance(current[key], Tensor)):
+            if current[key].is_meta:
+                raise ConfigError(f"{name}.{key} is still on meta. Call load_weights or init_weights first.")
+            self._require_shape(f"{name}.{key}", saved[key], current[key])
+        return {key: self.fit(saved[key], current[key]) for key in shared}
+
+    def _require(self, prefix: str, missing: list[str]) -> None:
+        if missing and self.strict:
+            raise MissingKeyError(
+                f"{self.source} lacks {some(f'{prefix}{key}' for key in missing)}. "
+                "Pass strict=False to keep the present values."
+            )
+
+    def _require_shape(self, where: str, saved: Any, like: Tensor) -> None:
+        shape = tuple(saved.shape) if isinstance(saved, Tensor | StoredTensor) else None
+        if shape != tuple(like.shape):
+            raise CheckpointError(
+                f"{where} has shape {shape} in {self.source}, but {tuple(like.shape)} here. "
+                "Build the model and its adapters as they were saved."
+            )
+
+
+def _load_module(model: nn.Module, staged: Mapping[str, Any]) -> None:
+    module = _without_ddp(model)
+    own = module.state_dict()
+    entries = type(own)((key, staged[bare_name(key)]) for key in own if bare_name(key) in staged)
+    vars(entries).update(vars(own))  # Modules read their version from here.
+    module.load_state_dict(entries, strict=False)
+
+
+def _set_value(state: MutableMapping[str, Any], name: str, value: Any) -> None:
+    if isinstance(state[name], Tensor) and isinstance(value, Tensor) and state[name].shape == value.shape:
+        with torch.no_grad():
+            state[name].copy_(value)
+    else:
+        state[name] = value

@@ -1,0 +1,161 @@
+"""Reading a checkpoint that may be damaged, or from someone else."""
+
+import io
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+from torch.distributed.checkpoint.planner import LoadItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from lorakit import torch_private
+from lorakit.checkpoint.writing import FORMAT, HEADER, MANIFEST, fingerprint, previous, unflatten
+from lorakit.errors import CheckpointError
+from lorakit.files import read_json, read_tensors, require_format
+
+
+def read(path: Path, *, share: slice = slice(None)) -> dict[str, Any]:
+    """The tree at `path`, its tensors not yet in memory. `share` picks the files whose checksums to test."""
+    if not path.exists() and previous(path).is_dir():
+        path = previous(path)
+    if not path.exists():
+        raise CheckpointError(f"there is no checkpoint at {path}.")
+    with _reading(path):
+        tree = _read_folder(path, share) if path.is_dir() else _read_file(path, share)
+        if not isinstance(tree, dict):
+            raise CheckpointError(f"{path} is no checkpoint: it holds a {type(tree).__name__}, not a dict.")
+        require_format(path, "checkpoint", tree.get(HEADER, {}).get("format", FORMAT), FORMAT)
+    return tree
+
+
+@dataclass
+class StoredTensor:
+    """A tensor in a checkpoint folder. Indexing it with a slice per dimension reads only that region."""
+
+    reader: dcp.FileSystemReader
+    name: str
+    entry: dcp.TensorStorageMetadata
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.entry.size
+
+    def __getitem__(self, region: tuple[slice, ...]) -> Tensor:
+        starts, sizes = [span.start for span in region], [span.stop - span.start for span in region]
+        part = torch.empty(sizes, dtype=self.entry.properties.dtype, device="cpu")
+        if part.numel():
+            wanted = ChunkStorageMetadata(torch.Size(starts), part.shape)
+            with _reading(Path(self.reader.path)):
+                items = create_read_items_for_chunk_list(self.name, self.entry, [wanted])
+                items = [item for item in items if item.lengths.numel()]
+                if sum(item.lengths.numel() for item in items) != part.numel():
+                    raise ValueError(f"parts of {self.name} are missing")
+                self.reader.read_data(dcp.LoadPlan(items), _Receiver(part)).wait()
+        return part
+
+
+class _Receiver(dcp.DefaultLoadPlanner):
+    """Takes one entry from a reader. The default planner would unpickle anything."""
+
+    def __init__(self, value: Any = None) -> None:
+        self.value = value
+
+    def resolve_tensor(self, read_item: dcp.ReadItem) -> Tensor:
+        return self.transform_tensor(read_item, self.value)
+
+    def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
+        self.value = torch.load(value, map_location="cpu", weights_only=True)
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        if module in ("pathlib", "pathlib._local") and name == "PosixPath":
+            return PurePosixPath
+        if name not in torch_private.DCP_METADATA_CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(f"GLOBAL {module}.{name}")
+        return super().find_class(module, name)
+
+
+def _read_folder(folder: Path, share: slice) -> Any:
+    if sealed := (folder / MANIFEST).exists():
+        manifest = read_json(folder / MANIFEST)
+        require_format(folder, "checkpoint", manifest.get("format", FORMAT), FORMAT)
+        for name in sorted(manifest["files"].keys() - {".metadata"})[share]:
+            _check_seal(folder, name, manifest["files"][name])
+        _check_seal(folder, ".metadata", manifest["files"][".metadata"])
+    elif not (folder / ".metadata").exists():
+        raise CheckpointError(f"{folder} is incomplete, or no checkpoint: it has no .metadata.")
+    with open(folder / ".metadata", "rb") as stream:
+        metadata = _MetadataUnpickler(stream).load()
+    for name in {place.relative_path for place in metadata.storage_data.values()}:
+        if Path(name).name != name or (sealed and name not in manifest["files"]):
+            raise ValueError(f"its .metadata names the foreign file {name}")
+    reader = dcp.FileSystemReader(folder)
+    reader.set_up_storage_reader(metadata, is_coordinator=False)
+    keys = metadata.planner_data or {name: (name,) for name in metadata.state_dict_metadata}
+    tree = unflatten({key: _entry(reader, name, metadata) for name, key in keys.items()})
+    if HEADER in tree and not sealed:
+        raise CheckpointError(f"{folder} is incomplete: {MANIFEST} is missing. Load an earlier checkpoint.")
+    return tree
+
+
+def _entry(reader: dcp.FileSystemReader, name: str, metadata: dcp.Metadata) -> Any:
+    entry = metadata.state_dict_metadata[name]
+    if isinstance(entry, dcp.TensorStorageMetadata):
+        return StoredTensor(reader, name, entry)
+    index, zero, receiver = MetadataIndex(name), torch.Size([0]), _Receiver()
+    item = dcp.ReadItem(LoadItemType.BYTE_IO, index, zero, index, zero, zero)
+    reader.read_data(dcp.LoadPlan([item]), receiver).wait()
+    return receiver.value
+
+
+def _read_file(file: Path, share: slice) -> Any:
+    if file.suffix == ".safetensors" and not zipfile.is_zipfile(file):
+        return read_tensors(file)
+    if is_zip := zipfile.is_zipfile(file):
+        # torch.save stores checksums unless told not to, but torch.load never tests them.
+        with zipfile.ZipFile(file) as archive:
+            for record in archive.infolist()[share]:
+                with archive.open(record) as stream:
+                    while record.CRC and stream.read(2**24):
+                        pass
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=is_zip)
+
+
+def _check_seal(folder: Path, name: str, seal: Mapping[str, Any]) -> None:
+    file = folder / Path(name).name
+    if not file.is_file():
+        problem = f"incomplete: {name} is missing"
+    elif file.stat().st_size < seal["bytes"]:
+        problem = f"truncated: {name} has {file.stat().st_size} of its {seal['bytes']} bytes"
+    elif fingerprint(file) != seal:
+        problem = f"altered: {name} doesn't match its checksum"
+    else:
+        return
+    raise CheckpointError(f"{folder} is {problem}. Load an earlier checkpoint.")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:  # Damaged bytes can make a parser raise anything.
+        text = str(error)
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL " in text:
+            wanted = text.split("GLOBAL ")[1].split()[0]
+            problem = f"it asks for {wanted}, and lorakit runs no code from a checkpoint"
+        else:
+            problem = f"it is truncated, altered or no checkpoint ({text.partition('. ')[0].strip()})"
+        raise CheckpointError(f"can't read {path}: {problem}.") from error

@@ -1,0 +1,138 @@
+"""A run's checkpoints on disk: each is whole or absent, and says so. Reading one needs no model."""
+
+import shutil
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lorakit.errors import CheckpointError
+from lorakit.files import (
+    read_json,
+    read_tensors,
+    require_format,
+    sha256,
+    sync_to_disk,
+    write_json,
+    write_tensors,
+    writing,
+)
+from lorakit.lora.peft_files import AdapterFormat
+
+FORMAT = 1
+_MODEL_FILE = "model.safetensors"
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        return read_json(self.path / "state.json")
+
+    @property
+    def step(self) -> int:
+        return int(self.path.name.removeprefix("step-"))
+
+    @property
+    def adapter_format(self) -> AdapterFormat | None:
+        return AdapterFormat(**self.state["adapter"]) if self.state["adapter"] else None
+
+    def seal(self) -> dict[str, Any]:
+        if not (self.path / "COMPLETE").exists():
+            raise CheckpointError(f"{self.path} is incomplete: it has no COMPLETE marker.")
+        return read_json(self.path / "COMPLETE")
+
+    def check(self) -> None:
+        """Raise a CheckpointError that names any file which isn't as it was written."""
+        digests = self.seal().get("sha256")
+        if not isinstance(digests, dict) or "state.json" not in digests:
+            raise CheckpointError(f"{self.path} is damaged: its COMPLETE marker lists no files.")
+        for name, digest in digests.items():
+            if not (self.path / name).is_file() or sha256(self.path / name) != digest:
+                raise CheckpointError(f"{self.path} is damaged: {name} is missing, truncated or altered.")
+
+    def weights(self, which: str = "live") -> dict[str, Tensor]:
+        """What trains, live or averaged, as whole tensors by name."""
+        folder, form = self.path / ("ema" if which == "ema" else ""), self.adapter_format
+        return form.read(folder) if form else read_tensors(folder / _MODEL_FILE)
+
+    def tensors(self, group: str) -> dict[str, Tensor]:
+        """One group of the training state: "optimizer", "random", "buffers" or "averages"."""
+        return read_tensors(self.path / f"{group}.safetensors")
+
+
+def write_weights(folder: Path, form: AdapterFormat | None, tensors: dict[str, Tensor]) -> None:
+    if form:
+        form.write(folder, tensors)
+    else:
+        write_tensors(folder / _MODEL_FILE, tensors)
+
+
+def checkpoints(run: Path) -> list[Checkpoint]:
+    """Oldest first."""
+    folders = (path for path in run.glob("checkpoints/step-*") if path.name.removeprefix("step-").isdigit())
+    return sorted(map(Checkpoint, folders), key=lambda checkpoint: checkpoint.step)
+
+
+def last_good(run: Path) -> tuple[Checkpoint | None, list[str]]:
+    """The newest checkpoint that is whole, and what is wrong with each newer one."""
+    faults = []
+    for checkpoint in reversed(checkpoints(run)):
+        _refuse_newer_format(checkpoint)
+        try:
+            checkpoint.check()
+        except CheckpointError as fault:
+            faults.append(str(fault))
+        else:
+            return checkpoint, [f"{fault} Falling back to step {checkpoint.step}." for fault in faults]
+    if faults:
+        raise CheckpointError(
+            f"{' '.join(faults)} No checkpoint is whole: restore a copy, or overwrite the run."
+        )
+    return None, []
+
+
+def write_checkpoint(run: Path, step: int, fill: Callable[[Path], None], keep: int | None) -> None:
+    """Have `fill` write a draft, seal it, give it its name, and only then drop old checkpoints."""
+    parent = run / "checkpoints"
+    draft, final = parent / ".draft", parent / f"step-{step:08d}"
+    with writing(final):
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        try:
+            fill(draft)
+            files = sorted(path for path in draft.rglob("*") if path.is_file())
+            digests = {path.relative_to(draft).as_posix(): sha256(path) for path in files}
+            write_json(draft / "COMPLETE", {"lorakit_checkpoint_format": FORMAT, "sha256": digests})
+            for folder in {path.parent for path in files}:
+                sync_to_disk(folder)
+            draft.rename(final)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        sync_to_disk(parent)
+        sync_to_disk(run)
+        for old in checkpoints(run)[: -keep if keep else 0]:
+            # Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
+            shutil.rmtree(old.path.rename(draft))
+
+
+def set_aside_after(run: Path, step: int) -> None:
+    """Move the damaged checkpoints beyond `step` out of a resumed run's way."""
+    for checkpoint in checkpoints(run):
+        if checkpoint.step > step:
+            aside = checkpoint.path.with_name(f".damaged-{checkpoint.path.name}")
+            with writing(aside):
+                shutil.rmtree(aside, ignore_errors=True)
+                checkpoint.path.rename(aside)
+
+
+def _refuse_newer_format(checkpoint: Checkpoint) -> None:
+    try:
+        version = checkpoint.seal().get("lorakit_checkpoint_format", FORMAT)
+    except CheckpointError:
+        return
+    require_format(checkpoint.path, "checkpoint", version, FORMAT)

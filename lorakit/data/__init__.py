@@ -1,0 +1,1 @@
+"""From a user's sources to rows to cached tokens, and a preview of them."""

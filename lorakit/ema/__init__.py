@@ -1,0 +1,1 @@
+"""Moving averages of the weights, kept on each rank's shards."""

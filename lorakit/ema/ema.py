@@ -1,0 +1,241 @@
+"""An exponential moving average that each rank keeps for its own shards."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorakit import torch_private
+from lorakit.errors import (
+    CheckpointError,
+    ConfigError,
+    MissingKeyError,
+    require_choice,
+    require_number,
+    some,
+)
+from lorakit.files import StrPath, read_json, read_tensors, require_format, write_json, write_tensors, writing
+from lorakit.parallel import events, process
+from lorakit.parallel.model_tensors import Held, unwrap
+
+FORMAT = 1
+_FILES = ("ema.safetensors", "model.safetensors", "diffusion_pytorch_model.safetensors")
+
+
+class EMA:
+    """A moving average of a model's weights that starts at their present values.
+
+    Each rank averages its own shards in fp32, so an update sends nothing. Make it after `inject`,
+    `parallelize` and `load_weights`, and call `update` once per optimizer step.
+
+    `scope="trainable"` averages the parameters that need gradients. `scope="all"` averages every float
+    parameter, and copies integer ones and buffers. `offload=True` keeps the average on the CPU.
+    `warmup=True` caps the decay of update n at (1 + n) / (10 + n), so that the first weights fade sooner.
+
+    `.shadow` maps names to this rank's part of each average, and `.steps` counts the updates.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        decay: float,
+        *,
+        scope: str = "trainable",
+        offload: bool = False,
+        warmup: bool = False,
+    ) -> None:
+        require_number("decay", decay, 0, below=1)
+        require_choice("scope", scope, ("trainable", "all"))
+        self.model, self.decay, self.scope, self.offload, self.warmup = model, decay, scope, offload, warmup
+        self.steps = 0
+        self._held = Held(model, lambda tensor: scope == "all" or tensor.requires_grad)
+        self.shadow = start_average(self._held, offload=offload)
+        self._is_averaged = [
+            isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+            for tensor in self._held.tensors.values()
+        ]
+        self._stored: list[Tensor] | None = None
+        self._applied = False
+
+    def __repr__(self) -> str:
+        return (
+            f"EMA(decay={self.decay}, scope={self.scope!r}, tensors={len(self.shadow)}, steps={self.steps})"
+        )
+
+    @torch.no_grad()
+    def update(self, decay: float | None = None) -> None:
+        """Move the average towards the live weights. `decay` replaces the usual one for this update."""
+        if self._applied:
+            raise ConfigError(
+                "the model holds the average, not its live weights. Update after the apply block."
+            )
+        if decay is None:
+            decay = min(self.decay, (self.steps + 2) / (self.steps + 11)) if self.warmup else self.decay
+        require_number("decay", decay, 0, below=1)
+        averaged = []
+        for shadow, part, wanted in zip(
+            self.shadow.values(), self._held.parts(), self._is_averaged, strict=True
+        ):
+            if wanted:
+                averaged.append((shadow, part))
+            else:
+                shadow.copy_(part)
+        blend(averaged, decay)
+        self.steps += 1
+        events.emit("ema_updated", self, decay)
+
+    @contextmanager
+    def apply(self) -> Iterator[nn.Module]:
+        """Inside the block the model holds the average and is in eval mode. Afterwards it is as before."""
+        modes = {module: module.training for module in self.model.modules()}
+        live, was_applied = self._copy_live(), self._applied
+        try:
+            self._applied = True
+            self.copy_to()
+            yield self.model.eval()
+        finally:
+            self._applied = was_applied
+            self._write(live)
+            for module, training in modes.items():
+                module.training = training
+
+    def store(self) -> None:
+        """Set the live weights aside, for `restore`."""
+        self._stored = self._copy_live()
+
+    def copy_to(self) -> None:
+        """Overwrite the model's weights with the average."""
+        self._write(self.shadow.values())
+
+    def restore(self) -> None:
+        """Put back the weights that `store` set aside, and forget them."""
+        if self._stored is None:
+            raise ConfigError("there are no stored weights to restore. Call store() before restore().")
+        self._write(self._stored)
+        self._stored = None
+
+    def weights(self) -> dict[str, Tensor]:
+        """The average as whole CPU tensors by name. Call it on every rank."""
+        self._held.refresh()
+        return dict(self._held.wholes(self.shadow))
+
+    def state_dict(self) -> dict[str, Any]:
+        """`shadow`, each tensor laid out as its parameter is, and `steps`."""
+        self._held.refresh()
+        shadow = {name: self._held.laid_out(name, part) for name, part in self.shadow.items()}
+        return {"shadow": shadow, "steps": self.steps}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take the average from a `state_dict` of any layout, or from one with whole tensors."""
+        if absent := [key for key in ("shadow", "steps") if key not in state]:
+            raise MissingKeyError(f"this is no EMA's state_dict: it has no {some(absent)}.")
+        steps = int(state["steps"])
+        fill_average(self._held, self.shadow, state["shadow"])
+        self.steps = steps
+
+    def save(self, folder: StrPath) -> None:
+        """Write the average as whole fp32 safetensors. Call it on every rank.
+
+        If it covers a whole transformers or diffusers model, `from_pretrained` opens the folder.
+        """
+        path, weights = Path(folder).expanduser(), self.weights()
+
+        def write() -> None:
+            file = _save_config(unwrap(self.model), path) if self._held.is_everything else _FILES[0]
+            write_tensors(path / file, weights)
+            write_json(path / "ema.json", {"lorakit_ema_format": FORMAT, "file": file, "steps": self.steps})
+
+        process.on_first_rank(write)
+
+    def load(self, folder: StrPath) -> bool:
+        """Take the average that `save` wrote. Returns `False` if the folder has none."""
+        path = Path(folder).expanduser()
+        if not (path / "ema.json").exists():
+            return False
+        info = read_json(path / "ema.json")
+        require_format(path, "EMA", info.get("lorakit_ema_format", FORMAT), FORMAT)
+        if info.get("file") not in _FILES or not isinstance(info.get("steps"), int):
+            raise CheckpointError(
+                f"{path / 'ema.json'} is damaged: it names no weights file or no step count."
+            )
+        self.load_state_dict({"shadow": read_tensors(path / info["file"]), "steps": info["steps"]})
+        return True
+
+    def _copy_live(self) -> list[Tensor]:
+        self._held.refresh()
+        return [
+            part.detach().to("cpu" if self.offload else part.device, copy=True) for part in self._held.parts()
+        ]
+
+    @torch.no_grad()
+    def _write(self, values: Iterable[Tensor]) -> None:
+        self._held.refresh()
+        for part, value in zip(self._held.parts(), values, strict=True):
+            part.copy_(value)
+
+
+def start_average(held: Held, *, offload: bool = False) -> dict[str, Tensor]:
+    """Copies of this rank's parts, the float ones in at least fp32."""
+    if not any(isinstance(tensor, nn.Parameter) for tensor in held.tensors.values()):
+        raise ConfigError(
+            'the model has no parameters to average. Inject adapters first, or pass scope="all".'
+        )
+    average = {}
+    for name, part in zip(held.tensors, held.parts(), strict=True):
+        if part.is_meta:
+            raise ConfigError(f"{name} is still on meta. Make the EMA after load_weights or init_weights.")
+        dtype = torch.promote_types(part.dtype, torch.float32) if part.is_floating_point() else part.dtype
+        average[name] = part.detach().to("cpu" if offload else part.device, dtype, copy=True)
+    return average
+
+
+@torch.no_grad()
+def blend(pairs: Iterable[tuple[Tensor, Tensor]], decay: float) -> None:
+    """For each (average, live) pair: average = decay * average + (1 - decay) * live."""
+    averages, lives = [], []
+    for average, live in pairs:
+        if live.dtype == average.dtype and live.device == average.device:
+            averages.append(average)
+            lives.append(live)
+        else:
+            # One converted copy at a time: all at once would be a second fp32 model.
+            average.lerp_(live.to(average), 1 - decay)
+    if averages:
+        torch_private.foreach("lerp_", averages, lives, 1 - decay)
+
+
+def fill_average(held: Held, average: dict[str, Tensor], source: Mapping[str, Tensor]) -> None:
+    """Copy this rank's parts of `source` into `average`, or change nothing if it doesn't fit."""
+    held.refresh()
+    if missing := [name for name in average if name not in source]:
+        raise MissingKeyError(f"the saved average lacks {some(missing)}. Use the same adapters and scope.")
+    for name in average:
+        if source[name].shape != held.shape(name):
+            raise CheckpointError(
+                f"the saved average of {name} has shape {tuple(source[name].shape)}, "
+                f"but the model's has {tuple(held.shape(name))}. Build the model as it was saved."
+            )
+    for name, part in average.items():
+        part.copy_(held.cut(name, source[name].detach()))
+
+
+def _save_config(model: Any, folder: Path) -> str:
+    """Write the model's config if it has one. Returns the name that its library gives the weights."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        if hasattr(model, "save_config"):
+            model.save_config(folder)
+            return _FILES[2]
+        if not hasattr(getattr(model, "config", None), "save_pretrained"):
+            return _FILES[0]
+        config = copy.deepcopy(model.config)
+        config.dtype = torch.float32
+        # FSDP2 and DDP give the model a subclass, under a name that transformers doesn't know.
+        known = (kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers"))
+        config.architectures = config.architectures or [next(known, type(model).__name__)]
+        config.save_pretrained(folder)
+        return _FILES[1]

@@ -1,0 +1,121 @@
+"""Post-hoc EMA (Karras et al., arXiv 2312.02696): choose the width of the average after training.
+
+An average with exponent g weighs the weights of step t by t**g. Snapshots of two such averages
+span nearly every other one, so least squares on those profiles says how to mix the snapshots.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lorakit.ema.ema import blend, fill_average, start_average
+from lorakit.errors import CheckpointError, ConfigError
+from lorakit.parallel.model_tensors import Held
+
+TRACKED_WIDTHS = (0.05, 0.10)
+WIDEST = 12**-0.5  # The plain mean of all steps.
+
+Snapshot = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class PostHoc:
+    """The average of width `sigma_rel`, rebuilt from the snapshots of a run with `ema_snapshots`.
+
+    The width is the standard deviation of the average's weighting of the steps, as a share of the
+    run's length: 0.01 is nearly the last weights, and 0.288 the plain mean of all steps.
+    """
+
+    sigma_rel: float
+
+    def __post_init__(self) -> None:
+        width = self.sigma_rel
+        if not isinstance(width, int | float | np.floating) or not 0 < width <= WIDEST:
+            raise ConfigError(f"sigma_rel must be a number above 0 and at most 0.288, not {width!r}.")
+
+
+def exponent(sigma_rel: float) -> float:
+    """The g for which sigma_rel**2 = (g + 1) / ((g + 2)**2 (g + 3))."""
+    inverse = float(sigma_rel) ** -2
+    return float(np.roots([1, 7, 16 - inverse, 12 - inverse]).real.max())
+
+
+class PowerAverages:
+    """The two averages that `rebuild` mixes, kept on this rank's shards of the trainable parameters."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.steps = 0
+        self._held = Held(model, lambda tensor: tensor.requires_grad)
+        self._averages = {width: start_average(self._held) for width in TRACKED_WIDTHS}
+        self._exponents = {width: exponent(width) for width in TRACKED_WIDTHS}
+
+    def update(self) -> None:
+        """Call once per optimizer step."""
+        self.steps += 1
+        parts = self._held.parts()
+        for width, average in self._averages.items():
+            decay = (1 - 1 / self.steps) ** (self._exponents[width] + 1)
+            blend(zip(average.values(), parts, strict=True), decay)
+
+    def snapshot(self) -> Snapshot:
+        """Both averages as whole tensors, under keys such as `0.05/<parameter>`. Call it on every rank."""
+        return {
+            f"{width}/{name}": whole
+            for width, average in self._averages.items()
+            for name, whole in self._held.wholes(average)
+        }
+
+    def restore(self, snapshot: Snapshot, steps: int) -> None:
+        """Go on from a snapshot that was taken after `steps` updates, on any layout."""
+        for width, average in self._averages.items():
+            fill_average(self._held, average, _of_width(snapshot, width))
+        self.steps = steps
+
+
+def rebuild(snapshots: Mapping[int, Callable[[], Snapshot]], sigma_rel: float) -> dict[str, Tensor]:
+    """The average of this width at the last snapshot. Keys count updates; one snapshot is read at a time."""
+    counts = sorted(count for count in snapshots if count > 0)
+    if not counts:
+        raise ConfigError("there are no snapshots to rebuild an average from. Train with ema_snapshots=.")
+    total: dict[str, Tensor] = {}
+    for count, shares in zip(counts, _shares(counts, PostHoc(sigma_rel).sigma_rel), strict=True):
+        snapshot = snapshots[count]()
+        for width, share in zip(TRACKED_WIDTHS, shares, strict=True):
+            average = _of_width(snapshot, width)
+            # Large shares of opposite sign cancel, which fp32 would do badly.
+            total = total or {name: torch.zeros(t.shape, dtype=torch.float64) for name, t in average.items()}
+            if not average or _shapes(average) != _shapes(total):
+                raise CheckpointError(f"the snapshot of update {count} is damaged, or from another run.")
+            for name, tensor in average.items():
+                total[name].add_(tensor, alpha=float(share))
+        del snapshot, average
+    return {name: tensor.float() for name, tensor in total.items()}
+
+
+def _shares(counts: list[int], sigma_rel: float) -> np.ndarray:
+    """How much to take of each stored average: a row per snapshot, a column per tracked width."""
+    ends = np.repeat(np.array(counts) / counts[-1], len(TRACKED_WIDTHS))
+    exponents = np.tile([exponent(width) for width in TRACKED_WIDTHS], len(counts))
+    among_stored = _overlap(ends[:, None], exponents[:, None], ends, exponents)
+    with_target = _overlap(ends, exponents, np.ones(1), np.array([exponent(sigma_rel)]))
+    shares = np.linalg.lstsq(among_stored, with_target, rcond=1e-10)[0]
+    # A weight that never moved must come back as it was.
+    return (shares / shares.sum()).reshape(len(counts), -1)
+
+
+def _overlap(end_a: np.ndarray, g_a: np.ndarray, end_b: np.ndarray, g_b: np.ndarray) -> np.ndarray:
+    """The inner product of two profiles."""
+    ratio = (end_a / end_b) ** np.where(end_a < end_b, g_b, -g_a)
+    return (g_a + 1) * (g_b + 1) * ratio / ((g_a + g_b + 1) * np.maximum(end_a, end_b))
+
+
+def _of_width(snapshot: Snapshot, width: float) -> dict[str, Tensor]:
+    prefix = f"{width}/"
+    return {key.removeprefix(prefix): tensor for key, tensor in snapshot.items() if key.startswith(prefix)}
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}

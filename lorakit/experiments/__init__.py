@@ -1,1 +1,0 @@
-"""What runs in the kernel: train, Run, verify, sweep, plan."""

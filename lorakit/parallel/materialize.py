@@ -1,0 +1,49 @@
+"""Giving values to a model's tensors, which may be on meta, sharded or tied."""
+
+import weakref
+
+import torch
+from torch import Tensor, nn
+
+from lorakit.parallel import guards, process, shards
+from lorakit.parallel.state import applied, fsdp_modules
+from lorakit.torch_private import adopt_shards, release_recurrent_weights
+
+
+def assign(model: nn.Module, target: Tensor, part: Tensor, *, copy: bool = True) -> None:
+    """Make `part` this rank's share of `target`. The object stays the same, so ties and aliases hold."""
+    if not target.is_meta:
+        shards.local(target).copy_(part)
+        return
+    state = applied(model)
+    offloaded = state and state.layout.cpu_offload and _is_sharded_parameter(target, state.replicated)
+    device = torch.device("cpu") if offloaded else process.device()
+    value = shards.like(
+        target, part.to(device, target.dtype, copy=copy, memory_format=torch.contiguous_format)
+    )
+    if isinstance(target, nn.Parameter):
+        value = nn.Parameter(value, requires_grad=target.requires_grad)
+    vars(value).update(vars(target))
+    if weakref.getweakrefs(target):
+        release_recurrent_weights(model)
+    torch.utils.swap_tensors(target, value)
+
+
+def settle(model: nn.Module) -> None:
+    """After the last `assign`: tell FSDP2 of the new storage, and bring the buffers to the parameters."""
+    if any(parameter.is_meta for parameter in model.parameters()):
+        return
+    guards.allow_forward(model)
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.to()  # It then looks its weights up again.
+    for module in fsdp_modules(model):
+        adopt_shards(module)
+    if any(parameter.device == process.device() for parameter in model.parameters()):
+        for buffer in model.buffers():
+            if not buffer.is_meta:
+                buffer.data = buffer.data.to(process.device())
+
+
+def _is_sharded_parameter(tensor: Tensor, replicated: list[Tensor]) -> bool:
+    return hasattr(tensor, "to_local") and not any(tensor is other for other in replicated)

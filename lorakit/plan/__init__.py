@@ -1,0 +1,1 @@
+"""Memory and traffic, predicted with no weights and no ranks."""

@@ -1,0 +1,256 @@
+"""The arithmetic of a plan: the bytes that a rank holds and sends when the trainer takes one step."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from lorakit.parallel import shards
+from lorakit.parallel.blocks import has_forward
+from lorakit.parallel.layout import Layout, uses_fsdp
+from lorakit.parallel.randomness import random_state
+from lorakit.parallel.tensor_plan import Style, split_dim
+from lorakit.plan.trace import Call, Stretch, Trace
+
+#: How many values an optimizer keeps for each trainable one.
+MOMENTS = {"adamw": 2, "sgd": 0}
+_FP32, _FP64 = 4, 8
+
+
+class Weight(NamedTuple):
+    """All that a parameter's cost depends on. Equal ones are counted together."""
+
+    shape: tuple[int, ...]
+    element: int
+    trainable: bool
+    #: The dimension that tensor parallelism splits.
+    dim: int | None
+
+
+class Exchange(NamedTuple):
+    purpose: str
+    kind: str
+    #: The mesh axis whose ranks take part, or "all".
+    axis: str
+    #: The whole tensor: an all-gather's output, a reduce-scatter's input.
+    bytes: int
+
+
+@dataclass
+class Workload:
+    """A meta model and the settings of a step, whatever the layout."""
+
+    model: nn.Module
+    blocks: list[nn.Module]
+    styles: Mapping[nn.Module, Style]
+    trace: Trace | None
+    adapted: bool
+    precision: str
+    optimizer: str
+    ema: bool
+    batch_size: int
+    micro_batch_size: int | None
+
+    @cached_property
+    def units(self) -> dict[nn.Module, Counter[Weight]]:
+        """What FSDP2 gathers together: each block's parameters, and under the model itself the rest."""
+        dims = {
+            parameter: split_dim(layer, style, name)
+            for layer, style in self.styles.items()
+            for name, parameter in layer.named_parameters(recurse=False)
+        }
+        units: dict[nn.Module, Counter[Weight]] = {}
+        taken: set[Tensor] = set()
+        for unit in [*reversed(self.blocks), self.model]:
+            own = [p for p in unit.parameters() if p not in taken]
+            taken.update(own)
+            units[unit] = Counter(
+                Weight(tuple(p.shape), p.element_size(), p.requires_grad, dims.get(p)) for p in own
+            )
+        return units
+
+    @cached_property
+    def weights(self) -> Counter[Weight]:
+        return sum(self.units.values(), Counter())
+
+    @cached_property
+    def buffer_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.model.buffers())
+
+
+class Costs:
+    """A workload under one layout. Where no rank is named it is rank 0, whose parts are the largest."""
+
+    def __init__(self, work: Workload, layout: Layout) -> None:
+        self.work, self.layout = work, layout
+        self.replicate, self.shard, self.tensor = layout.sizes(layout.ranks)
+        self.ranks = self.replicate * self.shard * self.tensor
+        self.uses_fsdp = uses_fsdp(layout)
+        self.rows = math.ceil(work.batch_size / (self.replicate * self.shard))
+        self.micro_batches = math.ceil(self.rows / (work.micro_batch_size or self.rows))
+        self.rows_at_once = math.ceil(self.rows / self.micro_batches)
+        self._holds_back = self.micro_batches > 1 and (work.adapted or self.shard == 1)
+
+    def memory(self, rank: int = 0) -> Counter[tuple[str, str]]:
+        """Bytes by kind and by place, which is "gpu" or "host"."""
+        work, held = self.work, Counter[tuple[str, str]]()
+        for weight, count in work.weights.items():
+            size = count * math.prod(self._part(weight, rank)) * weight.element
+            place = "host" if self.layout.cpu_offload and self._is_managed(weight) else "gpu"
+            held["adapters" if weight.trainable and work.adapted else "base", place] += size
+            if weight.trainable:
+                held["gradients", place] += size
+                held["optimizer", place] += size * MOMENTS[work.optimizer]
+                held["ema", place] += size * work.ema
+        held["activations", "gpu"], held["scratch", "gpu"] = self._estimates
+        return held
+
+    def traffic(self) -> list[Exchange]:
+        """A step's collectives, those of a purpose, kind and axis added up."""
+        totals = Counter[tuple[str, str, str]]()
+        for found in (*self._gathers(), *self._reductions(), *self._tensor_sums(), *self._bookkeeping()):
+            if found.bytes and self.group_size(found.axis) > 1:
+                totals[found.purpose, found.kind, found.axis] += found.bytes
+        return [Exchange(*key, size) for key, size in totals.items()]
+
+    def group_size(self, axis: str) -> int:
+        return self.ranks if axis == "all" else getattr(self, axis)
+
+    def sent(self, exchange: Exchange) -> int:
+        """What one rank puts on the wire in a ring. An all-reduce is a reduce-scatter and an all-gather."""
+        size = self.group_size(exchange.axis)
+        if exchange.kind == "broadcast":
+            return exchange.bytes
+        return exchange.bytes * (size - 1) // size * (2 if exchange.kind == "all-reduce" else 1)
+
+    def leaves_machine(self, axis: str, per_machine: int) -> bool:
+        """Whether a group of this axis has ranks on several machines. Tensor groups are neighbours."""
+        span = {"tensor": self.tensor, "shard": self.shard * self.tensor}.get(axis, self.ranks)
+        return self.ranks > per_machine and per_machine % span != 0
+
+    def _is_managed(self, weight: Weight) -> bool:
+        return self.uses_fsdp and not (weight.trainable and self.layout.adapters == "replicated")
+
+    def _part(self, weight: Weight, rank: int) -> list[int]:
+        spans = [slice(0, size) for size in weight.shape or (1,)]
+        if weight.dim is not None:
+            spans[weight.dim] = shards.chunk(spans[weight.dim], self.tensor, rank % self.tensor)
+        if self._is_managed(weight):
+            spans[0] = shards.chunk(spans[0], self.shard, rank // self.tensor % self.shard)
+        return [span.stop - span.start for span in spans]
+
+    def _padded(self, weights: Counter[Weight], *, trainable_only: bool = False) -> int:
+        """FSDP2's buffer for these: every rank's part is padded to the size of the first."""
+        return self.shard * sum(
+            count * math.prod(self._part(weight, 0)) * weight.element
+            for weight, count in weights.items()
+            if self._is_managed(weight) and (weight.trainable or not trainable_only)
+        )
+
+    def _unmanaged_gradients(self) -> tuple[int, int]:
+        """How many trainable tensors FSDP2 doesn't look after, and their bytes."""
+        found = [(w, n) for w, n in self.work.weights.items() if w.trainable and not self._is_managed(w)]
+        return sum(n for _, n in found), sum(n * math.prod(self._part(w, 0)) * w.element for w, n in found)
+
+    @cached_property
+    def _unit_bytes(self) -> dict[nn.Module, int]:
+        return {unit: self._padded(weights) for unit, weights in self.work.units.items()}
+
+    @cached_property
+    def _estimates(self) -> tuple[int, int]:
+        """What a forward keeps, and what is held for a while on top of the state and that."""
+        work, layout, rows = self.work, self.layout, self.rows_at_once
+        kept, scratch = 0, work.buffer_bytes
+        if work.trace:
+            outside = work.trace.outside.kept(rows, self.tensor)
+            inside = [stretch.kept(rows, self.tensor) for stretch in work.trace.blocks]
+            kept = outside + sum(inside)
+            if layout.recompute and inside:
+                kept = outside + rows * sum(s.input_bytes for s in work.trace.blocks if s.has_backward)
+            # Backward needs about as much again as the block that it is in, which may be computed anew too.
+            scratch += max(inside, default=0) * (2 if layout.recompute else 1)
+            scratch += rows * work.trace.output_bytes  # The loss keeps the logits.
+        if self.ranks > self.tensor:
+            scratch += self._unmanaged_gradients()[1]  # DDP's buckets, or the one flat all-reduce.
+        if self.shard > 1 or layout.cpu_offload:
+            blocks = sorted((self._unit_bytes[block] for block in work.blocks), reverse=True)
+            # One block computes while the next ones arrive, each in a buffer that is then copied out.
+            gathered = blocks[: 1 + max(layout.prefetch, 1)] if layout.reshard else blocks
+            scratch += self._unit_bytes[work.model] + sum(gathered) + sum(blocks[:1])
+        gradients = [self._padded(weights, trainable_only=True) for weights in work.units.values()]
+        return kept, scratch + max(gradients) + (sum(gradients) if self._holds_back else max(gradients))
+
+    def _gathers(self) -> Iterator[Exchange]:
+        work, layout = self.work, self.layout
+        stretches = work.trace.blocks if work.trace else [Stretch(block) for block in work.blocks]
+        forward = [stretch.block or work.model for stretch in stretches]
+        # Backward fetches ahead, also into blocks that turn out to need no gradient.
+        ahead = 1 + max(layout.prefetch, 1)
+        backward = [
+            block for at, block in enumerate(forward) if any(s.has_backward for s in stretches[at:][:ahead])
+        ]
+        root = [work.model] * has_forward(work.model)
+        if layout.reshard:
+            units = root + forward + (backward if work.blocks else root)
+        else:
+            units = root + list(dict.fromkeys(forward))
+        size = sum(self._unit_bytes[unit] for unit in units)
+        yield Exchange("weights", "all-gather", "shard", self.micro_batches * size)
+
+    def _reductions(self) -> Iterator[Exchange]:
+        times = 1 if self._holds_back else self.micro_batches
+        managed = times * self._padded(self.work.weights, trainable_only=True)
+        yield Exchange("gradients", "reduce-scatter", "shard", managed)
+        yield Exchange("gradients", "all-reduce", "replicate", managed // self.shard)
+        tensors, size = self._unmanaged_gradients()
+        for axis in ("replicate", "shard"):
+            yield Exchange("gradients", "all-reduce", axis, size)
+            # A flag per tensor says whether it was used. DDP has an anchor, and two more flags.
+            yield Exchange("bookkeeping", "all-reduce", axis, _FP32 * (tensors + 3 * (not self.uses_fsdp)))
+
+    def _tensor_sums(self) -> Iterator[Exchange]:
+        trace = self.work.trace
+        if self.tensor == 1 or trace is None:
+            return
+        for stretch in (trace.outside, *trace.blocks):
+            recomputed = self.layout.recompute and (stretch.block is not None or not self.work.blocks)
+            for call in stretch.calls:
+                for saves, found in self._forward_of(call):
+                    # Recomputation stops as soon as it has the last tensor that backward needs.
+                    yield from [found] * (2 if recomputed and saves < stretch.saves else 1)
+                yield from self._backward_of(call)
+
+    def _forward_of(self, call: Call) -> Iterable[tuple[int, Exchange]]:
+        """Each exchange, and how many tensors its block has saved by then."""
+        layer, style, (before, after) = call.layer, self.work.styles[call.layer], call.saved
+        outputs, width = self.rows * call.outputs.numel(), call.outputs.shape[-1]
+        if style.splits == "inputs":
+            yield after, Exchange("activations", "all-reduce", "tensor", outputs * _FP32)
+            if getattr(layer, "lora_magnitude", None) is not None:  # DoRA's norms.
+                yield before, Exchange("weights", "all-reduce", "tensor", self.micro_batches * width * _FP32)
+            if not style.whole and call.inputs.shape[-1] % self.tensor:
+                size = self.micro_batches * random_state().nbytes
+                yield before, Exchange("bookkeeping", "broadcast", "tensor", size)
+        elif style.whole:
+            padded = outputs // width * math.ceil(width / self.tensor) * self.tensor
+            yield after, Exchange("activations", "all-gather", "tensor", padded * call.outputs.element_size())
+
+    def _backward_of(self, call: Call) -> Iterator[Exchange]:
+        layer, style = call.layer, self.work.styles[call.layer]
+        if call.inputs.requires_grad and (style.splits == "outputs" or style.whole):
+            yield Exchange("activations", "all-reduce", "tensor", self.rows * call.inputs.numel() * _FP32)
+        for name, parameter in layer.named_parameters(recurse=False):
+            if parameter.requires_grad and split_dim(layer, style, name) is None:
+                yield Exchange("gradients", "all-reduce", "tensor", self.micro_batches * parameter.nbytes)
+
+    def _bookkeeping(self) -> Iterator[Exchange]:
+        work = self.work
+        flags = sum(count for w, count in work.weights.items() if w.trainable and self._is_managed(w))
+        # The ranks' three notes, the token count, the norm where it is in parts, and whether fp16 overflowed.
+        numbers = 4 + (self.uses_fsdp or self.tensor > 1) + (work.precision == "fp16")
+        yield Exchange("bookkeeping", "all-reduce", "all", flags + _FP64 * numbers)
+        yield Exchange("bookkeeping", "broadcast", "all", work.buffer_bytes)

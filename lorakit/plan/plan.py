@@ -1,0 +1,262 @@
+"""`plan`: memory and traffic per rank, predicted from a model's config alone."""
+
+import copy
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import nn
+
+from lorakit.errors import ConfigError, require_choice, require_count, require_number
+from lorakit.lora.config import LoRA
+from lorakit.lora.inject import inject
+from lorakit.parallel.blocks import find_blocks
+from lorakit.parallel.layout import Layout
+from lorakit.parallel.loader import require_batch_fits
+from lorakit.parallel.precision import PRECISIONS, set_precision
+from lorakit.parallel.tensor_plan import Style, plan_layers
+from lorakit.plan.costs import MOMENTS, Costs, Workload
+from lorakit.plan.trace import Trace, trace
+from lorakit.views.plan import KINDS, USABLE, Plan
+from lorakit.weights.meta import empty_model
+from lorakit.weights.pretrained import Pretrained, explaining
+
+#: Memory in GB, as the makers state it.
+_GPUS = {"T4": 16, "L4": 24, "A10": 24, "A100-40GB": 40, "L40S": 48, "A100": 80, "H100": 80, "H200": 141}
+_LENGTH = 2048
+
+
+def plan(
+    model: Any,
+    lora: LoRA | None,
+    layout: Layout,
+    *,
+    gpu: str | float = "H100",
+    ranks: int | None = None,
+    per_machine: int = 8,
+    batch_size: int | None = None,
+    micro_batch_size: int | None = None,
+    length: int | None = None,
+    example: Any = None,
+    precision: str = "auto",
+    optimizer: str = "adamw",
+    ema: bool | float | None = False,
+) -> Plan:
+    """Predict each rank's memory and traffic, and which layouts fit a GPU. Needs no weights and no ranks.
+
+    - `model`: a hub name, a folder, an `lk.Pretrained`, a transformers config, or a function that returns
+      an `nn.Module`. `lora=None` trains everything.
+    - `gpu`: a name such as `"A100"`, or its memory in GB. There are `per_machine` in a machine.
+      `ranks` is needed only where a size of `layout` is `"auto"`.
+    - `batch_size` is global, one example per rank by default. `micro_batch_size` is per rank.
+    - `length`: tokens in an example, 2,048 or the model's limit by default. For a model that doesn't read
+      tokens, `example` is its input for a batch of one: a tensor, a tuple or a dict of arguments.
+    - `precision`, `optimizer` and `ema` are as in an `Experiment`; `"auto"` is bf16 for transformers' models.
+
+    The result is a view, with the tables `.data` (memory), `.traffic` and `.layouts`, and `.fits`.
+    """
+    counts = {
+        "ranks": ranks,
+        "batch_size": batch_size,
+        "micro_batch_size": micro_batch_size,
+        "length": length,
+    }
+    _check_arguments(lora, layout, counts, per_machine, precision, optimizer)
+    gpu_bytes, gpu_name = _gpu(gpu)
+    layout = _resolved(layout, ranks, per_machine)
+    replicate, shard, tensor = layout.sizes(layout.ranks)
+    batch_size = batch_size or replicate * shard * tensor
+    require_batch_fits(batch_size, replicate * shard)
+
+    module = _meta_model(model)
+    parameters = sum(parameter.numel() for parameter in module.parameters())
+    if lora is not None:
+        inject(module, lora)
+    if precision == "auto":
+        precision = "fp32" if callable(model) else "bf16"
+    # Autocast doesn't reach meta tensors, so the trace stands in for it.
+    set_precision(module, "fp32" if precision == "bf16-mixed" else precision)
+    blocks = find_blocks(module, layout.blocks)
+    styles = plan_layers(module, layout.tensor_plan, tensor) if tensor > 1 else _styles(module, layout, 1)
+    traced, remark = _trace(module, blocks, styles, example, length, precision)
+    adapted = lora is not None
+    work = Workload(
+        module, blocks, styles, traced, adapted, precision, optimizer, bool(ema), batch_size, micro_batch_size
+    )
+
+    costs = Costs(work, layout)
+    others = [Costs(work, other) for other in _alternatives(work, layout, per_machine)]
+    trainable = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+    return Plan(
+        layout,
+        memory=_memory(costs),
+        traffic=_traffic(costs, per_machine),
+        layouts=pd.DataFrame(_summary(other, per_machine, gpu_bytes) for other in others),
+        gpu=(gpu_name, gpu_bytes),
+        remarks=[
+            f"{parameters:,} parameters, {trainable:,} trainable, in {precision}. A step has {batch_size:,} "
+            f"examples: {costs.rows:,} per data rank, {costs.rows_at_once:,} at a time.",
+            remark,
+        ],
+    )
+
+
+def _check_arguments(
+    lora: object,
+    layout: object,
+    counts: Mapping[str, int | None],
+    per_machine: int,
+    precision: str,
+    optimizer: str,
+) -> None:
+    if not isinstance(lora, LoRA | None) or not isinstance(layout, Layout):
+        found = f"{type(lora).__name__} and {type(layout).__name__}"
+        raise ConfigError(f"plan takes a model, an lk.LoRA or None, and an lk.Layout, but got {found}.")
+    if lora is None and layout.adapters == "replicated":
+        raise ConfigError("lora=None has no adapters, so it can't take adapters='replicated'.")
+    for name, count in counts.items():
+        if count is not None:
+            require_count(name, count)
+    require_count("per_machine", per_machine)
+    require_choice("precision", precision, PRECISIONS)
+    require_choice("optimizer", optimizer, tuple(MOMENTS))
+
+
+def _gpu(gpu: str | float) -> tuple[int, str]:
+    if isinstance(gpu, str):
+        require_choice("gpu, unless it is a number of GB,", gpu.upper(), tuple(_GPUS))
+        return _GPUS[gpu.upper()] * 10**9, gpu.upper()
+    require_number("gpu, its memory in GB,", gpu, 1e-9, below=10_000)
+    return round(gpu * 10**9), "GPU"
+
+
+def _resolved(layout: Layout, ranks: int | None, per_machine: int) -> Layout:
+    ranks = ranks or layout.ranks
+    if ranks is None:
+        raise ConfigError(f"{layout!r} takes as many ranks as there are. Say how many with ranks=.")
+    if layout.tensor == "auto":
+        fixed = math.prod(size for size in (layout.replicate, layout.shard) if size != "auto")
+        layout = replace(layout, tensor=math.gcd(per_machine, max(1, ranks // fixed)))
+    return layout.resolved(ranks)
+
+
+def _meta_model(model: Any) -> nn.Module:
+    if isinstance(model, nn.Module):
+        raise ConfigError(
+            "plan builds the model itself, on meta. Pass a function that returns it, or its name."
+        )
+    if isinstance(model, str | os.PathLike):
+        model = Pretrained(model)
+    if isinstance(model, Pretrained):
+        with explaining(f"the model {model.name!r}"):
+            return _from_config(model.load_config(), model.trust_remote_code)
+    if hasattr(model, "model_type") and not callable(model):
+        return _from_config(copy.deepcopy(model), trust_remote_code=False)
+    if not callable(model):
+        raise ConfigError(f"model must be a name, a transformers config or a function, not {model!r:.80}.")
+    with torch.random.fork_rng(devices=[]), empty_model():
+        module = model()
+    if not isinstance(module, nn.Module):
+        raise ConfigError(f"the model function must return an nn.Module, but returned {module!r:.80}.")
+    if not all(parameter.is_meta for parameter in module.parameters()):
+        raise ConfigError("the model function returned a model that existed before. Build a new one in it.")
+    return module.to("meta").train()
+
+
+def _from_config(config: Any, trust_remote_code: bool) -> nn.Module:
+    import transformers
+
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in (
+        getattr(config, "auto_map", None) or ()
+    )
+    auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+    config.use_cache = False
+    with torch.device("meta"):
+        if named is not None:
+            return named(config).float().train()
+        return auto.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32).train()
+
+
+def _styles(model: nn.Module, layout: Layout, tensor: int) -> dict[nn.Module, Style]:
+    """The split layers, or none if the model can't be split over so many ranks."""
+    try:
+        return plan_layers(model, layout.tensor_plan, tensor)
+    except ConfigError:
+        return {}
+
+
+def _trace(
+    model: nn.Module,
+    blocks: list[nn.Module],
+    styles: Mapping[nn.Module, Style],
+    example: Any,
+    length: int | None,
+    precision: str,
+) -> tuple[Trace | None, str]:
+    """The trace if there can be one, and a sentence on it."""
+    left_out = "Warning: activations are left out, in memory and in traffic"
+    given, what = example is not None, "the example given"
+    if not given:
+        if getattr(model, "main_input_name", None) != "input_ids":
+            return None, f"{left_out}. Pass example=, the model's input for a batch of one."
+        config: Any = model.config
+        length = length or min(_LENGTH, getattr(config, "max_position_embeddings", None) or _LENGTH)
+        tokens, what = torch.zeros(1, length, dtype=torch.long), f"examples of {length:,} tokens"
+        example = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if config.is_encoder_decoder else {})
+    try:
+        traced = trace(model, blocks, styles, example, autocast=precision == "bf16-mixed")
+    except Exception as error:
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        if given:
+            raise ConfigError(
+                f"the model can't run example= on meta tensors: {reason}. Check its shape, or leave it out."
+            ) from error
+        return None, f"{left_out}, because this model can't run without values ({reason:.100})."
+    return traced, f"Activations and scratch are estimates, for {what} and fused attention."
+
+
+def _alternatives(work: Workload, layout: Layout, per_machine: int) -> Iterator[Layout]:
+    """Each way to arrange as many ranks, with the same options. Tensor groups stay inside a machine."""
+    ranks = layout.ranks or 1
+    sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
+    for tensor in sizes:
+        possible = tensor == 1 or (per_machine % tensor == 0 and _styles(work.model, layout, tensor))
+        if tensor == layout.tensor or (possible and work.batch_size >= ranks // tensor):
+            for shard in (size for size in sizes if ranks // tensor % size == 0):
+                yield replace(layout, replicate=ranks // tensor // shard, shard=shard, tensor=tensor)
+
+
+def _memory(costs: Costs) -> pd.DataFrame:
+    replica = [costs.memory(rank) for rank in range(costs.shard * costs.tensor)]
+    rows = [
+        (rank, kind, held[kind, place], place)
+        for rank, held in enumerate(replica * costs.replicate)
+        for kind in KINDS
+        for place in ("gpu", "host")
+        if place == "gpu" or held[kind, place]
+    ]
+    return pd.DataFrame(rows, columns=["rank", "kind", "bytes", "place"])
+
+
+def _traffic(costs: Costs, per_machine: int) -> pd.DataFrame:
+    rows = [(*x, costs.sent(x), costs.leaves_machine(x.axis, per_machine)) for x in costs.traffic()]
+    return pd.DataFrame(rows, columns=["purpose", "kind", "axis", "bytes", "sent", "between_machines"])
+
+
+def _summary(costs: Costs, per_machine: int, gpu_bytes: int) -> dict[str, Any]:
+    memory = sum(size for (_, place), size in costs.memory().items() if place == "gpu")
+    sent = [(costs.sent(x), costs.leaves_machine(x.axis, per_machine)) for x in costs.traffic()]
+    return {
+        "replicate": costs.replicate,
+        "shard": costs.shard,
+        "tensor": costs.tensor,
+        "memory": memory,
+        "sent": sum(size for size, _ in sent),
+        "between_machines": sum(size for size, leaves in sent if leaves),
+        "fits": memory <= USABLE * gpu_bytes,
+    }

@@ -1,0 +1,168 @@
+"""Following one job on its ranks until it has ended, one way or another."""
+
+import time
+from multiprocessing.connection import wait
+from typing import Any
+
+from lorakit.errors import ConfigError, RankError
+from lorakit.ranks import stalls
+from lorakit.ranks.failures import Cancelled, Raised, blame, name_ranks
+from lorakit.ranks.job import Job
+from lorakit.ranks.worker import Outcome
+from lorakit.ranks.workers import Crew, Member
+
+_TICK = 0.05
+_LOOK_EVERY = 1.0
+_TIME_TO_FOLLOW = 1.5  # For the other ranks to reach the same error.
+_TIME_TO_UNWIND = 1.5  # For an interrupted rank's `finally` blocks.
+_TIME_TO_DELIVER = 5.0  # For a message whose sender has returned.
+
+
+class Watch:
+    """Relays a job's prints and collects its outcomes. Afterwards `reusable` says if the ranks can go on."""
+
+    def __init__(self, crew: Crew, job: Job, stall_after: float) -> None:
+        self.crew, self.job, self.stall_after = crew, job, stall_after
+        self.outcomes: dict[int, Outcome] = {}
+        self.died: dict[int, int | None] = {}
+        self._silent: set[Any] = set()
+        self._positions: dict[int, tuple[stalls.Position, float]] = {}
+        self._reported = False
+
+    @property
+    def reusable(self) -> bool:
+        """All ranks are back and sound, and none has begun a collective that another hasn't."""
+        if self.died or self._busy() or any(error.breaks_rank for error in self._raised().values()):
+            return False
+        if len({outcome.groups_made for outcome in self.outcomes.values()}) > 1:  # Groups are named by it.
+            return False
+        waits = [outcome.unfinished for outcome in self.outcomes.values() if outcome.unfinished]
+        return not any(stalls.is_abandoned(wait, self._counts(), lasting=False) for wait in waits)
+
+    def follow(self) -> list[Any]:
+        """Every rank's value, or the error that ended the job."""
+        try:
+            next_look = time.monotonic() + _LOOK_EVERY
+            while self._busy() and not (self.job.cancelled or self.died or self._raised()):
+                self._listen(_TICK)
+                if time.monotonic() > next_look:
+                    self._look_for_stall()
+                    next_look = time.monotonic() + _LOOK_EVERY
+            if self.job.cancelled:
+                self._interrupt()
+                raise Cancelled("The job was cancelled.")
+            if self.died or self._raised():
+                self._await_others(_TIME_TO_FOLLOW)
+                error = blame(self._raised(), self.died, len(self.crew.members))
+                self._interrupt()
+                raise error
+        finally:
+            for member in self.crew.members:
+                self._relay(member)
+            self.job.output.finish()
+        return [self._open(rank) for rank in sorted(self.outcomes)]
+
+    def where(self, timeout: float) -> dict[int, stalls.Position]:
+        ended = {
+            rank: stalls.Position("has raised an error" if rank in self._raised() else "has returned")
+            for rank in list(self.outcomes)
+        }
+        return self.crew.positions(timeout) | ended
+
+    def _busy(self) -> list[Member]:
+        return [m for m in self.crew.members if m.rank not in self.outcomes and m.rank not in self.died]
+
+    def _raised(self) -> dict[int, Raised]:
+        return {rank: o.result for rank, o in list(self.outcomes.items()) if isinstance(o.result, Raised)}
+
+    def _counts(self) -> dict[int, dict[str, int]]:
+        return {rank: outcome.counts for rank, outcome in self.outcomes.items()}
+
+    def _open(self, rank: int) -> Any:
+        try:
+            return self.outcomes[rank].result.open()[0]  # type: ignore[union-attr]
+        except Exception as error:
+            message = f"The result of rank {rank} can't be unpickled here ({error!r}). Return plain data."
+            raise RankError(message, rank, ConfigError(message)) from error
+
+    def _listen(self, timeout: float) -> None:
+        members = [member for member in self.crew.members if not member.ended]
+        sources: dict[Any, Member] = {s: m for m in members for s in (*m.streams, m.orders, m.lifeline)}
+        source: Any
+        for source in wait([source for source in sources if source not in self._silent], timeout):
+            member = sources[source]
+            if source is member.lifeline:
+                member.await_exit()
+                self.died[member.rank] = member.exit_code
+            elif source is member.orders:
+                try:
+                    self.outcomes[member.rank] = source.receive()
+                except EOFError:  # Its exit code follows on the lifeline.
+                    self._silent.add(source)
+            elif data := member.read(source):
+                self.job.output.relay(member.rank, member.streams[source], data)
+            else:
+                self._silent.add(source)
+
+    def _relay(self, member: Member) -> None:
+        for stream, name in member.streams.items():
+            self.job.output.relay(member.rank, name, member.read(stream))
+
+    def _await_others(self, seconds: float) -> None:
+        """Let the busy ranks finish, unless they can't or the job is lost anyway."""
+        deadline = time.monotonic() + seconds
+        while self._busy() and not self.died and time.monotonic() < deadline:
+            self._listen(_TICK)
+            if self._busy() and not self.died and self._abandoned(self.where(_TICK)):
+                self._listen(_TICK)  # The rank that it waits for may have raised because a third one died.
+                return
+
+    def _interrupt(self) -> None:
+        if self._busy() and not self.died:
+            self.crew.interrupt()
+            self._await_others(_TIME_TO_UNWIND)
+
+    def _abandoned(self, positions: dict[int, stalls.Position]) -> list[int]:
+        ended = self._counts()
+        return [
+            rank
+            for rank, position in positions.items()
+            if position.wait
+            and stalls.is_abandoned(position.wait, ended, lasting=self._still_for(rank) > _TIME_TO_DELIVER)
+        ]
+
+    def _still_for(self, rank: int) -> float:
+        return time.monotonic() - self._positions[rank][1] if rank in self._positions else 0
+
+    def _look_for_stall(self) -> None:
+        positions = self.where(0.5)
+        if any(self._positions.get(rank, [None])[0] != now for rank, now in positions.items() if now.wait):
+            self._reported = False
+        for rank, position in positions.items():
+            if self._positions.get(rank, [None])[0] != position:
+                self._positions[rank] = position, time.monotonic()
+        if self.died or self._raised():
+            return
+        if waiting := self._abandoned(positions):
+            absent = min(positions[waiting[0]].wait.peers & self.outcomes.keys())  # type: ignore[union-attr]
+            raise RankError(
+                f"Rank {absent} returned and left {name_ranks(waiting)} waiting for it. Every rank must make "
+                f"the same collective calls in the same order.\n\n{stalls.picture(positions)}",
+                absent,
+            )
+        busy = [member.rank for member in self._busy()]
+        stalled = [
+            rank for rank in busy if positions[rank].wait and self._still_for(rank) >= self.stall_after
+        ]
+        if stalled and stalled == busy and stalls.is_deadlock({rank: positions[rank].wait for rank in busy}):
+            raise RankError(
+                f"The ranks have waited for each other in different calls for {self.stall_after:g} s. Every "
+                f"rank must make the same collective calls in the same order.\n\n{stalls.picture(positions)}",
+                stalled[0],
+            )
+        if stalled and not self._reported:
+            self._reported = True
+            self.job.output.note(
+                f"{name_ranks(stalled)} waited for {self.stall_after:g} s (stall_after). The job goes on; "
+                f"if it is stuck, interrupt or cancel it.\n{stalls.picture(positions)}"
+            )

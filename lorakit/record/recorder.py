@@ -1,0 +1,263 @@
+"""`record`: one call a step gives any training loop its metrics and every view."""
+
+import math
+import time
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, SupportsFloat
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lorakit.errors import CheckpointError, ConfigError, require_count
+from lorakit.files import StrPath
+from lorakit.parallel import process
+from lorakit.record.step_hooks import Step, Watcher, learning_rate
+from lorakit.runs.folder import RunFolder
+
+# Samples may take this share of a model's training time. Those of a small one are too quick to ration.
+_SAMPLING_SHARE = 0.01
+_SMALL_MODEL = 5_000_000
+# Beside a step this long, capturing it costs little, and a stop needn't wait for another.
+_SLOW_SECONDS = 10
+_MOST_NUMBERS = 32
+
+
+class Recorder:
+    """Writes the steps of a loop to a claimed folder. Every rank enters it, and calls it once a step.
+
+    `stop_requested` turns true on all ranks in the same step: after `Run.stop()`, the dashboard's Stop
+    button, or `wants_stop = True` on any one rank, which is safe to set from a signal handler.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        ema: Any = None,
+        first_step: int = 1,
+        steps: int | None = None,
+        every: int | None = None,
+    ) -> None:
+        self.folder = folder
+        self.step = first_step - 1
+        self.wants_stop = self.stop_requested = self.was_captured = False
+        self._steps, self._every = steps, every
+        self._watcher = Watcher(model, optimizer, ema)
+        self._optimizer = optimizer
+        self._hooks = ExitStack()
+        self._failure: CheckpointError | None = None
+        self._is_due = False
+        self._unsampled: Step | None = None
+        self._sampled_step = 0
+        self._last_cost = 0.0
+        self._credit = 0.0  # Seconds that sampling may still take.
+
+    def __enter__(self) -> "Recorder":
+        self._write_sample(None)
+        self._watcher.attach(self._hooks)
+        self.measure_next()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._hooks.close()
+        if kind is None:  # After an error the other ranks may be anywhere, so nothing is sent.
+            if self._unsampled is not None:
+                self._write_sample(self._unsampled)
+            process.on_first_rank(self._raise_failure)
+
+    def __call__(
+        self,
+        *,
+        loss: SupportsFloat,
+        count: SupportsFloat | None = None,
+        tokens: SupportsFloat | None = None,
+        **numbers: SupportsFloat,
+    ) -> dict[str, Any]:
+        """End a step, after the optimizer and the EMA, and return its metrics, the same on every rank.
+
+        `loss` is this rank's mean, or its sum over `count` items. `tokens` is how many this rank's batch
+        held. Further `numbers` become columns of the metrics, as their means over the ranks.
+        """
+        if "step" in numbers or "seconds" in numbers or len(numbers) > _MOST_NUMBERS:
+            raise ConfigError(
+                f"log takes at most {_MOST_NUMBERS} more numbers, and none named step or seconds."
+            )
+        step, watcher = self._watcher.end_step(), self._watcher
+        given = {"loss": loss, "count": 1 if count is None else count, "tokens": tokens or 0}
+        sums, extra = self._add_up(step, given, numbers)
+        self.step += 1
+        self.stop_requested = self.stop_requested or sums["stop"] > 0
+        ranks = process.world_size()
+        row = {
+            "step": self.step,
+            "loss": sums["loss"] / sums["count"] if sums["count"] else 0.0,
+            "grad_norm": math.sqrt(sums["norm"]) if sums["normed"] else math.nan,
+            "lr": learning_rate(self._optimizer) if step.lr is None else step.lr,
+            "tokens": None if tokens is None else round(sums["tokens"] / watcher.mesh["tensor"]),
+            "seconds": round(sums["seconds"] / ranks, 6),
+            **{name: total / ranks for name, total in extra.items()},
+        }
+        self._credit += (_SAMPLING_SHARE * sums["seconds"] - sums["cost"]) / ranks
+        self._last_cost = 0.0
+        watcher.products.catch_up_if_behind()
+        self.was_captured = step.is_captured
+        self._unsampled = step if step.is_captured and not self._is_due else None
+        if self._is_due:
+            self._write_sample(step)
+        self._write("metrics", row)
+        self._prepare_next(is_slow=sums["seconds"] / ranks > _SLOW_SECONDS)
+        return row
+
+    def measure_next(self) -> None:
+        """Sample the coming step for the views, whatever that costs. Call it on every rank."""
+        self._is_due = True
+        self._watcher.capture(activations=True)
+
+    def evaluation(self, step: int, weights: str, metrics: Mapping[str, SupportsFloat]) -> None:
+        """Log held-out `metrics`, such as `{"loss": 0.4}`, of the `"live"` or the `"ema"` weights."""
+        numbers = {name: n if isinstance(n, int) else _number(name, n) for name, n in metrics.items()}
+        self._write("evals", {"step": step, "weights": str(weights)} | numbers)
+        self._watcher.restart_clock()
+
+    def _add_up(
+        self, step: Step, given: Mapping[str, SupportsFloat], numbers: Mapping[str, SupportsFloat]
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """The step's one collective. Its size is fixed, so ranks that log other names can be told so."""
+        names = sorted(numbers)
+        mine = {name: _number(name, value) for name, value in given.items()}
+        extra = [_number(name, numbers[name]) for name in names]
+        checksum = zlib.crc32(repr(names).encode())
+        mine |= {
+            "seconds": time.perf_counter() - step.began,  # Reading the loss has waited for the GPU.
+            "norm": step.norm_term or 0.0,
+            "normed": step.norm_term is not None,
+            "cost": self._last_cost,
+            "stop": self.wants_stop or (process.rank() == 0 and self.folder.stop_requested()),
+            "failed": self._failure is not None,
+            "names": checksum,
+        }
+        totals = [float(value) for value in (*mine.values(), *extra, *[0] * (_MOST_NUMBERS - len(extra)))]
+        if process.world_size() > 1:
+            packed = torch.tensor(totals, dtype=torch.float64, device=self._watcher.device)
+            dist.all_reduce(packed)
+            totals = packed.tolist()
+        step.met = time.perf_counter()
+        sums = dict(zip(mine, totals, strict=False))
+        if sums["failed"]:
+            process.on_first_rank(self._raise_failure)
+        if sums["names"] != checksum * process.world_size():
+            raise ConfigError(f"every rank must log the same names in a step, but not all logged {names}.")
+        return sums, dict(zip(names, totals[len(mine) :], strict=False))
+
+    def _prepare_next(self, *, is_slow: bool) -> None:
+        coming = self.step + 1
+        if self._every is not None:
+            is_due = coming % self._every == 0
+        else:
+            # Gaps grow with the run, so 100,000 steps leave about a hundred samples.
+            is_due = coming >= self._sampled_step + self._sampled_step // 10
+            is_due = is_due and self._last_sample_is_paid()
+        self._is_due = False
+        if is_due or coming == self._steps:
+            self.measure_next()
+        elif self._steps is None or coming > self._steps or self.stop_requested or is_slow:
+            # Any step may be the last. Capturing one is local and cheap; only the last is made a sample.
+            self._watcher.capture(activations=False)
+        else:
+            self._watcher.rest()
+        self._watcher.restart_clock()
+
+    def _last_sample_is_paid(self) -> bool:
+        # Its cost is agreed on a step later, and only agreed numbers may decide.
+        return self._watcher.size <= _SMALL_MODEL or (self._sampled_step < self.step and self._credit >= 0)
+
+    def _write_sample(self, step: Step | None) -> None:
+        began = time.perf_counter()
+        for log, row in self._watcher.sample(step).items():
+            self._write(log, {"step": self.step} | row)
+        self._sampled_step = self.step
+        self._last_cost += time.perf_counter() - began
+
+    def _write(self, log: str, row: Mapping[str, Any]) -> None:
+        if process.rank() == 0 and self._failure is None:
+            try:
+                self.folder.append(log, [row])
+            except CheckpointError as error:
+                self._failure = error  # All ranks raise it together, at their next collective.
+
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+
+@contextmanager
+def record(
+    path: StrPath,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    *,
+    ema: Any = None,
+    overwrite: bool = False,
+    resume_after: int | None = None,
+    steps: int | None = None,
+    every: int | None = None,
+) -> Iterator[Recorder]:
+    """Record your own training loop in the run folder `path`, so that `lk.Run(path)` has every view.
+
+        with lk.record("runs/mine", model, optimizer, ema=ema) as log:
+            for batch in batches:
+                ...
+                optimizer.step(); optimizer.zero_grad(); ema.update()
+                log(loss=loss)
+
+    Enter it on every rank, once the model is adapted, parallel and loaded; only rank 0 writes. The first
+    and last steps are always sampled for the views, and others as their cost allows, or each `every` steps.
+    Give `steps`, the planned last step, if you know it: other steps then need not be captured in case they
+    are the last. `resume_after` goes on with the run in `path` after that step. `overwrite` replaces it.
+    """
+    _check_arguments(model, optimizer, ema, {"steps": steps, "every": every}, resume_after)
+    folder, done = RunFolder(path), resume_after or 0
+    log = Recorder(folder, model, optimizer, ema=ema, first_step=done + 1, steps=steps, every=every)
+    with ExitStack() as claim:
+
+        def begin() -> None:
+            claim.enter_context(folder.claim(resume=resume_after is not None, overwrite=overwrite))
+            folder.rewind(done)
+            folder.update_info(steps=steps, versions={"torch": torch.__version__})
+
+        def end() -> None:
+            if log.stop_requested and log.step != steps:
+                folder.set_status("stopped")
+            claim.close()
+
+        process.on_first_rank(begin)
+        with log:
+            yield log
+        process.on_first_rank(end)
+
+
+def _check_arguments(
+    model: object, optimizer: object, ema: object, counts: Mapping[str, int | None], resume_after: int | None
+) -> None:
+    if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
+        found = f"{type(model).__name__} and {type(optimizer).__name__}"
+        raise ConfigError(f"record takes a path, an nn.Module and a torch optimizer, but got {found}.")
+    if ema is not None and not isinstance(getattr(ema, "shadow", None), dict):
+        raise ConfigError(f"ema must be an lk.EMA of the model, not {type(ema).__name__}.")
+    for name, count in counts.items():
+        if count is not None:
+            require_count(name, count)
+    if resume_after is not None:
+        require_count("resume_after", resume_after, 0)
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ConfigError(f"can't log {name}: it must be one number, not {value!r:.80}.") from error

@@ -1,1 +1,0 @@
-"""What ranks measure, and the run folder that holds it."""

@@ -1,0 +1,1 @@
+"""The run folder, and the calls that make and open one: train, Run, sweep."""

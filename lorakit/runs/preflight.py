@@ -1,0 +1,73 @@
+"""All that can be checked, fetched and tokenised before any rank is asked to work."""
+
+import copy
+import math
+import os
+from pathlib import Path
+
+import torch
+
+from lorakit.data.prepare import Prepared, prepare
+from lorakit.errors import ConfigError
+from lorakit.lora.peft_files import check_adapter
+from lorakit.parallel import process
+from lorakit.parallel.blocks import find_blocks
+from lorakit.parallel.layout import AXES, Layout
+from lorakit.parallel.loader import require_batch_fits
+from lorakit.parallel.tensor_plan import plan_layers
+from lorakit.ranks.pool import already_on_ranks
+from lorakit.train.build import adapted_model, weight_source
+from lorakit.train.experiment import Experiment
+from lorakit.weights.pretrained import Pretrained
+from lorakit.weights.sources import weight_files
+
+_MOST_AUTO_CPU_RANKS = 4
+
+
+def rank_count(layout: Layout, device: str) -> int:
+    """How many ranks to start. With an `"auto"` size: as many as the GPUs, or the first few cores, allow."""
+    if already_on_ranks():
+        return process.world_size()
+    fixed = math.prod(size for axis in AXES if (size := getattr(layout, axis)) != "auto")
+    on_gpus = process.choose_device(device, fixed) == "cuda"
+    available = torch.cuda.device_count() if on_gpus else min(os.cpu_count() or 1, _MOST_AUTO_CPU_RANKS)
+    return layout.ranks or max(1, available // fixed) * fixed
+
+
+def preflight(experiment: Experiment, ranks: int | None = None) -> Prepared:
+    """The experiment's task and examples, or the error that its ranks would have run into."""
+    layout = experiment.layout
+    replicate, shard, tensor = layout.sizes(
+        None if already_on_ranks() else ranks or rank_count(layout, "cpu")
+    )
+    require_batch_fits(experiment.batch_size, replicate * shard)
+    pretrained = experiment.pretrained
+    prepared = prepare(
+        experiment.data,
+        model=pretrained,
+        loss=experiment.loss,
+        metrics=experiment.metrics,
+        seed=experiment.seed,
+    )
+    if experiment.eval_every and prepared.eval is None:
+        raise ConfigError(
+            "eval_every needs held-out data. Pass lk.Data(..., eval=), or leave eval_every out."
+        )
+    if pretrained is not None:  # A user's function may do anything, so it runs only on the ranks.
+        model = adapted_model(experiment, prepared.task)
+        find_blocks(model, layout.blocks)
+        if tensor > 1:
+            plan_layers(model, layout.tensor_plan, tensor)
+        if experiment.adapter:
+            check_adapter(model, Path(experiment.adapter).expanduser())
+    source = weight_source(experiment)
+    if isinstance(source, str | Pretrained):
+        weight_files(source)
+    return prepared
+
+
+def for_ranks(experiment: Experiment) -> Experiment:
+    """The experiment without its data, which the ranks get prepared."""
+    light = copy.copy(experiment)
+    vars(light)["data"] = ()
+    return light

@@ -1,0 +1,187 @@
+"""A run folder, opened: its metrics, its views and its trained model."""
+
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from lorakit.checkpoint.saved_weights import Trained, Weights
+from lorakit.ema.posthoc import PostHoc
+from lorakit.errors import ConfigError, LorakitError, RankError
+from lorakit.files import StrPath
+from lorakit.ranks.pool import Ranks
+from lorakit.runs.folder import RunFolder
+from lorakit.runs.reopen import Reopened
+from lorakit.runs.signals import counting_signals
+from lorakit.train.experiment import Experiment
+from lorakit.views import run_views
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from lorakit.views.view import View
+
+_WIDTHS = (0.02, 0.05, 0.08, 0.12, 0.16, 0.2, 0.25)
+
+
+@contextmanager
+def lorakit_errors_as_themselves() -> Iterator[None]:
+    try:
+        yield
+    except RankError as error:
+        if isinstance(error.cause, LorakitError):
+            raise error.cause from None
+        raise
+
+
+class Run:
+    """A run folder, live or finished. Opening it starts no ranks and runs no code from it.
+
+    Wherever `weights` is taken, it is `"live"`, `"ema"`, `"base"` or `lk.PostHoc(sigma_rel)`, at the
+    last checkpoint. If the experiment held functions, pass it as `experiment=` to run the model; its
+    layout is then the one used. `ranks` or `device` say where; by default, where it trained if possible.
+    """
+
+    def __init__(
+        self,
+        path: StrPath,
+        *,
+        experiment: Experiment | None = None,
+        ranks: Ranks | None = None,
+        device: str | None = None,
+    ) -> None:
+        self._folder = RunFolder(path)
+        self._folder.info()
+        self._reopened = Reopened(self._folder, experiment, ranks, device)
+        self._outcome: Future[None] | None = None
+
+    @property
+    def path(self) -> Path:
+        """The run's folder."""
+        return self._folder.path
+
+    @property
+    def status(self) -> str:
+        """`"running"`, `"finished"`, `"stopped"`, or `"failed"`, which includes that its processes died."""
+        if self._outcome is not None and not self._folder.holds_run():
+            return "failed"  # It never reached its first step, so its folder is gone.
+        return self._folder.status()[0]
+
+    @property
+    def metrics(self) -> "pd.DataFrame":
+        """A row per finished step: step, loss, grad_norm (before clipping), lr, tokens, seconds."""
+        return run_views.metrics(self._folder)
+
+    @property
+    def evals(self) -> "pd.DataFrame":
+        """A row per evaluation during training: step, weights, loss and the other metrics."""
+        return run_views.evals(self._folder)
+
+    def wait(self, timeout: float | None = None) -> "Run":
+        """Wait for the run to end, and return it. The caller of `train(wait=False)` gets its error here."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        with counting_signals([signal.SIGTERM] if self._outcome else []) as received:
+            while not self._outcome.done() if self._outcome else self.status == "running":
+                if received:
+                    self._folder.request_stop()
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"the run is still going after {timeout} s. Wait again, or stop it.")
+                time.sleep(0.05)
+        if self._outcome is not None:
+            self._outcome.result()
+        return self
+
+    def stop(self) -> None:
+        """Ask the run to finish its step, save and stop. It returns at once: `wait()` waits for the end."""
+        if self.status == "running":
+            self._folder.request_stop()
+            print("Stopping after this step, and saving.")
+
+    def adapter(self, weights: Weights = "live") -> dict[str, Tensor]:
+        """The trained parameters, as whole tensors by name."""
+        return self._reopened.parameters(weights)
+
+    def model(self, weights: Weights = "live") -> nn.Module:
+        """The whole model in this process, with its adapters, in eval mode."""
+        return self._reopened.model(weights)
+
+    def evaluate(self, data: Any = None, weights: Weights = "live") -> dict[str, float]:
+        """`loss`, `examples` and the other metrics, on the held-out data or on other rows like it."""
+        trained = self._reopened.trained(weights)
+        return self._on_ranks(Trained.evaluate, trained, self._reopened.held_out(trained.task, data))
+
+    def generate(self, prompt: Any, *, weights: Weights = "live", seed: int = 0, **options: Any) -> Any:
+        """The answer to a prompt, formatted as in training, or a list of answers to a list of prompts.
+
+        A prompt is a string, a dict of a template's columns, or a list of chat messages. `options` such
+        as `max_new_tokens` and `do_sample` go to transformers. Decoding is greedy by default.
+        """
+        is_one = isinstance(prompt, str | Mapping) or _is_conversation(prompts := list(prompt))
+        prompts = [prompt] if is_one else prompts
+        answers = self._on_ranks(Trained.generate, self._reopened.trained(weights), prompts, seed, options)
+        return answers[0] if is_one else answers
+
+    def predict(self, texts: Any, *, weights: Weights = "live") -> Any:
+        """The label of each text, spelled as in the data, or the one label of one text."""
+        is_one = isinstance(texts, str | Mapping)
+        labels = self._on_ranks(
+            Trained.predict, self._reopened.trained(weights), [texts] if is_one else list(texts)
+        )
+        return labels[0] if is_one else labels
+
+    def export(self, folder: StrPath, weights: Weights = "live", *, merge: bool = False) -> Path:
+        """Write an adapter that PEFT loads. With `merge`, or after full fine-tuning, write a whole model."""
+        return self._reopened.export(Path(folder).expanduser(), weights, merge)
+
+    def report(self, file: StrPath) -> Path:
+        """Write the settings, the curves and every view as one HTML file."""
+        from lorakit.views.report import write_report
+
+        return write_report(self._folder, Path(file).expanduser())
+
+    def shards(self) -> "View":
+        """Which part of each parameter each rank holds."""
+        return run_views.shards(self._folder)
+
+    def gradients(self) -> "View":
+        """Each rank's own gradient before the sync, and the common one after."""
+        return run_views.gradients(self._folder)
+
+    def drift(self) -> "View":
+        """How far the EMA is from the live weights."""
+        return run_views.drift(self._folder)
+
+    def timeline(self) -> "View":
+        """One step, a lane per rank, with each collective."""
+        return run_views.timeline(self._folder)
+
+    def memory(self) -> "View":
+        """What takes each rank's memory."""
+        return run_views.memory(self._folder)
+
+    def ema_widths(self, widths: Sequence[float] = _WIDTHS, *, data: Any = None) -> "View":
+        """Held-out loss against the width of a post-hoc EMA. Each width takes one evaluation."""
+        import pandas as pd
+
+        from lorakit.views.widths import ema_widths
+
+        losses = [self.evaluate(data, PostHoc(width))["loss"] for width in widths]
+        return ema_widths(pd.DataFrame({"sigma_rel": widths, "loss": losses}), self.evaluate(data)["loss"])
+
+    def __repr__(self) -> str:
+        return f"<Run {str(self.path)!r}: {self.status}>"
+
+    def _on_ranks(self, work: Callable[..., Any], *args: Any) -> Any:
+        with lorakit_errors_as_themselves():
+            return self._reopened.ranks().run(work, *args)[0]
+
+
+def _is_conversation(items: list[Any]) -> bool:
+    if not items:
+        raise ConfigError("there is no prompt to answer: the list is empty.")
+    return all(isinstance(item, Mapping) and ("role" in item or "from" in item) for item in items)

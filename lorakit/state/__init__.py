@@ -1,1 +1,0 @@
-"""Streamed weights, EMA and checkpoints."""

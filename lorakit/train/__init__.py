@@ -1,0 +1,1 @@
+"""What runs on a rank: the experiment, its model, the step, the loop and evaluation."""

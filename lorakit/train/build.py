@@ -1,0 +1,148 @@
+"""From an experiment to a model: build on meta, adapt, parallelize, stream in."""
+
+import copy
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorakit.errors import ConfigError
+from lorakit.lora.config import LoRA
+from lorakit.lora.inject import inject, injection
+from lorakit.lora.peft_files import described_lora, load_adapter
+from lorakit.parallel import process, shards
+from lorakit.parallel.materialize import assign
+from lorakit.parallel.parallelize import parallelize
+from lorakit.parallel.precision import resolve_precision, set_precision
+from lorakit.parallel.randomness import seed_everything
+from lorakit.tasks.task import Task
+from lorakit.tasks.tokenizer import model_text
+from lorakit.train.experiment import Experiment
+from lorakit.weights.meta import empty_model, init_weights
+from lorakit.weights.pretrained import Pretrained, explaining
+from lorakit.weights.sources import open_source
+from lorakit.weights.streaming import stream, untie_what_differs
+
+
+def precision_of(experiment: Experiment) -> str:
+    return resolve_precision(experiment.precision, pretrained=experiment.pretrained is not None)
+
+
+def weight_source(experiment: Experiment) -> Any:
+    return experiment.pretrained if experiment.weights is None else experiment.weights
+
+
+def adapted_model(experiment: Experiment, task: Task) -> nn.Module:
+    """The model with its adapters. One that has weights to stream is on meta."""
+    model = _bare_model(experiment, task)
+    source = weight_source(experiment)
+    if isinstance(source, str | Pretrained | Mapping):
+        untie_what_differs(model, open_source(source))  # type: ignore[arg-type]
+    lora = experiment.lora
+    if lora is None:
+        return model
+    if experiment.adapter:
+        stored = described_lora(model, Path(experiment.adapter).expanduser())
+        lora = stored if lora == LoRA() else lora
+    inject(model, replace(lora, also_train=(*lora.also_train, *_new_modules(experiment, task, model))))
+    return model
+
+
+def _new_modules(experiment: Experiment, task: Task, model: nn.Module) -> list[str]:
+    """What the base has no weights for: the task's head, and a pooler that masked pretraining left out."""
+    head = task.new_head(model)
+    poolers = [name for name, _ in model.named_modules() if name.endswith(".pooler")]
+    if head and poolers and experiment.pretrained and experiment.weights is None:
+        has_pooler = any("pooler." in str(name) for name in open_source(experiment.pretrained))
+        return head if has_pooler else head + poolers
+    return head
+
+
+def build_model(
+    experiment: Experiment,
+    task: Task,
+    *,
+    parallel: bool = True,
+    untrained: bool = False,
+    base: Mapping[str, Tensor] | None = None,
+) -> nn.Module:
+    """The model before its first step. `base` has this rank's parts of frozen weights that are at hand.
+
+    `untrained` leaves out the values of a starting adapter.
+    """
+    model = adapted_model(experiment, task)
+    if parallel:
+        parallelize(model, experiment.layout, precision=precision_of(experiment))
+    else:
+        set_precision(model.to(process.device()) if _is_real(model) else model, precision_of(experiment))
+    source = weight_source(experiment)
+    if source is None:
+        init_weights(model, seed=experiment.seed)
+    else:
+        reused = {name: p for name, p in frozen(model).items() if base and name in base}
+        for name, parameter in reused.items():
+            assign(model, parameter, (base or {})[name], copy=False)
+        injected = injection(model)
+        new = tuple(
+            f"{path}." for path in (injected.whole if injected else _new_modules(experiment, task, model))
+        )
+        optional = [name for name in model.state_dict() if name.startswith(new)]
+        stream(model, source, optional=optional, filled=reused, seed=experiment.seed)
+    if experiment.adapter and not untrained:
+        load_adapter(model, experiment.adapter)
+    return model
+
+
+def frozen(model: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in model.named_parameters() if not parameter.requires_grad}
+
+
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def base_fingerprint(model: nn.Module) -> str:
+    """A digest of the frozen weights that is the same in every layout: integer sums don't round."""
+    weights = frozen(model)
+    mine = [_sum_of_bits(shards.local(weight)) for weight in weights.values()]
+    sums = map(sum, zip(*process.gather(mine), strict=True))
+    entries = [
+        (name, tuple(weight.shape), total // shards.copies(weight))
+        for (name, weight), total in zip(weights.items(), sums, strict=True)
+    ]
+    return hashlib.sha256(repr(entries).encode()).hexdigest()
+
+
+def _sum_of_bits(part: Tensor) -> int:
+    bits = part.reshape(-1).view({1: torch.int8, 2: torch.int16}.get(part.element_size(), torch.int32))
+    return sum(int(piece.sum()) for piece in bits.split(2**18))  # Each piece is widened to 64 bits.
+
+
+def _is_real(model: nn.Module) -> bool:
+    return not any(parameter.is_meta for parameter in model.parameters())
+
+
+def _bare_model(experiment: Experiment, task: Task) -> nn.Module:
+    if pretrained := experiment.pretrained:
+        import transformers
+
+        config = copy.deepcopy(model_text(pretrained).config)
+        task.configure(config)
+        with empty_model(), explaining(f"the model {pretrained.name!r}"):
+            return getattr(transformers, task.auto_class).from_config(
+                config, trust_remote_code=pretrained.trust_remote_code, dtype=torch.float32
+            )
+    function: Any = experiment.model
+    seed_everything(experiment.seed)
+    if experiment.weights is None:
+        model = function()
+    else:
+        with empty_model():
+            model = function()
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"the model function must return an nn.Module, but returned {model!r:.80}.")
+    return model

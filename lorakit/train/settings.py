@@ -1,0 +1,104 @@
+"""An experiment as plain values, for a TOML file and for a run's record, and back."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from lorakit.data.data import Data
+from lorakit.errors import ConfigError, nearest
+from lorakit.lora.config import LoRA
+from lorakit.parallel.layout import Layout
+from lorakit.train.experiment import Experiment
+from lorakit.weights.pretrained import Pretrained
+
+#: Where a path may stand.
+PATHS = ("model", "model.name", "model.tokenizer", "weights", "adapter", "data.train", "data.eval")
+IN_MEMORY = "<in memory>"
+
+
+def to_plain(experiment: Experiment, special: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """Nested plain values. `special(field, value)` gives those for paths, functions and in-memory data."""
+
+    def plain(field: str, value: Any) -> Any:
+        if isinstance(value, Experiment | Data | LoRA | Layout | Pretrained):
+            value = {entry.name: getattr(value, entry.name) for entry in dataclasses.fields(value)}
+        elif field in PATHS and isinstance(value, str | os.PathLike):
+            return special(field, os.fspath(value))
+        elif field in (*PATHS, "data") and not isinstance(value, float | None):
+            return special(field, value)
+        if isinstance(value, Mapping):
+            return {str(key): plain(f"{field}.{key}".lstrip("."), inner) for key, inner in value.items()}
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, list | tuple):
+            return [plain(field, inner) for inner in value]
+        if field == "layout.blocks" and isinstance(value, type):
+            return value.__name__
+        return value if isinstance(value, str | int | float | None) else special(field, value)
+
+    return plain("", experiment)
+
+
+def describe(experiment: Experiment) -> dict[str, Any]:
+    """The settings as JSON for a run's record. What JSON can't hold is only named, in angle brackets."""
+
+    def special(field: str, value: Any) -> str:
+        if isinstance(value, str):
+            path = os.path.expanduser(value)
+            return os.path.abspath(path) if os.path.exists(path) else value
+        return f"<function {function_name(value)}>" if callable(value) else IN_MEMORY
+
+    return to_plain(experiment, special)
+
+
+def function_name(function: Any) -> str:
+    """Its name and a digest of its code and settings, which tell one lambda or redefinition from another."""
+
+    def essence(value: Any, depth: int = 0) -> Any:
+        if isinstance(value, CodeType):
+            return value.co_code, value.co_names, essence(value.co_consts, depth)
+        if isinstance(value, FunctionType) and depth < 3:
+            cells = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
+            return essence((value.__code__, value.__defaults__, value.__kwdefaults__, cells), depth + 1)
+        if isinstance(value, partial):
+            return essence((value.func, value.args, value.keywords), depth)
+        if isinstance(value, dict | list | tuple) and len(value) < 100:
+            return [essence(inner, depth) for inner in (value.items() if isinstance(value, dict) else value)]
+        return value if isinstance(value, str | int | float | None) else getattr(value, "__name__", None)
+
+    digest = hashlib.sha256(repr(essence(function)).encode()).hexdigest()[:8]
+    return f"{getattr(function, '__name__', type(function).__name__)} #{digest}"
+
+
+def is_placeholder(value: Any) -> bool:
+    return isinstance(value, str) and (value == IN_MEMORY or value.startswith("<function "))
+
+
+def from_plain(settings: Mapping[str, Any]) -> Experiment:
+    fields = dict(settings)
+    for name, kind in (("data", Data), ("lora", LoRA), ("layout", Layout)):
+        if isinstance(fields.get(name), Mapping):
+            fields[name] = _build(kind, fields[name])
+    if isinstance(model := fields.get("model"), Mapping):
+        if "name" not in model:
+            raise ConfigError("the model's table needs a name.")
+        fields["model"] = Pretrained(
+            **{k: v for k, v in model.items() if k != "config"}, **model.get("config", {})
+        )
+    return _build(Experiment, fields)
+
+
+def _build(kind: Any, given: Mapping[str, Any]) -> Any:
+    entries = {entry.name: entry for entry in dataclasses.fields(kind)}
+    for name in given.keys() - entries.keys():
+        raise ConfigError(f"{kind.__name__} has no setting {name!r}. Nearest: {nearest(name, entries)}.")
+    for name, entry in entries.items():
+        if name not in given and entry.default is entry.default_factory is dataclasses.MISSING:
+            raise ConfigError(f"{kind.__name__} needs the setting {name!r}.")
+    return kind(**given)

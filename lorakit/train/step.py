@@ -1,0 +1,118 @@
+"""One training step, the same for every layout and task, made of the public building blocks."""
+
+import math
+import random
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lorakit.data.prepare import Prepared
+from lorakit.ema.ema import EMA
+from lorakit.ema.posthoc import PowerAverages
+from lorakit.errors import ConfigError
+from lorakit.lora.layers import seed_for
+from lorakit.parallel.gradients import clip_gradients, no_sync, sync_gradients
+from lorakit.parallel.scaler import GradScaler
+from lorakit.train.batches import deal, load_batch, step_indices
+from lorakit.train.build import build_model, precision_of, trainable
+from lorakit.train.experiment import Experiment
+
+
+@dataclass
+class Step:
+    """What a data rank did in a step."""
+
+    #: The summed loss, and how many tokens or examples it sums.
+    loss: float = 0.0
+    count: float = 0.0
+    tokens: int = 0
+    indices: list[int] = field(default_factory=list)
+    #: False if an fp16 overflow made all ranks skip the update.
+    updated: bool = True
+
+
+class Trainer:
+    def __init__(self, experiment: Experiment, prepared: Prepared, model: nn.Module | None = None) -> None:
+        self.experiment, self.task, self.examples = experiment, prepared.task, prepared.train
+        self.layout = experiment.layout.resolved()
+        self.last_step = experiment.last_step(len(self.examples))
+        if model is None:
+            model = build_model(experiment, self.task)
+            self.task.attach(model)
+        self.model = model.train()
+        self.optimizer = _optimizer(experiment, list(trainable(model).values()))
+        self.peak_rates = [group["lr"] and float(group["lr"]) for group in self.optimizer.param_groups]
+        self.scaler = GradScaler(enabled=precision_of(experiment) == "fp16")
+        self.ema = None if experiment.ema is None else EMA(model, experiment.ema)
+        self.averages = PowerAverages(model) if experiment.ema_snapshots else None
+        self.seed_dropout(0)
+
+    def seed_dropout(self, step: int) -> None:
+        # Masks differ between data ranks, and agree inside a tensor group.
+        torch.manual_seed(seed_for(self.experiment.seed, step, self.layout.data_rank()))
+
+    def step(self, number: int) -> Step:
+        experiment, model = self.experiment, self.model
+        for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
+            group["lr"] = peak and peak * rate(experiment, number, self.last_step)  # Adafactor's may be None.
+        # A dataset's own randomness follows the step, so a resume repeats it.
+        seed = seed_for(experiment.seed, number, self.layout.data_rank())
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+
+        indices = step_indices(experiment, len(self.examples), number)
+        sizes = self.task.sizes(self.examples, indices)
+        micro_batches = deal(indices, sizes, self.layout, experiment.micro_batch_size)
+        # The global count is known only after the forwards. Until then this keeps fp16 gradients in range.
+        estimate = max(sum(sizes), 1)
+        # Holding back FSDP2's reduction keeps whole gradients, which only adapters can afford.
+        may_hold_back = experiment.lora is not None or self.layout.shard == 1
+        done = Step()
+        for position, part in enumerate(micro_batches, start=1):
+            with no_sync(model) if may_hold_back and position < len(micro_batches) else nullcontext():
+                batch = load_batch(self.task, self.examples, part.indices)
+                total, count = self.task.loss(model, batch, len(part.indices))
+                self.scaler.scale(total * (part.weight / estimate)).backward()
+            if part.weight:
+                done.loss += total.item()
+                done.count += float(count)
+                done.tokens += part.tokens
+                done.indices += part.indices
+
+        sync_gradients(model, count=done.count / estimate)
+        self.scaler.unscale_(self.optimizer)
+        clip_gradients(model, max_norm=experiment.max_grad_norm)
+        done.updated = self.scaler.step(self.optimizer)
+        self.scaler.update()
+        model.zero_grad()
+        for average in (self.ema, self.averages):
+            if average is not None and done.updated:
+                average.update()
+        return done
+
+
+def rate(experiment: Experiment, step: int, last_step: int) -> float:
+    """The share of the peak learning rate. No step gets zero: decay would reach it after the last."""
+    if step <= experiment.warmup:
+        return step / experiment.warmup
+    progress = (step - 1 - experiment.warmup) / max(last_step - experiment.warmup, 1)
+    shares = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return shares[experiment.schedule]
+
+
+def _optimizer(experiment: Experiment, parameters: list[torch.Tensor]) -> Optimizer:
+    if not parameters:
+        raise ConfigError("the model has no trainable parameter. Give it lora=, or unfreeze some.")
+    lr, decay = experiment.lr, experiment.weight_decay
+    if experiment.optimizer == "adamw":
+        return torch.optim.AdamW(parameters, lr=lr, weight_decay=decay, fused=True)
+    if isinstance(experiment.optimizer, str):
+        return torch.optim.SGD(parameters, lr=lr, weight_decay=decay, foreach=True)
+    made = experiment.optimizer(parameters)
+    if not isinstance(made, Optimizer):
+        raise ConfigError(f"the optimizer function must return a torch optimizer, but returned {made!r:.80}.")
+    return made

@@ -1,1 +1,0 @@
-"""What runs on a rank: the experiment, the one loop, evaluation."""

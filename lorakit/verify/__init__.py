@@ -1,0 +1,1 @@
+"""One process against the ranks."""

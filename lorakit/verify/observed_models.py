@@ -1,0 +1,149 @@
+"""The models that an observed loop turns out to train: their names for tensors, and how they are split."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lorakit import torch_private
+from lorakit.ema.ema import EMA
+from lorakit.parallel import shards
+from lorakit.parallel.blocks import find_blocks
+from lorakit.parallel.model_tensors import named_tensors
+from lorakit.parallel.state import applied, fsdp_modules
+from lorakit.verify.sketch import Place, Sketch, hand_split, place_of, sketch
+
+NUDGE = 0.01
+
+
+@dataclass
+class Guide:
+    """What the ranks need to know of the one-process run in order to be compared with it."""
+
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    #: The matrices that started at zero, and were given small values.
+    nudged: set[str] = field(default_factory=set)
+    #: The root mean square of each step's gradient.
+    gradient_sizes: list[float] = field(default_factory=list)
+
+
+class Models:
+    def __init__(self, guide: Guide | None) -> None:
+        self.leads, self.guide = guide is None, guide or Guide()
+        self._roots: list[nn.Module] = []
+        self._seen: set[nn.Module] = set()
+        self._loose: dict[Tensor, str] = {}
+        self._nudged: set[Tensor] = set()
+
+    def notice(self, module: nn.Module) -> bool:
+        """Take note of a module that is about to run. Returns whether it is an outermost one with weights."""
+        if module not in self._seen:
+            inside = set(module.modules())
+            self._seen |= inside
+            if next(module.parameters(), None) is not None:
+                self._roots = [root for root in self._roots if root not in inside] + [module]
+                self._nudge(module)
+        return module in self._roots
+
+    def sketches(self, parameters: Sequence[Tensor], pick: Callable[[Tensor], Any]) -> dict[str, Sketch]:
+        """What `pick` takes from each parameter, by the parameter's name."""
+        places = self._places(parameters)
+        return {name: sketch(pick(parameter), place) for parameter, (name, place) in places.items()}
+
+    def averages(self, ema: EMA) -> dict[str, Sketch]:
+        tensors = named_tensors(ema.model)
+        parts = {tensors[name]: part for name, part in ema.shadow.items() if name in tensors}
+        return self.sketches([tensor for tensor in parts if tensor.requires_grad], parts.get)
+
+    def tensor_ranks(self) -> int:
+        """How many ranks work on the same examples."""
+        sizes = [1]
+        for root in self._roots:
+            sizes += [state.layout.sizes()[2] for module in root.modules() if (state := applied(module))]
+        fsdp = {p for root in self._roots for module in fsdp_modules(root) for p in module.parameters()}
+        for tensor, name in (self._loose | self._names()).items():
+            if isinstance(tensor, DTensor):
+                cuts = [
+                    tensor.device_mesh.size(i) for i, p in enumerate(tensor.placements) if hasattr(p, "dim")
+                ]
+                sizes.append(math.prod(cuts[tensor in fsdp :]))  # FSDP2's own cut comes first.
+            elif split := hand_split(tuple(tensor.shape), self.guide.shapes.get(name, ())):
+                sizes.append(1 if id(tensor) in self._flat_pieces() else split[1])
+        return max(sizes)
+
+    def depth(self) -> int:
+        return max((len(find_blocks(root)) for root in self._roots), default=0)
+
+    def _names(self) -> dict[Tensor, str]:
+        names: dict[Tensor, str] = {}
+        for number, root in enumerate(self._roots, start=1):
+            taken = set(names.values())
+            for name, tensor in named_tensors(root).items():
+                names.setdefault(tensor, f"{name} (model {number})" if name in taken else name)
+        if self.leads:
+            self.guide.shapes |= {name: tuple(tensor.shape) for tensor, name in names.items()}
+        return names
+
+    def _flat_pieces(self) -> dict[int, Any]:
+        return {key: piece for root in self._roots for key, piece in torch_private.fsdp1_pieces(root).items()}
+
+    def _places(self, parameters: Sequence[Tensor]) -> dict[Tensor, tuple[str, Place]]:
+        names, flat, places = self._names(), self._flat_pieces(), {}
+        for parameter in parameters:
+            name = names.get(parameter) or self._loose.setdefault(
+                parameter, f"parameter {len(self._loose) + 1}"
+            )
+            if self.leads:
+                self.guide.shapes[name] = tuple(parameter.shape)
+            places[parameter] = (
+                name,
+                place_of(parameter, self.guide.shapes.get(name), flat.get(id(parameter))),
+            )
+        return places
+
+    def _nudge(self, model: nn.Module) -> None:
+        """While lora_B is zero lora_A has no gradient, and whatever is wrong with that stays hidden."""
+        trainable = [t for t in named_tensors(model).values() if t.requires_grad and not t.is_meta]
+        for parameter, (name, place) in self._places(trainable).items():
+            part = shards.local(parameter)
+            if self.leads or name not in self.guide.shapes:
+                wanted = len(place.shape) > 1 and not part.any() and (self.leads or bool(self.guide.nudged))
+            else:
+                wanted = name in self.guide.nudged
+            if wanted and parameter not in self._nudged:
+                noise = torch.Generator().manual_seed(0)
+                values = torch.randn(place.shape, generator=noise, dtype=torch.float32, device="cpu") * NUDGE
+                part += place.within(values).to(part)
+                self._nudged.add(parameter)
+                self.guide.nudged.add(name)
+
+
+def digest(tensor: Tensor) -> bytes:
+    raw = shards.local(tensor).cpu().flatten().contiguous().view(torch.uint8)
+    return hashlib.blake2b(raw.numpy().tobytes(), digest_size=8).digest()
+
+
+def row_digests(*arguments: Any) -> list[bytes]:
+    """One for each example in the first tensor among a model's arguments."""
+    batch = _first_tensor(arguments)
+    return [] if batch is None else [digest(_unpadded(row)) for row in shards.local(batch).cpu()]
+
+
+def _first_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, Tensor):
+        return value if value.ndim and value.layout == torch.strided else None
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return next((found for found in map(_first_tensor, items) if found is not None), None)
+
+
+def _unpadded(row: Tensor) -> Tensor:
+    """Each rank pads tokens to its own longest row, so what the last token repeats is left out."""
+    if row.ndim != 1 or row.is_floating_point() or not len(row):
+        return row
+    others = (row != row[-1]).nonzero()
+    return row[: int(others[-1]) + 2 if len(others) else 1]

@@ -1,0 +1,1 @@
+"""Pretrained models, models on meta, and streaming weights into them."""

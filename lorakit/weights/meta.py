@@ -1,0 +1,171 @@
+"""Models with no values yet, and first values that don't depend on the layout."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lorakit.errors import ConfigError, some
+from lorakit.lora.layers import FACTORS, Adapted, seed_for
+from lorakit.parallel import guards, shards
+from lorakit.parallel.materialize import assign, settle
+from lorakit.parallel.state import reshard
+from lorakit.torch_private import buffer_slots, child_slots, parameter_slots, was_written
+
+
+@contextmanager
+def empty_model(*, dtype: torch.dtype = torch.float32) -> Iterator[None]:
+    """Build a model whose parameters are on meta and take no memory. Buffers keep their real values.
+
+    Fill it with `load_weights` or `init_weights`, before or after `parallelize`.
+    """
+    twins = WeakIdKeyDictionary()  # One parameter that is registered twice stays one.
+    modules: set[nn.Module] = set()
+    buffers: list[tuple[nn.Module, str]] = []
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        modules.add(module)
+        if not parameter.is_meta and parameter not in twins:
+            twins[parameter] = nn.Parameter(
+                torch.empty_like(parameter, device="meta"), parameter.requires_grad
+            )
+        return twins.get(parameter, parameter)
+
+    def note_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+        if buffer is not None and buffer.dtype == dtype and dtype.itemsize < 4:
+            buffers.append((module, name))
+
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with (
+            register_module_parameter_registration_hook(to_meta),
+            register_module_buffer_registration_hook(note_buffer),
+        ):
+            yield
+    finally:
+        torch.set_default_dtype(previous)
+    for module in modules:
+        guards.refuse_meta_forward(module)
+    if narrow := {name for module, name in buffers if name not in module.state_dict()}:
+        warnings.warn(
+            f"The buffers {some(sorted(narrow))} were computed in {dtype}, the default inside "
+            "empty_model, and no weights file restores them. Compute them with dtype=torch.float32.",
+            stacklevel=3,
+        )
+
+
+def init_weights(model: nn.Module, *, seed: int = 0) -> None:
+    """Fill a meta model from scratch, with the same values under every layout. Call it on every rank.
+
+    Each layer runs its own initialiser (`reset_parameters`, or transformers'), seeded by `seed` and its
+    name. Only one layer is ever whole in memory.
+    """
+    reshard(model)
+    initialise(model, seed)
+    settle(model)
+
+
+def initialise(model: nn.Module, seed: int) -> None:
+    """Give the tensors that are still on meta their first values."""
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    names = [name for name, tensor in tensors.items() if tensor.is_meta]
+    by_module: dict[str, list[str]] = {}
+    factors = []
+    for path, _, leaf in (name.rpartition(".") for name in names):
+        if leaf in FACTORS and isinstance(layer := model.get_submodule(path), Adapted):
+            factors.append((layer, leaf))
+        else:
+            by_module.setdefault(path, []).append(leaf)
+    scratch = _skeleton(model) if by_module else model
+    for path, leaves in by_module.items():
+        for leaf, value in _first_values(scratch, path, leaves, seed).items():
+            target = tensors[f"{path}.{leaf}".lstrip(".")]
+            assign(model, target, value[shards.region(target)])
+    for layer, leaf in factors:  # Last, because DoRA starts from the base weight's norms.
+        target = getattr(layer, leaf)
+        assign(model, target, layer.first_value(leaf)[shards.region(target)])
+
+
+def _skeleton(module: nn.Module) -> nn.Module:
+    """A copy with whole meta tensors, on which initialisers can run without touching the model."""
+    twin = object.__new__(type(module))
+    vars(twin).update({k: copy.copy(v) if isinstance(v, dict | set) else v for k, v in vars(module).items()})
+    for name, child in module.named_children():
+        child_slots(twin)[name] = _skeleton(child)
+    for slots in (parameter_slots(twin), buffer_slots(twin)):
+        for name, tensor in slots.items():
+            if tensor is not None:
+                slots[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return twin
+
+
+@torch.no_grad()
+def _first_values(scratch: nn.Module, path: str, leaves: list[str], seed: int) -> dict[str, Tensor]:
+    module = scratch.get_submodule(path)
+    slots = {leaf: s for s in (parameter_slots(module), buffer_slots(module)) for leaf in s if leaf in leaves}
+    is_parameter = {leaf: leaf in parameter_slots(module) for leaf in leaves}
+    blanks = {leaf: _blank(slots[leaf][leaf]) for leaf in leaves}
+    for leaf in leaves:
+        slots[leaf][leaf] = blanks[leaf]
+    parts = path.split(".") if path else []
+    lineage = [scratch.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1)]
+    values = {}
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed_for(seed, path))
+        # Inner modules go first, since a parent may set its children anew.
+        for depth, member in enumerate(lineage):
+            if reset := getattr(member, "reset_parameters", getattr(member, "_reset_parameters", None)):
+                reset()
+            if hasattr(member, "_init_weights") and not inspect.signature(member._init_weights).parameters:  # type: ignore[arg-type]
+                member._init_weights()  # type: ignore[operator]
+            if owner := next((m for m in lineage[depth:] if _initialises_members(m)), None):
+                owner._init_weights(member)  # type: ignore[operator]
+        for leaf in leaves:
+            value = getattr(module, leaf).detach()
+            if value.is_meta or not _is_set(getattr(module, leaf), blanks[leaf]):
+                value = _fallback(f"{path}.{leaf}".lstrip("."), value, is_parameter[leaf])
+            values[leaf], slots[leaf][leaf] = value, value.to("meta")
+    return values
+
+
+def _initialises_members(module: nn.Module) -> bool:
+    """Whether it has transformers' `_init_weights(module)`."""
+    method = getattr(module, "_init_weights", None)
+    return callable(method) and len(inspect.signature(method).parameters) == 1
+
+
+def _blank(like: Tensor) -> Tensor:
+    if like.is_floating_point():
+        return torch.full(like.shape, torch.nan, dtype=torch.float32, device="cpu")
+    return torch.zeros(like.shape, dtype=like.dtype, device="cpu")
+
+
+def _is_set(value: Tensor, blank: Tensor) -> bool:
+    return not value.isnan().any() if value.is_floating_point() else value is not blank or was_written(value)
+
+
+def _fallback(name: str, like: Tensor, is_parameter: bool) -> Tensor:
+    if not is_parameter:
+        raise ConfigError(
+            f"the buffer {name} is on meta, and its module can't compute it again. Build the model inside "
+            "lk.empty_model(), which keeps buffers real, or set the buffer in a reset_parameters() method."
+        )
+    if like.ndim > 1:
+        value, how = torch.randn(like.shape, dtype=torch.float32) * 0.02, "normal values of deviation 0.02"
+    elif name.endswith(("weight", "scale", "gamma")):
+        value, how = torch.ones(like.shape), "ones"
+    else:
+        value, how = torch.zeros(like.shape), "zeros"
+    warnings.warn(f"{name} gets {how}, because its module has no reset_parameters().", stacklevel=2)
+    return value

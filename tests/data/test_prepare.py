@@ -1,0 +1,185 @@
+import json
+import os
+import pickle
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from tiny_models import tiny_model
+
+import lorakit as lk
+from lorakit.data.prepare import eval_examples, prepare
+from lorakit.data.store import Encoded, Fate, Store, write_store
+from lorakit.tasks.causal import LanguageModelling
+
+ROWS = [{"text": f"row {i}"} for i in range(40)]
+
+
+def texts(task, examples):
+    return [
+        task.text.tokenizer.decode(example["input_ids"], skip_special_tokens=True) for example in examples
+    ]
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def test_rows_that_are_empty_cut_or_unlabelled_are_counted_and_named(tiny, tmp_path):
+    file = tmp_path / "a.csv"
+    file.write_text("q,a\nhi,yo\n,yo\n\n,\nhi,a long answer\na long question,yo\n")
+    prepared = prepare(lk.Data(file, prompt="q", response="a", max_length=8), model=tiny("llama"))
+    assert prepared.counts == {
+        "train": {"rows": 5, "examples": 2, "tokens": 15, "empty": 2, "cut": 1, "unlabelled": 1}
+    }
+    assert prepared.notes == [
+        f"2 of 5 rows in {file} were left out as empty (lines 3, 5).",
+        f"1 of 5 rows in {file} was cut at max_length=8 tokens (line 6).",
+        f"1 of 5 rows in {file} was left out for having no labelled token within max_length=8 (line 7).",
+    ]
+
+
+@pytest.mark.parametrize("max_length", [None, 4096])
+def test_long_text_is_cut_at_the_models_limit_and_keeps_its_end_token(tiny, build, max_length):
+    rows = [{"text": "a" * 600, "label": 0}, {"text": "b", "label": 1}]
+    prepared = prepare(
+        lk.Data(rows, text="text", label="label", max_length=max_length), model=tiny("roberta")
+    )
+    batch = prepared.task.collate([prepared.train[0]])
+    assert batch["input_ids"].shape == (1, 512) and batch["input_ids"][0, -1] == 2
+    assert prepared.task.loss(build(prepared.task, tiny("roberta")), batch, 1)[0].isfinite()
+
+
+def test_split_is_seeded_disjoint_and_agrees_with_rows(tiny, tmp_path):
+    data = lk.Data(write(tmp_path / "a.jsonl", [{}, *ROWS]), eval=0.1, text="text")
+    prepared = prepare(data, model=tiny("llama"))
+    train, held_out = texts(prepared.task, prepared.train), texts(prepared.task, prepared.eval)
+    assert len(held_out) == 4 and sorted(train + held_out) == sorted(row["text"] for row in ROWS)
+    assert train == data.rows()["text"].tolist() == lk.Data(ROWS, 0.1, text="text").rows()["text"].tolist()
+    assert texts(prepared.task, eval_examples(prepared.task, data)) == held_out
+    assert train != lk.Data(ROWS, 0.1, text="text", split_seed=1).rows()["text"].tolist()
+
+
+def test_eval_limit_samples_the_whole_file(tiny):
+    prepared = prepare(lk.Data(ROWS, ROWS, text="text", eval_limit=10), model=tiny("llama"))
+    numbers = [int(text.split()[1]) for text in texts(prepared.task, prepared.eval)]
+    assert len(set(numbers)) == 10 and min(numbers) < 20 <= max(numbers)
+
+
+def test_own_dataset_is_split_and_limited():
+    prepared = prepare(lk.Data(range(20), eval=0.25, eval_limit=3), model=None, loss=max)
+    assert (len(prepared.train), len(prepared.eval)) == (15, 3)
+    assert not set(prepared.train) & set(prepared.eval)
+
+
+def test_same_rows_are_tokenised_once_and_changed_rows_again(tiny, tmp_path, monkeypatch):
+    encode, seen = LanguageModelling.encode, []
+    monkeypatch.setattr(
+        LanguageModelling, "encode", lambda task, rows: seen.extend(rows) or encode(task, rows)
+    )
+    file = write(tmp_path / "a.jsonl", ROWS)
+    for data in (lk.Data(file, text="text"), lk.Data(file, 0.5, text="text")):
+        prepare(data, model=tiny("llama"))
+    assert len(seen) == len(ROWS)
+    status = file.stat()
+    os.utime(write(file, ROWS[::-1]), ns=(status.st_atime_ns, status.st_mtime_ns))
+    prepared = prepare(lk.Data(file, text="text"), model=tiny("llama"))
+    assert texts(prepared.task, prepared.train)[0] == "row 39"
+
+
+def test_changed_tokenizer_is_noticed(tmp_path):
+    data = lk.Data([{"q": "a", "a": "b"}], prompt="q", response="a")
+    kinds = [
+        prepare(
+            data, model=lk.Pretrained(tiny_model("llama", tmp_path / "m", chat_template=template))
+        ).task.kind
+        for template in (None, "{% for m in messages %}{{ m.content }}{% endfor %}")
+    ]
+    assert kinds == ["instruction", "chat"]
+
+
+def test_fingerprint_follows_the_examples_and_not_their_file(tiny, tmp_path):
+    def fingerprint(source, family="llama", **options):
+        return prepare(lk.Data(source, text="text", **options), model=tiny(family)).fingerprint
+
+    same = fingerprint(ROWS)
+    assert fingerprint(write(tmp_path / "a.jsonl", [*ROWS, {"text": ""}])) == same
+    assert fingerprint(ROWS, eval=ROWS[:2], max_length=100) == same
+    others = [fingerprint(ROWS[::-1]), fingerprint(ROWS, max_length=4), fingerprint(ROWS, "gpt2")]
+    others += [fingerprint(ROWS, eval=0.1), fingerprint(ROWS, eval=0.1, split_seed=1)]
+    assert len({same, *others}) == 6
+
+
+class Augmented:
+    def __init__(self, value, noise):
+        self.value, self.noise = value, noise
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        return {"x": torch.full((2,), self.value, dtype=torch.bfloat16) + self.noise(), "other": object()}
+
+
+def test_own_fingerprint_ignores_augmentation_and_leaves_the_generators_alone():
+    def fingerprint(*arguments):
+        return prepare(Augmented(*arguments), model=None, loss=max).fingerprint
+
+    for noise in (random.random, lambda: torch.rand(2), random.Random(0).random):
+        assert fingerprint(1, noise) == fingerprint(1, noise)
+    states = torch.get_rng_state(), random.getstate()
+    assert fingerprint(1, random.random) != fingerprint(2, random.random)
+    assert torch.equal(states[0], torch.get_rng_state()) and states[1] == random.getstate()
+
+
+def test_neither_tokens_nor_tokenizer_travel_to_the_ranks(tiny):
+    prepared = prepare(lk.Data([{"text": "a" * 400}] * 100, text="text"), model=tiny("llama"))
+    assert len(prepared.train[0]["input_ids"]) == 402
+    assert len(pickle.dumps(prepared)) < 3000
+
+
+@pytest.mark.parametrize("kept", [0, 100, -3])
+def test_damaged_cache_is_rebuilt(tiny, cache_folder, kept):
+    first = prepare(lk.Data(ROWS, text="text"), model=tiny("llama"))
+    (file,) = cache_folder.iterdir()
+    file.write_bytes(file.read_bytes()[:kept])
+    assert prepare(lk.Data(ROWS, text="text"), model=tiny("llama")).fingerprint == first.fingerprint
+
+
+def test_failed_read_leaves_nothing_in_the_cache(tiny, cache_folder, tmp_path):
+    with pytest.raises(lk.DataError, match="line 601"):
+        prepare(lk.Data(write(tmp_path / "a.jsonl", [*ROWS * 15, 3]), text="text"), model=tiny("llama"))
+    assert not list(cache_folder.iterdir())
+
+
+def test_writers_at_once_each_find_a_whole_file(tmp_path):
+    def write_and_read(_):
+        write_store(tmp_path / "a", ((i, Encoded([i], [i], Fate.WHOLE)) for i in range(3000)), {})
+        return Store(tmp_path / "a").tokens[::2].tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(write_and_read, range(8))) == [list(range(3000))] * 8
+
+
+def test_full_cache_drops_what_was_used_longest_ago(tiny, cache_folder, monkeypatch):
+    def stored(rows):
+        return prepare(lk.Data(rows, text="text"), model=tiny("llama")).train.path
+
+    used, unused = stored(ROWS), stored(ROWS[::-1])
+    os.utime(used, (1, 1))
+    os.utime(unused, (2, 2))
+    monkeypatch.setenv("LORAKIT_CACHE_GB", str(2.5 * used.stat().st_size / 1e9))
+    assert {stored(ROWS), stored(ROWS[1:])} == set(cache_folder.iterdir())
+    assert not unused.exists()
+
+
+def test_cache_that_cannot_be_written_is_named_if_chosen_and_replaced_if_not(tiny, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path / "file"))
+    with pytest.raises(lk.ConfigError, match="Set LORAKIT_CACHE"):
+        prepare(lk.Data(ROWS, text="text"), model=tiny("llama"))
+    monkeypatch.delenv("LORAKIT_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert len(prepare(lk.Data(ROWS, text="text"), model=tiny("llama")).train) == len(ROWS)
