@@ -78,13 +78,13 @@ def lengthen(short, path):
         sampled.append(min(LONG_RUN, sampled[-1] + max(1, sampled[-1] // 10)))
     with long.claim():
         row = short.rows("metrics")[-1]
-        long.append(
-            "metrics", (row | {"step": n, "loss": 1 / math.log(n + 1)} for n in range(1, LONG_RUN + 1))
+        long.log("metrics").append(
+            row | {"step": n, "loss": 1 / math.log(n + 1)} for n in range(1, LONG_RUN + 1)
         )
-        long.append("shards", short.rows("shards"))
+        long.log("shards").append(short.rows("shards"))
         for log in ("gradients", "values", "drift", "timeline", "memory"):
             row = short.rows(log)[-1]
-            long.append(log, (row | {"step": step} for step in sampled))
+            long.log(log).append(row | {"step": step} for step in sampled)
     return long
 
 

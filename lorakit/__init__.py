@@ -1,5 +1,6 @@
 """Distributed LoRA experiments from a notebook cell. Only the names in `__all__` are public."""
 
+import os
 import sys
 from importlib import import_module
 from types import ModuleType
@@ -10,7 +11,6 @@ if TYPE_CHECKING:
     from lorakit.data.data import Data
     from lorakit.ema.ema import EMA
     from lorakit.ema.posthoc import PostHoc
-    from lorakit.embedded import bundled
     from lorakit.errors import (
         CheckpointError,
         ConfigError,
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         MissingKeyError,
         RankError,
     )
+    from lorakit.files import bundled
     from lorakit.lora.config import LoRA
     from lorakit.lora.inject import inject
     from lorakit.lora.merge import merge
@@ -33,8 +34,7 @@ if TYPE_CHECKING:
     from lorakit.plan.plan import plan
     from lorakit.ranks.pool import Ranks
     from lorakit.ranks.warm import launch, shutdown
-    from lorakit.record.live_shards import shards
-    from lorakit.record.recorder import record
+    from lorakit.record.recorder import record, shards
     from lorakit.runs.run import Run
     from lorakit.runs.sweep import compare, sweep
     from lorakit.runs.train import train
@@ -48,36 +48,35 @@ __version__ = "0.1.0"
 
 # Each name is imported on first use, so `import lorakit` costs nothing.
 _HOMES = {
+    "checkpoint.save_load": "consolidate load save",
+    "data.data": "Data",
+    "ema.ema": "EMA",
+    "ema.posthoc": "PostHoc",
+    "errors": "CheckpointError ConfigError DataError LorakitError MissingKeyError RankError",
+    "files": "bundled",
     "lora.config": "LoRA",
     "lora.inject": "inject",
     "lora.merge": "merge",
     "lora.peft_files": "load_adapter save_adapter",
-    "embedded": "bundled",
-    "errors": "CheckpointError ConfigError DataError LorakitError MissingKeyError RankError",
-    "plan.plan": "plan",
-    "runs.run": "Run",
-    "record.live_shards": "shards",
-    "runs.sweep": "compare sweep",
-    "runs.train": "train",
-    "verify.verify": "Parity verify",
+    "notebook.magic": "fetch load_ipython_extension",
     "parallel.gradients": "clip_gradients no_sync sync_gradients",
     "parallel.layout": "Layout",
     "parallel.loader": "loader",
     "parallel.parallelize": "parallelize",
     "parallel.process": "device rank world_size",
     "parallel.scaler": "GradScaler",
-    "notebook.magic": "fetch load_ipython_extension",
+    "plan.plan": "plan",
     "ranks.pool": "Ranks",
     "ranks.warm": "launch shutdown",
-    "record.recorder": "record",
-    "checkpoint.save_load": "consolidate load save",
-    "ema.ema": "EMA",
+    "record.recorder": "record shards",
+    "runs.run": "Run",
+    "runs.sweep": "compare sweep",
+    "runs.train": "train",
+    "train.experiment": "Experiment",
+    "verify.verify": "Parity verify",
     "weights.meta": "empty_model init_weights",
-    "ema.posthoc": "PostHoc",
     "weights.pretrained": "Pretrained",
     "weights.streaming": "load_weights",
-    "data.data": "Data",
-    "train.experiment": "Experiment",
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
 __all__ = sorted(_HOME_OF.keys() - {"load_ipython_extension"})
@@ -86,6 +85,8 @@ __all__ = sorted(_HOME_OF.keys() - {"load_ipython_extension"})
 def __getattr__(name: str) -> Any:
     if name not in _HOME_OF:
         raise AttributeError(f"module 'lorakit' has no attribute {name!r}")
+    if os.environ.get("RANK", "0") == "0":
+        import_module("lorakit.compat.versions").warn_if_untried()
     value = globals()[name] = getattr(import_module(f"lorakit.{_HOME_OF[name]}"), name)
     return value
 

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import lorakit as lk
-from lorakit.embedded import ROOT
-from lorakit.files import writing
+from lorakit.files import ROOT, writing
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

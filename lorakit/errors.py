@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Iterable
-from numbers import Integral, Real
 
 
 class LorakitError(Exception):
@@ -46,27 +45,3 @@ def some(names: Iterable[str], limit: int = 4) -> str:
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest
-
-
-def plain_numbers(settings: object) -> None:
-    """Turn NumPy's scalars among a frozen dataclass's fields into Python's, which JSON can hold."""
-    for name, value in vars(settings).items():
-        if type(value).__module__ == "numpy" and value.ndim == 0:
-            vars(settings)[name] = value.item()
-
-
-def require_count(name: str, value: object, minimum: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise ConfigError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
-
-
-def require_number(name: str, value: object, low: float, below: float = float("inf")) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) < below:
-        limit = f" and below {below}" if below != float("inf") else ""
-        raise ConfigError(f"{name} must be a number of at least {low}{limit}, not {value!r}.")
-
-
-def require_choice(name: str, value: object, choices: Iterable[object]) -> None:
-    listed = list(choices)
-    if value not in listed:
-        raise ConfigError(f"{name} must be one of {', '.join(map(repr, listed))}, not {value!r}.")

@@ -1,4 +1,4 @@
-"""Files that are either whole or absent, and errors that name them."""
+"""Files: writing them whole or not at all, reading them with clear errors, and those that lorakit ships."""
 
 import hashlib
 import json
@@ -11,12 +11,24 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
-from lorakit.errors import CheckpointError
+from lorakit.errors import CheckpointError, ConfigError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 StrPath = str | os.PathLike[str]
+_PACKAGE = Path(__file__).parent
+# A checkout keeps them beside the package, a wheel inside it.
+ROOT = _PACKAGE / "_files" if (_PACKAGE / "_files").is_dir() else _PACKAGE.parent
+
+
+def bundled(name: str) -> Path:
+    """The path of a model or data file that ships with lorakit, such as `"tiny-decoder"`."""
+    data = ROOT / "data"
+    if not (data / name).exists():
+        known = sorted(path.name for path in data.iterdir() if path.suffix != ".md")
+        raise ConfigError(f"lorakit ships nothing named {name!r}. It has: {', '.join(known)}.")
+    return data / name
 
 
 @contextmanager

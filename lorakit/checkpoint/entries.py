@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lorakit import torch_private
-from lorakit.checkpoint.reading import StoredTensor
+from lorakit.checkpoint.optimizer import optimized_parameters, state_by_name, state_by_position
+from lorakit.checkpoint.reading import StoredTensor, read_part
+from lorakit.compat.fsdp1 import fsdp1_pieces
+from lorakit.compat.tensors import is_dtensor
 from lorakit.ema.ema import EMA
 from lorakit.errors import CheckpointError, ConfigError, MissingKeyError, some
-from lorakit.parallel import process, shards
-from lorakit.parallel.model_tensors import bare_name, drop_gathered, named_tensors
+from lorakit.parallel import process
+from lorakit.parallel.model_tensors import bare_name, named_tensors, reshard
 
 # These say how an optimizer runs here, not what it has learned.
 _LOCAL_OPTIONS = ("foreach", "fused", "capturable", "param_names")
@@ -34,35 +35,25 @@ def frozen_names(model: nn.Module) -> set[str]:
 def entries_of(value: Any, state: Mapping[str, Any]) -> Any:
     """What a checkpoint holds of `value`, under names that are the same in every layout."""
     if isinstance(value, nn.Module):
-        drop_gathered(value)
+        reshard(value)
         return {bare_name(key): entry for key, entry in _without_ddp(value).state_dict().items()}
     if not isinstance(value, Optimizer):
         return value.state_dict() if is_stateful(value) else value
-    names, own = _parameter_names(value, state), value.state_dict()
-    return {
-        "state": {names[index]: own["state"][index] for index in sorted(own["state"])},
-        "param_groups": [
-            group | {"params": [names[index] for index in group["params"]]} for group in own["param_groups"]
-        ],
-    }
+    return state_by_name(value, _parameter_names(value, state))
 
 
 def _without_ddp(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, DistributedDataParallel) else model
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _parameter_names(optimizer: Optimizer, state: Mapping[str, Any]) -> list[str]:
     """Names from the modules in `state`, with the module's own name in front if it takes several."""
-    parameters = _parameters(optimizer)
+    parameters = optimized_parameters(optimizer)
     wanted = set(map(id, parameters))
     owners: dict[int, tuple[str, str]] = {}
     for owner, model in state.items():
         if isinstance(model, nn.Module):
-            if wanted & torch_private.fsdp1_pieces(model).keys():
+            if wanted & fsdp1_pieces(model).keys():
                 raise ConfigError(
                     "an FSDP1 model's optimizer can't move between layouts. Use lk.parallelize."
                 )
@@ -75,7 +66,11 @@ def _parameter_names(optimizer: Optimizer, state: Mapping[str, Any]) -> list[str
 
 
 class Staging:
-    """Reads and checks this rank's part of a checkpoint, and changes `state` only on `commit`."""
+    """Loads in two phases, so that a checkpoint which doesn't fit changes nothing.
+
+    Every rank first calls `read`, which checks its part and holds it in memory. Only when that has worked on
+    all of them does `commit` change the objects in `state`.
+    """
 
     def __init__(self, source: str, state: MutableMapping[str, Any], *, strict: bool) -> None:
         self.source, self.state, self.strict = source, state, strict
@@ -106,7 +101,7 @@ class Staging:
             name for name in self._changes if isinstance(self.state[name], nn.Module | Optimizer | EMA)
         ]
         unknown = [name for name in self._changes if name not in checked and is_stateful(self.state[name])]
-        process.together(lambda: self._apply(unknown))
+        process.on_all_ranks(lambda: self._apply(unknown))
         self._apply(list(self._changes))
 
     def _apply(self, names: list[str]) -> None:
@@ -121,17 +116,9 @@ class Staging:
         if isinstance(saved, list):
             likes = like if isinstance(like, list) and len(like) == len(saved) else [None] * len(saved)
             return [self.fit(entry, other, where) for entry, other in zip(saved, likes, strict=True)]
-        if not isinstance(saved, Tensor | StoredTensor):
-            return saved
-        if isinstance(saved, DTensor):
-            saved = dict(shards.wholes({where: saved}))[where]
-        if isinstance(like, DTensor):
+        if is_dtensor(like) and isinstance(saved, Tensor | StoredTensor):
             self._require_shape(where, saved, like)
-        region = shards.region(like) if isinstance(like, DTensor) else tuple(slice(0, n) for n in saved.shape)
-        part = saved[region]
-        # A full file's tensors are views of the file, which a later save may replace.
-        part = part.detach().clone() if isinstance(saved, Tensor) else part
-        return shards.like(like, part) if isinstance(like, DTensor) else part
+        return read_part(saved, like)
 
     def _for_module(
         self, name: str, saved: Mapping[str, Any], current: Mapping[str, Any], excused: set[str]
@@ -178,12 +165,12 @@ class Staging:
         if unnamed and len(names) == len(saved_names):
             names = saved_names
         self._require(f"{name}.state.", sorted(set(names) - set(saved_names)))
-        known, moments = set(saved_names), {}
-        for index, (key, parameter) in enumerate(zip(names, _parameters(optimizer), strict=True)):
-            if key in saved["state"]:
-                moments[index] = self._moments(f"{name}.state.{key}", saved["state"][key], parameter)
-            elif key not in known and index in own["state"]:
-                moments[index] = own["state"][index]
+        for key, parameter in zip(names, optimized_parameters(optimizer), strict=True):
+            self._check_moments(f"{name}.state.{key}", saved["state"].get(key, {}), parameter)
+        # With strict=False, a parameter that the checkpoint doesn't know keeps its state.
+        known = set(saved_names)
+        moments = {index: kept for index, kept in own["state"].items() if names[index] not in known}
+        moments |= state_by_position(optimizer, names, saved["state"])
         groups = []
         for group, stored in zip(own["param_groups"], saved["param_groups"], strict=True):
             # A newer torch only adds options. Another kind of optimizer also drops some.
@@ -193,16 +180,12 @@ class Staging:
             groups.append(group | self.fit(stored, None) | local)
         return {"state": moments, "param_groups": groups}
 
-    def _moments(self, where: str, saved: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
-        """One parameter's optimizer state, taken from the checkpoint: a new optimizer has none to go by."""
-        staged = {}
+    def _check_moments(self, where: str, saved: Mapping[str, Any], parameter: Tensor) -> None:
         for key, entry in saved.items():
             shape = getattr(entry, "shape", None)
             # Adafactor's row and column statistics keep one dimension of the parameter's.
             if shape and shape != parameter.shape and 1 not in shape:
                 self._require_shape(f"{where}.{key}", entry, parameter)
-            staged[key] = self.fit(entry, parameter if shape == parameter.shape and key != "step" else None)
-        return staged
 
     def _same_shapes(self, name: str, saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
         shared = [key for key in current if key in saved]

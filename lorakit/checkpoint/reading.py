@@ -1,9 +1,9 @@
-"""Reading a checkpoint that may be damaged, or from someone else."""
+"""Reading `lk.save`'s format, from a checkpoint that may be damaged, or from someone else."""
 
 import io
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -16,10 +16,13 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from lorakit import torch_private
-from lorakit.checkpoint.writing import FORMAT, HEADER, MANIFEST, fingerprint, previous, unflatten
+from lorakit.checkpoint.sealed import Seal, damage, previous
+from lorakit.checkpoint.writing import FORMAT, HEADER, MANIFEST, unflatten
+from lorakit.compat.dcp import DCP_METADATA_CLASSES
+from lorakit.compat.tensors import is_dtensor
 from lorakit.errors import CheckpointError
 from lorakit.files import read_json, read_tensors, require_format
+from lorakit.parallel import shards
 
 
 def read(path: Path, *, share: slice = slice(None)) -> dict[str, Any]:
@@ -81,7 +84,7 @@ class _MetadataUnpickler(pickle.Unpickler):
             return vars(torch)[name]
         if module in ("pathlib", "pathlib._local") and name == "PosixPath":
             return PurePosixPath
-        if name not in torch_private.DCP_METADATA_CLASSES.get(module, ()):
+        if name not in DCP_METADATA_CLASSES.get(module, ()):
             raise pickle.UnpicklingError(f"GLOBAL {module}.{name}")
         return super().find_class(module, name)
 
@@ -132,17 +135,9 @@ def _read_file(file: Path, share: slice) -> Any:
     return torch.load(file, map_location="cpu", weights_only=True, mmap=is_zip)
 
 
-def _check_seal(folder: Path, name: str, seal: Mapping[str, Any]) -> None:
-    file = folder / Path(name).name
-    if not file.is_file():
-        problem = f"incomplete: {name} is missing"
-    elif file.stat().st_size < seal["bytes"]:
-        problem = f"truncated: {name} has {file.stat().st_size} of its {seal['bytes']} bytes"
-    elif fingerprint(file) != seal:
-        problem = f"altered: {name} doesn't match its checksum"
-    else:
-        return
-    raise CheckpointError(f"{folder} is {problem}. Load an earlier checkpoint.")
+def _check_seal(folder: Path, name: str, seal: Seal) -> None:
+    if problem := damage(folder / Path(name).name, seal):
+        raise CheckpointError(f"{folder} is {problem}. Load an earlier checkpoint.")
 
 
 @contextmanager
@@ -159,3 +154,20 @@ def _reading(path: Path) -> Iterator[None]:
         else:
             problem = f"it is truncated, altered or no checkpoint ({text.partition('. ')[0].strip()})"
         raise CheckpointError(f"can't read {path}: {problem}.") from error
+
+
+def read_part(saved: Any, like: Tensor | None) -> Any:
+    """A saved value in memory. Of a tensor: this rank's part if `like` is a DTensor, or else the whole."""
+    if isinstance(saved, list):
+        return [read_part(entry, None) for entry in saved]
+    if isinstance(saved, dict):
+        return {key: read_part(entry, None) for key, entry in saved.items()}
+    if not isinstance(saved, Tensor | StoredTensor):
+        return saved
+    if is_dtensor(saved):
+        saved = shards.full_tensor(saved)
+    region = shards.local_shard(like).region if is_dtensor(like) else tuple(slice(0, n) for n in saved.shape)
+    part = saved[region]
+    if isinstance(saved, Tensor):  # It may be a view of a file, which a later save replaces.
+        part = part.detach().clone()
+    return shards.like(like, part) if is_dtensor(like) else part

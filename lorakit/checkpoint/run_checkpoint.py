@@ -8,14 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
+from lorakit.checkpoint.sealed import Draft, damage
 from lorakit.errors import CheckpointError
 from lorakit.files import (
     read_json,
     read_tensors,
     require_format,
-    sha256,
     sync_to_disk,
-    write_json,
     write_tensors,
     writing,
 )
@@ -26,6 +25,8 @@ _MODEL_FILE = "model.safetensors"
 
 
 class Checkpoint:
+    """One `checkpoints/step-N` folder of a run. Its files are read when they are asked for."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -38,21 +39,25 @@ class Checkpoint:
         return int(self.path.name.removeprefix("step-"))
 
     @property
+    def run(self) -> Path:
+        return self.path.parents[1]
+
+    @property
     def adapter_format(self) -> AdapterFormat | None:
         return AdapterFormat(**self.state["adapter"]) if self.state["adapter"] else None
 
-    def seal(self) -> dict[str, Any]:
+    def manifest(self) -> dict[str, Any]:
         if not (self.path / "COMPLETE").exists():
             raise CheckpointError(f"{self.path} is incomplete: it has no COMPLETE marker.")
         return read_json(self.path / "COMPLETE")
 
     def check(self) -> None:
         """Raise a CheckpointError that names any file which isn't as it was written."""
-        digests = self.seal().get("sha256")
+        digests = self.manifest().get("sha256")
         if not isinstance(digests, dict) or "state.json" not in digests:
             raise CheckpointError(f"{self.path} is damaged: its COMPLETE marker lists no files.")
         for name, digest in digests.items():
-            if not (self.path / name).is_file() or sha256(self.path / name) != digest:
+            if damage(self.path / name, {"sha256": digest}):
                 raise CheckpointError(f"{self.path} is damaged: {name} is missing, truncated or altered.")
 
     def weights(self, which: str = "live") -> dict[str, Tensor]:
@@ -78,6 +83,12 @@ def checkpoints(run: Path) -> list[Checkpoint]:
     return sorted(map(Checkpoint, folders), key=lambda checkpoint: checkpoint.step)
 
 
+def checkpoint_folders(run: Path) -> list[Path]:
+    """All that lorakit made under `checkpoints/`. Anything else there is the user's."""
+    hidden = [*run.glob("checkpoints/.draft"), *run.glob("checkpoints/.damaged-step-*")]
+    return [checkpoint.path for checkpoint in checkpoints(run)] + hidden
+
+
 def last_good(run: Path) -> tuple[Checkpoint | None, list[str]]:
     """The newest checkpoint that is whole, and what is wrong with each newer one."""
     faults = []
@@ -98,26 +109,20 @@ def last_good(run: Path) -> tuple[Checkpoint | None, list[str]]:
 
 def write_checkpoint(run: Path, step: int, fill: Callable[[Path], None], keep: int | None) -> None:
     """Have `fill` write a draft, seal it, give it its name, and only then drop old checkpoints."""
-    parent = run / "checkpoints"
-    draft, final = parent / ".draft", parent / f"step-{step:08d}"
-    with writing(final):
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
+    draft = Draft(run / "checkpoints" / ".draft", run / "checkpoints" / f"step-{step:08d}")
+    with writing(draft.final):
+        draft.begin()
         try:
-            fill(draft)
-            files = sorted(path for path in draft.rglob("*") if path.is_file())
-            digests = {path.relative_to(draft).as_posix(): sha256(path) for path in files}
-            write_json(draft / "COMPLETE", {"lorakit_checkpoint_format": FORMAT, "sha256": digests})
-            for folder in {path.parent for path in files}:
-                sync_to_disk(folder)
-            draft.rename(final)
+            fill(draft.path)
+            seals = draft.seal(sorted(path for path in draft.path.rglob("*") if path.is_file()))
+            digests = {name: seal["sha256"] for name, seal in seals.items()}
+            draft.publish("COMPLETE", {"lorakit_checkpoint_format": FORMAT, "sha256": digests})
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
-        sync_to_disk(parent)
+            draft.discard()
         sync_to_disk(run)
-        for old in checkpoints(run)[: -keep if keep else 0]:
+        for old in checkpoints(run)[:-keep] if keep else []:
             # Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
-            shutil.rmtree(old.path.rename(draft))
+            shutil.rmtree(old.path.rename(draft.path))
 
 
 def set_aside_after(run: Path, step: int) -> None:
@@ -132,7 +137,7 @@ def set_aside_after(run: Path, step: int) -> None:
 
 def _refuse_newer_format(checkpoint: Checkpoint) -> None:
     try:
-        version = checkpoint.seal().get("lorakit_checkpoint_format", FORMAT)
+        version = checkpoint.manifest().get("lorakit_checkpoint_format", FORMAT)
     except CheckpointError:
         return
     require_format(checkpoint.path, "checkpoint", version, FORMAT)

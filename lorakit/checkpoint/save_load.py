@@ -38,8 +38,10 @@ def save(
     """
     _check_state(state)
     target, filters = _resolve(path), filter or {}
-    for name in filters.keys() - state.keys():
-        raise ConfigError(f"filter names {name!r}, which isn't in state. Nearest: {nearest(name, state)}.")
+    if unknown := [name for name in filters if name not in state]:
+        raise ConfigError(
+            f"filter names {unknown[0]!r}, which isn't in state. Nearest: {nearest(unknown[0], state)}."
+        )
     tree = {name: entries_of(value, state) for name, value in state.items()}
     for name, value in state.items():
         if trainable_only and isinstance(value, nn.Module):
@@ -52,7 +54,7 @@ def save(
     objects = [name for name, value in state.items() if is_stateful(value)]
     header = {"format": files.FORMAT, "objects": objects, "trainable_only": bool(trainable_only)}
     leaves = files.flatten({**tree, HEADER: header})
-    first, *others = process.together(lambda: _checked_keys(leaves))
+    first, *others = process.on_all_ranks(lambda: _checked_keys(leaves))
     if uneven := {dotted(key) for keys in others for key in keys ^ first}:
         raise ConfigError(f"only some ranks have {some(sorted(uneven))}. Save the same state on every rank.")
     if full:
@@ -88,7 +90,7 @@ def load(
         for name in saved.keys() - state.keys() - set(header["objects"]):
             unasked[name] = staging.fit(saved[name], None)
 
-    process.together(stage)
+    process.on_all_ranks(stage)
     staging.commit()
     return unasked
 
@@ -145,7 +147,7 @@ def _is_plain(value: object) -> bool:
 
 def _save_full(file: Path, leaves: dict[Key, Any]) -> None:
     keys = {dotted(key): key for key, leaf in leaves.items() if isinstance(leaf, Tensor)}
-    for name, whole in shards.wholes({name: leaves[keys[name]] for name in sorted(keys)}):
+    for name, whole in shards.full_tensors({name: leaves[keys[name]] for name in sorted(keys)}):
         leaves[keys[name]] = whole if process.rank() == 0 else None
     process.on_first_rank(lambda: files.write_file(file, files.unflatten(leaves)))
 

@@ -1,69 +1,74 @@
-"""A run's trained model, brought back on the ranks to evaluate, generate or predict."""
+"""The weights that a run saved, and putting them into a model that is checked to be the same."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 from torch import Tensor, nn
 
 from lorakit.checkpoint.run_checkpoint import Checkpoint
 from lorakit.checkpoint.snapshots import rebuilt_average
 from lorakit.ema.posthoc import PostHoc
-from lorakit.errors import ConfigError
-from lorakit.tasks.task import Examples, Task
-from lorakit.train.evaluation import evaluate, inference
-from lorakit.train.experiment import Experiment
-from lorakit.train.save_restore import require_same_model, set_weights
-from lorakit.train.warm_model import warm_model
+from lorakit.errors import CheckpointError, ConfigError, some
+from lorakit.lora.peft_files import adapter_format
+from lorakit.parallel import shards
+from lorakit.parallel.model_tensors import reshard, trainable
 
+#: "live", "ema", "base", or a post-hoc average.
 Weights = str | PostHoc
 
 
-def trained_tensors(run: Path, checkpoint: Checkpoint, weights: Weights) -> dict[str, Tensor]:
-    if isinstance(weights, PostHoc):
-        return checkpoint.weights() | rebuilt_average(run, checkpoint, weights.sigma_rel)
-    if weights == "ema" and checkpoint.state["ema_steps"] is None:
-        raise ConfigError("this run kept no EMA. Train with ema=0.99, or use weights='live'.")
-    return checkpoint.weights(weights)
+@dataclass(frozen=True)
+class SavedWeights:
+    """One set of a checkpoint's weights: the live ones, or an average."""
+
+    checkpoint: Checkpoint
+    which: Weights = "live"
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Whole, by name."""
+        checkpoint = self.checkpoint
+        if isinstance(self.which, PostHoc):
+            return checkpoint.weights() | rebuilt_average(checkpoint, self.which.sigma_rel)
+        if self.which == "ema" and checkpoint.state["ema_steps"] is None:
+            raise ConfigError("this run kept no EMA. Train with ema=0.99, or use weights='live'.")
+        return checkpoint.weights(self.which)
+
+    def load_into(self, model: nn.Module, base_digest: str) -> None:
+        _require_same_model(model, self.checkpoint, base_digest)
+        _set_weights(model, self.checkpoint.tensors("buffers") | self.tensors())
 
 
-@dataclass
-class Trained:
-    experiment: Experiment
-    task: Task
-    run: Path
-    #: None stands for the base model.
-    checkpoint: Checkpoint | None
-    weights: Weights
+def _require_same_model(model: nn.Module, checkpoint: Checkpoint, base_digest: str) -> None:
+    stored, current = checkpoint.weights(), trainable(model)
+    if differing := sorted(current.keys() ^ set(checkpoint.state["trainable"])):
+        raise ConfigError(
+            f"the adapters have changed since {checkpoint.path}: only one side has {some(differing)}."
+        )
+    for name, parameter in current.items():
+        if parameter.shape != stored[name].shape:
+            raise ConfigError(
+                f"the adapter's shape has changed: {name} is {tuple(stored[name].shape)} in "
+                f"{checkpoint.path} and {tuple(parameter.shape)} now. Use the settings of that run."
+            )
+    if (form := checkpoint.adapter_format) is not None:
+        config = adapter_format(model).config
+        for option in ("lora_alpha", "alpha_pattern", "use_rslora"):
+            if config[option] != form.config[option]:
+                raise ConfigError(
+                    f"the scale has changed: {option} is {form.config[option]} in {checkpoint.path} "
+                    f"and {config[option]} now. Use the settings of that run."
+                )
+    if base_digest != checkpoint.state["base"]:
+        raise ConfigError(
+            f"the base model has changed: its frozen weights aren't those that {checkpoint.path} was "
+            "trained on. Use the model, revision and precision that run.json records, or start a new run."
+        )
 
-    def evaluate(self, examples: Examples) -> dict[str, float]:
-        with self._model() as model:
-            return evaluate(model, self.task, examples, self.experiment)
 
-    def generate(self, prompts: Sequence[Any], seed: int, options: dict[str, Any]) -> list[str]:
-        with self._model() as model, inference(model, seed):
-            return self.task.generate(model, prompts, **options)
-
-    def predict(self, texts: Sequence[Any]) -> list[Any]:
-        with self._model() as model, inference(model, 0):
-            return self.task.predict(model, texts)
-
-    def load_into(self, model: nn.Module, fingerprint: str) -> None:
-        if self.checkpoint is not None:
-            require_same_model(model, self.checkpoint, fingerprint)
-            tensors = trained_tensors(self.run, self.checkpoint, self.weights)
-            set_weights(model, self.checkpoint.tensors("buffers") | tensors)
-
-    @contextmanager
-    def _model(self) -> Iterator[nn.Module]:
-        wanted = (self.checkpoint.seal(), self.weights) if self.checkpoint else ("base", self.experiment.seed)
-        untrained = self.checkpoint is None
-        with warm_model(
-            self.experiment, self.task, holding=wanted, fresh=untrained, untrained=untrained
-        ) as warm:
-            if warm.holds != wanted:
-                self.load_into(warm.model, warm.fingerprint)
-                warm.holds = wanted
-            yield warm.model
+def _set_weights(model: nn.Module, wholes: Mapping[str, Tensor]) -> None:
+    reshard(model)
+    current = model.state_dict()
+    if unknown := [name for name in wholes if name not in current]:
+        raise CheckpointError(f"the model has no place for the checkpoint's {some(unknown)}.")
+    for name, whole in wholes.items():
+        shards.fill(current[name], whole)

@@ -31,12 +31,13 @@ def drop_snapshots_after(run: Path, updates: int) -> None:
             file.unlink()
 
 
-def rebuilt_average(run: Path, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, Tensor]:
+def rebuilt_average(checkpoint: Checkpoint, sigma_rel: float) -> dict[str, Tensor]:
     """The average of this width at the checkpoint's step."""
     updates = checkpoint.state["average_steps"]
     if updates is None:
         raise ConfigError(
             "this run kept no snapshots to rebuild an average from. Train with ema_snapshots=16."
         )
-    readers = {n: partial(read_tensors, file) for n, file in stored_snapshots(run).items() if n < updates}
+    earlier = {n: file for n, file in stored_snapshots(checkpoint.run).items() if n < updates}
+    readers = {n: partial(read_tensors, file) for n, file in earlier.items()}
     return rebuild({**readers, updates: partial(checkpoint.tensors, "averages")}, sigma_rel)

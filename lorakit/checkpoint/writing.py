@@ -1,6 +1,5 @@
-"""Writing a checkpoint: a tree of dicts and lists, as a Distributed Checkpoint folder or as one file."""
+"""Writing `lk.save`'s format: a tree of values, as a Distributed Checkpoint folder or as one file."""
 
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,8 +9,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import StorageMeta
 
+from lorakit.checkpoint.sealed import Draft
 from lorakit.errors import CheckpointError, some
-from lorakit.files import replacing, sha256, sync_to_disk, write_json, writing
+from lorakit.files import replacing, sync_to_disk, writing
 from lorakit.parallel import process
 
 FORMAT = 1
@@ -56,41 +56,41 @@ def write_file(file: Path, tree: Mapping[str, Any]) -> None:
 
 def write_folder(folder: Path, leaves: Mapping[Key, Any]) -> None:
     """Each rank writes its parts into a draft, which takes the folder's place once all of it is on disk."""
-    draft = folder.with_name(f".{folder.name}.draft")
+    draft = Draft(folder.with_name(f".{folder.name}.draft"), folder)
     # torch's own flattening would drop empty dicts, and turn integer keys into strings.
     planner = dcp.DefaultSavePlanner(
         flatten_state_dict=False, flatten_sharded_tensors=False, dedup_save_to_lowest_rank=True
     )
     planner.set_up_planner({dotted(key): leaf for key, leaf in leaves.items()})
-    writer = _Writer(draft, sync_files=False)
+    writer = _Writer(draft.path, sync_files=False)
 
     def write_parts() -> tuple[list[Any], dict[str, Any]]:
         with _writing(folder):
             written = writer.write_data(plans[process.rank()], planner).wait()
-            return written, _seal(*draft.glob(f"__{process.rank()}_*.distcp"))
+            return written, draft.seal(draft.path.glob(f"__{process.rank()}_*.distcp"))
 
     def finish() -> None:
         metadata.planner_data = {dotted(key): key for key in leaves}
         with _writing(folder):
             writer.finish(metadata, [written for written, _ in parts])
             files = {name: seal for _, seals in parts for name, seal in seals.items()}
-            if unseen := [name for name in files if not (draft / name).exists()]:
+            if unseen := [name for name in files if not (draft.path / name).exists()]:
                 raise CheckpointError(
                     f"rank 0 can't see {some(unseen)}. Save to a disk that all ranks share."
                 )
-            write_json(draft / MANIFEST, {"format": FORMAT, "files": files | _seal(draft / ".metadata")})
-            _swap_in(draft, folder)
+            files |= draft.seal([draft.path / ".metadata"])
+            draft.publish(MANIFEST, {"format": FORMAT, "files": files})
 
     # These are the stages of `dcp.save`, which would bury a rank's error in an exception of its own.
-    plans, metadata = planner.create_global_plan(process.together(planner.create_local_plan))
+    plans, metadata = planner.create_global_plan(process.on_all_ranks(planner.create_local_plan))
     plans = writer.prepare_global_plan(plans)
-    process.on_first_rank(lambda: _start_draft(draft, folder))
+    process.on_first_rank(lambda: _begin(draft))
     try:
-        parts = process.together(write_parts)
+        parts = process.on_all_ranks(write_parts)
         process.on_first_rank(finish)
     finally:
         if process.rank() == 0:
-            shutil.rmtree(draft, ignore_errors=True)
+            draft.discard()
 
 
 class _Writer(dcp.FileSystemWriter):
@@ -98,21 +98,8 @@ class _Writer(dcp.FileSystemWriter):
         return StorageMeta()  # The default records the draft's path on this machine.
 
 
-def fingerprint(file: Path) -> dict[str, Any]:
-    return {"bytes": file.stat().st_size, "sha256": sha256(file)}
-
-
-def _seal(*files: Path) -> dict[str, Any]:
-    for file in files:
-        sync_to_disk(file)
-    return {file.name: fingerprint(file) for file in files}
-
-
-def previous(folder: Path) -> Path:
-    return folder.parent / f".{folder.name}.previous"
-
-
-def _start_draft(draft: Path, folder: Path) -> None:
+def _begin(draft: Draft) -> None:
+    folder = draft.final
     with writing(folder):
         if folder.is_file():
             raise CheckpointError(f"{folder} is a file. Pass full=True to replace it, or pick a folder.")
@@ -121,19 +108,7 @@ def _start_draft(draft: Path, folder: Path) -> None:
             raise CheckpointError(
                 f"{folder} holds {some(foreign)}, which a save would delete. Pick another folder."
             )
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-
-
-def _swap_in(draft: Path, folder: Path) -> None:
-    """A rename can't replace a full folder, so the old one steps aside to where `read` still finds it."""
-    sync_to_disk(draft)
-    if folder.exists():
-        shutil.rmtree(previous(folder), ignore_errors=True)
-        folder.rename(previous(folder))
-    draft.rename(folder)
-    sync_to_disk(folder.parent)
-    shutil.rmtree(previous(folder), ignore_errors=True)
+        draft.begin()
 
 
 @contextmanager

@@ -1,15 +1,19 @@
-"""Narrow matmuls on a CPU that has no instructions for them: fp32 with casts is many times faster."""
+"""bf16 and fp16 matmuls in fp32, on a CPU that has no instructions for them: that is many times faster.
 
+This replaces torch's CPU kernels for `mm`, `addmm` and `bmm` for the length of a block. Only that reaches the
+matmuls of backward too. It stays until torch's own fallback is as fast.
+"""
+
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lorakit.parallel import process
-from lorakit.torch_private import cpu_features, replacing_cpu_kernels
+from lorakit.compat.versions import require_fit
 
 _INSTRUCTIONS = {
     torch.bfloat16: {"avx512_bf16", "amx_bf16", "bf16"},
@@ -19,16 +23,29 @@ _COMPUTED_IN = {"bf16": torch.bfloat16, "bf16-mixed": torch.bfloat16, "fp16": to
 
 
 @contextmanager
-def widened_matmuls(precision: str) -> Iterator[None]:
+def fp32_matmuls(precision: str, device: torch.device) -> Iterator[None]:
     """Inside the block, forward and backward alike. Results are rounded as the narrow kernels round them."""
     dtype = _COMPUTED_IN.get(precision)
-    lacking = dtype and process.device().type == "cpu" and not _INSTRUCTIONS[dtype] & cpu_features()
-    kernels = {name: partial(_widened, getattr(torch, name)) for name in ("mm", "addmm", "bmm")}
-    with replacing_cpu_kernels(kernels | {"addmm_": _add_in_place}) if lacking else nullcontext():
+    if dtype is None or device.type != "cpu" or _INSTRUCTIONS[dtype] & cpu_features():
+        yield
+        return
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is replaced.
+            for name in ("mm", "addmm", "bmm"):
+                library.impl(name, partial(_in_fp32, getattr(torch, name)), "CPU")
+            library.impl("addmm_", _add_in_place, "CPU")
+        ones = torch.ones(1, 1, dtype=dtype, device="cpu")
+        require_fit(torch.addmm(ones, ones, ones, beta=2, alpha=3).item() == 5, f"{precision} on this CPU")
         yield
 
 
-def _widened(operation: Callable[..., Tensor], *operands: Tensor, **scalars: Any) -> Tensor:
+def cpu_features() -> set[str]:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return {name for name, present in torch.cpu.get_capabilities().items() if present is True}
+    return {"avx512_bf16"} if torch.cpu._is_avx512_bf16_supported() else set()
+
+
+def _in_fp32(operation: Callable[..., Tensor], *operands: Tensor, **scalars: Any) -> Tensor:
     dtype = operands[0].dtype
     if dtype in _INSTRUCTIONS and all(operand.dtype == dtype for operand in operands):
         operands = tuple(operand.float() for operand in operands)
@@ -37,4 +54,4 @@ def _widened(operation: Callable[..., Tensor], *operands: Tensor, **scalars: Any
 
 
 def _add_in_place(total: Tensor, *operands: Tensor, **scalars: Any) -> Tensor:
-    return total.copy_(_widened(torch.addmm, total, *operands, **scalars))
+    return total.copy_(_in_fp32(torch.addmm, total, *operands, **scalars))

@@ -9,9 +9,11 @@ from typing import Any
 
 from lorakit.data import cache
 from lorakit.data.sources import Source
-from lorakit.data.store import Encoded, Fate, Store, write_store
+from lorakit.data.store import Store, write_store
 from lorakit.errors import ConfigError, DataError
 from lorakit.tasks.columns import Row, Template
+from lorakit.tasks.table import cell_readers
+from lorakit.tasks.task import Encoded, RowStatus
 from lorakit.tasks.text_task import TextTask
 
 #: Raise it when the same rows would be read, encoded or stored differently.
@@ -47,11 +49,10 @@ def _encode_rows(task: TextTask, source: Source, roles: dict[str, str]) -> Itera
         for chunk in _chunks(source, roles):
             results = iter(_encode_chunk(task, source, [row for row in chunk if _is_filled(row[1])]))
             for number, values in chunk:
-                row = (
-                    next(results)
-                    if _is_filled(values)
-                    else Encoded(fate=Fate.EMPTY if values else Fate.BLANK)
-                )
+                if _is_filled(values):
+                    row = next(results)
+                else:
+                    row = Encoded(status=RowStatus.EMPTY if values else RowStatus.BLANK)
                 if vocabulary and max(row.inputs, default=0) >= vocabulary:
                     raise ConfigError(
                         f"{source.place(number)} has token {max(row.inputs)}, and the model knows only "
@@ -63,7 +64,7 @@ def _encode_rows(task: TextTask, source: Source, roles: dict[str, str]) -> Itera
 
 def _chunks(source: Source, roles: dict[str, str]) -> Iterator[_Chunk]:
     """Numbered rows, with a value for each role, in runs small enough to tokenise at once."""
-    templates = {role: Template(spec) for role, spec in roles.items() if role not in ("label", "messages")}
+    templates = {role: Template(spec) for role, spec in roles.items() if role not in cell_readers(roles)}
 
     def by_role(row: Row) -> dict[str, Any]:
         return {

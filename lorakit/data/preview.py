@@ -5,13 +5,12 @@ from html import escape
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from lorakit.data.data import Data
+from lorakit.checks import require_count
 from lorakit.data.prepare import prepare
-from lorakit.data.store import IGNORE
-from lorakit.errors import ConfigError, require_count
+from lorakit.data.settings import DataSettings
+from lorakit.errors import ConfigError
 from lorakit.files import StrPath
-from lorakit.tasks.classification import Classification
-from lorakit.tasks.seq2seq import Seq2Seq
+from lorakit.tasks.task import IGNORE
 from lorakit.tasks.text_task import TextTask
 from lorakit.weights.pretrained import Pretrained
 
@@ -65,7 +64,7 @@ class Preview:
         )
 
 
-def preview(data: Data, model: StrPath | Pretrained, rows: int) -> Preview:
+def preview(data: DataSettings, model: StrPath | Pretrained, rows: int) -> Preview:
     """The first `rows` training examples. It tokenises all the data, which training then finds cached."""
     require_count("rows", rows)
     if not data.roles:
@@ -82,12 +81,10 @@ def preview(data: Data, model: StrPath | Pretrained, rows: int) -> Preview:
 def _tokens(task: TextTask, example: dict[str, Any]) -> list[Token]:
     tokenizer, labels = task.text.tokenizer, example["labels"].tolist()
     inputs = _pieces(tokenizer, example["input_ids"].tolist())
-    if isinstance(task, Classification):
-        answer = [str(task.labels[labels[0]])]
-    elif isinstance(task, Seq2Seq):
-        answer = _pieces(tokenizer, labels)
-    else:  # nothing comes before the first token to predict it from
+    target = task.target(labels)
+    if target is None:  # nothing comes before the first token to predict it from
         return [Token(text, at > 0 and labels[at] != IGNORE) for at, text in enumerate(inputs)]
+    answer = [target] if isinstance(target, str) else _pieces(tokenizer, target)
     return [Token(text, False) for text in [*inputs, " → "]] + [Token(text, True) for text in answer]
 
 

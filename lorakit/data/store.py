@@ -7,51 +7,30 @@ footer's length.
 import hashlib
 import json
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from lorakit.errors import DataError
 from lorakit.files import replacing
+from lorakit.tasks.task import Encoded, RowStatus
 
-#: The label of a token that carries no loss, as in transformers.
-IGNORE = -100
-
-_ENTRY = np.dtype([(name, np.int64) for name in ("start", "inputs", "labels", "fate", "number")])
-
-
-class Fate(IntEnum):
-    """What became of a row. Only the first two are trained on."""
-
-    WHOLE = 0
-    CUT = 1
-    UNLABELLED = 2
-    EMPTY = 3
-    BLANK = 4
-
-
-class Encoded(NamedTuple):
-    """A row on its way into the file."""
-
-    inputs: Sequence[int] = ()
-    labels: Sequence[int] = ()
-    fate: Fate = Fate.EMPTY
+_ENTRY = np.dtype([(name, np.int64) for name in ("start", "inputs", "labels", "status", "number")])
 
 
 def write_store(path: Path, rows: Iterable[tuple[int, Encoded]], task: dict[str, Any]) -> None:
     """Stream numbered rows to `path`, which appears whole or not at all."""
     table, digest, start = array("q"), hashlib.sha256(), 0
     with replacing(path) as draft, draft.open("wb") as stream:
-        for number, (inputs, labels, fate) in rows:
+        for number, (inputs, labels, status) in rows:
             tokens = array("i", [*inputs, *labels])
-            table.extend((start, len(inputs), len(labels), fate, number))
+            table.extend((start, len(inputs), len(labels), status, number))
             stream.write(tokens)
-            if fate <= Fate.CUT:
+            if status <= RowStatus.CUT:
                 digest.update(tokens.tobytes() + b"%d,%d;" % (len(inputs), len(labels)))
             start += len(tokens)
         footer = json.dumps({"tokens": start, "digest": digest.hexdigest(), "task": task}).encode()

@@ -9,21 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorakit import torch_private
-from lorakit.errors import (
-    CheckpointError,
-    ConfigError,
-    MissingKeyError,
-    require_choice,
-    require_number,
-    some,
-)
+from lorakit.checks import require_choice, require_number
+from lorakit.compat.tensors import foreach
+from lorakit.ema.tracked import TrackedTensors
+from lorakit.errors import CheckpointError, ConfigError, MissingKeyError, some
 from lorakit.files import StrPath, read_json, read_tensors, require_format, write_json, write_tensors, writing
 from lorakit.parallel import events, process
-from lorakit.parallel.model_tensors import Held, unwrap
+from lorakit.parallel.model_tensors import unwrap
 
 FORMAT = 1
-_FILES = ("ema.safetensors", "model.safetensors", "diffusion_pytorch_model.safetensors")
+_OWN_FILE = "ema.safetensors"
+_TRANSFORMERS_FILE = "model.safetensors"
+_DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
+_FILES = (_OWN_FILE, _TRANSFORMERS_FILE, _DIFFUSERS_FILE)
 
 
 class EMA:
@@ -52,11 +50,10 @@ class EMA:
         require_choice("scope", scope, ("trainable", "all"))
         self.model, self.decay, self.scope, self.offload, self.warmup = model, decay, scope, offload, warmup
         self.steps = 0
-        self._held = Held(model, lambda tensor: scope == "all" or tensor.requires_grad)
-        self.shadow = start_average(self._held, offload=offload)
+        self._tracked = TrackedTensors(model, lambda tensor: scope == "all" or tensor.requires_grad)
+        self.shadow = start_average(self._tracked, offload=offload)
         self._is_averaged = [
-            isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-            for tensor in self._held.tensors.values()
+            each.is_parameter and each.tensor.is_floating_point() for each in self._tracked.tensors.values()
         ]
         self._stored: list[Tensor] | None = None
         self._applied = False
@@ -78,7 +75,7 @@ class EMA:
         require_number("decay", decay, 0, below=1)
         averaged = []
         for shadow, part, wanted in zip(
-            self.shadow.values(), self._held.parts(), self._is_averaged, strict=True
+            self.shadow.values(), self._tracked.parts(), self._is_averaged, strict=True
         ):
             if wanted:
                 averaged.append((shadow, part))
@@ -120,13 +117,13 @@ class EMA:
 
     def weights(self) -> dict[str, Tensor]:
         """The average as whole CPU tensors by name. Call it on every rank."""
-        self._held.refresh()
-        return dict(self._held.wholes(self.shadow))
+        self._tracked.refresh()
+        return dict(self._tracked.full_tensors(self.shadow))
 
     def state_dict(self) -> dict[str, Any]:
         """`shadow`, each tensor laid out as its parameter is, and `steps`."""
-        self._held.refresh()
-        shadow = {name: self._held.laid_out(name, part) for name, part in self.shadow.items()}
+        self._tracked.refresh()
+        shadow = {name: self._tracked.laid_out(name, part) for name, part in self.shadow.items()}
         return {"shadow": shadow, "steps": self.steps}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -134,7 +131,7 @@ class EMA:
         if absent := [key for key in ("shadow", "steps") if key not in state]:
             raise MissingKeyError(f"this is no EMA's state_dict: it has no {some(absent)}.")
         steps = int(state["steps"])
-        fill_average(self._held, self.shadow, state["shadow"])
+        fill_average(self._tracked, self.shadow, state["shadow"])
         self.steps = steps
 
     def save(self, folder: StrPath) -> None:
@@ -145,7 +142,7 @@ class EMA:
         path, weights = Path(folder).expanduser(), self.weights()
 
         def write() -> None:
-            file = _save_config(unwrap(self.model), path) if self._held.is_everything else _FILES[0]
+            file = _save_config(unwrap(self.model), path) if self._tracked.is_everything else _OWN_FILE
             write_tensors(path / file, weights)
             write_json(path / "ema.json", {"lorakit_ema_format": FORMAT, "file": file, "steps": self.steps})
 
@@ -166,26 +163,27 @@ class EMA:
         return True
 
     def _copy_live(self) -> list[Tensor]:
-        self._held.refresh()
+        self._tracked.refresh()
         return [
-            part.detach().to("cpu" if self.offload else part.device, copy=True) for part in self._held.parts()
+            part.detach().to("cpu" if self.offload else part.device, copy=True)
+            for part in self._tracked.parts()
         ]
 
     @torch.no_grad()
     def _write(self, values: Iterable[Tensor]) -> None:
-        self._held.refresh()
-        for part, value in zip(self._held.parts(), values, strict=True):
+        self._tracked.refresh()
+        for part, value in zip(self._tracked.parts(), values, strict=True):
             part.copy_(value)
 
 
-def start_average(held: Held, *, offload: bool = False) -> dict[str, Tensor]:
+def start_average(tracked: TrackedTensors, *, offload: bool = False) -> dict[str, Tensor]:
     """Copies of this rank's parts, the float ones in at least fp32."""
-    if not any(isinstance(tensor, nn.Parameter) for tensor in held.tensors.values()):
+    if not any(each.is_parameter for each in tracked.tensors.values()):
         raise ConfigError(
             'the model has no parameters to average. Inject adapters first, or pass scope="all".'
         )
     average = {}
-    for name, part in zip(held.tensors, held.parts(), strict=True):
+    for name, part in zip(tracked.tensors, tracked.parts(), strict=True):
         if part.is_meta:
             raise ConfigError(f"{name} is still on meta. Make the EMA after load_weights or init_weights.")
         dtype = torch.promote_types(part.dtype, torch.float32) if part.is_floating_point() else part.dtype
@@ -205,22 +203,23 @@ def blend(pairs: Iterable[tuple[Tensor, Tensor]], decay: float) -> None:
             # One converted copy at a time: all at once would be a second fp32 model.
             average.lerp_(live.to(average), 1 - decay)
     if averages:
-        torch_private.foreach("lerp_", averages, lives, 1 - decay)
+        foreach("lerp_", averages, lives, 1 - decay)
 
 
-def fill_average(held: Held, average: dict[str, Tensor], source: Mapping[str, Tensor]) -> None:
+def fill_average(tracked: TrackedTensors, average: dict[str, Tensor], source: Mapping[str, Tensor]) -> None:
     """Copy this rank's parts of `source` into `average`, or change nothing if it doesn't fit."""
-    held.refresh()
+    tracked.refresh()
     if missing := [name for name in average if name not in source]:
         raise MissingKeyError(f"the saved average lacks {some(missing)}. Use the same adapters and scope.")
     for name in average:
-        if source[name].shape != held.shape(name):
+        shape = tracked.tensors[name].shard.shape
+        if source[name].shape != shape:
             raise CheckpointError(
                 f"the saved average of {name} has shape {tuple(source[name].shape)}, "
-                f"but the model's has {tuple(held.shape(name))}. Build the model as it was saved."
+                f"but the model's has {shape}. Build the model as it was saved."
             )
     for name, part in average.items():
-        part.copy_(held.cut(name, source[name].detach()))
+        part.copy_(tracked.cut(name, source[name].detach()))
 
 
 def _save_config(model: Any, folder: Path) -> str:
@@ -229,13 +228,13 @@ def _save_config(model: Any, folder: Path) -> str:
         folder.mkdir(parents=True, exist_ok=True)
         if hasattr(model, "save_config"):
             model.save_config(folder)
-            return _FILES[2]
+            return _DIFFUSERS_FILE
         if not hasattr(getattr(model, "config", None), "save_pretrained"):
-            return _FILES[0]
+            return _OWN_FILE
         config = copy.deepcopy(model.config)
         config.dtype = torch.float32
         # FSDP2 and DDP give the model a subclass, under a name that transformers doesn't know.
         known = (kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers"))
         config.architectures = config.architectures or [next(known, type(model).__name__)]
         config.save_pretrained(folder)
-        return _FILES[1]
+        return _TRANSFORMERS_FILE

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.ema.ema import blend, fill_average, start_average
+from lorakit.ema.tracked import TrackedTensors
 from lorakit.errors import CheckpointError, ConfigError
-from lorakit.parallel.model_tensors import Held
 
 TRACKED_WIDTHS = (0.05, 0.10)
 WIDEST = 12**-0.5  # The plain mean of all steps.
@@ -48,14 +48,14 @@ class PowerAverages:
 
     def __init__(self, model: nn.Module) -> None:
         self.steps = 0
-        self._held = Held(model, lambda tensor: tensor.requires_grad)
-        self._averages = {width: start_average(self._held) for width in TRACKED_WIDTHS}
+        self._tracked = TrackedTensors(model, lambda tensor: tensor.requires_grad)
+        self._averages = {width: start_average(self._tracked) for width in TRACKED_WIDTHS}
         self._exponents = {width: exponent(width) for width in TRACKED_WIDTHS}
 
     def update(self) -> None:
         """Call once per optimizer step."""
         self.steps += 1
-        parts = self._held.parts()
+        parts = self._tracked.parts()
         for width, average in self._averages.items():
             decay = (1 - 1 / self.steps) ** (self._exponents[width] + 1)
             blend(zip(average.values(), parts, strict=True), decay)
@@ -65,13 +65,13 @@ class PowerAverages:
         return {
             f"{width}/{name}": whole
             for width, average in self._averages.items()
-            for name, whole in self._held.wholes(average)
+            for name, whole in self._tracked.full_tensors(average)
         }
 
     def restore(self, snapshot: Snapshot, steps: int) -> None:
         """Go on from a snapshot that was taken after `steps` updates, on any layout."""
         for width, average in self._averages.items():
-            fill_average(self._held, average, _of_width(snapshot, width))
+            fill_average(self._tracked, average, _of_width(snapshot, width))
         self.steps = steps
 
 

@@ -5,11 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from lorakit.errors import ConfigError, plain_numbers, require_choice, require_count, require_number
+from lorakit.checks import Settings, plain_numbers, require_choice, require_count, require_number
+from lorakit.errors import ConfigError
 
 
 @dataclass(frozen=True)
-class LoRA:
+class LoRA(Settings):
     """Low-rank adapters: each target layer computes `W x + (alpha / rank) B A x`, and only A and B train.
 
     `targets` and `exclude` mean what they mean in PEFT: a list matches whole names or dotted suffixes,

@@ -11,7 +11,7 @@ from lorakit.errors import ConfigError, nearest, some
 from lorakit.lora.config import LoRA, ends_like, matches
 from lorakit.lora.layers import AdaptedConv1D, AdaptedLinear, adapt, adapted_layers, kind_of, seed_for
 from lorakit.parallel import guards
-from lorakit.parallel.forward_parameters import operands
+from lorakit.parallel.forward_parameters import forward_parameters
 from lorakit.parallel.state import is_distributed
 
 
@@ -65,7 +65,7 @@ def inject(model: nn.Module, lora: LoRA) -> int:
     for module in modules.values():
         if isinstance(module, nn.TransformerEncoderLayer):
             # Its fused inference path reads the weights directly, unless it sees a hook.
-            operands(module)
+            forward_parameters(module)
     guards.refuse_meta_forward(model)
     vars(model)["_lorakit_injection"] = Injection(lora, whole, untied)
     return len(targets)
@@ -112,10 +112,10 @@ def _require_each_matches(
 ) -> None:
     for wanted in [selector] if isinstance(selector, str) else selector:
         if not any(matches(name, wanted if isinstance(selector, str) else [wanted]) for name in names):
-            note = " A string is a regex for the whole name; plain names go in a list." * (wanted is selector)
-            raise ConfigError(
-                f"no layer matches {what} {wanted!r}. Nearest: {_hint(wanted, hints or names)}.{note}"
-            )
+            message = f"no layer matches {what} {wanted!r}. Nearest: {_hint(wanted, hints or names)}."
+            if isinstance(selector, str):
+                message += " A string is a regex for the whole name; plain names go in a list."
+            raise ConfigError(message)
 
 
 def _hint(wanted: str, names: Iterable[str]) -> str:
@@ -146,7 +146,7 @@ def _train_whole(model: nn.Module, whole: list[str]) -> list[list[str]]:
             if not parameter.is_floating_point():
                 continue
             if parameter.dtype != torch.float32:
-                operands(module).dtype = parameter.dtype
+                forward_parameters(module).dtype = parameter.dtype
             if len(names_of[parameter]) > 1:
                 untied.append(names_of[parameter])
                 setattr(module, name, nn.Parameter(parameter.detach().to(torch.float32, copy=True)))

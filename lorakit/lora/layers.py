@@ -3,17 +3,18 @@
 import functools
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lorakit.compat.modules import convolve_as
+from lorakit.compat.tensors import reshape_new
 from lorakit.parallel import shards
-from lorakit.torch_private import convolve_as, reshape_new
+from lorakit.parallel.layer_weights import Factor, adapter_factors, base_weight
 
-FACTORS = ("lora_A", "lora_B", "lora_magnitude")
 _CONVOLVE: dict[int, Callable[..., Tensor]] = {3: torch.conv1d, 4: torch.conv2d, 5: torch.conv3d}
 
 
@@ -30,46 +31,80 @@ class AdapterDropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         if self.columns is None or not self.training or self.p == 0:
             return super().forward(input)
-        mine, width = self.columns
-        return input * super().forward(input.new_ones(*input.shape[:-1], width))[..., mine]
+        columns, width = self.columns
+        return input * super().forward(input.new_ones(*input.shape[:-1], width))[..., columns]
 
 
 class Adapted(nn.Module):
-    """What all adapted layers share. A subclass says how its kind of layer applies a weight."""
+    """What all adapted layers share: the base layer's output, plus `scale B A x`.
+
+    `adapt` mixes a subclass into the layer's own class. The subclass lists its parameters in
+    `describe_factors`, from which tensor parallelism, precision and PEFT's files learn all that they need,
+    and says in `update` how it applies them. The base weight is reached through `base_weight`, however it is
+    stored.
+    """
 
     base_class: type[nn.Module]
-    weight: Tensor
     lora_A: Tensor
     lora_B: Tensor
     lora_magnitude: Tensor | None
+    lora_factors: dict[str, Factor]
     lora_dropout: AdapterDropout
     lora_scale: float
     lora_seed: int
-    #: Whether `weight` is stored (in, out).
-    transposed = False
-    #: Set where tensor parallelism splits the inputs: sums a partial result over the ranks.
-    sum_parts: Callable[[Tensor], Tensor] | None = None
+    #: Set where tensor parallelism splits the inputs: all-reduces a partial result.
+    lora_all_reduce: Callable[[Tensor], Tensor] | None = None
 
-    def factor_shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
-        outputs, inputs = self.matrix(self.weight).shape
-        return {"lora_A": (rank, inputs), "lora_B": (outputs, rank), "lora_magnitude": (outputs,)}
+    @property
+    def is_dora(self) -> bool:
+        return "lora_magnitude" in self.lora_factors
+
+    def describe_factors(self, rank: int) -> dict[str, Factor]:
+        weight = base_weight(self)
+        inputs, outputs = weight.shape[weight.dim("inputs")], weight.shape[weight.dim("outputs")]
+        return {
+            "lora_A": Factor((rank, inputs), "inputs", 1, "lora_A.weight"),
+            "lora_B": Factor((outputs, rank), "outputs", 0, "lora_B.weight"),
+            "lora_magnitude": Factor((outputs,), "outputs", 0, "lora_magnitude_vector"),
+        }
+
+    def factors(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in self.lora_factors}
 
     def first_value(self, factor: str) -> Tensor:
         """The whole first value of a factor. It leaves the layer's output as it was."""
-        shape = getattr(self, factor).shape
+        shape = self.lora_factors[factor].shape
         if factor == "lora_magnitude":
-            whole = dict(shards.wholes({"weight": self.weight}))["weight"]
-            return self.matrix(whole).float().norm(dim=1).view(shape)
+            return self.matrix(base_weight(self).gathered()).float().norm(dim=1).view(shape)
         return self.first_factor(factor, shape, torch.Generator().manual_seed(self.lora_seed))
 
-    def first_factor(self, factor: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+    def first_factor(self, factor: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         value = torch.zeros(shape, dtype=torch.float32, device="cpu")
         bound = 1 / math.sqrt(math.prod(shape[1:]))
         return value.uniform_(-bound, bound, generator=generator) if factor == "lora_A" else value
 
+    def follow_new_weight(self) -> None:
+        """DoRA starts from its weight's norms, so an untrained layer follows a weight loaded later."""
+        if self.lora_magnitude is not None:
+            low_rank = dict(shards.full_tensors({"A": self.lora_A, "B": self.lora_B}))
+            if not all(factor.any() for factor in low_rank.values()):
+                shards.fill(self.lora_magnitude, self.first_value("lora_magnitude"))
+
+    def merged_weight(self) -> Tensor:
+        """The whole fp32 weight that does the work of base and adapter. Call it on every rank."""
+        weight, factors = base_weight(self), dict(shards.full_tensors(self.factors()))
+        matrix = self.updated(weight.gathered(), factors["lora_A"], factors["lora_B"])
+        if self.is_dora:
+            matrix *= factors["lora_magnitude"].view(-1, 1) / matrix.norm(dim=1, keepdim=True)
+        return matrix.T if weight.transposed else matrix.view(weight.shape)
+
+    def split_inputs(self, columns: slice, width: int, all_reduce: Callable[[Tensor], Tensor]) -> None:
+        """Tensor parallelism has left this rank only these `columns` of the input."""
+        self.lora_dropout.columns, self.lora_all_reduce = (columns, width), all_reduce
+
     def matrix(self, weight: Tensor) -> Tensor:
         """A weight as (outputs, inputs)."""
-        return weight.T if self.transposed else weight.flatten(1)
+        return weight.T if base_weight(self).transposed else weight.flatten(1)
 
     def updated(self, weight: Tensor, lora_A: Tensor, lora_B: Tensor) -> Tensor:
         """W + scale B A, as (outputs, inputs) in fp32."""
@@ -77,7 +112,7 @@ class Adapted(nn.Module):
 
     def project(self, x: Tensor) -> Tensor:
         """The base layer's output with no bias."""
-        return functional.linear(x, self.matrix(self.weight))
+        return functional.linear(x, self.matrix(base_weight(self).dense()))
 
     def update(self, x: Tensor) -> Tensor:
         """scale B A x"""
@@ -102,8 +137,8 @@ class Adapted(nn.Module):
         # DoRA treats the norm as a constant in backward.
         device = "cpu" if magnitude.is_meta else magnitude.device.type  # Autocast refuses meta.
         with torch.no_grad(), torch.autocast(device, enabled=False):
-            squares = self.updated(self.weight, self.lora_A, self.lora_B).square().sum(1)
-            norms = (self.sum_parts(squares) if self.sum_parts else squares).sqrt()
+            squares = self.updated(base_weight(self).dense(), self.lora_A, self.lora_B).square().sum(1)
+            norms = (self.lora_all_reduce(squares) if self.lora_all_reduce else squares).sqrt()
         return magnitude / norms.view(magnitude.shape)
 
     def extra_repr(self) -> str:
@@ -121,7 +156,7 @@ class AdaptedLinear(Adapted):
         if self.base_class is not nn.Linear or self.lora_magnitude is not None or input.is_nested:
             return super().forward(input, *args, **kwargs)
         rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
-        output = functional.linear(rows, self.weight, self.bias)  # type: ignore[arg-type]
+        output = functional.linear(rows, base_weight(self).dense(), self.bias)  # type: ignore[arg-type]
         dropped = self.lora_dropout(rows) if self.lora_dropout.p else rows
         hidden = functional.linear(dropped, self.lora_A.to(output.dtype))
         # One matmul adds into the base's output, where a product and a sum would each write their own.
@@ -132,13 +167,15 @@ class AdaptedLinear(Adapted):
 class AdaptedConv1D(Adapted):
     """GPT-2's linear layer."""
 
-    transposed = True
-
 
 class AdaptedEmbedding(Adapted):
-    transposed = True
+    def describe_factors(self, rank: int) -> dict[str, Factor]:
+        factors = super().describe_factors(rank)
+        factors["lora_A"] = factors["lora_A"]._replace(peft_key="lora_embedding_A")
+        factors["lora_B"] = factors["lora_B"]._replace(peft_key="lora_embedding_B")
+        return factors
 
-    def first_factor(self, factor: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+    def first_factor(self, factor: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         value = torch.zeros(shape, dtype=torch.float32, device="cpu")
         return value.normal_(generator=generator) if factor == "lora_B" else value
 
@@ -149,21 +186,21 @@ class AdaptedEmbedding(Adapted):
 
 
 class AdaptedConvolution(Adapted):
-    def factor_shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
-        outputs, *inputs = self.weight.shape
+    def describe_factors(self, rank: int) -> dict[str, Factor]:
+        outputs, *inputs = base_weight(self).shape
         point = (1,) * (len(inputs) - 1)
         return {
-            "lora_A": (rank, *inputs),
-            "lora_B": (outputs, rank, *point),
-            "lora_magnitude": (1, outputs, *point),
+            "lora_A": Factor((rank, *inputs), "inputs", 1, "lora_A.weight"),
+            "lora_B": Factor((outputs, rank, *point), "outputs", 0, "lora_B.weight"),
+            "lora_magnitude": Factor((1, outputs, *point), "outputs", 1, "lora_magnitude_vector"),
         }
 
     def project(self, x: Tensor) -> Tensor:
-        return convolve_as(self, x, self.weight)
+        return convolve_as(self, x, base_weight(self).dense())
 
     def update(self, x: Tensor) -> Tensor:
         hidden = convolve_as(self, x, self.lora_A.to(x.dtype)) * self.lora_scale
-        return _CONVOLVE[self.weight.ndim](hidden, self.lora_B.to(x.dtype))
+        return _CONVOLVE[self.lora_B.ndim](hidden, self.lora_B.to(x.dtype))
 
 
 def kind_of(module: nn.Module) -> type[Adapted] | None:
@@ -197,15 +234,49 @@ def adapt(module: nn.Module, *, rank: int, scale: float, dropout: float, dora: b
     module.lora_scale, module.lora_seed = scale, seed
     module.lora_dropout = AdapterDropout(0.0 if isinstance(module, nn.Embedding) else dropout)
     module.lora_dropout.train(module.training)
-    for name, shape in module.factor_shapes(rank).items():
-        if name == "lora_magnitude" and not dora:
-            module.register_parameter(name, None)
-            continue
-        factor = torch.empty(shape, dtype=torch.float32, device=module.weight.device)
-        module.register_parameter(name, nn.Parameter(factor))
-        if not module.weight.is_meta:
+    module.lora_factors = module.describe_factors(rank)
+    if not dora:
+        del module.lora_factors["lora_magnitude"]
+        module.register_parameter("lora_magnitude", None)
+    device = next(module.parameters()).device
+    for name, factor in module.lora_factors.items():
+        module.register_parameter(
+            name, nn.Parameter(torch.empty(factor.shape, dtype=torch.float32, device=device))
+        )
+        if device.type != "meta":
             shards.fill(getattr(module, name), module.first_value(name))
+
+
+def remove_adapter(layer: Adapted) -> None:
+    """Turn an adapted layer back into its base layer, in place."""
+    for name in {
+        *layer.lora_factors,
+        "lora_magnitude",
+        "lora_factors",
+        "lora_dropout",
+        "lora_scale",
+        "lora_seed",
+    }:
+        delattr(layer, name)
+    layer.__class__ = layer.base_class  # type: ignore[assignment]
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Adapted]:
     return {name: module for name, module in model.named_modules() if isinstance(module, Adapted)}
+
+
+def factor_names(model: nn.Module) -> set[str]:
+    """The names of all adapters' parameters, also where a layer has several names."""
+    layers = model.named_modules(remove_duplicate=False)
+    return {f"{path}.{name}".lstrip(".") for path, layer in layers for name in adapter_factors(layer)}
+
+
+def is_factor_name(name: str) -> bool:
+    """For a model that lorakit only watches, whose adapters may be PEFT's or written by hand."""
+    return "lora_" in name
+
+
+def factor_pairs(names: Collection[str]) -> dict[str, tuple[str, str]]:
+    """Among the parameters of such a model: the names of A and B, by their layer's name."""
+    pairs = ((name, name.replace("lora_A", "lora_B")) for name in names if "lora_A" in name)
+    return {a.partition("lora_A")[0].rstrip("."): (a, b) for a, b in pairs if b in names}

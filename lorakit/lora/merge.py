@@ -3,13 +3,15 @@
 from collections import Counter
 from typing import TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from lorakit.errors import ConfigError
 from lorakit.lora.inject import injection
-from lorakit.lora.layers import FACTORS, Adapted, adapted_layers
+from lorakit.lora.layers import adapted_layers, remove_adapter
 from lorakit.parallel import shards
-from lorakit.parallel.state import is_distributed, reshard
+from lorakit.parallel.layer_weights import base_weight
+from lorakit.parallel.model_tensors import reshard
+from lorakit.parallel.state import is_distributed
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,7 +26,7 @@ def merge(model: Model) -> Model:
     if not layers:
         raise ConfigError("this model has no adapters to merge. Call lk.inject or lk.load_adapter first.")
     reshard(model)
-    uses: Counter[Tensor] = Counter(
+    uses: Counter[object] = Counter(
         parameter for _, parameter in model.named_parameters(remove_duplicate=False)
     )
     tied = [name for name, layer in layers.items() if uses[layer.weight] > 1]
@@ -36,36 +38,17 @@ def merge(model: Model) -> Model:
         )
     for name, layer in layers.items():
         if name in tied:
-            layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
-        shards.fill(layer.weight, _merged_weight(layer))
+            layer.weight = nn.Parameter(base_weight(layer).dense().detach().clone(), requires_grad=False)
+        base_weight(layer).load(model, layer.merged_weight())
         if distributed:
-            for factor, parameter in _factors(layer).items():
+            for factor, parameter in layer.factors().items():
                 shards.fill(parameter, layer.first_value(factor))
         else:
-            _remove_adapter(layer)
-    record = injection(model)
-    if (tied or (record and record.untied)) and hasattr(
-        getattr(model, "config", None), "tie_word_embeddings"
-    ):
-        model.config.tie_word_embeddings = False  # type: ignore[union-attr, assignment]
+            remove_adapter(layer)
+    injected = injection(model)
+    config = getattr(model, "config", None)
+    if (tied or (injected and injected.untied)) and hasattr(config, "tie_word_embeddings"):
+        config.tie_word_embeddings = False  # type: ignore[union-attr]
     if not distributed:
         vars(model).pop("_lorakit_injection", None)
     return model
-
-
-def _factors(layer: Adapted) -> dict[str, Tensor]:
-    return {name: parameter for name, parameter in layer.named_parameters() if name in FACTORS}
-
-
-def _merged_weight(layer: Adapted) -> Tensor:
-    whole = dict(shards.wholes({"weight": layer.weight, **_factors(layer)}))
-    matrix = layer.updated(whole["weight"], whole["lora_A"], whole["lora_B"])
-    if "lora_magnitude" in whole:
-        matrix *= whole["lora_magnitude"].view(-1, 1) / matrix.norm(dim=1, keepdim=True)
-    return matrix.T if layer.transposed else matrix.view(layer.weight.shape)
-
-
-def _remove_adapter(layer: Adapted) -> None:
-    for name in (*FACTORS, "lora_dropout", "lora_scale", "lora_seed"):
-        delattr(layer, name)
-    layer.__class__ = layer.base_class  # type: ignore[assignment]

@@ -16,11 +16,12 @@ from lorakit.errors import CheckpointError, ConfigError, MissingKeyError, some
 from lorakit.files import StrPath, read_tensors, write_json, write_tensors
 from lorakit.lora.config import LoRA, ends_like, matches
 from lorakit.lora.inject import inject, injection
-from lorakit.lora.layers import FACTORS, AdaptedEmbedding, adapted_layers
+from lorakit.lora.layers import adapted_layers, factor_names
 from lorakit.lora.peft_config import CONFIG_FILE, peft_config, read_lora
 from lorakit.parallel import process, shards
-from lorakit.parallel.materialize import assign, settle
-from lorakit.parallel.state import is_distributed, reshard
+from lorakit.parallel.materialize import finish_loading, load_shard
+from lorakit.parallel.model_tensors import reshard
+from lorakit.parallel.state import is_distributed
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -58,10 +59,11 @@ def adapter_format(model: nn.Module) -> AdapterFormat:
     if injected is None:
         raise ConfigError("this model has no adapters. Pass the module that lk.inject was called on.")
     inside_whole = tuple(f"{name}." for name in injected.whole)
+    factors = factor_names(model)
     keys = {
         name: key
         for name, key in _peft_keys(model).items()
-        if name.rpartition(".")[2] in FACTORS or name.startswith(inside_whole) or name in injected.loaded
+        if name in factors or name.startswith(inside_whole) or name in injected.loaded
     }
     diffusers_part = None
     if any(kind.__module__.startswith("diffusers.") for kind in type(model).__mro__):
@@ -78,7 +80,7 @@ def save_adapter(model: nn.Module, folder: StrPath) -> None:
     form, state = adapter_format(model), model.state_dict()
     if empty := [name for name in form.keys if state[name].is_meta]:
         raise ConfigError(f"{some(empty)} have no values yet. Call lk.load_weights or lk.init_weights first.")
-    tensors = dict(shards.wholes({name: state[name] for name in form.keys}))
+    tensors = dict(shards.full_tensors({name: state[name] for name in form.keys}))
     process.on_first_rank(lambda: form.write(Path(folder).expanduser(), tensors))
 
 
@@ -92,16 +94,16 @@ def load_adapter(model: nn.Module, folder: StrPath) -> None:
     if injection(model) is None:
         lora = described_lora(model, path)
         if not is_distributed(model):  # A rehearsal, so that an adapter that doesn't fit changes nothing.
-            stand_in = _meta_copy(model)
-            inject(stand_in, lora)
-            check_adapter(stand_in, path)
+            rehearsed = _meta_copy(model)
+            inject(rehearsed, lora)
+            check_adapter(rehearsed, path)
         inject(model, lora)
     reshard(model)
     tensors, state = check_adapter(model, path), model.state_dict(keep_vars=True)
     for name, value in tensors.items():
-        assign(model, state[name], value[shards.region(state[name])])
+        load_shard(model, state[name], value)
     injection(model).loaded |= tensors.keys()  # type: ignore[union-attr]
-    settle(model)
+    finish_loading(model)
 
 
 def check_adapter(model: nn.Module, path: Path) -> dict[str, Tensor]:
@@ -176,13 +178,7 @@ def _peft_keys(model: nn.Module) -> dict[str, str]:
     for name in model.state_dict():
         path, _, leaf = name.rpartition(".")
         if path in layers:
-            if leaf == "lora_magnitude":
-                leaf = "lora_magnitude_vector"
-            elif leaf not in FACTORS:
-                leaf = f"base_layer.{leaf}"
-            elif isinstance(layers[path], AdaptedEmbedding):
-                leaf = leaf.replace("lora_", "lora_embedding_")
-            else:
-                leaf += ".weight"
+            factor = layers[path].lora_factors.get(leaf)
+            leaf = factor.peft_key if factor else f"base_layer.{leaf}"
         keys[name] = _PREFIX + f"{path}.{leaf}".lstrip(".")
     return keys

@@ -16,7 +16,7 @@ from IPython.core.pylabtools import print_figure
 from traitlets.config import Config
 
 from lorakit.parallel.process import rank
-from lorakit.ranks.serialization import Parcel, remember_source
+from lorakit.ranks.serialization import Serialized, remember_source
 
 Bundle = dict[str, Any]
 _displayed: list[Bundle] = []
@@ -32,7 +32,7 @@ class Cell:
     filename: str
     pids: list[int]
     names: list[str]
-    values: Parcel
+    values: Serialized
     reads: set[str]
     binds: set[str]
     absent: dict[str, str]
@@ -79,7 +79,7 @@ def run(cell: Cell) -> Report | None:
     os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
     shell = _shell()
     namespace = shell.user_ns
-    namespace.update(zip(cell.names, cell.values.open(), strict=True))
+    namespace.update(zip(cell.names, cell.values.load(), strict=True))
     _received.update(cell.names)
     for name in cell.reads:
         spec = namespace[name].__spec__ if type(namespace.get(name)) is ModuleType else None

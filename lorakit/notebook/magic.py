@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from lorakit.errors import ConfigError, LorakitError, RankError
-from lorakit.notebook.variables import Fetched, Names, scan
+from lorakit.notebook.variables import Fetched, SentVariables, scan
 from lorakit.ranks.pool import Ranks
-from lorakit.ranks.serialization import HUGE_BYTES, pack
+from lorakit.ranks.serialization import HUGE_BYTES, serialize
 from lorakit.ranks.warm import warm_ranks
 
 _USAGE = "%%ranks N [--device auto|cpu|cuda] [--stall-after SECONDS]"
@@ -15,7 +15,7 @@ _OPTION = re.compile(r"""(?:--)?(device|stall[-_]after)[ =]+["']?([\w.]+)["']?""
 _LOST = "The ranks had `{}`, but they were restarted since. "
 _ASSIGN_AGAIN = "Run the %%ranks cell that assigned it again."
 _START_OVER = "Run this cell once more to start from the kernel's value."
-_spaces: dict[tuple[int, str], "_Space"] = {}  # The one used last comes last.
+_namespaces: dict[tuple[int, str], "_Namespace"] = {}  # The one used last comes last.
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -28,7 +28,7 @@ def load_ipython_extension(shell: Any) -> None:
         `lk.fetch("name")` brings the ranks' back.
         """
         try:
-            _choose_space(line, shell).run(cell)
+            _choose_namespace(line, shell).run(cell)
         except SyntaxError as error:
             raise error.with_traceback(None) from None
         except LorakitError as error:
@@ -41,15 +41,15 @@ def load_ipython_extension(shell: Any) -> None:
 
 def fetch(name: str) -> list[Any]:
     """The variable `name` of the latest `%%ranks` cell's ranks: a list, with None where a rank has none."""
-    if not _spaces:
+    if not _namespaces:
         raise ConfigError(f"There is no `{name}` to fetch: no %%ranks cell has run yet.")
-    return list(_spaces.values())[-1].fetch(name)
+    return list(_namespaces.values())[-1].fetch(name)
 
 
-def _choose_space(line: str, shell: Any) -> "_Space":
+def _choose_namespace(line: str, shell: Any) -> "_Namespace":
     line = line.partition("#")[0]
     options = {name.replace("-", "_"): value for name, value in _OPTION.findall(line)}
-    count, device = next(reversed(_spaces), (2, "auto"))
+    count, device = next(reversed(_namespaces), (2, "auto"))
     try:
         if rest := _OPTION.sub("", line).strip():
             count, device = int(rest), "auto"
@@ -59,17 +59,17 @@ def _choose_space(line: str, shell: Any) -> "_Space":
     ranks = warm_ranks(count, options.get("device", device), keep_state=True)
     ranks.stall_after = stall_after
     key = (count, ranks.device)
-    space = _spaces[key] = _spaces.pop(key) if key in _spaces else _Space(shell, ranks)
+    space = _namespaces[key] = _namespaces.pop(key) if key in _namespaces else _Namespace(shell, ranks)
     space.ranks = ranks
     return space
 
 
-class _Space:
+class _Namespace:
     """A namespace on ranks, seen from the kernel. It outlives the processes, to tell what went with them."""
 
     def __init__(self, shell: Any, ranks: Ranks) -> None:
         self.shell, self.ranks = shell, ranks
-        self.names = Names()
+        self.names = SentVariables()
         self.pids: list[int] = []
 
     def run(self, text: str) -> None:
@@ -83,7 +83,9 @@ class _Space:
             self._notice_restart()
             kernel = self._kernel_variables()
             digests = self.names.to_send(reads, read_later, kernel)
-            values = pack({f"`{name}`": kernel[name] for name in digests})  # Together, so they share parts.
+            values = serialize(
+                {f"`{name}`": kernel[name] for name in digests}
+            )  # Together, so they share parts.
             if len(values.data) > HUGE_BYTES:
                 print(f"Copying {len(values.data) / 2**20:,.0f} MB to every rank: {', '.join(digests)}")
             # A cell such as `model = shard(model)` can only assign its name again from the kernel's.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, ModuleType
 from typing import Any
 
-from lorakit.ranks.serialization import pack
+from lorakit.ranks.serialization import serialize
 
 
 class Fetched(list):
@@ -17,7 +17,7 @@ class Fetched(list):
     name = ""
 
 
-class Names:
+class SentVariables:
     """The kernel's record of one `%%ranks` namespace."""
 
     def __init__(self) -> None:
@@ -35,7 +35,9 @@ class Names:
             if isinstance(kernel[name], Fetched) and kernel[name].name == name:
                 continue
             if name not in self._shadowed or self._shadowed[name]() is not kernel[name]:
-                digest = hashlib.sha1(pack({f"`{name}`": kernel[name]}).data, usedforsecurity=False).digest()
+                digest = hashlib.sha1(
+                    serialize({f"`{name}`": kernel[name]}).data, usedforsecurity=False
+                ).digest()
                 if digest != self._sent.get(name):
                     changed[name] = digest
         self._read_by_functions |= read_later

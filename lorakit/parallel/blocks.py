@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from lorakit.compat.transformers_models import is_cache
 from lorakit.errors import ConfigError, nearest
 
 # diffusers' DiT calls this part of its first block from outside it, so it has to gather by itself.
@@ -86,4 +87,4 @@ def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 def _without_cache(value: Any) -> Any:
     # A second pass would append its keys and values to a transformers cache again.
-    return None if type(value).__module__ == "transformers.cache_utils" else value
+    return None if is_cache(value) else value

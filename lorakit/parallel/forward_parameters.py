@@ -1,8 +1,4 @@
-"""What a layer computes with, where that differs from what it stores.
-
-A stored parameter may be a DTensor, or fp32 beside a bf16 base. For the length of a forward the layer
-holds a plain tensor of the right dtype instead, and autograd carries the gradient back.
-"""
+"""The parameters that a layer's forward computes with, where they differ from those that it stores."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,72 +6,93 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lorakit.compat.modules import parameter_slots
+from lorakit.compat.tensors import is_dtensor, local_tensor
 from lorakit.parallel import shards
-from lorakit.torch_private import parameter_slots
+from lorakit.parallel.layer_weights import adapter_factors
+
+_ATTRIBUTE = "_lorakit_forward_parameters"
 
 
-class Operands:
+class ForwardParameters:
+    """Swaps a module's parameters for the length of each forward.
+
+    A stored parameter may be a DTensor, or fp32 beside a bf16 base. A pre-hook puts a plain tensor of the
+    right dtype in its place, and a hook puts the stored one back. Autograd carries the gradient to the stored
+    one.
+    """
+
     def __init__(self) -> None:
+        #: The dtype to compute in, if it isn't the stored one.
         self.dtype: torch.dtype | None = None
-        #: A last change to a parameter, by its name.
-        self.rules: dict[str, Callable[[Tensor], Tensor]] = {}
-        self._stored: list[list[tuple[dict[str, Any], str, Tensor]]] = []
+        #: What else is done to a parameter before that cast, by its name.
+        self.transforms: dict[str, Callable[[Tensor], Tensor]] = {}
+        self._swapped: list[list[tuple[dict[str, Any], str, Tensor]]] = []  # A list per forward in progress.
 
     def swap_in(self, module: nn.Module, args: Any) -> None:
-        self._stored.append([])
+        self._swapped.append([])
         for owner in _read_by(module):
             slots = parameter_slots(owner)
             for name, stored in slots.items():
-                if stored is not None and (operand := self._operand(name, stored)) is not stored:
-                    self._stored[-1].append((slots, name, stored))
-                    slots[name] = operand
+                if stored is not None and (used := self._for_forward(owner, name, stored)) is not stored:
+                    self._swapped[-1].append((slots, name, stored))
+                    slots[name] = used
 
     def swap_out(self, module: nn.Module, args: Any, output: Any) -> None:
-        for slots, name, stored in self._stored.pop() if self._stored else ():
-            slots[name] = stored
+        if self._swapped:  # It is empty if an earlier pre-hook raised.
+            for slots, name, stored in self._swapped.pop():
+                slots[name] = stored
 
-    def _operand(self, name: str, tensor: Tensor) -> Tensor:
-        if hasattr(tensor, "to_local"):
-            tensor = _LocalPart.apply(tensor)
-        if name in self.rules:
-            tensor = self.rules[name](tensor)
-        # Adapted layers cast their own factors.
-        if self.dtype and tensor.is_floating_point() and not name.startswith("lora_"):
+    def _for_forward(self, owner: nn.Module, name: str, tensor: Tensor) -> Tensor:
+        if is_dtensor(tensor):
+            tensor = _ToLocal.apply(tensor)
+        if name in self.transforms:
+            tensor = self.transforms[name](tensor)
+        if self.dtype and tensor.is_floating_point() and name not in adapter_factors(owner):
             tensor = tensor.to(self.dtype)
         return tensor
 
 
-class _LocalPart(torch.autograd.Function):
+class _ToLocal(torch.autograd.Function):
     """Like `to_local`, whose gradient has wrong strides on an uneven split, and is whole on torch 2.11."""
 
     @staticmethod
     def forward(ctx: Any, stored: Tensor) -> Tensor:
         ctx.stored = stored
-        return shards.local(stored)
+        return local_tensor(stored)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return shards.like(ctx.stored, gradient.contiguous())
 
 
-def operands(module: nn.Module) -> Operands:
-    """The module's operands, hooked in on first use."""
-    if "_lorakit_operands" not in vars(module):
-        made = vars(module)["_lorakit_operands"] = Operands()
+def forward_parameters(module: nn.Module) -> ForwardParameters:
+    """The module's `ForwardParameters`, hooked in on first use."""
+    if _ATTRIBUTE not in vars(module):
+        made = vars(module)[_ATTRIBUTE] = ForwardParameters()
         module.register_forward_pre_hook(made.swap_in)
         module.register_forward_hook(made.swap_out, always_call=True)
-    return vars(module)["_lorakit_operands"]
+    return vars(module)[_ATTRIBUTE]
 
 
-def readers(model: nn.Module, wanted: Callable[[str, Tensor], bool]) -> list[nn.Module]:
-    """The modules whose own forward reads a wanted parameter."""
-    return [
-        module
-        for module in model.modules()
-        if any(
-            wanted(*named) for owner in _read_by(module) for named in owner.named_parameters(recurse=False)
+def forget_casts(model: nn.Module) -> None:
+    for module in model.modules():
+        if _ATTRIBUTE in vars(module):
+            forward_parameters(module).dtype = None
+
+
+def modules_reading(
+    model: nn.Module, wanted: Callable[[Tensor], bool], *, factors: bool = True
+) -> list[nn.Module]:
+    """The modules whose own forward reads a wanted parameter. Adapters' `factors` may be left out."""
+
+    def has_wanted(owner: nn.Module) -> bool:
+        own = owner.named_parameters(recurse=False)
+        return any(
+            wanted(parameter) for name, parameter in own if factors or name not in adapter_factors(owner)
         )
-    ]
+
+    return [module for module in model.modules() if any(map(has_wanted, _read_by(module)))]
 
 
 def _read_by(module: nn.Module) -> list[nn.Module]:

@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lorakit.errors import ConfigError, require_number
+from lorakit.checks import require_number
+from lorakit.compat.tensors import foreach, is_dtensor, local_tensor
+from lorakit.errors import ConfigError
 from lorakit.parallel import events, process, shards
-from lorakit.parallel.ddp import average, follow_first_rank
-from lorakit.parallel.state import applied, is_distributed
-from lorakit.torch_private import foreach
+from lorakit.parallel.ddp import average, broadcast_from_first_rank
+from lorakit.parallel.state import is_distributed, parallel_state
 
 
 def sync_gradients(model: nn.Module, *, count: float | Tensor | None = None) -> None:
@@ -22,44 +23,48 @@ def sync_gradients(model: nn.Module, *, count: float | Tensor | None = None) -> 
     gradients are divided by all ranks' total. Pass it once a step. A parameter that this rank didn't
     use counts as zero, and one that no rank used has no gradient. Buffers take rank 0's values.
     """
-    state = applied(model)
+    state = parallel_state(model)
     if state is None and process.world_size() > 1 and not is_distributed(model):
         raise ConfigError("this model isn't parallelized, so nothing links its copies. Call lk.parallelize.")
     if state is not None and state.engine is not None and not state.engine.syncing:
         raise ConfigError("sync_gradients was called inside no_sync. Call it after that block.")
     if state is not None and process.world_size() > 1:
-        behind, buffers = _compare_notes(model, bool(state.engine and state.engine.is_behind()))
+        has_unreduced = state.engine is not None and state.engine.has_unreduced()
+        any_unreduced, buffers = _agree_on_what_to_sync(model, has_unreduced)
         if state.engine is not None:
-            state.engine.finish(behind=behind)
+            state.engine.finish(any_unreduced=any_unreduced)
         mesh = state.layout.mesh()
         groups = [mesh.get_group(axis) for axis in ("replicate", "shard")]
-        average(
-            [p for p in state.replicated if p.requires_grad], [group for group in groups if group.size() > 1]
-        )
-        follow_first_rank(buffers)
+        trainable = [parameter for parameter in state.replicated if parameter.requires_grad]
+        average(trainable, [group for group in groups if group.size() > 1])
+        broadcast_from_first_rank(buffers)
     if count is not None:
         # A tensor group repeats its count, so the mean over all ranks is the mean over data ranks.
         mean_count = sum_over_ranks(float(count)) / process.world_size()
         rescale(model, model.parameters(), 1 / mean_count if mean_count else 0.0)
 
 
-def _compare_notes(model: nn.Module, behind: bool) -> tuple[bool, list[Tensor]]:
-    """Whether any rank is behind, and the buffers that all hold alike: a cache may have grown on one."""
+def _agree_on_what_to_sync(model: nn.Module, has_unreduced: bool) -> tuple[bool, list[Tensor]]:
+    """Whether any rank has unreduced gradients, and the buffers that have one shape on all ranks.
+
+    A buffer that is a cache may have grown on one rank. The maxima of a checksum and of its negative say
+    in one all-reduce whether all ranks have the same.
+    """
     buffers = dict(model.named_buffers())
     forms = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
     checksum = zlib.crc32(repr(forms).encode())
-    notes = torch.tensor([behind, checksum, -checksum], device=process.device())
-    dist.all_reduce(notes, dist.ReduceOp.MAX)
-    any_behind, largest, minus_smallest = notes.tolist()
-    everyones = [forms] if largest == -minus_smallest else process.gather(forms)
+    packed = torch.tensor([has_unreduced, checksum, -checksum], device=process.device())
+    dist.all_reduce(packed, dist.ReduceOp.MAX)
+    any_unreduced, largest, minus_smallest = packed.tolist()
+    everyones = [forms] if largest == -minus_smallest else process.all_gather(forms)
     alike = [b for name, b in buffers.items() if all(each.get(name) == forms[name] for each in everyones)]
-    return bool(any_behind), alike
+    return bool(any_unreduced), alike
 
 
 @contextmanager
 def no_sync(model: nn.Module) -> Iterator[None]:
     """Accumulate gradients with no gradient traffic. Put both forward and backward inside the block."""
-    state = applied(model)
+    state = parallel_state(model)
     if state is None or state.engine is None:
         yield
         return
@@ -83,13 +88,11 @@ def clip_gradients(
             require_number(name, limit, 0)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    parts = [shards.local(gradient) for gradient in gradients]
-    norms = (
-        torch.stack([n.cpu() for n in foreach("norm", parts, 2, dtype=torch.float64)]).tolist()
-        if parts
-        else []
-    )
-    if any(hasattr(parameter, "to_local") for parameter in parameters):
+    parts = [local_tensor(gradient) for gradient in gradients]
+    norms = []
+    if parts:
+        norms = torch.stack([n.cpu() for n in foreach("norm", parts, 2, dtype=torch.float64)]).tolist()
+    if any(map(is_dtensor, parameters)):
         # Dividing by its number of copies counts a replicated tensor once.
         squares = sum_over_ranks(sum(n * n / shards.copies(g) for n, g in zip(norms, gradients, strict=True)))
     else:
@@ -105,7 +108,7 @@ def clip_gradients(
 
 
 def rescale(subject: object, parameters: Iterable[Tensor], factor: float) -> None:
-    if parts := [shards.local(parameter.grad) for parameter in parameters if parameter.grad is not None]:
+    if parts := [local_tensor(parameter.grad) for parameter in parameters if parameter.grad is not None]:
         foreach("mul_", parts, factor)
     events.emit("rescaled", subject, factor)
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from lorakit.compat.modules import drop_forward_pre_hook
 from lorakit.errors import ConfigError, some
-from lorakit.torch_private import drop_forward_pre_hook
 
 _optimizer_hook: RemovableHandle | None = None
 
@@ -47,11 +47,11 @@ def mark(parameters: Iterable[Tensor], role: Literal["replaced", "frozen"]) -> N
 
 
 def _check_not_stale(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    roles = [vars(parameter).get("_lorakit_role") for parameter in held]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    roles = [vars(parameter).get("_lorakit_role") for parameter in parameters]
     if "replaced" in roles:
         cause = "lk.parallelize has replaced"
-    elif set(roles) == {"frozen"} and not all(parameter.requires_grad for parameter in held):
+    elif set(roles) == {"frozen"} and not all(parameter.requires_grad for parameter in parameters):
         cause = "lk.inject has frozen, and none of the adapters"
     else:
         return

@@ -9,9 +9,10 @@ from typing import Any, Literal
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from lorakit.errors import ConfigError, plain_numbers, require_choice, require_count
+from lorakit.checks import Settings, plain_numbers, require_choice, require_count
+from lorakit.compat.process_groups import mesh_without_group
+from lorakit.errors import ConfigError
 from lorakit.parallel import process
-from lorakit.torch_private import mesh_without_group
 
 AXES = ("replicate", "shard", "tensor")
 Size = int | Literal["auto"]
@@ -21,7 +22,7 @@ _meshes: dict[tuple[Any, tuple[int, ...]], DeviceMesh] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class Layout(Settings):
     """A grid of `replicate` x `shard` x `tensor` ranks.
 
     `replicate` alone is DDP, `shard` is FSDP2, both are HSDP, and `tensor` combines with each.

@@ -8,7 +8,8 @@ import numpy as np
 from torch import Generator
 from torch.utils.data import DataLoader
 
-from lorakit.errors import ConfigError, DataError, require_count
+from lorakit.checks import require_count
+from lorakit.errors import ConfigError, DataError
 from lorakit.parallel.layout import Layout
 
 
@@ -21,7 +22,7 @@ def epoch_order(examples: int, epoch: int, seed: int, shuffle: bool) -> np.ndarr
     )
 
 
-def share(batch: Sequence[int], parts: int, index: int) -> list[int]:
+def split_evenly(batch: Sequence[int], parts: int, index: int) -> list[int]:
     """One of `parts` runs of a batch whose lengths differ by at most one."""
     size, extra = divmod(len(batch), parts)
     start = index * size + min(index, extra)
@@ -36,7 +37,7 @@ def require_batch_fits(batch_size: int, data_ranks: int) -> None:
         )
 
 
-class _Shares:
+class _BatchSampler:
     def __init__(
         self, examples: int, layout: Layout, batch_size: int, shuffle: bool, seed: int, drop_last: bool
     ) -> None:
@@ -44,7 +45,8 @@ class _Shares:
         self.parts, self.index = layout.data_size(), layout.data_rank()
         self.epoch = 0
         full, rest = divmod(examples, batch_size)
-        self.starts = [batch * batch_size for batch in range(full + (rest > 0 and not drop_last))]
+        batches = full + 1 if rest and not drop_last else full
+        self.starts = [batch * batch_size for batch in range(batches)]
         if 0 < rest < self.parts and len(self.starts) > max(full, 1):
             self.starts.pop()  # Too few for every rank to get one, so they join the batch before.
         self.end = full * batch_size if drop_last else examples
@@ -56,7 +58,7 @@ class _Shares:
         order = epoch_order(self.examples, self.epoch, self.seed, self.shuffle)
         self.epoch += 1
         for start, stop in zip(self.starts, [*self.starts[1:], self.end], strict=False):
-            yield share(order[start:stop].tolist(), self.parts, self.index)
+            yield split_evenly(order[start:stop].tolist(), self.parts, self.index)
 
 
 def loader(
@@ -83,10 +85,10 @@ def loader(
         raise DataError(
             f"lk.loader needs a dataset with a length of at least {layout.data_size()}, its data ranks."
         )
-    shares = _Shares(len(dataset), layout, batch_size, shuffle, seed, drop_last)
+    sampler = _BatchSampler(len(dataset), layout, batch_size, shuffle, seed, drop_last)
     # With a generator of its own, the loader leaves the random numbers of dropout alone.
     options = {
         "collate_fn": collate,
         "generator": Generator().manual_seed(seed + layout.data_rank()),
     } | options
-    return DataLoader(dataset, batch_sampler=shares, **options)
+    return DataLoader(dataset, batch_sampler=sampler, **options)

@@ -1,21 +1,30 @@
 """Giving values to a model's tensors, which may be on meta, sharded or tied."""
 
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lorakit.compat.fsdp2 import adopt_shards
+from lorakit.compat.modules import release_recurrent_weights
+from lorakit.compat.tensors import is_dtensor, local_tensor
 from lorakit.parallel import guards, process, shards
-from lorakit.parallel.state import applied, fsdp_modules
-from lorakit.torch_private import adopt_shards, release_recurrent_weights
+from lorakit.parallel.model_tensors import fsdp_modules
+from lorakit.parallel.state import parallel_state
+
+
+def load_shard(model: nn.Module, target: Tensor, whole: Any) -> None:
+    """Give `target` this rank's part of `whole`. Of a tensor in a file, only that part is read."""
+    assign(model, target, shards.local_shard(target).cut(whole))
 
 
 def assign(model: nn.Module, target: Tensor, part: Tensor, *, copy: bool = True) -> None:
-    """Make `part` this rank's share of `target`. The object stays the same, so ties and aliases hold."""
+    """Make `part` this rank's shard of `target`. The object stays the same, so ties and aliases hold."""
     if not target.is_meta:
-        shards.local(target).copy_(part)
+        local_tensor(target).copy_(part)
         return
-    state = applied(model)
+    state = parallel_state(model)
     offloaded = state and state.layout.cpu_offload and _is_sharded_parameter(target, state.replicated)
     device = torch.device("cpu") if offloaded else process.device()
     value = shards.like(
@@ -29,7 +38,7 @@ def assign(model: nn.Module, target: Tensor, part: Tensor, *, copy: bool = True)
     torch.utils.swap_tensors(target, value)
 
 
-def settle(model: nn.Module) -> None:
+def finish_loading(model: nn.Module) -> None:
     """After the last `assign`: tell FSDP2 of the new storage, and bring the buffers to the parameters."""
     if any(parameter.is_meta for parameter in model.parameters()):
         return
@@ -46,4 +55,4 @@ def settle(model: nn.Module) -> None:
 
 
 def _is_sharded_parameter(tensor: Tensor, replicated: list[Tensor]) -> bool:
-    return hasattr(tensor, "to_local") and not any(tensor is other for other in replicated)
+    return is_dtensor(tensor) and not any(tensor is other for other in replicated)

@@ -1,6 +1,6 @@
 """Apply a layout to a model, in reading order: precision, tensor parallel, recomputation, data parallel."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -9,18 +9,19 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from lorakit.compat.tensors import is_dtensor, map_tensors
 from lorakit.errors import ConfigError
 from lorakit.parallel import guards, process, shards
 from lorakit.parallel.blocks import find_blocks, recompute
-from lorakit.parallel.ddp import Reducer, follow_first_rank
-from lorakit.parallel.forward_parameters import operands, readers
+from lorakit.parallel.ddp import DDPEngine, broadcast_from_first_rank
+from lorakit.parallel.forward_parameters import forward_parameters, modules_reading
+from lorakit.parallel.fsdp import FSDPEngine
 from lorakit.parallel.layout import Layout, uses_fsdp
 from lorakit.parallel.precision import resolve_precision, set_precision
 from lorakit.parallel.randomness import separate_dropout
-from lorakit.parallel.state import Applied, is_distributed
+from lorakit.parallel.state import Engine, ParallelState, is_distributed, set_parallel_state
 from lorakit.parallel.tensor import SplitLayer
-from lorakit.parallel.tensor_plan import plan_layers, split_dim
-from lorakit.torch_private import map_tensors
+from lorakit.parallel.tensor_plan import TensorStyle, plan_layers, split_dim
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,69 +33,99 @@ def parallelize(model: Model, layout: Layout, *, precision: str | None = None) -
     values that it already has are taken from rank 0. `precision` is `"fp32"`, `"bf16"`, `"fp16"`,
     `"bf16-mixed"` or `"auto"`; None leaves dtypes alone. Make the optimizer afterwards.
     """
+    layout = layout.resolved()
+    _require_possible(model, layout)
+    blocks = find_blocks(model, layout.blocks)
+    styles = plan_layers(model, layout.tensor_plan, layout.sizes()[2]) if layout.tensor != 1 else {}
+    original_parameters = list(model.parameters())
+
+    if precision is not None:
+        set_precision(model, resolve_precision(precision, pretrained=hasattr(model, "name_or_path")))
+    _start_alike(model, layout)
+    split_dims = _split_layers(styles, layout)
+    replicated = _distribute_parameters(model, layout, split_dims)
+    if layout.recompute:
+        for block in blocks or [model]:
+            recompute(block)
+    engine = _data_parallel(model, layout, blocks, replicated)
+
+    _add_guards(model, original_parameters)
+    set_parallel_state(model, ParallelState(layout, engine, replicated))
+    return model
+
+
+def _require_possible(model: nn.Module, layout: Layout) -> None:
     if is_distributed(model):
         raise ConfigError("this model is already parallelized. Build it anew for another layout.")
-    layout = layout.resolved()
-    replicate, _, tensor = layout.sizes()
-    blocks = find_blocks(model, layout.blocks)
-    styles = plan_layers(model, layout.tensor_plan, tensor) if tensor > 1 else {}
-    state = Applied(layout)
-    before = list(model.parameters())
-    with_fsdp = uses_fsdp(layout)
     process.join_torchrun()
-    if with_fsdp and not dist.is_initialized():
+    if uses_fsdp(layout) and not dist.is_initialized():
         raise ConfigError(
             "cpu_offload needs FSDP2, and so ranks. Run this with lk.launch, even for one rank."
         )
 
-    if precision is not None:
-        set_precision(model, resolve_precision(precision, pretrained=hasattr(model, "name_or_path")))
-    mesh = layout.mesh()
-    # FSDP2 moves a block at a time, so that the whole model never has to fit one GPU.
-    _move_to_device([*model.buffers(), *([] if with_fsdp or styles else before)])
+
+def _start_alike(model: nn.Module, layout: Layout) -> None:
+    """Move the model to this rank's device, with rank 0's values and dropout that suits the layout."""
+    _move_to_device(list(model.buffers()))
+    # Split parameters move one at a time later, so that the whole model never has to fit one GPU.
+    if not uses_fsdp(layout) and layout.tensor == 1:
+        _move_to_device(list(model.parameters()))
     if process.world_size() > 1:
-        follow_first_rank([*before, *model.buffers()])
+        broadcast_from_first_rank([*model.parameters(), *model.buffers()])
         separate_dropout(model, layout)
 
+
+def _split_layers(styles: Mapping[nn.Module, TensorStyle], layout: Layout) -> dict[Tensor, int | None]:
+    """Put collectives around these layers. Returns the dimension along which to split each parameter."""
     dims: dict[Tensor, int | None] = {}
     for layer, style in styles.items():
-        SplitLayer(layer, style, mesh["tensor"])
+        SplitLayer(layer, style, layout.mesh()["tensor"])
         dims |= {p: split_dim(layer, style, name) for name, p in layer.named_parameters(recurse=False)}
-    data_axes = ("replicate", "shard") if replicate > 1 else ("shard",)
+    return dims
 
-    def stays_whole(parameter: Tensor) -> bool:
-        # FSDP2 can't cut a scalar.
-        return with_fsdp and (
-            not parameter.ndim or (layout.adapters == "replicated" and parameter.requires_grad)
-        )
 
-    def distributed(parameter: Tensor) -> Tensor:
-        axes = (data_axes if stays_whole(parameter) else ()) + ("tensor",) * (tensor > 1)
-        return _distribute(parameter, mesh[axes], dims.get(parameter)) if axes else parameter
+def _distribute_parameters(
+    model: nn.Module, layout: Layout, dims: Mapping[Tensor, int | None]
+) -> list[Tensor]:
+    """Make DTensors over the axes that FSDP2 won't cover. Returns the parameters that FSDP2 is to ignore."""
+    mesh, made = layout.mesh(), {}
+    for parameter in model.parameters():
+        axes = _data_axes(layout) if _stays_replicated(parameter, layout) else ()
+        if layout.tensor != 1:
+            axes = (*axes, "tensor")
+        made[parameter] = _distribute(parameter, mesh[axes], dims.get(parameter)) if axes else parameter
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            module.register_parameter(name, made[parameter])
+    for module in modules_reading(model, is_dtensor):
+        forward_parameters(module)
+    return [parameter for parameter in model.parameters() if _stays_replicated(parameter, layout)]
 
-    _replace_parameters(model, distributed)
-    for module in readers(model, lambda name, parameter: isinstance(parameter, DTensor)):
-        operands(module)
-    state.replicated = list(filter(stays_whole, model.parameters()))
 
-    if layout.recompute:
-        for block in blocks or [model]:
-            recompute(block)
+def _data_parallel(
+    model: nn.Module, layout: Layout, blocks: list[nn.Module], replicated: list[Tensor]
+) -> Engine | None:
+    if uses_fsdp(layout):
+        return FSDPEngine(model, blocks, layout, layout.mesh()[_data_axes(layout)], ignored=set(replicated))
+    return DDPEngine(model) if layout.replicate != 1 else None
 
-    if with_fsdp:
-        from lorakit.parallel.fsdp import Sharding  # FSDP2 is slow to import.
 
-        state.engine = Sharding(model, blocks, layout, mesh[data_axes], ignored=set(state.replicated))
-    elif replicate > 1:
-        state.engine = Reducer(model)
-
+def _add_guards(model: nn.Module, original_parameters: list[nn.Parameter]) -> None:
+    """Hooks against three slips: inputs left on the CPU, an optimizer made too early, a forward on meta."""
     if process.device().type == "cuda":
         model.register_forward_pre_hook(_inputs_to_device, with_kwargs=True, prepend=True)
     kept = set(model.parameters())
-    guards.mark((parameter for parameter in before if parameter not in kept), "replaced")
+    guards.mark((parameter for parameter in original_parameters if parameter not in kept), "replaced")
     guards.refuse_meta_forward(model)
-    vars(model)["_lorakit_applied"] = state
-    return model
+
+
+def _data_axes(layout: Layout) -> tuple[str, ...]:
+    return ("replicate", "shard") if layout.replicate != 1 else ("shard",)
+
+
+def _stays_replicated(parameter: Tensor, layout: Layout) -> bool:
+    is_scalar = parameter.ndim == 0  # FSDP2 can't cut one.
+    return uses_fsdp(layout) and (is_scalar or (layout.adapters == "replicated" and parameter.requires_grad))
 
 
 def _inputs_to_device(model: nn.Module, *inputs: Any) -> Any:
@@ -107,24 +138,17 @@ def _move_to_device(tensors: list[Tensor]) -> None:
             tensor.data = tensor.data.to(process.device())
 
 
-def _distribute(whole: Tensor, mesh: DeviceMesh, dim: int | None) -> Tensor:
+def _distribute(whole: Tensor, mesh: DeviceMesh, dim: int | None) -> nn.Parameter:
     """A DTensor that is split along `dim` over the mesh's last axis, and otherwise replicated."""
     placements: list[Placement] = [Replicate()] * mesh.ndim
     part = whole.detach()
     if dim is not None:
         placements[-1] = Shard(dim)
-        mine = shards.chunk(slice(0, whole.shape[dim]), mesh.size(-1), mesh.get_local_rank("tensor"))
-        part = part.narrow(dim, mine.start, mine.stop - mine.start)
+        span = shards.chunk(slice(0, whole.shape[dim]), mesh.size(-1), mesh.get_local_rank("tensor"))
+        part = part.narrow(dim, span.start, span.stop - span.start)
     part = part.to(
         "meta" if whole.is_meta else process.device(), copy=True, memory_format=torch.contiguous_format
     )
     stride = torch.empty(whole.shape, device="meta").stride()
     value = DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=stride)
     return nn.Parameter(value, requires_grad=whole.requires_grad)
-
-
-def _replace_parameters(model: nn.Module, replacement: Callable[[Tensor], Any]) -> None:
-    made = {parameter: replacement(parameter) for parameter in model.parameters()}
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            module.register_parameter(name, made[parameter])

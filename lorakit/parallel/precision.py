@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorakit.errors import require_choice
+from lorakit.checks import require_choice
 from lorakit.parallel import process
-from lorakit.parallel.forward_parameters import operands, readers
+from lorakit.parallel.forward_parameters import forget_casts, forward_parameters, modules_reading
 
 #: The dtype of the frozen weights. Trainable ones are always fp32.
 FROZEN_DTYPE = {
@@ -34,20 +34,19 @@ def set_precision(model: nn.Module, precision: str) -> None:
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
-    for module in model.modules():
-        if "_lorakit_operands" in vars(module):
-            operands(module).dtype = None
+    forget_casts(model)
     if precision == "bf16-mixed":
         # transformers reads the signature of `forward`.
         model.forward = update_wrapper(partial(_autocast, model.forward), model.forward)  # type: ignore[method-assign]
     elif dtype != torch.float32:
-        for module in readers(model, lambda name, p: p.requires_grad and not name.startswith("lora_")):
-            operands(module).dtype = dtype
+        for module in modules_reading(model, lambda parameter: parameter.requires_grad, factors=False):
+            forward_parameters(module).dtype = dtype
         for module in model.modules():
             if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
-                operands(module).dtype = torch.float32  # Its weights must match its fp32 statistics.
+                # Its weights must match its fp32 statistics.
+                forward_parameters(module).dtype = torch.float32
         # A float input, or a sum with an fp32 buffer, would otherwise meet a narrower weight.
-        for module in readers(model, lambda name, p: p.is_floating_point()):
+        for module in modules_reading(model, Tensor.is_floating_point):
             module.register_forward_pre_hook(partial(_cast_inputs, dtype), prepend=True)
 
 

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from lorakit.errors import ConfigError, require_choice
+from lorakit.checks import require_choice
+from lorakit.errors import ConfigError
 
 T = TypeVar("T")
 
@@ -71,7 +72,7 @@ def join_torchrun(requested: str = "auto") -> None:
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
-def gather(value: T) -> list[T]:
+def all_gather(value: T) -> list[T]:
     """Every rank's `value`, on every rank."""
     if world_size() == 1:
         return [value]
@@ -81,14 +82,14 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def together(action: Callable[[], T]) -> list[T]:
+def on_all_ranks(action: Callable[[], T]) -> list[T]:
     """Run `action` on every rank. If it fails on one, all raise that error and none is left waiting."""
     failure = None
     try:
         value = action()
     except Exception as error:
         value, failure = None, error
-    outcomes = gather((value, failure))
+    outcomes = all_gather((value, failure))
     for _, reported in outcomes:
         if reported is not None:
             raise failure or reported
@@ -97,4 +98,4 @@ def together(action: Callable[[], T]) -> list[T]:
 
 def on_first_rank(action: Callable[[], T]) -> T:
     """Run `action` on rank 0; every rank gets its result or its error."""
-    return together(lambda: action() if rank() == 0 else None)[0]  # type: ignore[return-value]
+    return on_all_ranks(lambda: action() if rank() == 0 else None)[0]  # type: ignore[return-value]

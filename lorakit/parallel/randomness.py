@@ -46,10 +46,12 @@ def set_random_state(state: Tensor) -> None:
 
 def separate_dropout(model: nn.Module, layout: Layout) -> None:
     """At the first training forward with dropout, reseed the ranks if their generators are set up wrongly."""
-    model.register_forward_pre_hook(_Separator(layout))
+    model.register_forward_pre_hook(_DropoutSeeder(layout))
 
 
-class _Separator:
+class _DropoutSeeder:
+    """A pre-hook that acts once: it all-gathers a digest of each generator, and reseeds if they don't fit."""
+
     def __init__(self, layout: Layout) -> None:
         self.layout: Layout | None = layout
 
@@ -57,16 +59,16 @@ class _Separator:
         if self.layout is None or not (model.training and torch.is_grad_enabled()):
             return
         layout, self.layout = self.layout, None
-        if layout.ranks != process.world_size() or not any(map(_drops, model.modules())):
+        if layout.ranks != process.world_size() or not any(map(_has_dropout, model.modules())):
             return
-        states = process.gather(hashlib.sha256(random_state().numpy().tobytes()).digest())
+        states = process.all_gather(hashlib.sha256(random_state().numpy().tobytes()).digest())
         tensor = layout.sizes()[2]
         groups = [set(states[start : start + tensor]) for start in range(0, len(states), tensor)]
         if any(len(group) > 1 for group in groups) or len(set(states)) < len(groups):
             torch.manual_seed(int.from_bytes(states[0][:7]) + layout.data_rank())
 
 
-def _drops(module: nn.Module) -> bool:
+def _has_dropout(module: nn.Module) -> bool:
     if isinstance(module, _DROPOUTS):
         return module.p > 0
     rates = (getattr(module, name, None) for name in ("dropout", "attention_dropout"))

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lorakit.errors import require_count, require_number
-from lorakit.parallel import events, shards
+from lorakit.checks import require_count, require_number
+from lorakit.compat.tensors import local_tensor
+from lorakit.parallel import events
 from lorakit.parallel.gradients import rescale, sum_over_ranks
 
 
@@ -47,9 +48,9 @@ class GradScaler:
         """Divide the gradients by the scale, once a step, and find out whether any rank overflowed."""
         if not self.enabled or optimizer in self._overflowed:
             return
-        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        rescale(optimizer, held, 1 / self._scale)
-        faults = sum(~shards.local(p.grad).isfinite().all() for p in held if p.grad is not None)
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        rescale(optimizer, parameters, 1 / self._scale)
+        faults = sum(~local_tensor(p.grad).isfinite().all() for p in parameters if p.grad is not None)
         self._overflowed[optimizer] = sum_over_ranks(float(faults)) > 0
 
     def step(self, optimizer: Optimizer) -> bool:

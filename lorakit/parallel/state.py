@@ -1,27 +1,36 @@
 """What `parallelize` did to a model, kept on it for the other building blocks."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
 
-from lorakit.parallel import process
+from lorakit.compat.tensors import is_dtensor
 from lorakit.parallel.layout import Layout
+from lorakit.parallel.model_tensors import fsdp_modules
 
-if TYPE_CHECKING:
-    from lorakit.parallel.ddp import Reducer
-    from lorakit.parallel.fsdp import Sharding
+
+class Engine(Protocol):
+    """What averages gradients over the data ranks during backward: DDP's reducer, or FSDP2.
+
+    `no_sync` switches `syncing` off and on. After the last backward of a step, `sync_gradients` asks every
+    rank whether it `has_unreduced` gradients, and calls `finish` on all of them with the combined answer.
+    """
+
+    syncing: bool
+
+    def set_syncing(self, syncing: bool) -> None: ...
+
+    def has_unreduced(self) -> bool: ...
+
+    def finish(self, *, any_unreduced: bool) -> None: ...
 
 
 @dataclass
-class Applied:
+class ParallelState:
     layout: Layout
-    #: What averages gradients in backward: DDP's reducer, FSDP2, or nothing.
-    engine: "Reducer | Sharding | None" = None
+    #: None where there is one data rank.
+    engine: Engine | None = None
     #: Parameters that FSDP2 leaves whole. Only `sync_gradients` averages their gradients.
     replicated: list[Tensor] = field(default_factory=list)
 
@@ -30,51 +39,19 @@ class Applied:
         return type(None), ()
 
 
-def applied(model: nn.Module) -> Applied | None:
-    return vars(model).get("_lorakit_applied")
+def parallel_state(model: nn.Module) -> ParallelState | None:
+    return vars(model).get("_lorakit_parallel_state")
 
 
-def fsdp_modules(model: nn.Module) -> list[Any]:
-    # Checking by name spares a one-process user FSDP2's slow import.
-    return [m for m in model.modules() if any(c.__name__ == "FSDPModule" for c in type(m).__mro__)]
+def set_parallel_state(model: nn.Module, state: ParallelState) -> None:
+    vars(model)["_lorakit_parallel_state"] = state
 
 
 def is_distributed(model: nn.Module) -> bool:
     """Whether `parallelize` or the user has wrapped or sharded any part of the model."""
     wrappers = ("DistributedDataParallel", "FullyShardedDataParallel")
     return (
-        any(applied(module) or type(module).__name__ in wrappers for module in model.modules())
-        or any(type(parameter).__name__ == "DTensor" for parameter in model.parameters())
+        any(parallel_state(module) or type(module).__name__ in wrappers for module in model.modules())
+        or any(map(is_dtensor, model.parameters()))
         or bool(fsdp_modules(model))
     )
-
-
-def reshard(model: nn.Module) -> None:
-    """Put the shards back in place. FSDP2's root keeps its gathered parameters after a lone forward."""
-    for module in fsdp_modules(model):
-        module.reshard()
-
-
-@contextmanager
-def staying_gathered(model: nn.Module) -> Iterator[None]:
-    """For many forwards with no backward: gather each block once, if the whole model fits with ease."""
-    state = applied(model)
-    stay = getattr(state.engine, "stay_gathered", None) if state else None
-    size = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
-    if stay is None or not all(process.gather(4 * size < _free_bytes())):
-        yield
-        return
-    stay(True)
-    try:
-        yield
-    finally:
-        stay(False)
-        reshard(model)
-
-
-def _free_bytes() -> int:
-    if process.device().type == "cuda":
-        return torch.cuda.mem_get_info()[0]
-    # macOS doesn't say how much is free. All ranks may be on this machine.
-    pages = "SC_AVPHYS_PAGES" if "SC_AVPHYS_PAGES" in os.sysconf_names else "SC_PHYS_PAGES"
-    return os.sysconf(pages) * os.sysconf("SC_PAGE_SIZE") // process.world_size()

@@ -1,5 +1,6 @@
-"""Tensor parallelism. Layers store DTensors and compute on their local parts, between two exchanges."""
+"""Tensor parallelism. Layers store DTensors and compute on their local parts, between two collectives."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -10,19 +11,20 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
 
 from lorakit.parallel import shards
-from lorakit.parallel.forward_parameters import operands
+from lorakit.parallel.forward_parameters import forward_parameters
+from lorakit.parallel.layer_weights import adapter_factors, base_weight
 from lorakit.parallel.randomness import random_state, set_random_state
-from lorakit.parallel.tensor_plan import Style, split_dim
+from lorakit.parallel.tensor_plan import TensorStyle, split_dim
 
 
-def _summed(tensor: Tensor, group: Any) -> Tensor:
+def _all_reduced(tensor: Tensor, group: Any) -> Tensor:
     total = tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True).contiguous()
     dist.all_reduce(total, group=group)
     return total.to(tensor.dtype)
 
 
-class _Share(torch.autograd.Function):
-    """Every rank uses the same value for its own part of the work, so its gradient is their sum."""
+class CopyToTensorGroup(torch.autograd.Function):
+    """Identity in forward, all-reduce in backward."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
@@ -31,97 +33,106 @@ class _Share(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return _summed(gradient, ctx.group), None
+        return _all_reduced(gradient, ctx.group), None
 
 
-class _Sum(torch.autograd.Function):
-    """Each rank has a part of a sum, and gets the total's gradient."""
+class ReduceFromTensorGroup(torch.autograd.Function):
+    """All-reduce in forward, identity in backward."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
-        return _summed(tensor, group)
+        return _all_reduced(tensor, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         return gradient, None
 
 
-class _Join(torch.autograd.Function):
-    """Each rank has some columns, and gets their gradient."""
+class GatherFromTensorGroup(torch.autograd.Function):
+    """All-gather along the last dimension in forward, this rank's columns in backward."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Any, mine: slice, width: int) -> Tensor:
-        ctx.mine = mine
-        padded = functional.pad(tensor, (0, -(-width // group.size()) - tensor.shape[-1])).contiguous()
+    def forward(ctx: Any, tensor: Tensor, group: Any, columns: slice, width: int) -> Tensor:
+        ctx.columns = columns
+        padded = functional.pad(tensor, (0, math.ceil(width / group.size()) - tensor.shape[-1])).contiguous()
         parts = [torch.empty_like(padded) for _ in range(group.size())]
         dist.all_gather(parts, padded, group=group)
         return torch.cat(parts, dim=-1)[..., :width].clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
-        return gradient[..., ctx.mine], None, None, None
+        return gradient[..., ctx.columns], None, None, None
 
 
 class SplitLayer:
-    """The exchanges around one split layer. Make it while the layer's parameters are still whole."""
+    """Hooks that put the collectives around one split layer. Make it while its parameters are still whole.
 
-    def __init__(self, layer: Any, style: Style, mesh: DeviceMesh) -> None:
+    A column layer splits its outputs: the input is copied to the group, and each rank computes some columns.
+    A row layer splits its inputs: each rank computes a term of the output, and the terms are all-reduced. A
+    parameter that isn't split is copied to the group as well, so that its gradient is the sum of the ranks'.
+    """
+
+    def __init__(self, layer: Any, style: TensorStyle, mesh: DeviceMesh) -> None:
         self.style, self.group = style, mesh.get_group()
         for name, _ in layer.named_parameters(recurse=False):
             if split_dim(layer, style, name) is None:
-                operands(layer).rules[name] = self._share
+                forward_parameters(layer).transforms[name] = self._copy_to_group
         if style.splits is None:
             return
-        self.width = layer.weight.shape[split_dim(layer, style, "weight")]
-        self.mine = shards.chunk(slice(0, self.width), mesh.size(), mesh.get_local_rank())
-        self.looks_up = isinstance(layer, nn.Embedding)
-        self._elsewhere: Tensor | None = None
+        self.width = base_weight(layer).shape[base_weight(layer).dim(style.splits)]
+        self.columns = shards.chunk(slice(0, self.width), mesh.size(), mesh.get_local_rank())
+        self.is_embedding = isinstance(layer, nn.Embedding)
+        self._on_other_ranks: Tensor | None = None
         if style.splits == "inputs":
             self._split_inputs(layer)
         elif hasattr(layer, "nf"):  # GPT-2's Conv1D shapes its output by this.
-            layer.nf = self.mine.stop - self.mine.start
+            layer.nf = self.columns.stop - self.columns.start
         layer.register_forward_pre_hook(self._before)
         layer.register_forward_hook(self._after)
 
     def _split_inputs(self, layer: Any) -> None:
         # The bias must be in the sum once.
-        operands(layer).rules["bias"] = lambda bias: self._share(bias) * (self.group.rank() == 0)
-        if hasattr(layer, "lora_dropout"):
-            layer.lora_dropout.columns = (self.mine, self.width)
-            layer.sum_parts = partial(_summed, group=self.group)
-        if self.looks_up and layer.padding_idx is not None:
-            here = self.mine.start <= layer.padding_idx < self.mine.stop
-            layer.padding_idx = layer.padding_idx - self.mine.start if here else None
+        forward_parameters(layer).transforms["bias"] = lambda bias: (
+            self._copy_to_group(bias) * (self.group.rank() == 0)
+        )
+        if adapter_factors(layer):
+            layer.split_inputs(self.columns, self.width, partial(_all_reduced, group=self.group))
+        if self.is_embedding and layer.padding_idx is not None:
+            here = self.columns.start <= layer.padding_idx < self.columns.stop
+            layer.padding_idx = layer.padding_idx - self.columns.start if here else None
 
-    def _share(self, tensor: Tensor) -> Tensor:
-        return _Share.apply(tensor, self.group) if tensor.requires_grad else tensor
+    def _copy_to_group(self, tensor: Tensor) -> Tensor:
+        return CopyToTensorGroup.apply(tensor, self.group) if tensor.requires_grad else tensor
 
     def _before(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         x = args[0]
         if self.style.splits == "outputs":
-            x = self._share(x)
-        elif self.looks_up:
-            self._elsewhere = (x < self.mine.start) | (x >= self.mine.stop)
-            x = (x - self.mine.start).masked_fill(self._elsewhere, 0)
+            x = self._copy_to_group(x)
+        elif self.is_embedding:
+            self._on_other_ranks = (x < self.columns.start) | (x >= self.columns.stop)
+            x = (x - self.columns.start).masked_fill(self._on_other_ranks, 0)
         elif self.style.whole:
-            x = self._share(x)[..., self.mine]
+            x = self._copy_to_group(x)[..., self.columns]
         elif layer.training and self.width % self.group.size():
-            _follow_random_state(self.group, x.device)
+            _broadcast_random_state(self.group, x.device)
         return (x, *args[1:])
 
     def _after(self, layer: nn.Module, args: Any, result: Any) -> Any:
         output, *rest = result if isinstance(result, tuple) else (result,)
         if self.style.splits == "inputs":
-            if self._elsewhere is not None:
-                output = output.masked_fill(self._elsewhere[..., None], 0)
-            output = _Sum.apply(output, self.group)
-            rest = [_Sum.apply(bias, self.group) if isinstance(bias, Tensor) else bias for bias in rest]
+            if self._on_other_ranks is not None:
+                output = output.masked_fill(self._on_other_ranks[..., None], 0)
+            output = ReduceFromTensorGroup.apply(output, self.group)
+            rest = [
+                ReduceFromTensorGroup.apply(bias, self.group) if isinstance(bias, Tensor) else bias
+                for bias in rest
+            ]
         elif self.style.whole:
-            output = _Join.apply(output, self.group, self.mine, self.width)
+            output = GatherFromTensorGroup.apply(output, self.group, self.columns, self.width)
         return (output, *rest) if isinstance(result, tuple) else output
 
 
-def _follow_random_state(group: Any, device: torch.device) -> None:
+def _broadcast_random_state(group: Any, device: torch.device) -> None:
     # Dropout on parts of unequal size draws unequal amounts, and later masks must still agree.
     state = random_state().to(device)
     dist.broadcast(state, group=group, group_src=0)

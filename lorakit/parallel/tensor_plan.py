@@ -5,48 +5,51 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from lorakit.compat.transformers_models import own_tensor_plan
 from lorakit.errors import ConfigError, nearest
 from lorakit.parallel.blocks import named_like
+from lorakit.parallel.layer_weights import Side, adapter_factors, base_weight
 
 
-class Style(NamedTuple):
+class TensorStyle(NamedTuple):
+    """How a tensor group divides one layer."""
+
     #: "outputs": each rank computes some outputs. "inputs": each computes a part of the sum.
     #: None: every rank holds the layer, but applies it to its own heads.
-    splits: str | None
+    splits: Side | None
     #: Whether the side that is split arrives, or must leave, whole.
     whole: bool = False
 
 
 STYLES = {
-    "colwise": Style("outputs"),
-    "colwise_gather_output": Style("outputs", whole=True),
-    "colwise_rep": Style("outputs", whole=True),
-    "embedding_colwise": Style("outputs", whole=True),
-    "rowwise": Style("inputs"),
-    "rowwise_split_input": Style("inputs", whole=True),
-    "rowwise_rep": Style("inputs", whole=True),
-    "embedding_rowwise": Style("inputs", whole=True),
-    "replicated_with_grad_allreduce": Style(None),
-}
-# Adapters follow their base layer. What isn't listed is replicated, and its gradient summed.
-_SPLIT_DIM = {
-    "outputs": {"weight": 0, "bias": 0, "lora_B": 0, "lora_magnitude": 0},
-    "inputs": {"weight": 1, "lora_A": 1},
-    None: {},
+    "colwise": TensorStyle("outputs"),
+    "colwise_gather_output": TensorStyle("outputs", whole=True),
+    "colwise_rep": TensorStyle("outputs", whole=True),
+    "embedding_colwise": TensorStyle("outputs", whole=True),
+    "rowwise": TensorStyle("inputs"),
+    "rowwise_split_input": TensorStyle("inputs", whole=True),
+    "rowwise_rep": TensorStyle("inputs", whole=True),
+    "embedding_rowwise": TensorStyle("inputs", whole=True),
+    "replicated_with_grad_allreduce": TensorStyle(None),
 }
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads", "num_heads", "n_heads", "n_kv_heads", "heads")
 
 
-def split_dim(layer: nn.Module, style: Style, parameter: str) -> int | None:
-    dim = _SPLIT_DIM[style.splits].get(parameter)
-    stored_transposed = parameter == "weight" and not isinstance(layer, nn.Linear)
-    return 1 - dim if dim is not None and stored_transposed else dim
+def split_dim(layer: nn.Module, style: TensorStyle, parameter: str) -> int | None:
+    """The dimension along which a parameter is split. None: it is replicated, and its gradient summed."""
+    if style.splits is None:
+        return None
+    if factor := adapter_factors(layer).get(parameter):
+        return factor.dim if factor.side == style.splits else None
+    if parameter in base_weight(layer).names:
+        return base_weight(layer).dim(style.splits)
+    return 0 if parameter == "bias" and style.splits == "outputs" else None
 
 
-def plan_layers(model: nn.Module, plan: Mapping[str, str] | None, size: int) -> dict[nn.Module, Style]:
+def plan_layers(model: nn.Module, plan: Mapping[str, str] | None, size: int) -> dict[nn.Module, TensorStyle]:
     """The style of each layer that `plan`, or else the model's own plan, names."""
     own = plan is None
-    plan = getattr(model, "_tp_plan", None) if own else plan
+    plan = own_tensor_plan(model) if own else plan
     if not plan:
         raise ConfigError(
             f"{type(model).__name__} has no tensor plan of its own. Use shard=, or pass a plan such as "
@@ -89,7 +92,7 @@ def _require_heads_divide(name: str, parent: nn.Module, size: int) -> None:
         )
 
 
-def _follow_ties(modules: Mapping[str, nn.Module], styles: dict[nn.Module, Style]) -> None:
+def _follow_ties(modules: Mapping[str, nn.Module], styles: dict[nn.Module, TensorStyle]) -> None:
     """A weight is split once, so a head and the embedding that it is tied to are split alike."""
     dims: dict[Tensor, int | None] = {
         layer.weight: split_dim(layer, style, "weight")  # type: ignore[misc]

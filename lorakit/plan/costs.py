@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from lorakit.lora.layers import Adapted
 from lorakit.parallel import shards
 from lorakit.parallel.blocks import has_forward
 from lorakit.parallel.layout import Layout, uses_fsdp
-from lorakit.parallel.randomness import random_state
-from lorakit.parallel.tensor_plan import Style, split_dim
-from lorakit.plan.trace import Call, Stretch, Trace
+from lorakit.parallel.tensor_plan import TensorStyle, split_dim
+from lorakit.plan.trace import ForwardTrace, LayerCall, Segment
 
 #: How many values an optimizer keeps for each trainable one.
 MOMENTS = {"adamw": 2, "sgd": 0}
-_FP32, _FP64 = 4, 8
+_FP32 = 4
 
 
 class Weight(NamedTuple):
@@ -46,8 +46,8 @@ class Workload:
 
     model: nn.Module
     blocks: list[nn.Module]
-    styles: Mapping[nn.Module, Style]
-    trace: Trace | None
+    styles: Mapping[nn.Module, TensorStyle]
+    trace: ForwardTrace | None
     adapted: bool
     precision: str
     optimizer: str
@@ -105,14 +105,14 @@ class Costs:
             if weight.trainable:
                 held["gradients", place] += size
                 held["optimizer", place] += size * MOMENTS[work.optimizer]
-                held["ema", place] += size * work.ema
+                held["ema", place] += size if work.ema else 0
         held["activations", "gpu"], held["scratch", "gpu"] = self._estimates
         return held
 
     def traffic(self) -> list[Exchange]:
-        """A step's collectives, those of a purpose, kind and axis added up."""
+        """A step's collectives, those of a purpose, kind and axis added up. Flags and counts are left out."""
         totals = Counter[tuple[str, str, str]]()
-        for found in (*self._gathers(), *self._reductions(), *self._tensor_sums(), *self._bookkeeping()):
+        for found in (*self._gathers(), *self._reductions(), *self._tensor_sums(), self._buffers()):
             if found.bytes and self.group_size(found.axis) > 1:
                 totals[found.purpose, found.kind, found.axis] += found.bytes
         return [Exchange(*key, size) for key, size in totals.items()]
@@ -151,10 +151,13 @@ class Costs:
             if self._is_managed(weight) and (weight.trainable or not trainable_only)
         )
 
-    def _unmanaged_gradients(self) -> tuple[int, int]:
-        """How many trainable tensors FSDP2 doesn't look after, and their bytes."""
-        found = [(w, n) for w, n in self.work.weights.items() if w.trainable and not self._is_managed(w)]
-        return sum(n for _, n in found), sum(n * math.prod(self._part(w, 0)) * w.element for w, n in found)
+    def _unmanaged_gradients(self) -> int:
+        """The bytes of the gradients that FSDP2 doesn't look after."""
+        return sum(
+            count * math.prod(self._part(weight, 0)) * weight.element
+            for weight, count in self.work.weights.items()
+            if weight.trainable and not self._is_managed(weight)
+        )
 
     @cached_property
     def _unit_bytes(self) -> dict[nn.Module, int]:
@@ -167,7 +170,7 @@ class Costs:
         kept, scratch = 0, work.buffer_bytes
         if work.trace:
             outside = work.trace.outside.kept(rows, self.tensor)
-            inside = [stretch.kept(rows, self.tensor) for stretch in work.trace.blocks]
+            inside = [segment.kept(rows, self.tensor) for segment in work.trace.blocks]
             kept = outside + sum(inside)
             if layout.recompute and inside:
                 kept = outside + rows * sum(s.input_bytes for s in work.trace.blocks if s.has_backward)
@@ -175,7 +178,7 @@ class Costs:
             scratch += max(inside, default=0) * (2 if layout.recompute else 1)
             scratch += rows * work.trace.output_bytes  # The loss keeps the logits.
         if self.ranks > self.tensor:
-            scratch += self._unmanaged_gradients()[1]  # DDP's buckets, or the one flat all-reduce.
+            scratch += self._unmanaged_gradients()  # DDP's buckets, or the one flat all-reduce.
         if self.shard > 1 or layout.cpu_offload:
             blocks = sorted((self._unit_bytes[block] for block in work.blocks), reverse=True)
             # One block computes while the next ones arrive, each in a buffer that is then copied out.
@@ -186,14 +189,14 @@ class Costs:
 
     def _gathers(self) -> Iterator[Exchange]:
         work, layout = self.work, self.layout
-        stretches = work.trace.blocks if work.trace else [Stretch(block) for block in work.blocks]
-        forward = [stretch.block or work.model for stretch in stretches]
+        segments = work.trace.blocks if work.trace else [Segment(block) for block in work.blocks]
+        forward = [segment.block or work.model for segment in segments]
         # Backward fetches ahead, also into blocks that turn out to need no gradient.
         ahead = 1 + max(layout.prefetch, 1)
         backward = [
-            block for at, block in enumerate(forward) if any(s.has_backward for s in stretches[at:][:ahead])
+            block for at, block in enumerate(forward) if any(s.has_backward for s in segments[at:][:ahead])
         ]
-        root = [work.model] * has_forward(work.model)
+        root = [work.model] if has_forward(work.model) else []
         if layout.reshard:
             units = root + forward + (backward if work.blocks else root)
         else:
@@ -206,51 +209,40 @@ class Costs:
         managed = times * self._padded(self.work.weights, trainable_only=True)
         yield Exchange("gradients", "reduce-scatter", "shard", managed)
         yield Exchange("gradients", "all-reduce", "replicate", managed // self.shard)
-        tensors, size = self._unmanaged_gradients()
         for axis in ("replicate", "shard"):
-            yield Exchange("gradients", "all-reduce", axis, size)
-            # A flag per tensor says whether it was used. DDP has an anchor, and two more flags.
-            yield Exchange("bookkeeping", "all-reduce", axis, _FP32 * (tensors + 3 * (not self.uses_fsdp)))
+            yield Exchange("gradients", "all-reduce", axis, self._unmanaged_gradients())
+
+    def _buffers(self) -> Exchange:
+        return Exchange("bookkeeping", "broadcast", "all", self.work.buffer_bytes)
 
     def _tensor_sums(self) -> Iterator[Exchange]:
         trace = self.work.trace
         if self.tensor == 1 or trace is None:
             return
-        for stretch in (trace.outside, *trace.blocks):
-            recomputed = self.layout.recompute and (stretch.block is not None or not self.work.blocks)
-            for call in stretch.calls:
+        for segment in (trace.outside, *trace.blocks):
+            recomputed = self.layout.recompute and (segment.block is not None or not self.work.blocks)
+            for call in segment.calls:
                 for saves, found in self._forward_of(call):
                     # Recomputation stops as soon as it has the last tensor that backward needs.
-                    yield from [found] * (2 if recomputed and saves < stretch.saves else 1)
+                    yield from [found] * (2 if recomputed and saves < segment.saves else 1)
                 yield from self._backward_of(call)
 
-    def _forward_of(self, call: Call) -> Iterable[tuple[int, Exchange]]:
+    def _forward_of(self, call: LayerCall) -> Iterable[tuple[int, Exchange]]:
         """Each exchange, and how many tensors its block has saved by then."""
         layer, style, (before, after) = call.layer, self.work.styles[call.layer], call.saved
         outputs, width = self.rows * call.outputs.numel(), call.outputs.shape[-1]
         if style.splits == "inputs":
             yield after, Exchange("activations", "all-reduce", "tensor", outputs * _FP32)
-            if getattr(layer, "lora_magnitude", None) is not None:  # DoRA's norms.
+            if isinstance(layer, Adapted) and layer.is_dora:  # Its norms are summed too.
                 yield before, Exchange("weights", "all-reduce", "tensor", self.micro_batches * width * _FP32)
-            if not style.whole and call.inputs.shape[-1] % self.tensor:
-                size = self.micro_batches * random_state().nbytes
-                yield before, Exchange("bookkeeping", "broadcast", "tensor", size)
         elif style.whole:
             padded = outputs // width * math.ceil(width / self.tensor) * self.tensor
             yield after, Exchange("activations", "all-gather", "tensor", padded * call.outputs.element_size())
 
-    def _backward_of(self, call: Call) -> Iterator[Exchange]:
+    def _backward_of(self, call: LayerCall) -> Iterator[Exchange]:
         layer, style = call.layer, self.work.styles[call.layer]
         if call.inputs.requires_grad and (style.splits == "outputs" or style.whole):
             yield Exchange("activations", "all-reduce", "tensor", self.rows * call.inputs.numel() * _FP32)
         for name, parameter in layer.named_parameters(recurse=False):
             if parameter.requires_grad and split_dim(layer, style, name) is None:
                 yield Exchange("gradients", "all-reduce", "tensor", self.micro_batches * parameter.nbytes)
-
-    def _bookkeeping(self) -> Iterator[Exchange]:
-        work = self.work
-        flags = sum(count for w, count in work.weights.items() if w.trainable and self._is_managed(w))
-        # The ranks' three notes, the token count, the norm where it is in parts, and whether fp16 overflowed.
-        numbers = 4 + (self.uses_fsdp or self.tensor > 1) + (work.precision == "fp16")
-        yield Exchange("bookkeeping", "all-reduce", "all", flags + _FP64 * numbers)
-        yield Exchange("bookkeeping", "broadcast", "all", work.buffer_bytes)

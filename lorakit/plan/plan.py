@@ -5,25 +5,32 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
 import torch
 from torch import nn
 
-from lorakit.errors import ConfigError, require_choice, require_count, require_number
+from lorakit.checks import require_choice, require_count, require_number
+from lorakit.errors import ConfigError
 from lorakit.lora.config import LoRA
-from lorakit.lora.inject import inject
+from lorakit.lora.layers import factor_names
 from lorakit.parallel.blocks import find_blocks
 from lorakit.parallel.layout import Layout
 from lorakit.parallel.loader import require_batch_fits
 from lorakit.parallel.precision import PRECISIONS, set_precision
-from lorakit.parallel.tensor_plan import Style, plan_layers
+from lorakit.parallel.randomness import own_random_state
+from lorakit.parallel.tensor_plan import TensorStyle, plan_layers
 from lorakit.plan.costs import MOMENTS, Costs, Workload
-from lorakit.plan.trace import Trace, trace
+from lorakit.plan.trace import ForwardTrace, trace
+from lorakit.tasks.own import OwnTask, UserFunctions
+from lorakit.tasks.task import Task
+from lorakit.tasks.tokenizer import model_text
+from lorakit.train.build import adapted_model, from_config
+from lorakit.train.experiment import Experiment
 from lorakit.views.plan import KINDS, USABLE, Plan
-from lorakit.weights.meta import empty_model
-from lorakit.weights.pretrained import Pretrained, explaining
+from lorakit.weights.pretrained import Pretrained
 
 #: Memory in GB, as the makers state it.
 _GPUS = {"T4": 16, "L4": 24, "A10": 24, "A100-40GB": 40, "L40S": 48, "A100": 80, "H100": 80, "H200": 141}
@@ -72,10 +79,9 @@ def plan(
     batch_size = batch_size or replicate * shard * tensor
     require_batch_fits(batch_size, replicate * shard)
 
-    module = _meta_model(model)
-    parameters = sum(parameter.numel() for parameter in module.parameters())
-    if lora is not None:
-        inject(module, lora)
+    module = _meta_model(model, lora)
+    factors = factor_names(module)
+    parameters = sum(tensor.numel() for name, tensor in module.named_parameters() if name not in factors)
     if precision == "auto":
         precision = "fp32" if callable(model) else "bf16"
     # Autocast doesn't reach meta tensors, so the trace stands in for it.
@@ -144,45 +150,47 @@ def _resolved(layout: Layout, ranks: int | None, per_machine: int) -> Layout:
     return layout.resolved(ranks)
 
 
-def _meta_model(model: Any) -> nn.Module:
+def _meta_model(model: Any, lora: LoRA | None) -> nn.Module:
+    """The model as `train` would build it, up to the point where it needs weights."""
     if isinstance(model, nn.Module):
         raise ConfigError(
             "plan builds the model itself, on meta. Pass a function that returns it, or its name."
         )
-    if isinstance(model, str | os.PathLike):
-        model = Pretrained(model)
-    if isinstance(model, Pretrained):
-        with explaining(f"the model {model.name!r}"):
-            return _from_config(model.load_config(), model.trust_remote_code)
-    if hasattr(model, "model_type") and not callable(model):
-        return _from_config(copy.deepcopy(model), trust_remote_code=False)
-    if not callable(model):
+    class_name = Task.auto_class
+    if isinstance(model, str | os.PathLike | Pretrained):
+        model = model if isinstance(model, Pretrained) else Pretrained(model)
+        class_name = _class_name(model_text(model).config)
+    elif hasattr(model, "model_type") and not callable(model):
+        model = partial(_on_meta, copy.deepcopy(model))
+    elif not callable(model):
         raise ConfigError(f"model must be a name, a transformers config or a function, not {model!r:.80}.")
-    with torch.random.fork_rng(devices=[]), empty_model():
-        module = model()
-    if not isinstance(module, nn.Module):
-        raise ConfigError(f"the model function must return an nn.Module, but returned {module!r:.80}.")
-    if not all(parameter.is_meta for parameter in module.parameters()):
-        raise ConfigError("the model function returned a model that existed before. Build a new one in it.")
-    return module.to("meta").train()
+    task = OwnTask(UserFunctions(), None, class_name)
+    with own_random_state(0):
+        module = adapted_model(Experiment(model, (), lora=lora), task, shapes_only=True)
+    if hasattr(getattr(module, "config", None), "use_cache"):
+        module.config.use_cache = False  # type: ignore[union-attr, assignment]
+    return module.train()
 
 
-def _from_config(config: Any, trust_remote_code: bool) -> nn.Module:
+def _on_meta(config: Any) -> nn.Module:
+    with torch.device("meta"):
+        return from_config(config, _class_name(config))
+
+
+def _class_name(config: Any) -> str:
+    """The class that the checkpoint names, or else a language model if there is one."""
     import transformers
 
-    named = getattr(transformers, (config.architectures or [""])[0], None)
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in (
-        getattr(config, "auto_map", None) or ()
+    if config.architectures and hasattr(transformers, config.architectures[0]):
+        return config.architectures[0]
+    own_classes = getattr(config, "auto_map", None) or ()
+    is_causal = (
+        type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own_classes
     )
-    auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
-    config.use_cache = False
-    with torch.device("meta"):
-        if named is not None:
-            return named(config).float().train()
-        return auto.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32).train()
+    return "AutoModelForCausalLM" if is_causal else "AutoModel"
 
 
-def _styles(model: nn.Module, layout: Layout, tensor: int) -> dict[nn.Module, Style]:
+def _styles(model: nn.Module, layout: Layout, tensor: int) -> dict[nn.Module, TensorStyle]:
     """The split layers, or none if the model can't be split over so many ranks."""
     try:
         return plan_layers(model, layout.tensor_plan, tensor)
@@ -193,11 +201,11 @@ def _styles(model: nn.Module, layout: Layout, tensor: int) -> dict[nn.Module, St
 def _trace(
     model: nn.Module,
     blocks: list[nn.Module],
-    styles: Mapping[nn.Module, Style],
+    styles: Mapping[nn.Module, TensorStyle],
     example: Any,
     length: int | None,
     precision: str,
-) -> tuple[Trace | None, str]:
+) -> tuple[ForwardTrace | None, str]:
     """The trace if there can be one, and a sentence on it."""
     left_out = "Warning: activations are left out, in memory and in traffic"
     given, what = example is not None, "the example given"

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from lorakit.compat.tensors import map_tensors, tensors_in
 from lorakit.parallel import guards
-from lorakit.parallel.tensor_plan import Style
-from lorakit.torch_private import map_tensors, tensors_in
+from lorakit.parallel.tensor_plan import TensorStyle
 
 _AUTOCAST = (functional.linear, torch.addmm, torch.conv1d, torch.conv2d, torch.conv3d)
 
 
 @dataclass
-class Call:
+class LayerCall:
     """A call of a layer that tensor parallelism splits, on one example."""
 
     layer: Any
@@ -30,14 +30,14 @@ class Call:
 
 
 @dataclass
-class Stretch:
+class Segment:
     """A call of a block, or all that happens outside the blocks."""
 
     block: nn.Module | None
     has_backward: bool = True
     input_bytes: int = 0
     saves: int = 0
-    calls: list[Call] = field(default_factory=list)
+    calls: list[LayerCall] = field(default_factory=list)
     #: Saved bytes: whole on every rank of a tensor group, split over it, and weights cast to another dtype.
     whole: int = 0
     split: int = 0
@@ -48,20 +48,20 @@ class Stretch:
 
 
 @dataclass
-class Trace:
-    outside: Stretch
-    blocks: list[Stretch]
+class ForwardTrace:
+    outside: Segment
+    blocks: list[Segment]
     output_bytes: int = 0
 
 
 def trace(
     model: nn.Module,
     blocks: Sequence[nn.Module],
-    styles: Mapping[nn.Module, Style],
+    styles: Mapping[nn.Module, TensorStyle],
     example: Any,
     *,
     autocast: bool,
-) -> Trace:
+) -> ForwardTrace:
     """Follow `model`, which is on meta, through a batch of one `example`."""
     guards.allow_forward(model)
     tracer = _Tracer(model, autocast)
@@ -96,7 +96,7 @@ class _FusedAttention(torch.autograd.Function):
 
 class _Tracer(TorchFunctionMode):
     def __init__(self, model: nn.Module, autocast: bool) -> None:
-        self.found = Trace(Stretch(None), [])
+        self.found = ForwardTrace(Segment(None), [])
         self._open = [self.found.outside]
         self._autocast = autocast
         # Storages by identity. Holding them keeps an identity from being used again.
@@ -127,35 +127,35 @@ class _Tracer(TorchFunctionMode):
         return narrow
 
     def save(self, tensor: Tensor) -> None:
-        stretch, (key, storage) = self._open[-1], _storage(tensor)
-        stretch.saves += 1
+        segment, (key, storage) = self._open[-1], _storage(tensor)
+        segment.saves += 1
         if key in self._counted:
             return
         self._counted[key] = storage
         if key in self._casts:
-            stretch.casts += storage.nbytes()
+            segment.casts += storage.nbytes()
         elif self._is_split and key not in self._whole:
-            stretch.split += storage.nbytes()
+            segment.split += storage.nbytes()
         else:
-            stretch.whole += storage.nbytes()
+            segment.whole += storage.nbytes()
 
     def enter_block(self, block: nn.Module, args: Any) -> None:
-        self._open.append(Stretch(block, input_bytes=sum(tensor.nbytes for tensor in tensors_in(args)[:1])))
+        self._open.append(Segment(block, input_bytes=sum(tensor.nbytes for tensor in tensors_in(args)[:1])))
 
     def leave_block(self, block: nn.Module, args: Any, output: Any) -> None:
-        stretch = self._open.pop()
-        stretch.has_backward = any(t.requires_grad for t in (*tensors_in(output), *block.parameters()))
-        self.found.blocks.append(stretch)
+        segment = self._open.pop()
+        segment.has_backward = any(t.requires_grad for t in (*tensors_in(output), *block.parameters()))
+        self.found.blocks.append(segment)
 
-    def enter_layer(self, style: Style, layer: nn.Module, args: Any) -> None:
+    def enter_layer(self, style: TensorStyle, layer: nn.Module, args: Any) -> None:
         self._saves_before[layer] = self._open[-1].saves
         if style.splits == "outputs":
             self._whole.update([_storage(args[0])])
 
-    def leave_layer(self, style: Style, layer: nn.Module, args: Any, output: Any) -> None:
-        stretch = self._open[-1]
-        saved = (self._saves_before[layer], stretch.saves)
-        stretch.calls.append(Call(layer, args[0], tensors_in(output)[0], saved))
+    def leave_layer(self, style: TensorStyle, layer: nn.Module, args: Any, output: Any) -> None:
+        segment = self._open[-1]
+        saved = (self._saves_before[layer], segment.saves)
+        segment.calls.append(LayerCall(layer, args[0], tensors_in(output)[0], saved))
         if style.splits is not None:
             # From a column layer to the next row layer, a rank computes only its own share.
             self._is_split = style.splits == "outputs" and not style.whole

@@ -10,7 +10,7 @@ _LENGTH = struct.Struct("!Q")
 
 
 class Channel:
-    """One end of a pair. Messages are plain data; users' objects travel inside them as parcels."""
+    """One end of a pair. Messages are plain data; users' objects travel inside them serialized."""
 
     def __init__(self, end: socket.socket) -> None:
         self._end = end

@@ -7,11 +7,11 @@ from typing import Any
 from lorakit.errors import ConfigError, RankError
 from lorakit.ranks.failures import Cancelled, describe_exit
 from lorakit.ranks.job import Job
-from lorakit.ranks.monitor import Watch
-from lorakit.ranks.process_state import Surroundings
-from lorakit.ranks.serialization import Parcel
-from lorakit.ranks.worker import Order
-from lorakit.ranks.workers import Crew
+from lorakit.ranks.monitor import JobMonitor
+from lorakit.ranks.process_state import CallerState
+from lorakit.ranks.serialization import Serialized
+from lorakit.ranks.worker import JobRequest
+from lorakit.ranks.workers import WorkerGroup
 
 _TIME_TO_CANCEL = 3.5
 
@@ -21,37 +21,38 @@ class Dispatcher:
 
     def __init__(self, size: int, device: str, keep_state: bool) -> None:
         self.size, self.device, self.keep_state = size, device, keep_state
-        self.watch: Watch | None = None
+        self.monitor: JobMonitor | None = None
         self.closed = False
-        self._crew: Crew | None = None
+        self._workers: WorkerGroup | None = None
         self._failed_start: Exception | None = None
-        self._queue: deque[tuple[Job, Parcel, Surroundings, float]] = deque()
+        self._queue: deque[tuple[Job, Serialized, CallerState, float]] = deque()
         self._current: Job | None = None
         self._restart = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._serve, name="lorakit-ranks", daemon=True)
         self._thread.start()
 
-    def submit(self, call: Parcel, stall_after: float) -> Job:
-        job, surroundings = Job(on_cancel=self._cancel), Surroundings()
+    def submit(self, call: Serialized, stall_after: float) -> Job:
+        job, caller_state = Job(on_cancel=self._cancel), CallerState()
         with self._changed:
             self._require_open()
             if ahead := len(self._queue) + (self._current is not None):
-                job.output.note(f"the ranks are busy; waiting for {ahead} earlier job{'s' * (ahead > 1)}.")
-            self._queue.append((job, call, surroundings, stall_after))
+                jobs = "jobs" if ahead > 1 else "job"
+                job.output.note(f"the ranks are busy; waiting for {ahead} earlier {jobs}.")
+            self._queue.append((job, call, caller_state, stall_after))
             self._changed.notify_all()
         return job
 
-    def crew(self) -> Crew:
+    def workers(self) -> WorkerGroup:
         """The current processes, once they are up."""
         with self._changed:
-            while self._restart or not (self._crew or self._failed_start):
+            while self._restart or not (self._workers or self._failed_start):
                 self._require_open()
                 self._changed.wait(0.2)
             self._require_open()
-            if self._crew is None:
+            if self._workers is None:
                 raise RankError(f"The ranks couldn't be started: {self._failed_start}")
-            return self._crew
+            return self._workers
 
     def restart(self) -> None:
         with self._changed:
@@ -60,7 +61,7 @@ class Dispatcher:
             self._changed.notify_all()
         if current:
             current.cancel()
-        self.crew()
+        self.workers()
 
     def close_when_idle(self) -> None:
         with self._changed:
@@ -72,7 +73,7 @@ class Dispatcher:
             self.close_when_idle()
             while self._queue:
                 self._queue.popleft()[0].end(error=Cancelled("The ranks were closed before the job began."))
-            current, starting = self._current, self._crew is None
+            current, starting = self._current, self._workers is None
         if current:
             current.cancel()
         self._thread.join(0.5 if starting else None)  # Ranks that are still starting are stopped on arrival.
@@ -88,15 +89,15 @@ class Dispatcher:
                 job.end(error=Cancelled("The job was cancelled before it began."))
         if not job.wait(_TIME_TO_CANCEL):  # The thread is blocked on a rank that is frozen mid-message.
             with self._changed:
-                if self._current is job and self.watch:
-                    self.watch.crew.kill()
+                if self._current is job and self.monitor:
+                    self.monitor.workers.kill()
 
     def _serve(self) -> None:
-        self._replace_crew()
+        self._replace_workers()
         while self._take_turn():
             pass
-        if self._crew:
-            self._crew.stop()
+        if self._workers:
+            self._workers.stop()
 
     def _take_turn(self) -> bool:
         with self._changed:
@@ -106,65 +107,67 @@ class Dispatcher:
             entry = None if self._restart else self._queue.popleft()
             self._current = entry[0] if entry else None
         if entry is None:
-            self._replace_crew()
+            self._replace_workers()
             return True
         values, error = None, None
         try:
             values = self._run(*entry)
         except BaseException as failure:
             error = failure.with_traceback(None)
-        if self.watch and not self.watch.reusable and not self.closed:
-            self._replace_crew()
+        if self.monitor and not self.monitor.reusable and not self.closed:
+            self._replace_workers()
             if isinstance(error, RankError) and not isinstance(error, Cancelled):
                 error.args = (f"{error}\n\n{self._restarted().capitalize()}",)
             else:
                 reason = "the job didn't stop cleanly" if error else "the job left a collective unanswered"
                 entry[0].output.note(f"{reason}, so {self._restarted()}")
         with self._changed:
-            self.watch = self._current = None
+            self.monitor = self._current = None
             entry[0].end(values, error)
         return True
 
-    def _run(self, job: Job, call: Parcel, surroundings: Surroundings, stall_after: float) -> list[Any]:
-        if self._crew is None:
-            self._replace_crew()
-        elif reason := self._unfit(self._crew, surroundings):
-            self._replace_crew()
+    def _run(self, job: Job, call: Serialized, caller_state: CallerState, stall_after: float) -> list[Any]:
+        if self._workers is None:
+            self._replace_workers()
+        elif reason := self._unfit(self._workers, caller_state):
+            self._replace_workers()
             job.output.note(f"{reason}, so {self._restarted()}")
-        if (crew := self._crew) is None:
+        if (workers := self._workers) is None:
             raise RankError(f"The ranks couldn't be started: {self._failed_start}")
-        crew.jobs += 1
-        crew.read_once = surroundings.read_once()
-        self.watch = watch = Watch(crew, job, stall_after)
-        for member in crew.members:
-            for stream in member.streams:
-                member.read(stream)  # Printed between jobs, so it belongs to no cell.
-            member.orders.send(Order(crew.jobs, call, surroundings, crew.needs_group))
+        workers.jobs += 1
+        workers.read_once = caller_state.read_once()
+        self.monitor = monitor = JobMonitor(workers, job, stall_after)
+        for process in workers.processes:
+            for stream in process.streams:
+                process.read(stream)  # Printed between jobs, so it belongs to no cell.
+            process.requests.send(JobRequest(workers.jobs, call, caller_state, workers.needs_group))
         try:
-            return watch.follow()
+            return monitor.follow()
         finally:
-            crew.needs_group = any(outcome.spoiled_group for outcome in watch.outcomes.values())
+            workers.needs_group = any(outcome.spoiled_group for outcome in monitor.outcomes.values())
 
-    def _unfit(self, crew: Crew, surroundings: Surroundings) -> str | None:
-        if member := crew.casualty():
-            return f"while idle, rank {member.rank} {describe_exit(member.exit_code).partition('.')[0]}"
-        if crew.jobs and (changed := crew.read_once.items() ^ surroundings.read_once().items()):
+    def _unfit(self, workers: WorkerGroup, caller_state: CallerState) -> str | None:
+        if process := workers.first_dead():
+            return f"while idle, rank {process.rank} {describe_exit(process.exit_code).partition('.')[0]}"
+        if workers.jobs and (changed := workers.read_once.items() ^ caller_state.read_once().items()):
             return f"{min(changed)[0]} changed"
         return None
 
     def _restarted(self) -> str:
-        return f"the ranks were restarted{', and their variables are gone' * self.keep_state}."
+        if self.keep_state:
+            return "the ranks were restarted, and their variables are gone."
+        return "the ranks were restarted."
 
-    def _replace_crew(self) -> None:
+    def _replace_workers(self) -> None:
         with self._changed:
-            old, self._crew, self._failed_start, self._restart = self._crew, None, None, False
+            old, self._workers, self._failed_start, self._restart = self._workers, None, None, False
         if old:
             old.stop()
-        crew, failure = None, None
+        workers, failure = None, None
         try:
-            crew = Crew(self.size, self.device, self.keep_state)
+            workers = WorkerGroup(self.size, self.device, self.keep_state)
         except Exception as error:
             failure = error
         with self._changed:
-            self._crew, self._failed_start = crew, failure
+            self._workers, self._failed_start = workers, failure
             self._changed.notify_all()

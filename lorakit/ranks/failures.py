@@ -1,4 +1,4 @@
-"""Telling the first cause of a failed job from its echoes, and putting it into words."""
+"""The first cause of a failed job, told from the lost connections that follow it and put into words."""
 
 import concurrent.futures
 import contextlib
@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorakit.errors import LorakitError, RankError
-from lorakit.ranks.serialization import Parcel, pack
+from lorakit.ranks.serialization import Serialized, serialize
 
 _PLUMBING = tuple(str(Path(__file__).parents[1] / folder) for folder in ("ranks", "notebook"))
-_ECHO = re.compile(r"Connection (closed|reset) by|Broken pipe|ncclRemoteError|gloo/transport/tcp")
+_LOST_CONNECTION = re.compile(r"Connection (closed|reset) by|Broken pipe|ncclRemoteError|gloo/transport/tcp")
 
 
 class Cancelled(RankError, concurrent.futures.CancelledError):
@@ -23,38 +23,38 @@ class Cancelled(RankError, concurrent.futures.CancelledError):
 
 
 @dataclass(frozen=True)
-class Raised:
+class RemoteError:
     """An exception on its way from a rank."""
 
     summary: str
     traceback: str
-    error: Parcel | None
+    error: Serialized | None
     time: float
 
     @classmethod
-    def of(cls, error: BaseException) -> "Raised":
+    def of(cls, error: BaseException) -> "RemoteError":
         now = time.monotonic()
         report = traceback.TracebackException.from_exception(error)
         report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PLUMBING)]
         summary = "".join(traceback.format_exception_only(error)).strip()
-        return cls(summary, "".join(report.format()).rstrip(), _pack_error(error), now)
+        return cls(summary, "".join(report.format()).rstrip(), _serialize_error(error), now)
 
     @property
     def breaks_rank(self) -> bool:
         """After a lost connection or a fault on the GPU, the process is of no more use."""
-        return bool(_ECHO.search(self.summary) or re.search("CUDA error|NCCL error", self.summary))
+        return bool(_LOST_CONNECTION.search(self.summary) or re.search("CUDA error|NCCL error", self.summary))
 
     def cause(self) -> BaseException:
         with contextlib.suppress(Exception):
-            return self.error.open()[0]  # type: ignore[union-attr]
+            return self.error.load()[0]  # type: ignore[union-attr]
         return LorakitError(self.summary)
 
 
-def _pack_error(error: BaseException) -> Parcel | None:
+def _serialize_error(error: BaseException) -> Serialized | None:
     for candidate in (error, _Rebuilt(error, error.args, vars(error)), _Rebuilt(error, (str(error),), {})):
         with contextlib.suppress(Exception):
             if candidate is not error or error.__reduce__()[0](*error.__reduce__()[1]).args == error.args:  # type: ignore[operator]
-                return pack({"error": candidate}, back=True)
+                return serialize({"error": candidate}, back=True)
     return None
 
 
@@ -77,11 +77,11 @@ def _rebuild(kind: type[BaseException], args: tuple, attributes: dict) -> BaseEx
     return error
 
 
-def blame(raised: Mapping[int, Raised], died: Mapping[int, int | None], size: int) -> RankError:
+def first_cause(raised: Mapping[int, RemoteError], died: Mapping[int, int | None], size: int) -> RankError:
     """The error to show. `died` holds exit codes; a death comes before the errors that it causes."""
-    causes = {rank: error for rank, error in raised.items() if not _ECHO.search(error.summary)}
+    causes = {rank: error for rank, error in raised.items() if not _LOST_CONNECTION.search(error.summary)}
     if died and not causes:
-        rank = min(died, key=lambda rank: died[rank] == -signal.SIGABRT)  # gloo can abort as an echo.
+        rank = min(died, key=lambda rank: died[rank] == -signal.SIGABRT)  # gloo aborts when a peer dies.
         return RankError(f"Rank {rank} {describe_exit(died[rank])}", rank)
     causes = causes or dict(raised)
     first = min(causes.values(), key=lambda error: error.time)
@@ -113,7 +113,7 @@ def describe_exit(code: int | None) -> str:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     numbers = [str(rank) for rank in sorted(ranks)]
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
+    return f"{'ranks' if len(numbers) > 1 else 'rank'} {', '.join(numbers)}"
 
 
 def name_cells(text: str) -> str:

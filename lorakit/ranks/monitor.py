@@ -6,10 +6,10 @@ from typing import Any
 
 from lorakit.errors import ConfigError, RankError
 from lorakit.ranks import stalls
-from lorakit.ranks.failures import Cancelled, Raised, blame, name_ranks
+from lorakit.ranks.failures import Cancelled, RemoteError, first_cause, name_ranks
 from lorakit.ranks.job import Job
-from lorakit.ranks.worker import Outcome
-from lorakit.ranks.workers import Crew, Member
+from lorakit.ranks.worker import JobOutcome
+from lorakit.ranks.workers import WorkerGroup, WorkerProcess
 
 _TICK = 0.05
 _LOOK_EVERY = 1.0
@@ -18,12 +18,16 @@ _TIME_TO_UNWIND = 1.5  # For an interrupted rank's `finally` blocks.
 _TIME_TO_DELIVER = 5.0  # For a message whose sender has returned.
 
 
-class Watch:
-    """Relays a job's prints and collects its outcomes. Afterwards `reusable` says if the ranks can go on."""
+class JobMonitor:
+    """Relays a job's prints and collects its outcomes. Afterwards `reusable` says if the ranks can go on.
 
-    def __init__(self, crew: Crew, job: Job, stall_after: float) -> None:
-        self.crew, self.job, self.stall_after = crew, job, stall_after
-        self.outcomes: dict[int, Outcome] = {}
+    While ranks are busy it asks them each second where they are, to find a stall or a deadlock. When one
+    raises or dies, the others get a moment to reach the same error, and are then interrupted.
+    """
+
+    def __init__(self, workers: WorkerGroup, job: Job, stall_after: float) -> None:
+        self.workers, self.job, self.stall_after = workers, job, stall_after
+        self.outcomes: dict[int, JobOutcome] = {}
         self.died: dict[int, int | None] = {}
         self._silent: set[Any] = set()
         self._positions: dict[int, tuple[stalls.Position, float]] = {}
@@ -53,12 +57,12 @@ class Watch:
                 raise Cancelled("The job was cancelled.")
             if self.died or self._raised():
                 self._await_others(_TIME_TO_FOLLOW)
-                error = blame(self._raised(), self.died, len(self.crew.members))
+                error = first_cause(self._raised(), self.died, len(self.workers.processes))
                 self._interrupt()
                 raise error
         finally:
-            for member in self.crew.members:
-                self._relay(member)
+            for process in self.workers.processes:
+                self._relay(process)
             self.job.output.finish()
         return [self._open(rank) for rank in sorted(self.outcomes)]
 
@@ -67,46 +71,50 @@ class Watch:
             rank: stalls.Position("has raised an error" if rank in self._raised() else "has returned")
             for rank in list(self.outcomes)
         }
-        return self.crew.positions(timeout) | ended
+        return self.workers.positions(timeout) | ended
 
-    def _busy(self) -> list[Member]:
-        return [m for m in self.crew.members if m.rank not in self.outcomes and m.rank not in self.died]
+    def _busy(self) -> list[WorkerProcess]:
+        return [m for m in self.workers.processes if m.rank not in self.outcomes and m.rank not in self.died]
 
-    def _raised(self) -> dict[int, Raised]:
-        return {rank: o.result for rank, o in list(self.outcomes.items()) if isinstance(o.result, Raised)}
+    def _raised(self) -> dict[int, RemoteError]:
+        return {
+            rank: o.result for rank, o in list(self.outcomes.items()) if isinstance(o.result, RemoteError)
+        }
 
     def _counts(self) -> dict[int, dict[str, int]]:
         return {rank: outcome.counts for rank, outcome in self.outcomes.items()}
 
     def _open(self, rank: int) -> Any:
         try:
-            return self.outcomes[rank].result.open()[0]  # type: ignore[union-attr]
+            return self.outcomes[rank].result.load()[0]  # type: ignore[union-attr]
         except Exception as error:
             message = f"The result of rank {rank} can't be unpickled here ({error!r}). Return plain data."
             raise RankError(message, rank, ConfigError(message)) from error
 
     def _listen(self, timeout: float) -> None:
-        members = [member for member in self.crew.members if not member.ended]
-        sources: dict[Any, Member] = {s: m for m in members for s in (*m.streams, m.orders, m.lifeline)}
+        processes = [process for process in self.workers.processes if not process.ended]
+        sources: dict[Any, WorkerProcess] = {
+            s: m for m in processes for s in (*m.streams, m.requests, m.lifeline)
+        }
         source: Any
         for source in wait([source for source in sources if source not in self._silent], timeout):
-            member = sources[source]
-            if source is member.lifeline:
-                member.await_exit()
-                self.died[member.rank] = member.exit_code
-            elif source is member.orders:
+            process = sources[source]
+            if source is process.lifeline:
+                process.await_exit()
+                self.died[process.rank] = process.exit_code
+            elif source is process.requests:
                 try:
-                    self.outcomes[member.rank] = source.receive()
+                    self.outcomes[process.rank] = source.receive()
                 except EOFError:  # Its exit code follows on the lifeline.
                     self._silent.add(source)
-            elif data := member.read(source):
-                self.job.output.relay(member.rank, member.streams[source], data)
+            elif data := process.read(source):
+                self.job.output.relay(process.rank, process.streams[source], data)
             else:
                 self._silent.add(source)
 
-    def _relay(self, member: Member) -> None:
-        for stream, name in member.streams.items():
-            self.job.output.relay(member.rank, name, member.read(stream))
+    def _relay(self, process: WorkerProcess) -> None:
+        for stream, name in process.streams.items():
+            self.job.output.relay(process.rank, name, process.read(stream))
 
     def _await_others(self, seconds: float) -> None:
         """Let the busy ranks finish, unless they can't or the job is lost anyway."""
@@ -119,7 +127,7 @@ class Watch:
 
     def _interrupt(self) -> None:
         if self._busy() and not self.died:
-            self.crew.interrupt()
+            self.workers.interrupt()
             self._await_others(_TIME_TO_UNWIND)
 
     def _abandoned(self, positions: dict[int, stalls.Position]) -> list[int]:
@@ -147,22 +155,23 @@ class Watch:
             absent = min(positions[waiting[0]].wait.peers & self.outcomes.keys())  # type: ignore[union-attr]
             raise RankError(
                 f"Rank {absent} returned and left {name_ranks(waiting)} waiting for it. Every rank must make "
-                f"the same collective calls in the same order.\n\n{stalls.picture(positions)}",
+                f"the same collective calls in the same order.\n\n{stalls.describe(positions)}",
                 absent,
             )
-        busy = [member.rank for member in self._busy()]
+        busy = [process.rank for process in self._busy()]
         stalled = [
             rank for rank in busy if positions[rank].wait and self._still_for(rank) >= self.stall_after
         ]
         if stalled and stalled == busy and stalls.is_deadlock({rank: positions[rank].wait for rank in busy}):
             raise RankError(
                 f"The ranks have waited for each other in different calls for {self.stall_after:g} s. Every "
-                f"rank must make the same collective calls in the same order.\n\n{stalls.picture(positions)}",
+                "rank must make the same collective calls in the same order.\n\n"
+                f"{stalls.describe(positions)}",
                 stalled[0],
             )
         if stalled and not self._reported:
             self._reported = True
             self.job.output.note(
                 f"{name_ranks(stalled)} waited for {self.stall_after:g} s (stall_after). The job goes on; "
-                f"if it is stuck, interrupt or cancel it.\n{stalls.picture(positions)}"
+                f"if it is stuck, interrupt or cancel it.\n{stalls.describe(positions)}"
             )

@@ -7,12 +7,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
-from lorakit.errors import ConfigError, RankError, require_count, require_number
+from lorakit.checks import require_count, require_number
+from lorakit.errors import ConfigError, RankError
 from lorakit.parallel import process
 from lorakit.ranks import stalls, worker
 from lorakit.ranks.dispatcher import Dispatcher
 from lorakit.ranks.job import Job
-from lorakit.ranks.serialization import pack, warn_if_huge
+from lorakit.ranks.serialization import serialize, warn_if_huge
 
 _open: weakref.WeakSet["Ranks"] = weakref.WeakSet()
 
@@ -72,7 +73,7 @@ class Ranks:
         if self._dispatcher is None:
             return _run_in_place(fn, args)
         named = {"The function": fn} | {f"Argument {number}": arg for number, arg in enumerate(args, 1)}
-        call = pack(named)
+        call = serialize(named)
         warn_if_huge(named, call)
         return self._dispatcher.submit(call, self._stall_seconds())
 
@@ -80,8 +81,8 @@ class Ranks:
     def pids(self) -> list[int]:
         """The ranks' process ids. They change when the ranks are restarted."""
         if self._dispatcher is None:
-            return process.gather(os.getpid())
-        return [member.pid for member in self._dispatcher.crew().members]
+            return process.all_gather(os.getpid())
+        return [each.pid for each in self._dispatcher.workers().processes]
 
     @property
     def closed(self) -> bool:
@@ -91,9 +92,9 @@ class Ranks:
     def where(self) -> str:
         """What every rank is doing now: the line of your code, and the collective that it waits in."""
         if self._dispatcher is None:
-            return stalls.picture({process.rank(): stalls.locate(sys._getframe())})
-        crew, watch = self._dispatcher.crew(), self._dispatcher.watch
-        return stalls.picture(watch.where(2) if watch else crew.positions(2))
+            return stalls.describe({process.rank(): stalls.locate(sys._getframe())})
+        workers, monitor = self._dispatcher.workers(), self._dispatcher.monitor
+        return stalls.describe(monitor.where(2) if monitor else workers.positions(2))
 
     def restart(self) -> None:
         """Replace the processes with new ones. A running job is cancelled; queued ones run afterwards."""
@@ -113,7 +114,7 @@ class Ranks:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Ranks: {self.size} on {self.device}{', closed' * self.closed}>"
+        return f"<Ranks: {self.size} on {self.device}{', closed' if self.closed else ''}>"
 
     def _stall_seconds(self) -> float:
         seconds: Any = self.stall_after
@@ -131,12 +132,12 @@ def any_open() -> bool:
 def _run_in_place(fn: Callable[..., Any], args: tuple) -> Job:
     job, rank = Job(), process.rank()
     try:
-        parcel = pack({"The result": fn(*args)}, back=True)
+        serialized = serialize({"The result": fn(*args)}, back=True)
     except Exception as error:
         # Telling the others would be one more collective, while they may be waiting in a different one.
         failure = RankError(f"Rank {rank} raised {type(error).__name__}: {error}", rank, error)
         failure.__cause__ = error
         job.end(error=failure)
     else:
-        job.end([each.open()[0] for each in process.gather(parcel)])
+        job.end([each.load()[0] for each in process.all_gather(serialized)])
     return job

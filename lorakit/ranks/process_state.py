@@ -17,7 +17,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from lorakit import torch_private
+from lorakit.compat.modules import forget_backward_hook_kind, global_hook_tables
 
 # Libraries read these once, so a change needs new processes.
 _READ_ONCE = (
@@ -31,7 +31,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class CallerState:
     """The caller's environment, working directory and import path, at the moment it made this."""
 
     environment: dict[str, str] = field(default_factory=os.environ.copy)
@@ -42,7 +42,7 @@ class Surroundings:
     def read_once(self) -> dict[str, str]:
         return {name: value for name, value in self.environment.items() if name.startswith(_READ_ONCE)}
 
-    def adopt(self, rank: int, size: int, previous: "Surroundings | None") -> None:
+    def adopt(self, rank: int, size: int, previous: "CallerState | None") -> None:
         """Make them this rank's. With `previous`, apply only what changed, and keep the rank's changes."""
         before = previous.environment if previous else os.environ.copy()
         wanted = {k: v for k, v in self.environment.items() if not k.startswith(_OTHER_LAUNCHERS)}
@@ -104,7 +104,7 @@ def reseed() -> None:
 
 
 @contextlib.contextmanager
-def leaving_no_trace() -> Iterator[None]:
+def restoring_process_state() -> Iterator[None]:
     """Put back the process-wide settings that the block changes."""
     attributes = [
         *((sys, "stdout"), (sys, "stderr"), (torch.backends.mkldnn, "enabled")),
@@ -122,7 +122,7 @@ def leaving_no_trace() -> Iterator[None]:
         (signal.SIG_DFL, partial(signal.signal, signal.SIGTERM)),
         (0, signal.alarm),
     ]
-    hooks = [(table, dict(table)) for table in torch_private.global_hook_tables()]
+    hooks = [(table, dict(table)) for table in global_hook_tables()]
     try:
         with warnings.catch_warnings():
             yield
@@ -132,5 +132,5 @@ def leaving_no_trace() -> Iterator[None]:
         for table, entries in hooks:
             table.clear()
             table.update(entries)
-        torch_private.forget_backward_hook_kind()
+        forget_backward_hook_kind()
         reseed()

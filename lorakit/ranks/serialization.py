@@ -1,4 +1,4 @@
-"""Packing functions and values for another process, and saying which one can't be packed."""
+"""Serializing functions and values for another process, and saying which one can't be."""
 
 import functools
 import io
@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from lorakit.compat.tensors import is_dtensor
 from lorakit.errors import ConfigError
 from lorakit.ranks import modules
 
@@ -30,13 +31,13 @@ _received_classes: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDiction
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Serialized:
     """A pickled value, with the source of the cells that its functions came from."""
 
     data: bytes
     sources: dict[str, list[str]]
 
-    def open(self) -> Any:
+    def load(self) -> Any:
         for filename, lines in self.sources.items():
             remember_source(filename, lines)
         unpickler = pickle.Unpickler(io.BytesIO(self.data))
@@ -50,8 +51,8 @@ def remember_source(filename: str, lines: list[str]) -> None:
     linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
 
 
-def pack(named: Mapping[str, Any], *, back: bool = False) -> Parcel:
-    """Pack the list of `named`'s values for the ranks, or `back` for their caller. Names are for errors."""
+def serialize(named: Mapping[str, Any], *, back: bool = False) -> Serialized:
+    """The list of `named`'s values for the ranks, or `back` for their caller. The names are for errors."""
     file = io.BytesIO()
     pickler = _Pickler(file, back)
     try:
@@ -65,12 +66,12 @@ def pack(named: Mapping[str, Any], *, back: bool = False) -> Parcel:
         ) from None
     pickler.dump(dict(pickler.classes))
     pickler.dump(dict(pickler.versions))  # Never read: it makes the bytes differ when a module was edited.
-    return Parcel(file.getvalue(), pickler.sources)
+    return Serialized(file.getvalue(), pickler.sources)
 
 
-def warn_if_huge(named: Mapping[str, Any], parcel: Parcel) -> None:
+def warn_if_huge(named: Mapping[str, Any], serialized: Serialized) -> None:
     """Point out a large variable that a function drags along. Large arguments are taken to be meant."""
-    if len(parcel.data) > HUGE_BYTES:
+    if len(serialized.data) > HUGE_BYTES:
         functions = {name: value for name, value in named.items() if isinstance(value, types.FunctionType)}
         name, part = _trace(functions, False, lambda size: size > HUGE_BYTES)
         if part is not None:
@@ -99,7 +100,7 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            if hasattr(value, "device_mesh"):
+            if is_dtensor(value):
                 raise TypeError("a DTensor belongs to its ranks: take .full_tensor() or .to_local()")
             if self.back and value.is_cuda:  # Or the kernel would take memory on every rank's GPU.
                 copy = value.detach().cpu()
@@ -132,7 +133,7 @@ class _Counter:
 
 
 def _size(value: Any, back: bool) -> Any:
-    """Bytes when packed, or None if it can't be."""
+    """Bytes when serialized, or None if it can't be."""
     counter = _Counter()
     try:
         _Pickler(counter, back).dump(value)
@@ -141,13 +142,13 @@ def _size(value: Any, back: bool) -> Any:
     return counter.size
 
 
-def _trace(named: Mapping[str, Any], back: bool, guilty: Any) -> tuple[str, Any]:
-    """The name and value of the innermost part whose packed size is `guilty`."""
+def _trace(named: Mapping[str, Any], back: bool, is_culprit: Any) -> tuple[str, Any]:
+    """The name and value of the innermost part for whose serialized size `is_culprit` holds."""
     found: tuple[str, Any] = ("The value", None)
     seen: set[int] = set()
     parts: Iterator[tuple[str, Any]] = iter(named.items())
     while len(seen) < 20:
-        suspect = next(((n, p) for n, p in parts if id(p) not in seen and guilty(_size(p, back))), None)
+        suspect = next(((n, p) for n, p in parts if id(p) not in seen and is_culprit(_size(p, back))), None)
         if suspect is None:
             break
         found = suspect

@@ -12,7 +12,7 @@ from types import FrameType
 import torch
 import torch.distributed as dist
 
-from lorakit import torch_private
+from lorakit.compat.process_groups import operation_counts, recent_collectives
 from lorakit.ranks.failures import name_cells, name_ranks
 
 _LIBRARIES = (
@@ -63,7 +63,7 @@ def locate(frame: FrameType | None) -> Position:
     line = f'File "{frame.f_code.co_filename}", line {frame.f_lineno}, in {frame.f_code.co_name}'
     line += f"\n    {_source_line(frame)}".rstrip()
     try:
-        wait, counts = _find_wait(stack), torch_private.operation_counts()
+        wait, counts = _find_wait(stack), operation_counts()
     except (RuntimeError, ValueError, KeyError):  # The job is changing its groups at this moment.
         wait, counts = None, {}
     return Position(f"waits in {wait.name}" if wait else "is running", line, wait, counts)
@@ -77,7 +77,7 @@ def _find_wait(stack: list[FrameType]) -> Wait | None:
     c10d, innermost = dist.distributed_c10d.__file__, stack[0].f_code
     calls = [f for f in stack if f.f_code.co_filename == c10d and f.f_code.co_name.startswith(_BLOCKING)]
     called = calls[-1].f_code.co_name if calls else None
-    if unfinished := take_stock()[1]:
+    if unfinished := collective_status()[1]:
         return replace(unfinished, name=called or unfinished.name)
     # The recorder misses sends, receives and the making of groups, so those are read off the stack.
     if not innermost.co_filename.startswith(_LIBRARIES) and ".wait()" in _source_line(stack[0]):
@@ -93,12 +93,12 @@ def _find_wait(stack: list[FrameType]) -> Wait | None:
     return Wait(called, frozenset(arguments.get("ranks") or members) - {dist.get_rank()})
 
 
-def take_stock() -> tuple[dict[str, int], Wait | None]:
+def collective_status() -> tuple[dict[str, int], Wait | None]:
     """On a rank: how many collectives it has begun in each group, and the oldest one that is unfinished."""
     # Sends and receives are in these counts too, so they only stand in for groups that the recorder forgot.
-    begun = torch_private.operation_counts()
+    begun = operation_counts()
     counts, oldest = dict(begun), None
-    for name, group, number, members, finished in torch_private.recent_collectives():
+    for name, group, number, members, finished in recent_collectives():
         counts[group] = min(number, begun.get(group, 0))  # A destroyed group may have had this name.
         if not (finished or oldest):
             oldest = Wait(name, frozenset(members) - {dist.get_rank()}, group, number)
@@ -131,13 +131,13 @@ def is_deadlock(waits: Mapping[int, Wait | None]) -> bool:
     return not any(map(can_finish, waits.values()))
 
 
-class Picture(str):
+class PlainText(str):
     """Text that a notebook shows as it is, without quotes."""
 
     __repr__ = str.__str__
 
 
-def picture(positions: Mapping[int, Position]) -> Picture:
+def describe(positions: Mapping[int, Position]) -> PlainText:
     """A line for each place that ranks are in."""
     places: dict[tuple[str, str], list[int]] = {}
     for rank, position in sorted(positions.items()):
@@ -146,5 +146,5 @@ def picture(positions: Mapping[int, Position]) -> Picture:
     for (doing, line), ranks in places.items():
         verb, rest = doing.split(" ", 1)
         verb = _PLURALS[verb] if len(ranks) > 1 else verb
-        lines.append(f"{name_ranks(ranks)} {verb} {rest}{' at ' * bool(line)}{line}")
-    return Picture(name_cells("\n".join(lines)))
+        lines.append(f"{name_ranks(ranks)} {verb} {rest}" + (f" at {line}" if line else ""))
+    return PlainText(name_cells("\n".join(lines)))

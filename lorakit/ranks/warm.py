@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from lorakit.errors import require_count
+from lorakit.checks import require_count
 from lorakit.parallel.process import choose_device, world_size
 from lorakit.ranks import forkserver
 from lorakit.ranks.pool import Ranks, already_on_ranks, any_open

@@ -17,13 +17,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lorakit import torch_private
+from lorakit.compat import versions
+from lorakit.compat.process_groups import forget_meshes, group_names, mesh_group_names
 from lorakit.parallel import layout
 from lorakit.parallel.process import backend_for
 from lorakit.ranks import modules, process_state, stalls
 from lorakit.ranks.channel import Channel
-from lorakit.ranks.failures import Raised
-from lorakit.ranks.serialization import Parcel, pack
+from lorakit.ranks.failures import RemoteError
+from lorakit.ranks.serialization import Serialized, serialize
 
 # Waiting for a slow rank is no fault, and real hangs are found by looking.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
@@ -31,7 +32,7 @@ is_rank = False
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerConfig:
     """A rank's first message."""
 
     rank: int
@@ -41,31 +42,31 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Order:
+class JobRequest:
     """One job. Its `number` counts from 1; with `regroup` the ranks first make a new process group."""
 
     number: int
-    call: Parcel
-    surroundings: process_state.Surroundings
+    call: Serialized
+    caller_state: process_state.CallerState
     regroup: bool
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """How a job ended on one rank, and how that left its process groups (see `stalls.take_stock`)."""
+class JobOutcome:
+    """How a job ended on one rank, and how that left its process groups (see `stalls.collective_status`)."""
 
-    result: Parcel | Raised
+    result: Serialized | RemoteError
     counts: dict[str, int]
     unfinished: stalls.Wait | None
     groups_made: int
     spoiled_group: bool
 
 
-def serve(folder: str, orders: int, probes: int, stdout: int, stderr: int) -> None:
+def serve(folder: str, requests: int, probes: int, stdout: int, stderr: int) -> None:
     """A rank's program. The numbers are open descriptors."""
     global is_rank
-    is_rank = True
-    for descriptor in (orders, probes):
+    is_rank = versions.is_checked = True
+    for descriptor in (requests, probes):
         os.set_inheritable(descriptor, False)
     for name, source, target in (("stdout", stdout, 1), ("stderr", stderr, 2)):
         os.dup2(source, target)
@@ -77,57 +78,59 @@ def serve(folder: str, orders: int, probes: int, stdout: int, stderr: int) -> No
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else None, force=True)
     process_state.keep_freed_memory()
     process_state.reseed()
-    worker = _Worker(Channel(socket.socket(fileno=orders)), folder)
+    worker = _Worker(Channel(socket.socket(fileno=requests)), folder)
     threading.Thread(target=worker.answer, args=[Channel(socket.socket(fileno=probes))], daemon=True).start()
     with contextlib.suppress(EOFError):
         while True:
-            worker.take_order()
+            worker.take_job()
             process_state.release_memory()
     worker.vanish()
 
 
 class _Worker:
-    def __init__(self, orders: Channel, folder: str) -> None:
-        self.orders, self.folder = orders, folder
-        self.seat: Seat = orders.receive()
+    def __init__(self, requests: Channel, folder: str) -> None:
+        self.requests, self.folder = requests, folder
+        self.config: WorkerConfig = requests.receive()
         self.group: Any = None
-        self.kept: process_state.Surroundings | None = None
+        self.kept: process_state.CallerState | None = None
         self.running = 0  # The number of the job in progress.
         self.interrupted = -1
 
-    def take_order(self) -> None:
-        order: Order = self.orders.receive()
+    def take_job(self) -> None:
+        request: JobRequest = self.requests.receive()
         started = time.time_ns()
         signal.signal(signal.SIGINT, self._on_interrupt)
-        with contextlib.nullcontext() if self.seat.keep_state else process_state.leaving_no_trace():
-            result = self._attempt(order)
+        with contextlib.nullcontext() if self.config.keep_state else process_state.restoring_process_state():
+            result = self._attempt(request)
             signal.signal(signal.SIGINT, self._on_interrupt)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
         modules.note_loaded(started)
-        self.orders.send(Outcome(result, *stalls.take_stock(), dist.get_pg_count(), self._group_is_spoiled()))
+        self.requests.send(
+            JobOutcome(result, *stalls.collective_status(), dist.get_pg_count(), self._group_is_spoiled())
+        )
 
-    def _attempt(self, order: Order) -> Parcel | Raised:
+    def _attempt(self, request: JobRequest) -> Serialized | RemoteError:
         pid = os.getpid()
         try:
             try:
-                order.surroundings.adopt(self.seat.rank, self.seat.size, self.kept)
-                self.kept = order.surroundings if self.seat.keep_state else None
+                request.caller_state.adopt(self.config.rank, self.config.size, self.kept)
+                self.kept = request.caller_state if self.config.keep_state else None
                 modules.forget_edited()
-                if order.regroup:
-                    self._join_group(order.number)
-                self.running = order.number
+                if request.regroup:
+                    self._join_group(request.number)
+                self.running = request.number
                 self._on_interrupt()  # In case it came early.
-                function, *args = order.call.open()
-                return pack({"The result": function(*args)}, back=True)
+                function, *args = request.call.load()
+                return serialize({"The result": function(*args)}, back=True)
             finally:
                 self.running = 0
                 if os.getpid() != pid:  # A fork that the job made must not answer for the rank.
                     os._exit(0)
         except BaseException as error:
             self.running = 0
-            return Raised.of(error)
+            return RemoteError.of(error)
 
     def _on_interrupt(self, *_: object) -> None:
         if self.running == self.interrupted:
@@ -135,10 +138,10 @@ class _Worker:
             raise KeyboardInterrupt
 
     def _join_group(self, number: int) -> None:
-        rank, size, device = self.seat.rank, self.seat.size, self.seat.device
+        rank, size, device = self.config.rank, self.config.size, self.config.device
         if dist.is_initialized():
             dist.destroy_process_group()
-        torch_private.forget_meshes()
+        forget_meshes()
         if device == "cuda":
             torch.cuda.set_device(rank)
         store = dist.FileStore(os.path.join(self.folder, f"store-{number}"), size)
@@ -153,11 +156,11 @@ class _Worker:
         """Whether the job destroyed or replaced the default group, or left groups of its own behind."""
         if not dist.is_initialized():
             return True
-        if self.seat.keep_state:
+        if self.config.keep_state:
             return False
         meshes = [mesh for (group, _), mesh in layout._meshes.items() if group is self.group]
-        cached = {self.group.group_name}.union(*map(torch_private.mesh_group_names, meshes))
-        return dist.group.WORLD is not self.group or not torch_private.group_names() <= cached
+        cached = {self.group.group_name}.union(*map(mesh_group_names, meshes))
+        return dist.group.WORLD is not self.group or not group_names() <= cached
 
     def answer(self, probes: Channel) -> None:
         main = threading.main_thread().ident or 0

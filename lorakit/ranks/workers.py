@@ -15,20 +15,24 @@ from typing import Any
 from lorakit.ranks import forkserver
 from lorakit.ranks.channel import Channel
 from lorakit.ranks.stalls import Position
-from lorakit.ranks.worker import Seat
+from lorakit.ranks.worker import WorkerConfig
 
 _SOCKET_PATH_BYTES = 103  # On macOS; Linux allows 107.
 
 
-class Member:
-    """A rank's process and the lines to it."""
+class WorkerProcess:
+    """A rank's process, and three channels to it.
 
-    def __init__(self, folder: str, seat: Seat) -> None:
-        self.rank = seat.rank
+    `requests` carries jobs and their outcomes. `probes` carries questions that the rank answers during a job.
+    `lifeline` leads to the fork server, which writes the exit code to it, and kills the rank if we hang up.
+    """
+
+    def __init__(self, folder: str, config: WorkerConfig) -> None:
+        self.rank = config.rank
         self.exit_code: int | None = None
         self.ended = False
         ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
-        self.lifeline, self.orders, self.probes = map(Channel, ours)
+        self.lifeline, self.requests, self.probes = map(Channel, ours)
         # Pipes, because /dev/stdout can't be opened when it is a socket.
         readers, writers = zip(os.pipe(), os.pipe(), strict=True)
         self.streams = dict(zip(readers, ("stdout", "stderr"), strict=True))
@@ -44,7 +48,7 @@ class Member:
         finally:
             for descriptor in (*writers, *(end.detach() for end in theirs)):
                 os.close(descriptor)
-        self.orders.send(seat)
+        self.requests.send(config)
 
     def read(self, stream: int) -> bytes:
         """What it has printed and nobody has read yet, up to more than a pipe holds."""
@@ -62,7 +66,7 @@ class Member:
                     os.killpg(self.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        for channel in (self.lifeline, self.orders, self.probes):
+        for channel in (self.lifeline, self.requests, self.probes):
             channel.close()
         for stream in self.streams:
             os.close(stream)
@@ -76,12 +80,12 @@ def _temporary_folder() -> str:
     return folder if fits or not os.access("/tmp", os.W_OK) else os.path.join("/tmp", name)
 
 
-class Crew:
+class WorkerGroup:
     """Ranks that were started together, and end together."""
 
     def __init__(self, size: int, device: str, keep_state: bool) -> None:
         self._folder = _temporary_folder()
-        self.members: list[Member] = []
+        self.processes: list[WorkerProcess] = []
         self.jobs = 0
         self.needs_group = True
         self.read_once: dict[str, str] = {}
@@ -90,31 +94,33 @@ class Crew:
         self._stopped = False
         try:
             for rank in range(size):
-                self.members.append(Member(self._folder, Seat(rank, size, device, keep_state)))
+                self.processes.append(
+                    WorkerProcess(self._folder, WorkerConfig(rank, size, device, keep_state))
+                )
         except OSError:
             self.stop()
             raise
 
-    def casualty(self) -> Member | None:
+    def first_dead(self) -> WorkerProcess | None:
         """A rank that has died since the last job."""
-        for member in self.members:
-            if wait([member.lifeline], timeout=0):  # type: ignore[list-item]
-                member.await_exit()
-                return member
+        for process in self.processes:
+            if wait([process.lifeline], timeout=0):  # type: ignore[list-item]
+                process.await_exit()
+                return process
         return None
 
     def interrupt(self) -> None:
         """Raise KeyboardInterrupt in the current job, on the ranks that are still in it."""
         with self._probing:
-            for member in self.members:
-                member.probes.send(("interrupt", self.jobs))
+            for process in self.processes:
+                process.probes.send(("interrupt", self.jobs))
 
     def positions(self, timeout: float) -> dict[int, Position]:
-        found = {member.rank: Position("doesn't answer") for member in self.members}
+        found = {process.rank: Position("doesn't answer") for process in self.processes}
         deadline = time.monotonic() + timeout
         with self._probing:
             self._probes += 1
-            asked: dict[Any, int] = {} if self._stopped else {m.probes: m.rank for m in self.members}
+            asked: dict[Any, int] = {} if self._stopped else {m.probes: m.rank for m in self.processes}
             for channel in asked:
                 channel.send(("where", self._probes))
             while asked and (ready := wait(list(asked), timeout=deadline - time.monotonic())):
@@ -129,15 +135,15 @@ class Crew:
 
     def kill(self) -> None:
         """Have the processes killed. Any thread may call this."""
-        for member in self.members:
-            member.lifeline.hang_up()
+        for process in self.processes:
+            process.lifeline.hang_up()
 
     def stop(self) -> None:
         """Kill the processes, and wait until they are gone."""
         self.kill()
         with self._probing:
             self._stopped = True
-        for member in self.members:
-            member.await_exit()
-            member.close()
+        for process in self.processes:
+            process.await_exit()
+            process.close()
         shutil.rmtree(self._folder, ignore_errors=True)

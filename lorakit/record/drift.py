@@ -1,14 +1,17 @@
 """How far the EMA trails the live weights, and how far EMA(B) @ EMA(A) is from the average of B @ A."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lorakit.record.gradients import short
-from lorakit.record.shard_sizes import Holding, Region, join
+from lorakit.lora.layers import factor_pairs
+from lorakit.parallel.model_tensors import ModelTensor
+from lorakit.parallel.shards import LocalShard, Region, gather
+from lorakit.record.gradients import rounded
+from lorakit.record.shard_sizes import shadow_of
 
 # B @ A is as large as the base weight, so its average is followed on a grid of its entries, in some layers.
 _GRID = 32
@@ -16,54 +19,59 @@ _LAYERS = 24
 _UPDATES_PER_COLLECTIVE = 64
 
 
-def distances(trainable: list[Holding], ema: Any) -> dict[str, list[float]]:
+def distances(trainable: list[ModelTensor], ema: Any) -> dict[str, list[float]]:
     """By name, on this rank's part: the L2 distance between a weight and its EMA, and the weight's norm."""
     norms = {}
-    for held in trainable:
-        if (shadow := held.shadow(ema)) is not None:
-            live = held.part.to(shadow)
-            norms[held.name] = torch.stack([(live - shadow).norm(), live.norm()])
+    for each in trainable:
+        if (shadow := shadow_of(each, ema)) is not None:
+            live = each.local.to(shadow)
+            norms[each.name] = torch.stack([(live - shadow).norm(), live.norm()])
     return dict(zip(norms, torch.stack(list(norms.values())).tolist(), strict=True)) if norms else {}
 
 
 def drift_row(by_rank: list[dict[str, list[float]]]) -> dict[str, Any]:
     distance, norm = torch.tensor([list(report.values()) for report in by_rank]).unbind(-1)
-    return {"names": list(by_rank[0]), "distance": short(distance), "norm": short(norm)}
+    return {"names": list(by_rank[0]), "distance": rounded(distance), "norm": rounded(norm)}
 
 
 @dataclass(frozen=True)
-class _Lines:
-    """Evenly spaced rows of B, or columns of A, of which this rank's part `taken` belongs at `region`."""
+class _SampledFactor:
+    """Evenly spaced rows of B, or columns of A. `taken` picks this rank's, and `shard` places them."""
 
-    held: Holding
-    shape: tuple[int, ...]
-    region: Region
+    factor: ModelTensor
+    shard: LocalShard
     taken: Region
 
     @classmethod
-    def of(cls, held: Holding, dim: int) -> "_Lines":
-        shape, region, taken = list(held.parameter.shape), list(held.region), [slice(None)] * 2
-        stride, span = math.ceil(shape[dim] / _GRID), held.region[dim]
+    def of(cls, factor: ModelTensor, dim: int) -> "_SampledFactor":
+        shape, region, taken = list(factor.shard.shape), list(factor.shard.region), [slice(None)] * 2
+        stride, span = math.ceil(shape[dim] / _GRID), region[dim]
         shape[dim] = math.ceil(shape[dim] / stride)
         region[dim] = slice(math.ceil(span.start / stride), math.ceil(span.stop / stride))
         taken[dim] = slice(-span.start % stride, None, stride)
-        return cls(held, tuple(shape), tuple(region), tuple(taken))
+        return cls(factor, replace(factor.shard, shape=tuple(shape), region=tuple(region)), tuple(taken))
+
+    def stacked(self, count: int) -> LocalShard:
+        """The shard of a stack of `count` such samples."""
+        return replace(self.shard, shape=(count, *self.shard.shape), region=(slice(None), *self.shard.region))
 
 
 class ProductAverage:
-    """Averages B @ A with the EMA's own decays. An update only copies a little; the ranks join them later."""
+    """Averages B @ A with the EMA's own decays.
 
-    def __init__(self, trainable: list[Holding], ema: Any, device: torch.device) -> None:
-        averaged = {held.name: held for held in trainable if held.shadow(ema) is not None}
-        pairs = [
-            (name.partition("lora_A")[0].rstrip("."), averaged[name.replace("lora_A", "lora_B")], held)
-            for name, held in averaged.items()
-            if "lora_A" in name and name.replace("lora_A", "lora_B") in averaged and held.parameter.ndim == 2
-        ]
-        pairs = pairs[:: max(1, math.ceil(len(pairs) / _LAYERS))]
-        self._ema, self._device = ema, device
-        self._layers = [layer for layer, _, _ in pairs]
-        self._factors = [lines for _, b, a in pairs for lines in (_Lines.of(b, 0), _Lines.of(a, 1))]
+    An update only copies this rank's samples of the factors. Every so many updates, and for a `row`, the
+    ranks gather those copies in one collective, multiply them, and add the products to the average.
+    """
+
+    def __init__(self, trainable: list[ModelTensor], ema: Any) -> None:
+        matrices = (each for each in trainable if each.tensor.ndim == 2)
+        averaged = {each.name: each for each in matrices if shadow_of(each, ema) is not None}
+        pairs = factor_pairs(averaged)
+        self._ema = ema
+        self._layers = list(pairs)[:: max(1, math.ceil(len(pairs) / _LAYERS))]
+        self._factors: list[_SampledFactor] = []
+        for a, b in (pairs[layer] for layer in self._layers):
+            self._factors += [_SampledFactor.of(averaged[b], 0), _SampledFactor.of(averaged[a], 1)]
         self._averages: list[Tensor] = []
         # The average starts where the EMA stands now, as if by an update that keeps nothing.
         self._updates = [(0.0, self._copy_shadow())]
@@ -84,7 +92,7 @@ class ProductAverage:
                 self._products([self._copy_shadow(), self._copy_live()]), self._averages, strict=True
             )
         ]
-        gap, live = short(torch.tensor(errors).reshape(-1, 2).T)
+        gap, live = rounded(torch.tensor(errors).reshape(-1, 2).T)
         return {"layers": self._layers, "gap": gap, "live_gap": live}
 
     def _catch_up(self) -> None:
@@ -106,18 +114,18 @@ class ProductAverage:
     def _products(self, copies: list[list[Tensor]]) -> list[Tensor]:
         """For each layer, the grid of B @ A at each of these moments."""
         parts = [
-            ((len(copies), *lines.shape), (slice(None), *lines.region), lines.held.copies, torch.stack(taken))
-            for lines, taken in zip(self._factors, zip(*copies, strict=True), strict=True)
+            (sample.stacked(len(copies)), torch.stack(taken))
+            for sample, taken in zip(self._factors, zip(*copies, strict=True), strict=True)
         ]
-        wholes = [whole.cpu().double() for whole in join(parts, self._device)]
+        wholes = [whole.cpu().double() for whole in gather(parts)]
         return [b @ a for b, a in zip(wholes[::2], wholes[1::2], strict=True)]
 
     def _copy_live(self) -> list[Tensor]:
-        return [lines.held.part[lines.taken].clone() for lines in self._factors]
+        return [sample.factor.local[sample.taken].clone() for sample in self._factors]
 
     def _copy_shadow(self) -> list[Tensor]:
-        shadows: list[Any] = [lines.held.shadow(self._ema) for lines in self._factors]
+        shadows: list[Any] = [shadow_of(sample.factor, self._ema) for sample in self._factors]
         return [
-            shadow[lines.taken].to(lines.held.part, copy=True)
-            for lines, shadow in zip(self._factors, shadows, strict=True)
+            shadow[sample.taken].to(sample.factor.local, copy=True)
+            for sample, shadow in zip(self._factors, shadows, strict=True)
         ]

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
+from lorakit.compat.tensors import is_dtensor, local_tensor
 from lorakit.parallel import shards
-from lorakit.record.shard_sizes import Holding, Region, join
-from lorakit.torch_private import local_tensor
+from lorakit.parallel.model_tensors import ModelTensor
+from lorakit.parallel.shards import Region
 
 # A rank's own gradient is as large as the unsharded tensor, so a huge model has only some of them watched.
 _WATCHED_ELEMENTS = 50_000_000
@@ -22,50 +22,55 @@ _RANKS_WITH_VALUES = 8
 
 
 @dataclass
-class Gradients:
+class StepGradients:
     """One step's gradients on this rank. `scale` is what the synced ones were multiplied by."""
 
-    own: dict[Holding, Tensor] = field(default_factory=dict)
-    synced: dict[Holding, Tensor] = field(default_factory=dict)
+    own: dict[ModelTensor, Tensor] = field(default_factory=dict)
+    synced: dict[ModelTensor, Tensor] = field(default_factory=dict)
     scale: float = 1.0
 
 
 class GradientProbe:
-    def __init__(self, model: nn.Module, trainable: list[Holding], device: torch.device) -> None:
+    """Tensor hooks add up this rank's own gradients in backward, and `keep_synced` copies the common ones.
+
+    For a sampled step every rank calls `measure`, which gathers the synced gradients and boils each tensor
+    down to a few numbers. Rank 0 turns all ranks' numbers into the logs' `rows`.
+    """
+
+    def __init__(self, model: nn.Module, trainable: list[ModelTensor], device: torch.device) -> None:
         self.watched = _within_budget(trainable)
         self._trainable, self._device = len(trainable), device
         self._layers = _layers_holding(model, self.watched)
-        self._leaves: dict[Holding, Tensor] = {}
-        self.current = Gradients()
+        self._leaves: dict[ModelTensor, Tensor] = {}
+        self.current = StepGradients()
 
     def attach(self, hooks: ExitStack) -> None:
         """Collect into `current` until `hooks` closes."""
         self._hooks = hooks
         hooks.callback(self._leaves.clear)
-        for held in self.watched:
-            if not isinstance(held.parameter, DTensor):
-                self._watch(held, held.parameter)
+        for each in self.watched:
+            if not is_dtensor(each.tensor):
+                self._watch(each, each.tensor)
         for layer, places in self._layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(partial(self._watch_layer, places)))
 
     def keep_synced(self) -> None:
-        for held in self.watched:
-            if held.parameter.grad is not None:
-                self.current.synced[held] = _dense_copy(held.parameter.grad)
+        for each in self.watched:
+            if each.tensor.grad is not None:
+                self.current.synced[each] = _dense_copy(each.tensor.grad)
 
-    def measure(self, gradients: Gradients) -> dict[str, Any]:
+    def measure(self, gradients: StepGradients) -> dict[str, Any]:
         """This rank's numbers for a step. All ranks call it."""
         parts = {
-            held: gradients.synced[held] if held in gradients.synced else torch.zeros_like(held.part)
-            for held in self.watched
+            each: gradients.synced[each] if each in gradients.synced else torch.zeros_like(each.local).float()
+            for each in self.watched
         }
-        split = [held for held in self.watched if held.is_split]
-        pieces = [(held.parameter.shape, held.region, held.copies, parts[held]) for held in split]
-        wholes = parts | dict(zip(split, join(pieces, self._device), strict=True))
+        gathered = shards.gather([(each.shard, part) for each, part in parts.items()])
+        wholes = dict(zip(parts, gathered, strict=True))
         numbers, values, is_part = [], [], []
-        for held in self.watched:
-            whole, part = wholes[held].to(self._device), parts[held].to(self._device)
-            own, region = gradients.own.get(held), _own_region(held, gradients.own.get(held))
+        for each in self.watched:
+            whole, part = wholes[each].to(self._device), parts[each].to(self._device)
+            own, region = gradients.own.get(each), _own_region(each, gradients.own.get(each))
             own = torch.zeros_like(whole) if own is None else own * gradients.scale
             norms = [torch.linalg.vector_norm(tensor.float()) for tensor in (own, whole, whole[region], part)]
             numbers.append(torch.stack([*norms, (own * whole[region]).sum(), part.float().sum()]))
@@ -74,9 +79,9 @@ class GradientProbe:
         return {
             "numbers": torch.stack(numbers).tolist() if numbers else [],
             "values": torch.stack(values).cpu().numpy() if values else None,
-            "has_own": [held in gradients.own for held in self.watched],
+            "has_own": [each in gradients.own for each in self.watched],
             "is_part": is_part,
-            "regions": [str(held.region) for held in self.watched],
+            "regions": [str(each.shard.region) for each in self.watched],
         }
 
     def rows(self, by_rank: list[dict[str, Any]], tensor_size: int) -> dict[str, dict[str, Any]]:
@@ -88,17 +93,17 @@ class GradientProbe:
             [report["numbers"] for report in by_rank], dtype=torch.float64
         ).unbind(-1)
         row = {
-            "names": [held.name for held in self.watched],
+            "names": [each.name for each in self.watched],
             "trainable": self._trainable,
-            "local_norm": short(local),
-            "synced_norm": short(whole),
-            "cosine": short((dot / (local * matching)).clamp(-1, 1)),
+            "local_norm": rounded(local),
+            "synced_norm": rounded(whole),
+            "cosine": rounded((dot / (local * matching)).clamp(-1, 1)),
             "missing": [_indices([not has for has in report["has_own"]]) for report in by_rank],
             "tensor": tensor_size,
             "unequal": _unequal_replicas([report["regions"] for report in by_rank], part, total),
         }
         if tensor_size > 1:
-            row |= {"split": _indices(by_rank[0]["is_part"]), "part_norm": short(matching)}
+            row |= {"split": _indices(by_rank[0]["is_part"]), "part_norm": rounded(matching)}
         own = [report["values"][:, 0] for report in by_rank[:_RANKS_WITH_VALUES]]
         packed = [
             base64.b64encode(values.astype("<f4").tobytes()).decode()
@@ -106,51 +111,51 @@ class GradientProbe:
         ]
         return {"gradients": row, "values": {"synced": packed[0], "local": packed[1:]}}
 
-    def _watch_layer(self, places: list[tuple[Holding, nn.Module, str]], *_: Any) -> None:
+    def _watch_layer(self, places: list[tuple[ModelTensor, nn.Module, str]], *_: Any) -> None:
         # Only now does the layer hold the gathered or local tensor that the rank's own gradient flows into.
         if torch.is_grad_enabled():
-            for held, owner, key in places:
-                self._watch(held, getattr(owner, key))
+            for each, owner, key in places:
+                self._watch(each, getattr(owner, key))
 
-    def _watch(self, held: Holding, tensor: Tensor) -> None:
-        if tensor.requires_grad and self._leaves.get(held) is not tensor:
-            handle = tensor.register_hook(partial(self._add, held))
+    def _watch(self, parameter: ModelTensor, tensor: Tensor) -> None:
+        if tensor.requires_grad and self._leaves.get(parameter) is not tensor:
+            handle = tensor.register_hook(partial(self._add, parameter))
             if tensor.is_leaf:  # Any other tensor lives for one forward, and its hook goes with it.
-                self._leaves[held] = tensor
+                self._leaves[parameter] = tensor
                 self._hooks.enter_context(handle)
 
-    def _add(self, held: Holding, gradient: Tensor | None) -> None:
+    def _add(self, parameter: ModelTensor, gradient: Tensor | None) -> None:
         if gradient is not None:
             own, copy = self.current.own, _dense_copy(gradient)
-            own[held] = own[held].add_(copy) if held in own else copy
+            own[parameter] = own[parameter].add_(copy) if parameter in own else copy
 
 
-def short(numbers: Tensor) -> list[list[float]]:
+def rounded(numbers: Tensor) -> list[list[float]]:
     """A table of fp32 numbers with no more digits than they have."""
     return [[float(f"{number:.7g}") for number in row] for row in numbers.tolist()]
 
 
 def _dense_copy(gradient: Tensor) -> Tensor:
-    part = local_tensor(gradient).detach()
+    part = local_tensor(gradient)
     return (part.to_dense() if part.is_sparse else part).to(torch.float32, copy=True)
 
 
-def _within_budget(trainable: list[Holding]) -> list[Holding]:
-    stride = max(1, math.ceil(sum(held.parameter.numel() for held in trainable) / _WATCHED_ELEMENTS))
+def _within_budget(trainable: list[ModelTensor]) -> list[ModelTensor]:
+    stride = max(1, math.ceil(sum(each.tensor.numel() for each in trainable) / _WATCHED_ELEMENTS))
     watched, room = [], _WATCHED_ELEMENTS
-    for held in trainable[::stride]:
-        if held.parameter.numel() <= room:
-            watched.append(held)
-            room -= held.parameter.numel()
+    for each in trainable[::stride]:
+        if each.tensor.numel() <= room:
+            watched.append(each)
+            room -= each.tensor.numel()
     return watched
 
 
 def _layers_holding(
-    model: nn.Module, watched: list[Holding]
-) -> dict[nn.Module, list[tuple[Holding, nn.Module, str]]]:
+    model: nn.Module, watched: list[ModelTensor]
+) -> dict[nn.Module, list[tuple[ModelTensor, nn.Module, str]]]:
     """For each layer that is called with a watched DTensor: the tensor, its owner and its key there."""
-    wanted = {id(held.parameter): held for held in watched if isinstance(held.parameter, DTensor)}
-    layers: dict[nn.Module, list[tuple[Holding, nn.Module, str]]] = {}
+    wanted = {id(each.tensor): each for each in watched if is_dtensor(each.tensor)}
+    layers: dict[nn.Module, list[tuple[ModelTensor, nn.Module, str]]] = {}
     for path, owner in model.named_modules():
         parent = model.get_submodule(path.rpartition(".")[0])
         never_called = isinstance(owner, nn.ParameterDict | nn.ParameterList) or isinstance(
@@ -163,11 +168,11 @@ def _layers_holding(
     return layers
 
 
-def _own_region(held: Holding, own: Tensor | None) -> Region:
+def _own_region(parameter: ModelTensor, own: Tensor | None) -> Region:
     """Where a rank's own gradient lies: everywhere, or in the part that tensor parallelism gave it."""
-    tensor = held.parameter
+    tensor = parameter.tensor
     spans = [slice(0, size) for size in tensor.shape]
-    if own is not None and own.shape != tensor.shape and isinstance(tensor, DTensor):
+    if own is not None and own.shape != tensor.shape and is_dtensor(tensor):
         mesh, dim = tensor.device_mesh, getattr(tensor.placements[-1], "dim", 0)
         spans[dim] = shards.chunk(spans[dim], mesh.size(-1), mesh.get_local_rank(mesh.ndim - 1))
     return tuple(spans)

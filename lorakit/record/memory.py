@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from lorakit.torch_private import local_tensor, saved_tensors_are_hooked
+from lorakit.compat.autograd import saved_tensors_are_hooked
+from lorakit.compat.tensors import local_tensor
 
 
 class Activations:

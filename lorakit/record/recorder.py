@@ -1,21 +1,31 @@
-"""`record`: one call a step gives any training loop its metrics and every view."""
+"""The views for any training loop: `record`, with one call a step, and `shards`."""
 
 import math
 import time
+import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, SupportsFloat
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 
-from lorakit.errors import CheckpointError, ConfigError, require_count
+from lorakit.checks import require_count
+from lorakit.errors import CheckpointError, ConfigError
 from lorakit.files import StrPath
 from lorakit.parallel import process
-from lorakit.record.step_hooks import Step, Watcher, learning_rate
+from lorakit.parallel.gradients import sum_over_ranks
+from lorakit.record import shard_sizes
+from lorakit.record.step_hooks import MeasuredStep, StepHooks, learning_rate
+from lorakit.runs.earlier_run import EarlierRun
 from lorakit.runs.folder import RunFolder
+from lorakit.runs.writer import RunWriter
+
+if TYPE_CHECKING:
+    from lorakit.views.view import View
 
 # Samples may take this share of a model's training time. Those of a small one are too quick to ration.
 _SAMPLING_SHARE = 0.01
@@ -26,10 +36,12 @@ _MOST_NUMBERS = 32
 
 
 class Recorder:
-    """Writes the steps of a loop to a claimed folder. Every rank enters it, and calls it once a step.
+    """Writes the steps of a loop to a run folder. Every rank enters it, and calls it once a step.
 
-    `stop_requested` turns true on all ranks in the same step: after `Run.stop()`, the dashboard's Stop
-    button, or `wants_stop = True` on any one rank, which is safe to set from a signal handler.
+    A call makes one all-reduce, of the step's numbers and of each rank's wish to stop. So the decision to
+    stop is made here and nowhere else, and `stop_requested` turns true on all ranks in the same step. A wish
+    comes from the folder's STOP file, from a signal in `signals`, or from `wants_stop = True` on any one
+    rank.
     """
 
     def __init__(
@@ -42,24 +54,29 @@ class Recorder:
         first_step: int = 1,
         steps: int | None = None,
         every: int | None = None,
+        signals: Sequence[int] = (),
     ) -> None:
         self.folder = folder
         self.step = first_step - 1
-        self.wants_stop = self.stop_requested = self.was_captured = False
+        self.wants_stop = self.stop_requested = False
+        self._signals = signals
+        self._was_captured = self._has_good_step = False
         self._steps, self._every = steps, every
-        self._watcher = Watcher(model, optimizer, ema)
+        self._step_hooks = StepHooks(model, optimizer, ema)
         self._optimizer = optimizer
         self._hooks = ExitStack()
         self._failure: CheckpointError | None = None
         self._is_due = False
-        self._unsampled: Step | None = None
+        self._unsampled: MeasuredStep | None = None
         self._sampled_step = 0
         self._last_cost = 0.0
         self._credit = 0.0  # Seconds that sampling may still take.
 
     def __enter__(self) -> "Recorder":
+        if views_off := self._step_hooks.views_off:
+            process.on_first_rank(lambda: self._announce(views_off))
         self._write_sample(None)
-        self._watcher.attach(self._hooks)
+        self._step_hooks.attach(self._hooks)
         self.measure_next()
         return self
 
@@ -87,7 +104,7 @@ class Recorder:
             raise ConfigError(
                 f"log takes at most {_MOST_NUMBERS} more numbers, and none named step or seconds."
             )
-        step, watcher = self._watcher.end_step(), self._watcher
+        step, step_hooks = self._step_hooks.end_step(), self._step_hooks
         given = {"loss": loss, "count": 1 if count is None else count, "tokens": tokens or 0}
         sums, extra = self._add_up(step, given, numbers)
         self.step += 1
@@ -98,34 +115,57 @@ class Recorder:
             "loss": sums["loss"] / sums["count"] if sums["count"] else 0.0,
             "grad_norm": math.sqrt(sums["norm"]) if sums["normed"] else math.nan,
             "lr": learning_rate(self._optimizer) if step.lr is None else step.lr,
-            "tokens": None if tokens is None else round(sums["tokens"] / watcher.mesh["tensor"]),
+            "tokens": None if tokens is None else round(sums["tokens"] / step_hooks.mesh["tensor"]),
             "seconds": round(sums["seconds"] / ranks, 6),
             **{name: total / ranks for name, total in extra.items()},
         }
         self._credit += (_SAMPLING_SHARE * sums["seconds"] - sums["cost"]) / ranks
         self._last_cost = 0.0
-        watcher.products.catch_up_if_behind()
-        self.was_captured = step.is_captured
+        step_hooks.products.catch_up_if_behind()
+        self._was_captured = step.is_captured
         self._unsampled = step if step.is_captured and not self._is_due else None
         if self._is_due:
             self._write_sample(step)
         self._write("metrics", row)
+        is_good = math.isfinite(sums["loss"]) and (step.was_skipped or math.isfinite(sums["norm"]))
+        if is_good and not self._has_good_step:
+            self._has_good_step = True
+            process.on_first_rank(self._replace_earlier_run)
         self._prepare_next(is_slow=sums["seconds"] / ranks > _SLOW_SECONDS)
         return row
 
     def measure_next(self) -> None:
         """Sample the coming step for the views, whatever that costs. Call it on every rank."""
         self._is_due = True
-        self._watcher.capture(activations=True)
+        self._step_hooks.capture(activations=True)
 
     def evaluation(self, step: int, weights: str, metrics: Mapping[str, SupportsFloat]) -> None:
         """Log held-out `metrics`, such as `{"loss": 0.4}`, of the `"live"` or the `"ema"` weights."""
         numbers = {name: n if isinstance(n, int) else _number(name, n) for name, n in metrics.items()}
         self._write("evals", {"step": step, "weights": str(weights)} | numbers)
-        self._watcher.restart_clock()
+        self._step_hooks.restart_clock()
+
+    def evaluated(self, step: int) -> list[str]:
+        """The weights for which this step's evaluation is in the log. Call it on every rank."""
+        rows = process.on_first_rank(lambda: self.folder.rows("evals"))
+        return [row["weights"] for row in rows if row["step"] == step]
+
+    @property
+    def should_stop(self) -> bool:
+        """Like `stop_requested`, but it may wait one quick step, so that the views have the last one."""
+        return self.stop_requested and self._was_captured
+
+    def poll_stop(self) -> bool:
+        """Between steps: whether any rank wishes to stop. Call it on every rank."""
+        return sum_over_ranks(float(self._wishes_to_stop())) > 0
+
+    def _wishes_to_stop(self) -> bool:
+        return (
+            self.wants_stop or bool(self._signals) or (process.rank() == 0 and self.folder.stop_requested())
+        )
 
     def _add_up(
-        self, step: Step, given: Mapping[str, SupportsFloat], numbers: Mapping[str, SupportsFloat]
+        self, step: MeasuredStep, given: Mapping[str, SupportsFloat], numbers: Mapping[str, SupportsFloat]
     ) -> tuple[dict[str, float], dict[str, float]]:
         """The step's one collective. Its size is fixed, so ranks that log other names can be told so."""
         names = sorted(numbers)
@@ -137,16 +177,16 @@ class Recorder:
             "norm": step.norm_term or 0.0,
             "normed": step.norm_term is not None,
             "cost": self._last_cost,
-            "stop": self.wants_stop or (process.rank() == 0 and self.folder.stop_requested()),
+            "stop": self._wishes_to_stop(),
             "failed": self._failure is not None,
             "names": checksum,
         }
         totals = [float(value) for value in (*mine.values(), *extra, *[0] * (_MOST_NUMBERS - len(extra)))]
         if process.world_size() > 1:
-            packed = torch.tensor(totals, dtype=torch.float64, device=self._watcher.device)
+            packed = torch.tensor(totals, dtype=torch.float64, device=self._step_hooks.device)
             dist.all_reduce(packed)
             totals = packed.tolist()
-        step.met = time.perf_counter()
+        step.synced_at = time.perf_counter()
         sums = dict(zip(mine, totals, strict=False))
         if sums["failed"]:
             process.on_first_rank(self._raise_failure)
@@ -167,28 +207,37 @@ class Recorder:
             self.measure_next()
         elif self._steps is None or coming > self._steps or self.stop_requested or is_slow:
             # Any step may be the last. Capturing one is local and cheap; only the last is made a sample.
-            self._watcher.capture(activations=False)
+            self._step_hooks.capture(activations=False)
         else:
-            self._watcher.rest()
-        self._watcher.restart_clock()
+            self._step_hooks.stop_capturing()
+        self._step_hooks.restart_clock()
 
     def _last_sample_is_paid(self) -> bool:
-        # Its cost is agreed on a step later, and only agreed numbers may decide.
-        return self._watcher.size <= _SMALL_MODEL or (self._sampled_step < self.step and self._credit >= 0)
+        # All ranks must sample the same steps, so the decision uses the cost that the last step all-reduced.
+        return self._step_hooks.size <= _SMALL_MODEL or (self._sampled_step < self.step and self._credit >= 0)
 
-    def _write_sample(self, step: Step | None) -> None:
+    def _write_sample(self, step: MeasuredStep | None) -> None:
         began = time.perf_counter()
-        for log, row in self._watcher.sample(step).items():
+        for log, row in self._step_hooks.sample(step).items():
             self._write(log, {"step": self.step} | row)
         self._sampled_step = self.step
         self._last_cost += time.perf_counter() - began
 
+    def _announce(self, views_off: Mapping[str, str]) -> None:
+        self.folder.update_info(views_off=views_off)
+        for reason in views_off.values():
+            warnings.warn(reason, stacklevel=1)
+
     def _write(self, log: str, row: Mapping[str, Any]) -> None:
         if process.rank() == 0 and self._failure is None:
             try:
-                self.folder.append(log, [row])
+                self.folder.log(log).append([row])
             except CheckpointError as error:
                 self._failure = error  # All ranks raise it together, at their next collective.
+
+    def _replace_earlier_run(self) -> None:
+        self._raise_failure()
+        EarlierRun(self.folder).drop()
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
@@ -223,22 +272,19 @@ def record(
     _check_arguments(model, optimizer, ema, {"steps": steps, "every": every}, resume_after)
     folder, done = RunFolder(path), resume_after or 0
     log = Recorder(folder, model, optimizer, ema=ema, first_step=done + 1, steps=steps, every=every)
-    with ExitStack() as claim:
+    writer = RunWriter(folder, resume=resume_after is not None, overwrite=overwrite)
+    with ExitStack() as writing:
 
         def begin() -> None:
-            claim.enter_context(folder.claim(resume=resume_after is not None, overwrite=overwrite))
-            folder.rewind(done)
-            folder.update_info(steps=steps, versions={"torch": torch.__version__})
-
-        def end() -> None:
-            if log.stop_requested and log.step != steps:
-                folder.set_status("stopped")
-            claim.close()
+            writing.enter_context(writer)
+            writer.begin({"steps": steps, "versions": {"torch": torch.__version__}}, after_step=done)
 
         process.on_first_rank(begin)
         with log:
             yield log
-        process.on_first_rank(end)
+        if log.stop_requested and log.step != steps:
+            writer.outcome = "stopped"
+        process.on_first_rank(writing.close)
 
 
 def _check_arguments(
@@ -261,3 +307,22 @@ def _number(name: str, value: Any) -> float:
         return float(value.detach() if isinstance(value, torch.Tensor) else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ConfigError(f"can't log {name}: it must be one number, not {value!r:.80}.") from error
+
+
+def shards(model: nn.Module, *, optimizer: Optimizer | None = None, ema: Any = None) -> "View":
+    """What each rank holds of `model` now, as `Run.shards` shows it. Call it on every rank.
+
+    Gradients are shown if there are any, and so is the state of an `optimizer` or an `ema` that is given.
+    As the last line of a `%%ranks` cell, it is shown once, in the notebook.
+    """
+    from lorakit.views.shards import Shards
+
+    if not isinstance(model, nn.Module):
+        raise ConfigError(
+            f"shards takes an nn.Module, not {type(model).__name__}. For a run, use run.shards()."
+        )
+    parameters = shard_sizes.measured_parameters(model)
+    states = shard_sizes.local_sizes(parameters, optimizer, ema)
+    return Shards(
+        shard_sizes.shard_record(parameters, shard_sizes.mesh_sizes(model), process.all_gather(states))
+    )

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lorakit import torch_private
+from lorakit.compat.autograd import after_backward, next_node_number, running_node_number
+from lorakit.compat.collectives import Collective, fsdp_caller, intercept_collectives
 from lorakit.parallel import events
 from lorakit.parallel.model_tensors import bare_name
 
@@ -38,7 +39,7 @@ class Span:
     group: str = ""
 
 
-class Timeline:
+class SpanTimer:
     """The spans of one step. On a GPU they are timed by events, so that timing makes no stream wait."""
 
     def __init__(self, device: torch.device) -> None:
@@ -56,7 +57,7 @@ class Timeline:
     def watch_collectives(self, hooks: ExitStack, model: nn.Module, *, name_layers: bool) -> None:
         """FSDP2 says which module it works for; `name_layers` finds that out for tensor parallelism too."""
         if dist.is_initialized():
-            hooks.enter_context(torch_private.intercept_collectives(self._time_collective))
+            hooks.enter_context(intercept_collectives(self._time_collective))
             hooks.enter_context(events.listen(self._time_shared_gather))
         for name, module in model.named_modules() if name_layers else ():
             hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), prepend=True))
@@ -104,11 +105,11 @@ class Timeline:
         if "backward" not in self._open:
             self.begin("backward")
             # Queued from a callback, the end comes after those in which DDP and FSDP2 finish reducing.
-            end = partial(torch_private.after_backward, partial(self.end, "backward"))
-            torch_private.after_backward(end)
+            end = partial(after_backward, partial(self.end, "backward"))
+            after_backward(end)
 
     def _collective_starts(self, kind: str, size: int, group: Any) -> Span:
-        module, purpose = torch_private.fsdp_caller() or (self._running_module(), "")
+        module, purpose = fsdp_caller() or (self._running_module(), "")
         if not module and (purpose or self._open.keys() & {"forward", "backward"}):
             module = "(model)"  # FSDP2's root, or a bucket of DDP's.
         ranks = dist.get_process_group_ranks(group)
@@ -122,7 +123,7 @@ class Timeline:
         elif event == "gathered":
             self.end("gathering")
 
-    def _time_collective(self, call: torch_private.Collective) -> None:
+    def _time_collective(self, call: Collective) -> None:
         if "gathering" in self._open:  # Its barriers are part of it.
             call.start()
             return
@@ -146,7 +147,7 @@ class Timeline:
             finish()
 
     def _running_module(self) -> str:
-        node = torch_private.running_node_number()
+        node = running_node_number()
         if node is None:
             return self._inside[-1]
         return self._owners[bisect.bisect_right(self._owners, node, key=lambda owner: owner[0]) - 1][1]
@@ -160,8 +161,8 @@ class Timeline:
         self._note_owner()
 
     def _note_owner(self) -> None:
-        if torch_private.running_node_number() is None:  # A recomputed forward leaves no nodes to run.
-            self._owners.append((torch_private.next_node_number(), self._inside[-1]))
+        if running_node_number() is None:  # A recomputed forward leaves no nodes to run.
+            self._owners.append((next_node_number(), self._inside[-1]))
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

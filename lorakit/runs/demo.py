@@ -1,8 +1,7 @@
 """`lorakit demo`: teach the bundled model a task that it can't do, on two FSDP2 ranks."""
 
 from lorakit.data.data import Data
-from lorakit.embedded import bundled
-from lorakit.files import StrPath
+from lorakit.files import StrPath, bundled
 from lorakit.lora.config import LoRA
 from lorakit.parallel.layout import Layout
 from lorakit.runs.folder import RunFolder

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from lorakit.data.prepare import Prepared, prepare
+from lorakit.data.prepare import prepare
 from lorakit.errors import ConfigError
 from lorakit.lora.peft_files import check_adapter
 from lorakit.parallel import process
@@ -16,12 +16,13 @@ from lorakit.parallel.layout import AXES, Layout
 from lorakit.parallel.loader import require_batch_fits
 from lorakit.parallel.tensor_plan import plan_layers
 from lorakit.ranks.pool import already_on_ranks
+from lorakit.tasks.task import Prepared
 from lorakit.train.build import adapted_model, weight_source
 from lorakit.train.experiment import Experiment
 from lorakit.weights.pretrained import Pretrained
 from lorakit.weights.sources import weight_files
 
-_MOST_AUTO_CPU_RANKS = 4
+MOST_AUTO_CPU_RANKS = 4
 
 
 def rank_count(layout: Layout, device: str) -> int:
@@ -30,7 +31,7 @@ def rank_count(layout: Layout, device: str) -> int:
         return process.world_size()
     fixed = math.prod(size for axis in AXES if (size := getattr(layout, axis)) != "auto")
     on_gpus = process.choose_device(device, fixed) == "cuda"
-    available = torch.cuda.device_count() if on_gpus else min(os.cpu_count() or 1, _MOST_AUTO_CPU_RANKS)
+    available = torch.cuda.device_count() if on_gpus else min(os.cpu_count() or 1, MOST_AUTO_CPU_RANKS)
     return layout.ranks or max(1, available // fixed) * fixed
 
 

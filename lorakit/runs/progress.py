@@ -1,26 +1,28 @@
 """Showing a run to its caller as it goes: the dashboard, and callbacks."""
 
 import warnings
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from lorakit.runs.folder import RunFolder
 from lorakit.views.dashboard import Dashboard
-from lorakit.views.tables import Tail
 
 Callback = Callable[[dict[str, Any]], object]
 
 
-class Follower:
+class RunProgress:
     """Reads what the ranks log. Callbacks run here, not on a rank, so they may hold anything."""
 
     def __init__(self, folder: RunFolder, callbacks: Sequence[Callback], after_step: int) -> None:
-        self._folder, self._callbacks, self._after_step = folder, list(callbacks), after_step
+        self._callbacks, self._after_step = list(callbacks), after_step
         info = folder.info()
         self._every, self._last_step = info["experiment"]["eval_every"], info["steps"]
         self._dashboard = Dashboard(folder)
-        self._log, self._seen = Tail(folder, "metrics"), 0
-        self._waiting: list[dict[str, Any]] = []
+        self._metrics, self._evals = folder.log("metrics"), folder.log("evals")
+        self._metrics_seen = self._evals_seen = 0
+        self._waiting: deque[dict[str, Any]] = deque()
+        self._evaluations: dict[int, dict[str, Any]] = defaultdict(dict)
 
     def refresh(self) -> None:
         self._dashboard.refresh()
@@ -33,16 +35,11 @@ class Follower:
     def _deliver(self, *, final: bool) -> None:
         if not self._callbacks:
             return
-        rows = self._log.read()
-        self._waiting += [dict(row) for row in rows[self._seen :] if row["step"] > self._after_step]
-        self._seen = len(rows)
+        self._read_new_rows()
         # A step's evaluation comes after its row, and is certainly in once the next row is.
         while self._waiting and (final or len(self._waiting) > 1 or not self._evaluates(self._waiting[0])):
-            row = self._waiting.pop(0)
-            for found in self._folder.rows("evals") if self._evaluates(row) else ():
-                prefix = "eval_" if found.pop("weights") == "live" else "eval_ema_"
-                if found.pop("step") == row["step"]:
-                    row |= {prefix + name: value for name, value in found.items()}
+            row = self._waiting.popleft()
+            row = row | self._evaluations.pop(row["step"], {})
             for callback in list(self._callbacks):
                 try:
                     callback(dict(row))
@@ -52,6 +49,17 @@ class Follower:
                         f"A callback raised {error!r} at step {row['step']}. The run goes on without it."
                     )
                     warnings.warn(message, stacklevel=2)
+
+    def _read_new_rows(self) -> None:
+        metrics, evals = self._metrics.rows(), self._evals.rows()
+        self._waiting += (row for row in metrics[self._metrics_seen :] if row["step"] > self._after_step)
+        for found in evals[self._evals_seen :]:
+            prefix = "eval_" if found["weights"] == "live" else "eval_ema_"
+            numbers = {
+                prefix + name: value for name, value in found.items() if name not in ("step", "weights")
+            }
+            self._evaluations[found["step"]] |= numbers
+        self._metrics_seen, self._evals_seen = len(metrics), len(evals)
 
     def _evaluates(self, row: dict[str, Any]) -> bool:
         return row["step"] == self._last_step or bool(self._every and row["step"] % self._every == 0)

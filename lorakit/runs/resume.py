@@ -5,8 +5,8 @@ from typing import Any
 
 from lorakit.checkpoint.run_checkpoint import Checkpoint, last_good
 from lorakit.errors import ConfigError
-from lorakit.runs.folder import RunFolder, flattened
-from lorakit.train.settings import is_placeholder
+from lorakit.runs.folder import RunFolder
+from lorakit.train.settings import differences, is_placeholder
 
 # What the stored state depends on. The ranks compare the base weights themselves.
 _FIXED = ("lora", "model.config", "batch_size", "seed", "shuffle", "optimizer")
@@ -22,12 +22,12 @@ def resume_point(folder: RunFolder, info: Mapping[str, Any]) -> tuple[Checkpoint
     checkpoint, notes = last_good(folder.path)
     if checkpoint is None:
         return None, ["The run has no checkpoint yet, so it starts again from step 1."]
-    before, now = flattened(stored["experiment"]), flattened(info["experiment"])
     changes = {
-        name: f"{name} was {before.get(name)!r} and is now {now.get(name)!r}"
-        for name in sorted(before.keys() | now.keys())
-        if _without_digest(before.get(name)) != _without_digest(now.get(name))
+        name: f"{name} was {before!r} and is now {now!r}"
+        for name, (before, now) in sorted(differences(stored["experiment"], info["experiment"]).items())
+        if _without_digest(before) != _without_digest(now)
     }
+    now = info["experiment"]
     refused = [text for name, text in changes.items() if name.startswith(_FIXED) and name not in _FREE]
     if stored["data"]["fingerprint"] != info["data"]["fingerprint"]:
         reasons = [text for name, text in changes.items() if name.startswith(("data", "model"))]

@@ -8,17 +8,26 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
-from lorakit.checkpoint.saved_weights import Trained, Weights
+from lorakit.checkpoint.saved_weights import SavedWeights, Weights
 from lorakit.ema.posthoc import PostHoc
 from lorakit.errors import ConfigError, LorakitError, RankError
 from lorakit.files import StrPath
+from lorakit.parallel.model_tensors import trainable
 from lorakit.ranks.pool import Ranks
+from lorakit.ranks.warm import warm_ranks
+from lorakit.runs import reopen
+from lorakit.runs.export import export_adapter, export_model, whole_model
 from lorakit.runs.folder import RunFolder
-from lorakit.runs.reopen import Reopened
+from lorakit.runs.preflight import for_ranks, rank_count
 from lorakit.runs.signals import counting_signals
+from lorakit.runs.writer import recover
+from lorakit.tasks.task import Task
+from lorakit.train import evaluation
 from lorakit.train.experiment import Experiment
+from lorakit.train.warm_model import warm_model
 from lorakit.views import run_views
 
 if TYPE_CHECKING:
@@ -56,8 +65,9 @@ class Run:
         device: str | None = None,
     ) -> None:
         self._folder = RunFolder(path)
+        recover(self._folder)
         self._folder.info()
-        self._reopened = Reopened(self._folder, experiment, ranks, device)
+        self._experiment, self._ranks, self._device = experiment, ranks, device
         self._outcome: Future[None] | None = None
 
     @property
@@ -86,7 +96,7 @@ class Run:
         """Wait for the run to end, and return it. The caller of `train(wait=False)` gets its error here."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         with counting_signals([signal.SIGTERM] if self._outcome else []) as received:
-            while not self._outcome.done() if self._outcome else self.status == "running":
+            while self._is_going():
                 if received:
                     self._folder.request_stop()
                 if time.monotonic() > deadline:
@@ -104,16 +114,23 @@ class Run:
 
     def adapter(self, weights: Weights = "live") -> dict[str, Tensor]:
         """The trained parameters, as whole tensors by name."""
-        return self._reopened.parameters(weights)
+        saved = reopen.saved_weights(self._folder, weights)
+        if saved is None:
+            return {
+                name: parameter.detach().cpu() for name, parameter in trainable(self.model(weights)).items()
+            }
+        tensors = saved.tensors()
+        return {name: tensors[name].clone() for name in saved.checkpoint.state["trainable"]}
 
     def model(self, weights: Weights = "live") -> nn.Module:
         """The whole model in this process, with its adapters, in eval mode."""
-        return self._reopened.model(weights)
+        return whole_model(*self._reopen(weights))
 
     def evaluate(self, data: Any = None, weights: Weights = "live") -> dict[str, float]:
         """`loss`, `examples` and the other metrics, on the held-out data or on other rows like it."""
-        trained = self._reopened.trained(weights)
-        return self._on_ranks(Trained.evaluate, trained, self._reopened.held_out(trained.task, data))
+        experiment, task, saved = self._reopen(weights)
+        examples = reopen.held_out(experiment, task, data)
+        return self._on_ranks(experiment, task, saved, evaluation.evaluate, for_ranks(experiment), examples)
 
     def generate(self, prompt: Any, *, weights: Weights = "live", seed: int = 0, **options: Any) -> Any:
         """The answer to a prompt, formatted as in training, or a list of answers to a list of prompts.
@@ -123,20 +140,28 @@ class Run:
         """
         is_one = isinstance(prompt, str | Mapping) or _is_conversation(prompts := list(prompt))
         prompts = [prompt] if is_one else prompts
-        answers = self._on_ranks(Trained.generate, self._reopened.trained(weights), prompts, seed, options)
+        answers = self._on_ranks(*self._reopen(weights), evaluation.generate, prompts, seed, options)
         return answers[0] if is_one else answers
 
     def predict(self, texts: Any, *, weights: Weights = "live") -> Any:
         """The label of each text, spelled as in the data, or the one label of one text."""
         is_one = isinstance(texts, str | Mapping)
         labels = self._on_ranks(
-            Trained.predict, self._reopened.trained(weights), [texts] if is_one else list(texts)
+            *self._reopen(weights), evaluation.predict, [texts] if is_one else list(texts)
         )
         return labels[0] if is_one else labels
 
     def export(self, folder: StrPath, weights: Weights = "live", *, merge: bool = False) -> Path:
         """Write an adapter that PEFT loads. With `merge`, or after full fine-tuning, write a whole model."""
-        return self._reopened.export(Path(folder).expanduser(), weights, merge)
+        path, saved = (
+            Path(folder).expanduser(),
+            None if merge else reopen.saved_weights(self._folder, weights),
+        )
+        if saved is not None and saved.checkpoint.adapter_format is not None:
+            export_adapter(saved, path)
+        else:
+            export_model(*self._reopen(weights), path, merge)
+        return path
 
     def report(self, file: StrPath) -> Path:
         """Write the settings, the curves and every view as one HTML file."""
@@ -176,9 +201,44 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {str(self.path)!r}: {self.status}>"
 
-    def _on_ranks(self, work: Callable[..., Any], *args: Any) -> Any:
+    def _is_going(self) -> bool:
+        return self.status == "running" if self._outcome is None else not self._outcome.done()
+
+    def _reopen(self, weights: Weights) -> tuple[Experiment, Task, SavedWeights | None]:
+        experiment = self._experiment
+        if experiment is None:
+            experiment = reopen.stored_experiment(self._folder)
+            trained_on = self._folder.info()["ranks"]
+            layout = reopen.layout_here(experiment.layout, trained_on, self._ranks, self._device_type())
+            experiment = experiment.replace(layout=layout)
+        saved = reopen.saved_weights(self._folder, weights)
+        if saved is not None:  # "auto" may have meant another precision where it trained.
+            experiment = experiment.replace(precision=saved.checkpoint.state["precision"])
+        return experiment, reopen.stored_task(self._folder, experiment), saved
+
+    def _on_ranks(
+        self,
+        experiment: Experiment,
+        task: Task,
+        saved: SavedWeights | None,
+        use: Callable[..., Any],
+        *args: Any,
+    ) -> Any:
+        ranks = self._ranks
+        if ranks is None or ranks.closed:
+            ranks = warm_ranks(rank_count(experiment.layout, self._device_type()), self._device_type())
         with lorakit_errors_as_themselves():
-            return self._reopened.ranks().run(work, *args)[0]
+            return ranks.run(_with_model, for_ranks(experiment), task, saved, use, *args)[0]
+
+    def _device_type(self) -> str:
+        return self._device or (self._folder.info()["device"] if torch.cuda.is_available() else "cpu")
+
+
+def _with_model(
+    experiment: Experiment, task: Task, saved: SavedWeights | None, use: Callable[..., Any], *args: Any
+) -> Any:
+    with warm_model(experiment, task, saved or "base") as warm:
+        return use(warm.model, task, *args)
 
 
 def _is_conversation(items: list[Any]) -> bool:

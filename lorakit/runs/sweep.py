@@ -14,12 +14,13 @@ from lorakit.errors import ConfigError, nearest, some
 from lorakit.files import StrPath
 from lorakit.parallel import process
 from lorakit.ranks.pool import Ranks
-from lorakit.runs.folder import RunFolder, flattened
+from lorakit.runs.folder import RunFolder
 from lorakit.runs.progress import Callback
 from lorakit.runs.run import Run
 from lorakit.runs.train import train
+from lorakit.runs.writer import RunWriter
 from lorakit.train.experiment import Experiment
-from lorakit.train.settings import describe, function_name
+from lorakit.train.settings import describe, differences, function_name
 
 if TYPE_CHECKING:
     from lorakit.views.view import View
@@ -79,8 +80,8 @@ def _combinations(grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
         name: list(v) if isinstance(v, Iterable) and not isinstance(v, str) else []
         for name, v in grid.items()
     }
-    for name in [name for name, values in choices.items() if not values]:
-        raise ConfigError(f"the grid needs a list of values for {name!r}, not {grid[name]!r}.")
+    if empty := [name for name, values in choices.items() if not values]:
+        raise ConfigError(f"the grid needs a list of values for {empty[0]!r}, not {grid[empty[0]]!r}.")
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
 
 
@@ -117,17 +118,15 @@ def _is_done(folder: RunFolder, variant: Experiment) -> bool:
     if not folder.holds_run() or folder.status()[0] != "finished":
         return False
     info = folder.info()
-    before, now = flattened(info.get("experiment", {})), flattened(describe(variant))
-    changed = [
-        name for name in before | now if before.get(name) != now.get(name) and not name.startswith(_FREE)
-    ]
+    different = differences(info["experiment"], describe(variant)) if "experiment" in info else {"loop": []}
+    changed = [name for name in different if not name.startswith(_FREE)]
     if "data" in info and info["data"]["fingerprint"] != _data_fingerprint(variant):
         changed.append("training data")
     if changed:
         raise ConfigError(
             f"{folder.path} was trained with another {some(changed)}. Give the sweep a new out=."
         )
-    return all(before.get(name) == now.get(name) for name in ("steps", "epochs"))
+    return "steps" not in different and "epochs" not in different
 
 
 def _data_fingerprint(exp: Experiment) -> str:
@@ -137,9 +136,7 @@ def _data_fingerprint(exp: Experiment) -> str:
 def _record_failure(folder: RunFolder, variant: Experiment, error: Exception) -> None:
     """A run that failed before its first step has left no folder, but the sweep has to show it."""
     if not folder.holds_run():
-        with folder.claim():
-            folder.update_info(experiment=describe(variant))
-            folder.set_status("failed", str(error))
+        RunWriter(folder).record_failure({"experiment": describe(variant)}, error)
 
 
 def _say(text: str) -> None:

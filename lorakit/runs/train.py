@@ -16,14 +16,18 @@ from lorakit.ranks.job import Job
 from lorakit.ranks.pool import Ranks, already_on_ranks
 from lorakit.ranks.process_state import keep_freed_memory
 from lorakit.ranks.warm import warm_ranks
+from lorakit.record.recorder import Recorder
 from lorakit.runs.folder import RunFolder
 from lorakit.runs.preflight import for_ranks, preflight, rank_count
-from lorakit.runs.progress import Callback, Follower
+from lorakit.runs.progress import Callback, RunProgress
+from lorakit.runs.resume import resume_point
 from lorakit.runs.run import Run, lorakit_errors_as_themselves
+from lorakit.runs.run_info import run_info
 from lorakit.runs.signals import counting_signals
-from lorakit.runs.writer import new_folder, run_info, writing_run
+from lorakit.runs.writer import RunWriter, check_writable, new_folder
+from lorakit.tasks.task import Prepared
 from lorakit.train.experiment import Experiment
-from lorakit.train.loop import fit
+from lorakit.train.loop import fit, train_state
 
 _REFRESH_SECONDS = 0.1
 
@@ -48,87 +52,126 @@ def train(
     where the step was evaluated.
     """
     _check_arguments(exp, out, ranks, resume, callbacks)
-    session = _Session(out, resume, overwrite, callbacks)
+    supervisor = _Supervisor(out, resume, overwrite, callbacks)
     if already_on_ranks():
-        return _train_in_place(exp, session, device)
+        return _train_in_place(exp, supervisor, device)
     count = ranks.size if ranks else rank_count(exp.layout, device)
     device = ranks.device if ranks else process.choose_device(device, count)
     if out is not None:
-        RunFolder(out).check_writable(resume=resume, overwrite=overwrite)
+        check_writable(RunFolder(out), resume=resume, overwrite=overwrite)
     prepared = preflight(exp, count)
-    with session.held:
-        folder, start = session.open(run_info(exp, prepared, count, device))
-        job = (ranks or warm_ranks(count, device)).submit(fit, for_ranks(exp), prepared, folder.path, start)
-        session.held = session.held.pop_all()
+    with supervisor.resources:
+        folder, start = supervisor.open(run_info(exp, prepared, count, device))
+        job = (ranks or warm_ranks(count, device)).submit(
+            _fit_on_rank, for_ranks(exp), prepared, folder, start
+        )
+        supervisor.resources = supervisor.resources.pop_all()
     run = Run(folder.path, experiment=exp, ranks=ranks, device=device)
     if wait:
-        session.supervise(job, [signal.SIGINT, signal.SIGTERM])
+        supervisor.supervise(job, [signal.SIGINT, signal.SIGTERM])
     else:
-        run._outcome = _in_background(lambda: session.supervise(job, []))
+        run._outcome = _in_background(lambda: supervisor.supervise(job, []))
     return run
 
 
-class _Session:
-    """The caller's side of a run: it holds the folder, shows progress and records how the run ended."""
+def _fit_on_rank(
+    experiment: Experiment, prepared: Prepared, folder: RunFolder, start: Checkpoint | None
+) -> str:
+    """The job that every rank runs. Returns the run's outcome."""
+    done = start.step if start else 0
+    # torchrun passes an interrupt on to its ranks; lorakit's own never see one.
+    stop_signals = [signal.SIGTERM, signal.SIGINT] if process.under_torchrun() else [signal.SIGTERM]
+    with (
+        counting_signals(stop_signals, raise_at=2) as received,
+        train_state(experiment, prepared, start) as state,
+    ):
+        log = Recorder(
+            folder,
+            state.model,
+            state.optimizer,
+            ema=state.ema,
+            first_step=done + 1,
+            steps=state.last_step,
+            signals=received,
+        )
+        with log:
+            return "finished" if fit(state, folder.path, done, log) else "stopped"
+
+
+class _Supervisor:
+    """The caller's side of a run, which may go on in a background thread.
+
+    `open` takes the folder and starts the display, and puts both on `resources`. `supervise` follows the
+    ranks' job, turns signals into a request to stop, and closes `resources`, which records how the run ended.
+    """
 
     def __init__(
         self, out: StrPath | None, resume: bool, overwrite: bool, callbacks: Sequence[Callback]
     ) -> None:
         self.out, self.resume, self.overwrite, self.callbacks = out, resume, overwrite, callbacks
-        self.held = ExitStack()
+        self.resources = ExitStack()
 
     def open(self, info: dict[str, Any]) -> tuple[RunFolder, Checkpoint | None]:
-        self.folder = RunFolder(new_folder() if self.out is None else self.out)
-        # Entered first, so that the follower's last look comes after the final status is written.
-        closing = self.held.enter_context(ExitStack())
-        start, notes = self.held.enter_context(
-            writing_run(self.folder, info, resume=self.resume, overwrite=self.overwrite)
-        )
-        for note in notes:
+        """The folder, and the checkpoint to start from."""
+        folder = RunFolder(new_folder() if self.out is None else self.out)
+        # Entered first, so that the display's last look comes after the final status is written.
+        closing = self.resources.enter_context(ExitStack())
+        self.writer = RunWriter(folder, resume=self.resume, overwrite=self.overwrite, keep_empty=False)
+        self.resources.enter_context(self.writer)
+        start, notes = resume_point(folder, info) if self.resume and folder.holds_run() else (None, [])
+        done = start.step if start else 0
+        self.writer.begin(info, after_step=done)
+        for note in (*info["notes"], *notes):
             print(note)
-        self.follower = Follower(self.folder, self.callbacks, start.step if start else 0)
-        closing.callback(self.follower.close)
-        return self.folder, start
+        self.progress = RunProgress(folder, self.callbacks, done)
+        closing.callback(self.progress.close)
+        return folder, start
 
     def supervise(self, job: Job, stop_signals: Sequence[int]) -> None:
-        with self.held, counting_signals(stop_signals) as received:
-            self.held.callback(job.cancel)  # Whatever ends this, no rank writes once the folder is let go.
+        with self.resources, counting_signals(stop_signals) as received:
+            self.resources.callback(
+                job.cancel
+            )  # Whatever ends this, no rank writes once the folder is let go.
             acknowledged = False
             while not job.wait(_REFRESH_SECONDS):
                 if received.count(signal.SIGINT) > 1:
                     raise KeyboardInterrupt
                 if received and not acknowledged:
-                    self.folder.request_stop()
+                    self.writer.folder.request_stop()
                     print(
                         "Stopping after this step, and saving. Interrupt again to stop at once.", flush=True
                     )
                     acknowledged = True
-                self.follower.refresh()
+                self.progress.refresh()
             with lorakit_errors_as_themselves():
-                self.folder.set_status(job.result()[0])
+                self.writer.outcome = job.result()[0]
 
 
-def _train_in_place(exp: Experiment, session: _Session, device: str) -> Run:
+def _train_in_place(exp: Experiment, supervisor: _Supervisor, device: str) -> Run:
     process.join_torchrun(device)
     keep_freed_memory()
-    # Rank 0 goes first, so that the others find the download and the tokens in the cache.
-    process.on_first_rank(lambda: preflight(exp) and None)
+
+    def fill_caches() -> None:
+        preflight(exp)
+
+    process.on_first_rank(fill_caches)  # The others then find the download and the tokens there.
     prepared = preflight(exp)
-    with session.held:
+    with supervisor.resources:
         info = run_info(exp, prepared, process.world_size(), process.device().type)
-        folder, start = process.on_first_rank(lambda: session.open(info))
+        folder, start = process.on_first_rank(lambda: supervisor.open(info))
         if process.rank() == 0:
             ended = threading.Event()
 
             def follow() -> None:
                 while not ended.wait(_REFRESH_SECONDS):
-                    session.follower.refresh()
+                    supervisor.progress.refresh()
 
-            session.held.callback(_in_background(follow).exception)
-            session.held.callback(ended.set)
-        status = fit(exp, prepared, folder.path, start)
-        process.on_first_rank(lambda: folder.set_status(status))
-    process.gather(None)  # No rank returns before the folder is let go.
+            supervisor.resources.callback(_in_background(follow).exception)
+            supervisor.resources.callback(ended.set)
+        outcome = _fit_on_rank(exp, prepared, folder, start)
+        if process.rank() == 0:
+            supervisor.writer.outcome = outcome
+        process.on_first_rank(supervisor.resources.close)  # No rank returns before the folder is let go.
     return Run(folder.path, experiment=exp)
 
 

@@ -1,23 +1,143 @@
-"""Holding a run's folder while it trains, so that a start that fails leaves things as they were."""
+"""The one writer of a run folder: it holds the lock, and alone sets the status."""
 
-import platform
+import fcntl
+import os
+import socket
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from importlib import metadata
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import lorakit
-from lorakit.checkpoint.run_checkpoint import Checkpoint
-from lorakit.data.prepare import Prepared
-from lorakit.errors import CheckpointError
-from lorakit.files import writing
-from lorakit.runs.folder import RunFolder
-from lorakit.runs.resume import resume_point
-from lorakit.train.experiment import Experiment
-from lorakit.train.settings import describe
-from lorakit.weights.sources import weight_files
+from lorakit.errors import CheckpointError, ConfigError
+from lorakit.files import write_json, writing
+from lorakit.runs import logs
+from lorakit.runs.earlier_run import EarlierRun, delete
+from lorakit.runs.folder import FORMAT, RunFolder, try_lock
+
+_HEARTBEAT_SECONDS = 5
+_FOLDERS = ("checkpoints", "snapshots", "records", ".replaced")
+_FILES = ("status.json", "STOP", "run.json")
+
+
+class RunWriter:
+    """Holds a run folder for a `with` block. `train`, `record` and `sweep` all write through it.
+
+    Entering takes the lock. `begin` sets an earlier run aside, and the run then reads as running. Leaving
+    writes the `outcome`, or "failed" after an error. If the run had taken no good step by then, the earlier
+    one is brought back instead, and with `keep_empty=False` a new folder with no step in it is removed.
+    """
+
+    def __init__(
+        self, folder: RunFolder, *, resume: bool = False, overwrite: bool = False, keep_empty: bool = True
+    ) -> None:
+        self.folder, self.resume, self.overwrite, self.keep_empty = folder, resume, overwrite, keep_empty
+        #: "finished" or "stopped".
+        self.outcome = "finished"
+        self._earlier = EarlierRun(folder)
+        self._held = ExitStack()
+        self._has_begun = self._is_new = False
+
+    def __enter__(self) -> Self:
+        check_writable(self.folder, resume=self.resume, overwrite=self.overwrite)
+        with ExitStack() as held:
+            _lock(self.folder, held)
+            if self._earlier.is_pending:  # The last writer was killed before its first step.
+                self._earlier.bring_back()
+            self._is_new = not self.folder.holds_run()
+            self._held = held.pop_all()
+        return self
+
+    def begin(self, info: Mapping[str, Any], *, after_step: int = 0) -> None:
+        """Start the run that `info` describes. A resume keeps the logs up to `after_step`."""
+        known = {} if self._is_new or self.overwrite else self.folder.info()
+        if not self._is_new:
+            self._earlier.set_aside(keep_until=None if self.overwrite else after_step)
+        delete([self.folder.path / "STOP"])
+        self._has_begun = True
+        self._set_status("running")
+        write_json(self.folder.path / "run.json", {"lorakit_run_format": FORMAT, **known, **info})
+        ended = threading.Event()
+        threading.Thread(target=self._beat, args=(ended,), daemon=True).start()
+        self._held.callback(ended.set)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._held:
+            if error is None:
+                self._earlier.drop()
+                self._set_status(self.outcome)
+            else:
+                with suppress(CheckpointError):  # A full disk must not hide the first error.
+                    self._end_after(error)
+            delete([self.folder.path / "STOP"])
+
+    def record_failure(self, info: Mapping[str, Any], error: Exception) -> None:
+        """Write a run that failed before it could begin."""
+        self.__enter__()
+        self.begin(info)
+        self.__exit__(type(error), error, None)
+
+    def _end_after(self, error: BaseException) -> None:
+        if self._earlier.is_pending:
+            self._earlier.bring_back()
+            error.add_note(f"The run that was in {self.folder.path} is as it was.")
+        elif self._is_new and not self.keep_empty and not self.folder.log("metrics").last():
+            self._remove()
+        elif self._has_begun:
+            self._set_status("stopped" if isinstance(error, KeyboardInterrupt) else "failed", str(error))
+
+    def _remove(self) -> None:
+        """Delete a run that has no step, and its folder too if nothing else is in it."""
+        path = self.folder.path
+        delete(
+            [
+                *(self.folder.log(name).file for name in logs.NAMES),
+                *(path / name for name in (*_FILES, ".lock")),
+            ]
+        )
+        for folder in (self.folder.records, path):
+            with suppress(OSError):
+                folder.rmdir()
+
+    def _set_status(self, status: str, reason: str = "") -> None:
+        state = {"status": status, "reason": reason, "host": socket.gethostname()}
+        write_json(self.folder.path / "status.json", state)
+
+    def _beat(self, ended: threading.Event) -> None:
+        while not ended.wait(_HEARTBEAT_SECONDS):
+            with suppress(OSError):
+                os.utime(self.folder.path / "status.json")
+
+
+def check_writable(folder: RunFolder, *, resume: bool, overwrite: bool) -> None:
+    path = folder.path
+    if resume and overwrite:
+        raise ConfigError("resume=True keeps the run and overwrite=True deletes it. Pass one of them.")
+    if path.exists() and not path.is_dir():
+        raise ConfigError(f"{path} is a file. A run needs a folder.")
+    if not folder.holds_run():
+        found = [name for name in (*_FOLDERS, *_FILES) if (path / name).exists()]
+        # A writer sets its status just before run.json, so a kill may have left that file alone.
+        if found and not (found == ["status.json"] and (path / ".lock").exists()):
+            raise ConfigError(f"{path} holds no readable run, but has a {found[0]}. Pick another folder.")
+    elif folder.status()[0] == "running":
+        raise _busy(folder)
+    elif not (resume or overwrite):
+        raise ConfigError(
+            f"{path} already holds a run. Pass resume=True to go on with it, "
+            "overwrite=True to replace it, or pick another folder."
+        )
+
+
+def recover(folder: RunFolder) -> None:
+    """Bring back a run whose successor was killed before its first step."""
+    earlier = EarlierRun(folder)
+    if earlier.is_pending and folder.status()[0] != "running":
+        with suppress(ConfigError, CheckpointError), ExitStack() as held:  # It may be in use, or read-only.
+            _lock(folder, held)
+            if earlier.is_pending:
+                earlier.bring_back()
 
 
 def new_folder() -> Path:
@@ -33,63 +153,16 @@ def new_folder() -> Path:
         attempt += 1
 
 
-def run_info(experiment: Experiment, prepared: Prepared, ranks: int, device: str) -> dict[str, Any]:
-    """What run.json says of a run: all that is needed to repeat it."""
-    libraries = {name: metadata.version(name) for name in ("torch", "transformers", "safetensors", "numpy")}
-    return {
-        "experiment": describe(experiment),
-        "steps": experiment.last_step(len(prepared.train)),
-        "ranks": ranks,
-        "device": device,
-        "model_revision": _revision(experiment),
-        "data": {"fingerprint": prepared.fingerprint, "counts": prepared.counts},
-        "task": prepared.task.describe(),
-        "notes": prepared.notes,
-        "versions": {"lorakit": lorakit.__version__, "python": platform.python_version(), **libraries},
-    }
+def _lock(folder: RunFolder, held: ExitStack) -> None:
+    with writing(folder.path):
+        folder.path.mkdir(parents=True, exist_ok=True)
+        lock = held.enter_context(open(folder.path / ".lock", "a"))  # noqa: SIM115
+    # With no locks on this file system, the heartbeat alone keeps a second writer out.
+    with suppress(OSError):
+        # A reader holds the lock for an instant to test it, so a writer tries more than once.
+        if not try_lock(lock.fileno(), fcntl.LOCK_EX, patience=0.5):
+            raise _busy(folder)
 
 
-def _revision(experiment: Experiment) -> str | None:
-    """The commit of a hub model, which names the folder that its files were downloaded to."""
-    if experiment.pretrained is None or experiment.weights is not None:
-        return None
-    folder = weight_files(experiment.pretrained)[0].parent
-    return folder.name if folder.parent.name == "snapshots" else None
-
-
-@contextmanager
-def writing_run(
-    folder: RunFolder, info: dict[str, Any], *, resume: bool, overwrite: bool
-) -> Iterator[tuple[Checkpoint | None, list[str]]]:
-    """Claim the folder, and yield the checkpoint to start from and what to tell the user."""
-    folder.check_writable(resume=resume, overwrite=overwrite)
-    existed = folder.holds_run()
-    info_before, status_before = (folder.info(), folder.status()) if existed else ({}, ("", ""))
-    claimed, done = False, 0
-    try:
-        with folder.claim(resume=resume or overwrite):
-            claimed = True
-            start = None
-            notes: list[str] = []
-            if existed and overwrite:
-                folder.set_aside()
-            elif existed:
-                done = -1  # Nothing of this attempt is in the logs yet.
-                start, notes = resume_point(folder, info)
-                folder.keep_logs_aside()
-                folder.rewind(done := start.step if start else 0)
-            folder.update_info(**info)
-            yield start, [*info["notes"], *notes]
-    except BaseException:
-        if claimed and (done < 0 or not any(row["step"] > done for row in folder.rows("metrics"))):
-            with suppress(CheckpointError):
-                if not existed:
-                    folder.remove()
-                else:
-                    folder.bring_back()
-                    folder.update_info(**info_before)
-                    folder.set_status(*status_before)
-        raise
-    finally:
-        if claimed:
-            folder.drop_aside()
+def _busy(folder: RunFolder) -> ConfigError:
+    return ConfigError(f"another process is writing to {folder.path}. Stop that run, or pick another folder.")

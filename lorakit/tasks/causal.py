@@ -1,24 +1,40 @@
 """Next-token prediction with a decoder: on plain text, on a prompt's response, or on a chat."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from lorakit.data.store import IGNORE, Encoded, Fate
 from lorakit.errors import ConfigError
 from lorakit.tasks.cells import Messages, as_messages, as_text
 from lorakit.tasks.chat_template import ChatTemplate
 from lorakit.tasks.cross_entropy import labelled_cross_entropy, summed_cross_entropy
 from lorakit.tasks.generating import GeneratingTask
 from lorakit.tasks.packing import enable_packing, pack, takes_packed
+from lorakit.tasks.task import IGNORE, Encoded, RowStatus
 from lorakit.tasks.text_task import Batch, to_model
+from lorakit.tasks.tokenizer import ModelText
 
 
 class CausalTask(GeneratingTask):
     """Labels line up with the inputs, and each is predicted from the tokens before it."""
 
     auto_class = "AutoModelForCausalLM"
+
+    @classmethod
+    def check_model(cls, text: ModelText) -> None:
+        name = text.model.name
+        if text.config.is_encoder_decoder:
+            raise ConfigError(f"{name} is an encoder-decoder model. Give it Data(prompt=, response=).")
+        # transformers builds BERT as a language model too, in which each token sees the one that it predicts.
+        if text.offers("AutoModelForMaskedLM") and not getattr(text.config, "is_decoder", False):
+            raise ConfigError(
+                f"{name} is an encoder, and can't write text. Use Data(text=, label=), or a decoder."
+            )
+        if not text.offers(cls.auto_class):
+            raise ConfigError(
+                f"{name} isn't a language model. Pick one, or give a loss= and a dataset of your own."
+            )
 
     def attach(self, model: nn.Module) -> None:
         enable_packing(model)
@@ -41,9 +57,9 @@ class CausalTask(GeneratingTask):
     def _cut(self, inputs: list[int], labels: list[int]) -> Encoded:
         labels = labels[: self.max_length]
         if max(labels[1:], default=IGNORE) == IGNORE:
-            return Encoded(fate=Fate.UNLABELLED)
+            return Encoded(status=RowStatus.UNLABELLED)
         return Encoded(
-            inputs[: self.max_length], labels, Fate.CUT if len(inputs) > len(labels) else Fate.WHOLE
+            inputs[: self.max_length], labels, RowStatus.CUT if len(inputs) > len(labels) else RowStatus.WHOLE
         )
 
 
@@ -51,6 +67,7 @@ class LanguageModelling(CausalTask):
     """Loss on every token of a text, and on the end token after it."""
 
     kind = "text"
+    takes = (("text",),)
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
         text = self.text
@@ -69,6 +86,7 @@ class Instruction(CausalTask):
     """For a model with no chat template: prompt, newline, response, end token. Loss from the response on."""
 
     kind = "instruction"
+    takes = (("prompt", "response"),)
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
         # Encoded apart, so that a prompt has the same tokens here as when it is answered.
@@ -99,6 +117,12 @@ class Chat(CausalTask):
     """
 
     kind = "chat"
+    takes = (("prompt", "response"), ("messages",))
+    readers: ClassVar = {"messages": as_messages}
+
+    @classmethod
+    def suits(cls, roles: Mapping[str, str], text: ModelText) -> bool:
+        return "messages" in roles or bool(text.tokenizer.chat_template)
 
     @property
     def template(self) -> ChatTemplate:

@@ -7,9 +7,9 @@ import os
 from bisect import bisect_left, bisect_right
 from typing import Any
 
-from lorakit.data.store import IGNORE
 from lorakit.errors import ConfigError, DataError
 from lorakit.tasks.cells import Messages
+from lorakit.tasks.task import IGNORE
 
 #: For a model that has no template of its own.
 PLAIN_TEMPLATE = (

@@ -3,17 +3,18 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from lorakit.data.store import Encoded, Fate
-from lorakit.errors import DataError, nearest, some
-from lorakit.tasks.cells import Label
+from lorakit.errors import ConfigError, DataError, nearest, some
+from lorakit.tasks.cells import Label, as_label
 from lorakit.tasks.columns import Row, plain
+from lorakit.tasks.task import Encoded, RowStatus
 from lorakit.tasks.text_task import INFERENCE_BATCH_SIZE, Batch, TextTask, in_batches, to_model
+from lorakit.tasks.tokenizer import ModelText
 
 MAX_LABELS = 50_000
 # A pooler beside the base model, as in DeBERTa, is new too.
@@ -25,7 +26,14 @@ class Classification(TextTask):
 
     kind = "classification"
     auto_class = "AutoModelForSequenceClassification"
+    takes = (("text", "label"),)
+    readers: ClassVar = {"label": as_label}
     labels: Sequence[Label] = ()
+
+    @classmethod
+    def check_model(cls, text: ModelText) -> None:
+        if not text.offers(cls.auto_class):
+            raise ConfigError(f"transformers has no classifier for {text.model.name}. Pick another model.")
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "labels": list(self.labels)}
@@ -54,9 +62,9 @@ class Classification(TextTask):
         for label in self.labels:
             spellings[plain(label).rstrip(".") if str(label)[0].isalpha() else label].append(repr(label))
         alike = [" and ".join(labels) for labels in spellings.values() if len(labels) > 1]
-        return (
-            [f"These labels look alike, but are trained as different ones: {some(alike)}."] if alike else []
-        )
+        if not alike:
+            return []
+        return [f"These labels look alike, but are trained as different ones: {some(alike)}."]
 
     def configure(self, config: Any) -> None:
         config.id2label = {number: str(label) for number, label in enumerate(self.labels)}
@@ -79,9 +87,12 @@ class Classification(TextTask):
                 )
         texts = self.text.encode_within([row["text"] for row in rows], self.max_length)
         return [
-            Encoded(ids, [numbers[name]], Fate.CUT if cut else Fate.WHOLE) if ids else Encoded()
+            Encoded(ids, [numbers[name]], RowStatus.CUT if cut else RowStatus.WHOLE) if ids else Encoded()
             for name, (ids, cut) in zip(names, texts, strict=True)
         ]
+
+    def target(self, labels: list[int]) -> str:
+        return str(self.labels[labels[0]])
 
     def collate(self, examples: list[Any]) -> Batch:
         batch = super().collate(examples)

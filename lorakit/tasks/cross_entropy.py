@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorakit.data.store import IGNORE
+from lorakit.tasks.task import IGNORE
 
 # A slice that stays in a CPU's cache; a GPU prefers few, large kernels.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 18, 1 << 25

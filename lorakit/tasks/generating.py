@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lorakit.errors import ConfigError, require_count
+from lorakit.checks import require_count
+from lorakit.errors import ConfigError
 from lorakit.tasks.text_task import INFERENCE_BATCH_SIZE, TextTask, in_batches
 
 DEFAULT_NEW_TOKENS = 128

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from lorakit.data.store import IGNORE
+from lorakit.compat.transformers_models import attention_name, set_attention_name
+from lorakit.compat.versions import require_fit
+from lorakit.tasks.task import IGNORE
 
 ATTENTION = "lorakit_packed"
 
@@ -24,14 +26,14 @@ def enable_packing(model: Any) -> None:
     is_causal = getattr(config, "is_causal", True) and not getattr(
         config, "use_bidirectional_attention", False
     )
-    if is_stock and is_causal and config.model_type in PACKABLE and config._attn_implementation == "sdpa":
+    if is_stock and is_causal and config.model_type in PACKABLE and attention_name(config) == "sdpa":
         AttentionInterface.register(ATTENTION, _attention)
         AttentionMaskInterface.register(ATTENTION, AttentionMaskInterface()["sdpa"])
-        config._attn_implementation = ATTENTION
+        set_attention_name(config, ATTENTION)
 
 
 def takes_packed(model: Any) -> bool:
-    return model.config._attn_implementation == ATTENTION
+    return attention_name(model.config) == ATTENTION
 
 
 def pack(batch: dict[str, Tensor]) -> tuple[dict[str, Any], Tensor]:
@@ -61,6 +63,9 @@ def _attention(
     if lengths is None:
         from transformers import AttentionInterface
 
+        # If a model dropped the lengths on the way here, every token would see every other.
+        is_packed = attention_mask is not None and attention_mask.shape[-1] == 1 < key.shape[2]
+        require_fit(not is_packed, "packing", "transformers")
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     # Examples of one length go together, which spares short ones a call each.
     runs = [(length, len(list(run))) for length, run in groupby(lengths)]

@@ -1,16 +1,16 @@
 """A prompt's response from an encoder-decoder model, such as T5."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lorakit.data.store import Encoded, Fate
 from lorakit.tasks.cross_entropy import labelled_cross_entropy
 from lorakit.tasks.generating import GeneratingTask
-from lorakit.tasks.task import Examples
+from lorakit.tasks.task import Encoded, Examples, RowStatus
 from lorakit.tasks.text_task import Batch, to_model
+from lorakit.tasks.tokenizer import ModelText
 
 
 class Seq2Seq(GeneratingTask):
@@ -18,14 +18,22 @@ class Seq2Seq(GeneratingTask):
 
     kind = "seq2seq"
     auto_class = "AutoModelForSeq2SeqLM"
+    takes = (("prompt", "response"),)
+
+    @classmethod
+    def suits(cls, roles: Mapping[str, str], text: ModelText) -> bool:
+        return bool(text.config.is_encoder_decoder)
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
         prompts = self.text.encode_within([row["prompt"] for row in rows], self.max_length)
         responses = self.text.encode_within([row["response"] for row in rows], self.max_length)
         return [
-            Encoded(prompt, response, Fate.CUT if prompt_cut or response_cut else Fate.WHOLE)
+            Encoded(prompt, response, RowStatus.CUT if prompt_cut or response_cut else RowStatus.WHOLE)
             for (prompt, prompt_cut), (response, response_cut) in zip(prompts, responses, strict=True)
         ]
+
+    def target(self, labels: list[int]) -> list[int]:
+        return labels
 
     def sizes(self, examples: Examples, indices: Sequence[int]) -> list[int]:
         return [sum(map(len, examples[index].values())) for index in indices]
@@ -50,9 +58,8 @@ class Seq2Seq(GeneratingTask):
         start = torch.full_like(inputs["input_ids"][:, :1], self.pad_id)
         encoded = model(**inputs, decoder_input_ids=start, use_cache=False).encoder_last_hidden_state
         outputs = BaseModelOutput(last_hidden_state=encoded)
-        return model.generate(encoder_outputs=outputs, attention_mask=inputs["attention_mask"], **options)[
-            :, 1:
-        ]
+        tokens = model.generate(encoder_outputs=outputs, attention_mask=inputs["attention_mask"], **options)
+        return tokens[:, 1:]
 
     def _decoder_inputs(self, model: nn.Module, labels: Tensor) -> Tensor:
         shift: Any = getattr(model, "prepare_decoder_input_ids_from_labels", None)

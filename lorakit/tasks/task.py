@@ -2,11 +2,34 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
 from lorakit.errors import ConfigError
+
+#: The label of a token that carries no loss, as in transformers.
+IGNORE = -100
+
+
+class RowStatus(IntEnum):
+    """What became of a row. Only the first two are trained on."""
+
+    WHOLE = 0
+    CUT = 1
+    UNLABELLED = 2
+    EMPTY = 3
+    BLANK = 4
+
+
+class Encoded(NamedTuple):
+    """A row as tokens."""
+
+    inputs: Sequence[int] = ()
+    labels: Sequence[int] = ()
+    status: RowStatus = RowStatus.EMPTY
 
 
 class Examples(Protocol):
@@ -18,7 +41,11 @@ class Examples(Protocol):
 
 
 class Task(ABC):
-    """Turns examples into batches, and a model's answers into a loss and metrics."""
+    """Turns examples into batches, and a model's answers into a loss and metrics.
+
+    The model is built with `auto_class`, `configure` and `new_head`. A step then calls `sizes` to balance the
+    ranks, and `collate` and `loss` for each micro-batch. An evaluation calls `measure` in place of `loss`.
+    """
 
     #: The transformers class that builds a pretrained model for this task.
     auto_class: str = "AutoModel"
@@ -61,3 +88,19 @@ class Task(ABC):
     def predict(self, model: nn.Module, texts: Sequence[str]) -> list[Any]:
         """Labels for texts. Every rank calls it with the same texts."""
         raise ConfigError("predict needs a run that trained on Data(text=, label=).")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A task and its examples, cheap to send to the ranks.
+
+    `fingerprint` changes with the training examples, and not with where they came from. `notes` tell
+    the user of rows that were cut or left out, and `counts` has their numbers under "train" and "eval".
+    """
+
+    task: Task
+    train: Examples
+    eval: Examples | None
+    fingerprint: str
+    notes: list[str] = field(default_factory=list)
+    counts: dict[str, dict[str, int]] = field(default_factory=dict)

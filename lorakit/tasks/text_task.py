@@ -1,20 +1,20 @@
 """What the tasks on a pretrained model and columns of text have in common."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lorakit.data.store import IGNORE, Encoded
+from lorakit.compat.tensors import is_dtensor
 from lorakit.errors import ConfigError, DataError
 from lorakit.parallel.process import device
 from lorakit.tasks.cells import as_text
 from lorakit.tasks.columns import Row, Template, find_column
 from lorakit.tasks.own import UserFunctions
-from lorakit.tasks.task import Examples, Task
+from lorakit.tasks.task import IGNORE, Encoded, Examples, Task
 from lorakit.tasks.tokenizer import ModelText, model_text
 from lorakit.weights.pretrained import Pretrained
 
@@ -25,9 +25,19 @@ INFERENCE_BATCH_SIZE = 32
 
 
 class TextTask(Task):
-    """Batches are `input_ids`, `attention_mask` and `labels` as in transformers, padded on the right."""
+    """A task that `lk.Data`'s columns pick. A new one is a subclass, listed in `table.py`.
 
+    Before any rank starts, the task may `study` the training rows, and then `encode` turns each row into
+    tokens, which are cached. On the ranks, batches are `input_ids`, `attention_mask` and `labels` as in
+    transformers, padded on the right, and `model_loss` gives their loss.
+    """
+
+    #: Its name in run.json.
     kind: ClassVar[str]
+    #: Each set of columns that picks it.
+    takes: ClassVar[Sequence[tuple[str, ...]]]
+    #: What reads the cells of those roles that aren't text.
+    readers: ClassVar[Mapping[str, Callable[[Any], Any]]] = {}
 
     def __init__(
         self, model: Pretrained, roles: dict[str, str], max_length: int, user: UserFunctions
@@ -37,6 +47,15 @@ class TextTask(Task):
         self.max_length = max_length
         self.user = user
         self.pad_id = self.text.pad_id
+
+    @classmethod
+    def suits(cls, roles: Mapping[str, str], text: ModelText) -> bool:
+        """Whether this task is the one for this model, where several take the same columns."""
+        return True
+
+    @classmethod
+    def check_model(cls, text: ModelText) -> None:
+        """Refuse a model that can't do the task."""
 
     @property
     def text(self) -> ModelText:
@@ -63,6 +82,10 @@ class TextTask(Task):
     @abstractmethod
     def model_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, float]:
         """The task's own summed loss, and its count."""
+
+    def target(self, labels: list[int]) -> str | list[int] | None:
+        """For a preview: the answer as text or as tokens, or None if the labels line up with the inputs."""
+        return None
 
     def sizes(self, examples: Examples, indices: Sequence[int]) -> list[int]:
         return [len(examples[index]["input_ids"]) for index in indices]
@@ -102,7 +125,8 @@ def pad(sequences: Sequence[Any], value: int, *, left: bool = False) -> Tensor:
     width = max(map(len, sequences))
     padded = np.full((len(sequences), width), value, dtype=np.int64)
     for row, sequence in zip(padded, sequences, strict=True):
-        row[slice(width - len(sequence), None) if left else slice(len(sequence))] = sequence
+        start = width - len(sequence) if left else 0
+        row[start : start + len(sequence)] = sequence
     return torch.from_numpy(padded)
 
 
@@ -119,5 +143,5 @@ def in_batches(sequences: list[list[int]], size: int) -> list[list[int]]:
 def to_model(batch: Batch, model: nn.Module) -> Batch:
     """The batch on the device where the model computes; offloaded parameters rest on another."""
     parameter = next(model.parameters())
-    place = device() if hasattr(parameter, "device_mesh") else parameter.device
+    place = device() if is_dtensor(parameter) else parameter.device
     return {name: tensor.to(place) for name, tensor in batch.items()}

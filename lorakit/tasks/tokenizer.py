@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,14 @@ class ModelText:
         """The special tokens that the tokenizer puts before a text."""
         marked, bare = self.encode(["a"], special=True)[0], self.encode(["a"])[0]
         return marked[: marked.index(bare[0])] if bare and bare[0] in marked else []
+
+    def offers(self, auto_class: str) -> bool:
+        """Whether transformers, or the model's own code, builds it for this auto class."""
+        from transformers.models.auto import modeling_auto
+
+        task = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", auto_class.removeprefix("Auto")).upper()
+        families = getattr(modeling_auto, f"{task}_MAPPING_NAMES")
+        return self.config.model_type in families or auto_class in getattr(self.config, "auto_map", {})
 
     def encode(self, texts: list[str], *, special: bool = False, **options: Any) -> list[list[int]]:
         if not texts:

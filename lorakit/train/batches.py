@@ -1,4 +1,4 @@
-"""A step's examples, dealt to the data ranks and cut into micro-batches."""
+"""A step's examples, divided among the data ranks and cut into micro-batches."""
 
 import math
 from collections.abc import Sequence
@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from lorakit.compat.tensors import map_tensors
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
-from lorakit.parallel.loader import epoch_order, share
+from lorakit.parallel.loader import epoch_order, split_evenly
 from lorakit.tasks.task import Examples, Task
-from lorakit.torch_private import map_tensors
 from lorakit.train.experiment import Experiment
 
 
 class MicroBatch(NamedTuple):
     indices: list[int]
     tokens: int
-    #: 0 for a stand-in, which a rank with too few examples runs to keep in step with the others.
+    #: 0 for a dummy, which a rank with too few examples runs to keep in step with the others.
     weight: int = 1
 
 
@@ -28,35 +28,37 @@ def step_indices(experiment: Experiment, examples: int, step: int) -> list[int]:
     return order[batch * experiment.batch_size :][: experiment.batch_size].tolist()
 
 
-def deal(
-    indices: Sequence[int], sizes: Sequence[int], layout: Layout, most_rows: int | None
+def micro_batches(
+    indices: Sequence[int], sizes: Sequence[int], layout: Layout, max_rows: int | None
 ) -> list[MicroBatch]:
     """This rank's part of a global batch. Every rank gets the same number of micro-batches."""
-    hands = _balanced(sizes, layout.data_size())
-    count = math.ceil(max(map(len, hands)) / most_rows) if most_rows else 1
-    cuts = (share(hands[layout.data_rank()], count, number) for number in range(count))
-    stand_in = MicroBatch([indices[sizes.index(min(sizes))]], tokens=0, weight=0)
+    by_rank = _balanced(sizes, layout.data_size())
+    count = math.ceil(max(map(len, by_rank)) / max_rows) if max_rows else 1
+    cuts = (split_evenly(by_rank[layout.data_rank()], count, number) for number in range(count))
+    dummy = MicroBatch([indices[sizes.index(min(sizes))]], tokens=0, weight=0)
     return [
-        MicroBatch([indices[i] for i in cut], sum(sizes[i] for i in cut)) if cut else stand_in for cut in cuts
+        MicroBatch([indices[i] for i in cut], sum(sizes[i] for i in cut)) if cut else dummy for cut in cuts
     ]
 
 
 def _balanced(sizes: Sequence[int], ranks: int) -> list[list[int]]:
     """Positions for each rank: about as many examples each, and as near the same tokens as swaps can get."""
-    hands = [share(range(len(sizes)), ranks, rank) for rank in range(ranks)]
-    loads = [sum(sizes[i] for i in hand) for hand in hands]
+    by_rank = [split_evenly(range(len(sizes)), ranks, rank) for rank in range(ranks)]
+    loads = [sum(sizes[i] for i in positions) for positions in by_rank]
     for _ in range(2 * ranks):
         heavy, light = loads.index(max(loads)), loads.index(min(loads))
         gap = loads[heavy] - loads[light]
         swaps = (
-            (abs(gap - 2 * (sizes[a] - sizes[b])), a, b) for a in hands[heavy][:32] for b in hands[light][:32]
+            (abs(gap - 2 * (sizes[a] - sizes[b])), a, b)
+            for a in by_rank[heavy][:32]
+            for b in by_rank[light][:32]
         )
         left, a, b = min(swaps, default=(gap, 0, 0))
         if left >= gap:
             break
-        hands[heavy][hands[heavy].index(a)], hands[light][hands[light].index(b)] = b, a
+        by_rank[heavy][by_rank[heavy].index(a)], by_rank[light][by_rank[light].index(b)] = b, a
         loads[heavy], loads[light] = loads[heavy] - sizes[a] + sizes[b], loads[light] + sizes[a] - sizes[b]
-    return hands
+    return by_rank
 
 
 def load_batch(task: Task, examples: Examples, indices: Sequence[int]) -> Any:

@@ -1,8 +1,11 @@
-"""From an experiment to a model: build on meta, adapt, parallelize, stream in."""
+"""From an experiment to a model: build on meta, adapt, parallelize, stream in.
+
+`train`, `verify` and `plan` all build here, and `plan` stops once the model is adapted.
+"""
 
 import copy
-import hashlib
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +17,9 @@ from lorakit.errors import ConfigError
 from lorakit.lora.config import LoRA
 from lorakit.lora.inject import inject, injection
 from lorakit.lora.peft_files import described_lora, load_adapter
-from lorakit.parallel import process, shards
+from lorakit.parallel import process
 from lorakit.parallel.materialize import assign
+from lorakit.parallel.model_tensors import frozen
 from lorakit.parallel.parallelize import parallelize
 from lorakit.parallel.precision import resolve_precision, set_precision
 from lorakit.parallel.randomness import seed_everything
@@ -36,11 +40,14 @@ def weight_source(experiment: Experiment) -> Any:
     return experiment.pretrained if experiment.weights is None else experiment.weights
 
 
-def adapted_model(experiment: Experiment, task: Task) -> nn.Module:
-    """The model with its adapters. One that has weights to stream is on meta."""
-    model = _bare_model(experiment, task)
+def adapted_model(experiment: Experiment, task: Task, *, shapes_only: bool = False) -> nn.Module:
+    """The model with its adapters. One that has weights to stream is on meta.
+
+    With `shapes_only` all of it is on meta, and no weights are looked for.
+    """
+    model = _bare_model(experiment, task, shapes_only)
     source = weight_source(experiment)
-    if isinstance(source, str | Pretrained | Mapping):
+    if isinstance(source, str | Pretrained | Mapping) and not shapes_only:
         untie_what_differs(model, open_source(source))  # type: ignore[arg-type]
     lora = experiment.lora
     if lora is None:
@@ -83,9 +90,10 @@ def build_model(
     if source is None:
         init_weights(model, seed=experiment.seed)
     else:
-        reused = {name: p for name, p in frozen(model).items() if base and name in base}
-        for name, parameter in reused.items():
-            assign(model, parameter, (base or {})[name], copy=False)
+        parameters = frozen(model)
+        reused = {name: part for name, part in (base or {}).items() if name in parameters}
+        for name, part in reused.items():
+            assign(model, parameters[name], part, copy=False)
         injected = injection(model)
         new = tuple(
             f"{path}." for path in (injected.whole if injected else _new_modules(experiment, task, model))
@@ -97,52 +105,35 @@ def build_model(
     return model
 
 
-def frozen(model: nn.Module) -> dict[str, Tensor]:
-    return {name: parameter for name, parameter in model.named_parameters() if not parameter.requires_grad}
-
-
-def trainable(model: nn.Module) -> dict[str, Tensor]:
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-
-
-def base_fingerprint(model: nn.Module) -> str:
-    """A digest of the frozen weights that is the same in every layout: integer sums don't round."""
-    weights = frozen(model)
-    mine = [_sum_of_bits(shards.local(weight)) for weight in weights.values()]
-    sums = map(sum, zip(*process.gather(mine), strict=True))
-    entries = [
-        (name, tuple(weight.shape), total // shards.copies(weight))
-        for (name, weight), total in zip(weights.items(), sums, strict=True)
-    ]
-    return hashlib.sha256(repr(entries).encode()).hexdigest()
-
-
-def _sum_of_bits(part: Tensor) -> int:
-    bits = part.reshape(-1).view({1: torch.int8, 2: torch.int16}.get(part.element_size(), torch.int32))
-    return sum(int(piece.sum()) for piece in bits.split(2**18))  # Each piece is widened to 64 bits.
-
-
 def _is_real(model: nn.Module) -> bool:
     return not any(parameter.is_meta for parameter in model.parameters())
 
 
-def _bare_model(experiment: Experiment, task: Task) -> nn.Module:
-    if pretrained := experiment.pretrained:
-        import transformers
+def from_config(config: Any, class_name: str, *, trust_remote_code: bool = False) -> nn.Module:
+    """A transformers model in fp32, built by an auto class or by its own."""
+    import transformers
 
+    kind = getattr(transformers, class_name)
+    if class_name.startswith("Auto"):
+        return kind.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32)
+    return kind(config).float()
+
+
+def _bare_model(experiment: Experiment, task: Task, shapes_only: bool) -> nn.Module:
+    if pretrained := experiment.pretrained:
         config = copy.deepcopy(model_text(pretrained).config)
         task.configure(config)
-        with empty_model(), explaining(f"the model {pretrained.name!r}"):
-            return getattr(transformers, task.auto_class).from_config(
-                config, trust_remote_code=pretrained.trust_remote_code, dtype=torch.float32
-            )
+        on_meta = torch.device("meta") if shapes_only else empty_model()
+        with on_meta, explaining(f"the model {pretrained.name!r}"):
+            return from_config(config, task.auto_class, trust_remote_code=pretrained.trust_remote_code)
     function: Any = experiment.model
     seed_everything(experiment.seed)
-    if experiment.weights is None:
+    with empty_model() if shapes_only or experiment.weights is not None else nullcontext():
         model = function()
-    else:
-        with empty_model():
-            model = function()
     if not isinstance(model, nn.Module):
         raise ConfigError(f"the model function must return an nn.Module, but returned {model!r:.80}.")
-    return model
+    if not shapes_only:
+        return model
+    if not all(parameter.is_meta for parameter in model.parameters()):
+        raise ConfigError("the model function returned a model that existed before. Build a new one in it.")
+    return model.to("meta")

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from lorakit.errors import ConfigError, nearest, plain_numbers, require_choice, require_count, require_number
+from lorakit.checks import Settings, plain_numbers, require_choice, require_count, require_number
+from lorakit.errors import ConfigError, nearest
 from lorakit.files import StrPath
 from lorakit.lora.config import LoRA
 from lorakit.parallel.layout import Layout
@@ -22,7 +23,7 @@ _OPTIONAL_COUNTS = ("steps", "micro_batch_size", "eval_every", "save_every", "ke
 
 
 @dataclass(frozen=True)
-class Experiment:
+class Experiment(Settings):
     """A model, its data and the settings of a run, checked when it is made. Steps count from 1.
 
     - `model`: a hub name, a folder, an `lk.Pretrained`, or a function that returns an `nn.Module`.
@@ -93,8 +94,10 @@ class Experiment:
     def replace(self, **changes: Any) -> "Experiment":
         """A copy with these fields changed. Setting `steps` clears `epochs`, and the other way round."""
         known = [entry.name for entry in dataclasses.fields(self)]
-        for name in changes.keys() - set(known):
-            raise ConfigError(f"an Experiment has no field {name!r}. Nearest: {nearest(name, known)}.")
+        if unknown := [name for name in changes if name not in known]:
+            raise ConfigError(
+                f"an Experiment has no field {unknown[0]!r}. Nearest: {nearest(unknown[0], known)}."
+            )
         if changes.get("steps") or changes.get("epochs"):
             changes = {"steps": None, "epochs": None} | changes
         return dataclasses.replace(self, **changes)
@@ -110,7 +113,7 @@ class Experiment:
         """Read a TOML file. Functions named as "module:name" are imported, so trust it as a script."""
         from lorakit.train.toml_file import load
 
-        return load(file)
+        return load(Experiment, file)
 
     def _check_parts(self) -> None:
         if isinstance(self.model, nn.Module):

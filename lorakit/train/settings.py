@@ -5,29 +5,31 @@ import hashlib
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import pairwise
 from types import CellType, CodeType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from lorakit.checks import Settings
 from lorakit.data.data import Data
 from lorakit.errors import ConfigError, nearest
 from lorakit.lora.config import LoRA
 from lorakit.parallel.layout import Layout
-from lorakit.train.experiment import Experiment
 from lorakit.weights.pretrained import Pretrained
 
 #: Where a path may stand.
 PATHS = ("model", "model.name", "model.tokenizer", "weights", "adapter", "data.train", "data.eval")
 IN_MEMORY = "<in memory>"
+Made = TypeVar("Made", bound=Settings)
 
 
-def to_plain(experiment: Experiment, special: Callable[[str, Any], Any]) -> dict[str, Any]:
+def to_plain(experiment: Settings, special: Callable[[str, Any], Any]) -> dict[str, Any]:
     """Nested plain values. `special(field, value)` gives those for paths, functions and in-memory data."""
 
     def plain(field: str, value: Any) -> Any:
-        if isinstance(value, Experiment | Data | LoRA | Layout | Pretrained):
-            value = {entry.name: getattr(value, entry.name) for entry in dataclasses.fields(value)}
+        if isinstance(value, Settings):
+            value = {entry.name: getattr(value, entry.name) for entry in dataclasses.fields(value)}  # type: ignore[arg-type]
         elif field in PATHS and isinstance(value, str | os.PathLike):
             return special(field, os.fspath(value))
         elif field in (*PATHS, "data") and not isinstance(value, float | None):
@@ -45,7 +47,7 @@ def to_plain(experiment: Experiment, special: Callable[[str, Any], Any]) -> dict
     return plain("", experiment)
 
 
-def describe(experiment: Experiment) -> dict[str, Any]:
+def describe(experiment: Settings) -> dict[str, Any]:
     """The settings as JSON for a run's record. What JSON can't hold is only named, in angle brackets."""
 
     def special(field: str, value: Any) -> str:
@@ -80,7 +82,26 @@ def is_placeholder(value: Any) -> bool:
     return isinstance(value, str) and (value == IN_MEMORY or value.startswith("<function "))
 
 
-def from_plain(settings: Mapping[str, Any]) -> Experiment:
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted names, such as `lora.rank`."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat
+
+
+def differences(*described: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """By dotted name, each run's value of the settings in which they differ. An empty record has no say."""
+    flat = [flattened(settings) for settings in described]
+    names = dict.fromkeys(name for settings in flat for name in settings)
+    return {
+        name: [settings.get(name) for settings in flat]
+        for name in names
+        if any(one.get(name) != other.get(name) for one, other in pairwise(filter(None, flat)))
+    }
+
+
+def from_plain(experiment_class: type[Made], settings: Mapping[str, Any]) -> Made:
     fields = dict(settings)
     for name, kind in (("data", Data), ("lora", LoRA), ("layout", Layout)):
         if isinstance(fields.get(name), Mapping):
@@ -91,13 +112,15 @@ def from_plain(settings: Mapping[str, Any]) -> Experiment:
         fields["model"] = Pretrained(
             **{k: v for k, v in model.items() if k != "config"}, **model.get("config", {})
         )
-    return _build(Experiment, fields)
+    return _build(experiment_class, fields)
 
 
 def _build(kind: Any, given: Mapping[str, Any]) -> Any:
     entries = {entry.name: entry for entry in dataclasses.fields(kind)}
-    for name in given.keys() - entries.keys():
-        raise ConfigError(f"{kind.__name__} has no setting {name!r}. Nearest: {nearest(name, entries)}.")
+    if unknown := [name for name in given if name not in entries]:
+        raise ConfigError(
+            f"{kind.__name__} has no setting {unknown[0]!r}. Nearest: {nearest(unknown[0], entries)}."
+        )
     for name, entry in entries.items():
         if name not in given and entry.default is entry.default_factory is dataclasses.MISSING:
             raise ConfigError(f"{kind.__name__} needs the setting {name!r}.")

@@ -10,20 +10,21 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lorakit.data.prepare import Prepared
 from lorakit.ema.ema import EMA
 from lorakit.ema.posthoc import PowerAverages
 from lorakit.errors import ConfigError
 from lorakit.lora.layers import seed_for
 from lorakit.parallel.gradients import clip_gradients, no_sync, sync_gradients
+from lorakit.parallel.model_tensors import trainable
 from lorakit.parallel.scaler import GradScaler
-from lorakit.train.batches import deal, load_batch, step_indices
-from lorakit.train.build import build_model, precision_of, trainable
+from lorakit.tasks.task import Prepared
+from lorakit.train.batches import load_batch, micro_batches, step_indices
+from lorakit.train.build import precision_of
 from lorakit.train.experiment import Experiment
 
 
 @dataclass
-class Step:
+class StepResult:
     """What a data rank did in a step."""
 
     #: The summed loss, and how many tokens or examples it sums.
@@ -35,17 +36,25 @@ class Step:
     updated: bool = True
 
 
-class Trainer:
-    def __init__(self, experiment: Experiment, prepared: Prepared, model: nn.Module | None = None) -> None:
-        self.experiment, self.task, self.examples = experiment, prepared.task, prepared.train
+class TrainState:
+    """A model with its optimizer, loss scaler and averages, and the `step` that moves them on.
+
+    Every rank has one, and calls `step` with the same number. The number alone decides the step's examples
+    and its learning rate. The ranks meet in backward, in `sync_gradients` and in `clip_gradients`.
+    """
+
+    def __init__(
+        self, experiment: Experiment, prepared: Prepared, model: nn.Module, base_digest: str
+    ) -> None:
+        self.experiment, self.task = experiment, prepared.task
+        self.examples, self.held_out = prepared.train, prepared.eval
         self.layout = experiment.layout.resolved()
         self.last_step = experiment.last_step(len(self.examples))
-        if model is None:
-            model = build_model(experiment, self.task)
-            self.task.attach(model)
+        self.base_digest = base_digest
         self.model = model.train()
         self.optimizer = _optimizer(experiment, list(trainable(model).values()))
-        self.peak_rates = [group["lr"] and float(group["lr"]) for group in self.optimizer.param_groups]
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.peak_rates = [None if lr is None else float(lr) for lr in rates]
         self.scaler = GradScaler(enabled=precision_of(experiment) == "fp16")
         self.ema = None if experiment.ema is None else EMA(model, experiment.ema)
         self.averages = PowerAverages(model) if experiment.ema_snapshots else None
@@ -55,44 +64,54 @@ class Trainer:
         # Masks differ between data ranks, and agree inside a tensor group.
         torch.manual_seed(seed_for(self.experiment.seed, step, self.layout.data_rank()))
 
-    def step(self, number: int) -> Step:
-        experiment, model = self.experiment, self.model
+    def step(self, number: int) -> StepResult:
+        self._set_rates(number)
+        self._seed_dataset(number)
+        result = self._accumulate_gradients(number)
+        self.scaler.unscale_(self.optimizer)
+        clip_gradients(self.model, max_norm=self.experiment.max_grad_norm)
+        result.updated = self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.model.zero_grad()
+        for average in (self.ema, self.averages):
+            if average is not None and result.updated:
+                average.update()
+        return result
+
+    def _set_rates(self, number: int) -> None:
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
-            group["lr"] = peak and peak * rate(experiment, number, self.last_step)  # Adafactor's may be None.
+            if peak is not None:  # Adafactor may set its own.
+                group["lr"] = peak * rate(self.experiment, number, self.last_step)
+
+    def _seed_dataset(self, number: int) -> None:
         # A dataset's own randomness follows the step, so a resume repeats it.
-        seed = seed_for(experiment.seed, number, self.layout.data_rank())
+        seed = seed_for(self.experiment.seed, number, self.layout.data_rank())
         random.seed(seed)
         np.random.seed(seed % 2**32)
 
+    def _accumulate_gradients(self, number: int) -> StepResult:
+        """Leave the gradient of the step's mean loss on every rank."""
+        experiment, model = self.experiment, self.model
         indices = step_indices(experiment, len(self.examples), number)
         sizes = self.task.sizes(self.examples, indices)
-        micro_batches = deal(indices, sizes, self.layout, experiment.micro_batch_size)
+        parts = micro_batches(indices, sizes, self.layout, experiment.micro_batch_size)
         # The global count is known only after the forwards. Until then this keeps fp16 gradients in range.
-        estimate = max(sum(sizes), 1)
-        # Holding back FSDP2's reduction keeps whole gradients, which only adapters can afford.
-        may_hold_back = experiment.lora is not None or self.layout.shard == 1
-        done = Step()
-        for position, part in enumerate(micro_batches, start=1):
-            with no_sync(model) if may_hold_back and position < len(micro_batches) else nullcontext():
+        estimated_count = max(sum(sizes), 1)
+        # Deferring FSDP2's reduction keeps whole gradients, which only adapters can afford.
+        may_defer_sync = experiment.lora is not None or self.layout.shard == 1
+        result = StepResult()
+        for position, part in enumerate(parts, start=1):
+            with no_sync(model) if may_defer_sync and position < len(parts) else nullcontext():
                 batch = load_batch(self.task, self.examples, part.indices)
                 total, count = self.task.loss(model, batch, len(part.indices))
-                self.scaler.scale(total * (part.weight / estimate)).backward()
+                self.scaler.scale(total * (part.weight / estimated_count)).backward()
             if part.weight:
-                done.loss += total.item()
-                done.count += float(count)
-                done.tokens += part.tokens
-                done.indices += part.indices
-
-        sync_gradients(model, count=done.count / estimate)
-        self.scaler.unscale_(self.optimizer)
-        clip_gradients(model, max_norm=experiment.max_grad_norm)
-        done.updated = self.scaler.step(self.optimizer)
-        self.scaler.update()
-        model.zero_grad()
-        for average in (self.ema, self.averages):
-            if average is not None and done.updated:
-                average.update()
-        return done
+                result.loss += total.item()
+                result.count += float(count)
+                result.tokens += part.tokens
+                result.indices += part.indices
+        sync_gradients(model, count=result.count / estimated_count)
+        return result
 
 
 def rate(experiment: Experiment, step: int, last_step: int) -> float:

@@ -11,10 +11,10 @@ from typing import Any
 
 import tomli_w
 
+from lorakit.checks import Settings
 from lorakit.errors import ConfigError
 from lorakit.files import StrPath, replacing
-from lorakit.train.experiment import Experiment
-from lorakit.train.settings import PATHS, from_plain, to_plain
+from lorakit.train.settings import PATHS, Made, from_plain, to_plain
 
 # TOML has no None. These two aren't None by default, so they say it with `false`.
 _SWITCHED_OFF = ("lora", "max_grad_norm")
@@ -22,7 +22,7 @@ _FUNCTIONS = re.compile(r"model|optimizer|loss|metrics(\..*)?|data\.collate")
 _REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
 
-def save(experiment: Experiment, file: StrPath) -> None:
+def save(experiment: Settings, file: StrPath) -> None:
     path = Path(file).expanduser()
 
     def special(field: str, value: Any) -> str:
@@ -41,7 +41,7 @@ def save(experiment: Experiment, file: StrPath) -> None:
         draft.write_text(tomli_w.dumps(_without_unset(settings)), encoding="utf-8")
 
 
-def load(file: StrPath) -> Experiment:
+def load(experiment_class: type[Made], file: StrPath) -> Made:
     path = Path(file).expanduser()
     try:
         raw = path.read_bytes()
@@ -69,7 +69,7 @@ def load(file: StrPath) -> Experiment:
         return None if value is False and field in _SWITCHED_OFF else value
 
     try:
-        return from_plain(revived("", settings))
+        return from_plain(experiment_class, revived("", settings))
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
 

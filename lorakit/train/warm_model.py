@@ -5,28 +5,37 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch.distributed as dist
 from torch import nn
 
-from lorakit.compat.cpu_matmul import widened_matmuls
-from lorakit.parallel import process, shards
-from lorakit.parallel.state import reshard
+from lorakit.checkpoint.saved_weights import SavedWeights
+from lorakit.compat.cpu_matmul import fp32_matmuls
+from lorakit.compat.tensors import local_tensor
+from lorakit.parallel import process
+from lorakit.parallel.model_tensors import frozen, reshard
 from lorakit.tasks.task import Task
-from lorakit.train.build import base_fingerprint, build_model, frozen, precision_of
+from lorakit.train.base_digest import base_digest
+from lorakit.train.build import build_model, precision_of
 from lorakit.train.experiment import Experiment
 from lorakit.weights.sources import weight_files
 
 
 @dataclass
 class WarmModel:
+    """A built model, and what it was built from.
+
+    A job takes the kept one. If `model_key` is the same, it only loads other weights, unless the model
+    `holds` them already. Otherwise it builds anew, with the old frozen tensors if `base_key` is the same.
+    """
+
     model: nn.Module
-    fingerprint: str
+    base_digest: str
     #: What decides the frozen weights and their slices, and what decides the rest of the model.
     base_key: Any
-    shape_key: Any
-    #: Which trained weights it holds, where that is known.
+    model_key: Any
+    #: Which weights it holds, where that is known.
     holds: Any = None
 
 
@@ -35,32 +44,43 @@ _kept: WarmModel | None = None
 
 @contextmanager
 def warm_model(
-    experiment: Experiment, task: Task, *, fresh: bool, untrained: bool = False, holding: Any = None
+    experiment: Experiment, task: Task, weights: SavedWeights | Literal["first", "base"] = "first"
 ) -> Iterator[WarmModel]:
-    """The experiment's model. A `fresh` one has its first weights, unless it is `holding` the wanted ones."""
+    """The experiment's model with saved weights, with its `"first"` ones, or as the `"base"` alone."""
     global _kept
+    wanted = _identity(weights, experiment)
+    base_key = _base_key(experiment)
+    model_key = (experiment.lora, experiment.layout, task.describe(), dist.group.WORLD)
     # A job that fails leaves its model in an unknown state, so it is kept only on success.
     warm, _kept = _kept, None
-    base_key = _base_key(experiment)
-    shape_key = (experiment.lora, experiment.layout, task.describe(), dist.group.WORLD)
-    same_base = warm is not None and base_key is not None and warm.base_key == base_key
-    same_model = same_base and warm is not None and warm.shape_key == shape_key
-    usable = (
-        same_model and warm is not None and (not fresh or (holding is not None and warm.holds == holding))
-    )
-    if not all(process.gather(usable)) or warm is None:
-        base = {name: shards.local(p) for name, p in frozen(warm.model).items()} if warm and same_base else {}
+    if warm is not None and (base_key is None or warm.base_key != base_key):
+        warm = None
+        gc.collect()  # Hooks tie a model into cycles, and two bases may not fit.
+    usable = False
+    if warm is not None and warm.model_key == model_key:
+        usable = isinstance(weights, SavedWeights) or (weights == "base" and warm.holds == wanted)
+    if not all(process.all_gather(usable)) or warm is None:
+        base = {}
         if warm is not None:
-            warm = None
-            gc.collect()  # Hooks tie a model into cycles, and two bases may not fit.
-        model = build_model(experiment, task, untrained=untrained, base=base)
+            base, warm = {name: local_tensor(tensor) for name, tensor in frozen(warm.model).items()}, None
+            gc.collect()
+        model = build_model(experiment, task, untrained=weights == "base", base=base)
         task.attach(model)
-        warm = WarmModel(model, base_fingerprint(model), base_key, shape_key)
-    with widened_matmuls(precision_of(experiment)):
+        warm = WarmModel(model, base_digest(model), base_key, model_key)
+    if isinstance(weights, SavedWeights) and warm.holds != wanted:
+        weights.load_into(warm.model, warm.base_digest)
+    warm.holds = wanted
+    with fp32_matmuls(precision_of(experiment), process.device()):
         yield warm
     reshard(warm.model)
     warm.model.zero_grad()
     _kept = warm if base_key is not None else None
+
+
+def _identity(weights: SavedWeights | str, experiment: Experiment) -> Any:
+    if isinstance(weights, SavedWeights):
+        return weights.checkpoint.manifest(), weights.which
+    return ("base", experiment.seed) if weights == "base" else None  # The first weights are about to train.
 
 
 def _base_key(experiment: Experiment) -> Any:

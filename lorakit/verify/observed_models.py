@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
-from lorakit import torch_private
+from lorakit.compat.fsdp1 import fsdp1_pieces
+from lorakit.compat.tensors import is_dtensor, local_tensor
 from lorakit.ema.ema import EMA
-from lorakit.parallel import shards
 from lorakit.parallel.blocks import find_blocks
-from lorakit.parallel.model_tensors import named_tensors
-from lorakit.parallel.state import applied, fsdp_modules
-from lorakit.verify.sketch import Place, Sketch, hand_split, place_of, sketch
+from lorakit.parallel.model_tensors import fsdp_modules, model_tensors, named_tensors
+from lorakit.parallel.shards import LocalShard
+from lorakit.parallel.state import parallel_state
+from lorakit.verify.sketch import Sketch, hand_split, shard_within, sketch
 
 NUDGE = 0.01
 
@@ -52,8 +52,8 @@ class Models:
 
     def sketches(self, parameters: Sequence[Tensor], pick: Callable[[Tensor], Any]) -> dict[str, Sketch]:
         """What `pick` takes from each parameter, by the parameter's name."""
-        places = self._places(parameters)
-        return {name: sketch(pick(parameter), place) for parameter, (name, place) in places.items()}
+        found = self._shards(parameters)
+        return {name: sketch(pick(parameter), shard) for parameter, (name, shard) in found.items()}
 
     def averages(self, ema: EMA) -> dict[str, Sketch]:
         tensors = named_tensors(ema.model)
@@ -64,16 +64,19 @@ class Models:
         """How many ranks work on the same examples."""
         sizes = [1]
         for root in self._roots:
-            sizes += [state.layout.sizes()[2] for module in root.modules() if (state := applied(module))]
+            sizes += [
+                state.layout.sizes()[2] for module in root.modules() if (state := parallel_state(module))
+            ]
         fsdp = {p for root in self._roots for module in fsdp_modules(root) for p in module.parameters()}
         for tensor, name in (self._loose | self._names()).items():
-            if isinstance(tensor, DTensor):
+            if is_dtensor(tensor):
                 cuts = [
                     tensor.device_mesh.size(i) for i, p in enumerate(tensor.placements) if hasattr(p, "dim")
                 ]
                 sizes.append(math.prod(cuts[tensor in fsdp :]))  # FSDP2's own cut comes first.
             elif split := hand_split(tuple(tensor.shape), self.guide.shapes.get(name, ())):
-                sizes.append(1 if id(tensor) in self._flat_pieces() else split[1])
+                is_fsdp1 = any(id(tensor) in fsdp1_pieces(root) for root in self._roots)
+                sizes.append(1 if is_fsdp1 else split[1])
         return max(sizes)
 
     def depth(self) -> int:
@@ -89,49 +92,47 @@ class Models:
             self.guide.shapes |= {name: tuple(tensor.shape) for tensor, name in names.items()}
         return names
 
-    def _flat_pieces(self) -> dict[int, Any]:
-        return {key: piece for root in self._roots for key, piece in torch_private.fsdp1_pieces(root).items()}
-
-    def _places(self, parameters: Sequence[Tensor]) -> dict[Tensor, tuple[str, Place]]:
-        names, flat, places = self._names(), self._flat_pieces(), {}
+    def _shards(self, parameters: Sequence[Tensor]) -> dict[Tensor, tuple[str, LocalShard]]:
+        names, found = self._names(), {}
+        known = {each.tensor: each.shard for root in self._roots for each in model_tensors(root)}
         for parameter in parameters:
             name = names.get(parameter) or self._loose.setdefault(
                 parameter, f"parameter {len(self._loose) + 1}"
             )
             if self.leads:
                 self.guide.shapes[name] = tuple(parameter.shape)
-            places[parameter] = (
+            found[parameter] = (
                 name,
-                place_of(parameter, self.guide.shapes.get(name), flat.get(id(parameter))),
+                shard_within(parameter, known.get(parameter), self.guide.shapes.get(name)),
             )
-        return places
+        return found
 
     def _nudge(self, model: nn.Module) -> None:
         """While lora_B is zero lora_A has no gradient, and whatever is wrong with that stays hidden."""
         trainable = [t for t in named_tensors(model).values() if t.requires_grad and not t.is_meta]
-        for parameter, (name, place) in self._places(trainable).items():
-            part = shards.local(parameter)
+        for parameter, (name, shard) in self._shards(trainable).items():
+            part = local_tensor(parameter)
             if self.leads or name not in self.guide.shapes:
-                wanted = len(place.shape) > 1 and not part.any() and (self.leads or bool(self.guide.nudged))
+                wanted = len(shard.shape) > 1 and not part.any() and (self.leads or bool(self.guide.nudged))
             else:
                 wanted = name in self.guide.nudged
             if wanted and parameter not in self._nudged:
                 noise = torch.Generator().manual_seed(0)
-                values = torch.randn(place.shape, generator=noise, dtype=torch.float32, device="cpu") * NUDGE
-                part += place.within(values).to(part)
+                values = torch.randn(shard.shape, generator=noise, dtype=torch.float32, device="cpu") * NUDGE
+                part += shard.cut(values).to(part)
                 self._nudged.add(parameter)
                 self.guide.nudged.add(name)
 
 
 def digest(tensor: Tensor) -> bytes:
-    raw = shards.local(tensor).cpu().flatten().contiguous().view(torch.uint8)
+    raw = local_tensor(tensor).cpu().flatten().contiguous().view(torch.uint8)
     return hashlib.blake2b(raw.numpy().tobytes(), digest_size=8).digest()
 
 
 def row_digests(*arguments: Any) -> list[bytes]:
     """One for each example in the first tensor among a model's arguments."""
     batch = _first_tensor(arguments)
-    return [] if batch is None else [digest(_unpadded(row)) for row in shards.local(batch).cpu()]
+    return [] if batch is None else [digest(_unpadded(row)) for row in local_tensor(batch).cpu()]
 
 
 def _first_tensor(value: Any) -> Tensor | None:

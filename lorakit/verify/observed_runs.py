@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from lorakit.data.prepare import Prepared
 from lorakit.parallel import process
 from lorakit.parallel.randomness import seed_everything
 from lorakit.parallel.scaler import GradScaler
+from lorakit.tasks.task import Prepared
 from lorakit.train.experiment import Experiment
-from lorakit.train.step import Trainer
+from lorakit.train.loop import train_state
 from lorakit.verify.observed_models import Guide
 from lorakit.verify.observer import Observer, Trace
 
@@ -25,13 +25,12 @@ def observe_function(fn: Callable[..., Any], args: tuple[Any, ...], steps: int, 
 
 
 def observe_experiment(experiment: Experiment, prepared: Prepared, steps: int, guide: Guide | None) -> Trace:
-    with Observer(steps, guide).watching() as observer:
-        trainer = Trainer(experiment, prepared)
-        trainer.last_step = max(trainer.last_step, steps)
-        trainer.scaler = GradScaler(init_scale=_LOSS_SCALE, enabled=trainer.scaler.enabled)
-        observer.models.notice(trainer.model)
+    with Observer(steps, guide).watching() as observer, train_state(experiment, prepared) as state:
+        state.last_step = max(state.last_step, steps)
+        state.scaler = GradScaler(init_scale=_LOSS_SCALE, enabled=state.scaler.enabled)
+        observer.models.notice(state.model)
         for number in range(1, steps + 1):
-            done = trainer.step(number)
+            done = state.step(number)
             if done.updated:
                 seen = observer.trace.steps[-1]
                 seen.rows, seen.loss, seen.count = [b"%d" % i for i in done.indices], done.loss, done.count

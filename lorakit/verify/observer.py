@@ -1,4 +1,4 @@
-"""Watch a training loop that knows nothing of being watched, through optimizer hooks and stand-ins."""
+"""Watch a training loop that knows nothing of being watched, through optimizer hooks and patches."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
 )
 from torch.optim.swa_utils import AveragedModel
 
-from lorakit import torch_private
+from lorakit.compat.observing import before_torch_clips, intercepting, without_dropout
 from lorakit.ema.ema import EMA
 from lorakit.parallel import events, process
 from lorakit.parallel.randomness import random_state
@@ -83,20 +83,20 @@ class Observer:
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             stack.enter_context(events.listen(self._hear))
-            stack.enter_context(torch_private.without_dropout(self._on_mask))
-            stack.enter_context(torch_private.before_torch_clips(self._before_clipping))
+            stack.enter_context(without_dropout(self._on_mask))
+            stack.enter_context(before_torch_clips(self._before_clipping))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             if process.device().type == "cuda":  # By default a GPU's "fp32" convolutions keep 10 bits.
                 cudnn = torch.backends.cudnn
                 stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
                 cudnn.allow_tf32 = False
-            for owner, name, stand_in in [
+            for owner, name, replacement in [
                 (nn.Module, "__call__", self._call),
                 (torch.autograd, "backward", self._backward),
                 (EMA, "__init__", self._make_ema),
                 (AveragedModel, "update_parameters", self._update_averaged_model),
             ]:
-                stack.enter_context(_intercepting(owner, name, stand_in))
+                stack.enter_context(intercepting(owner, name, replacement))
             yield self
         self._close_step()
         for average, (label, before) in self._averages.items():
@@ -217,14 +217,3 @@ class Observer:
 
 def _trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-
-
-@contextmanager
-def _intercepting(owner: Any, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
-    """Inside the block, calls of `owner.name(...)` become `stand_in(the original, ...)`."""
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: stand_in(original, *args, **kwargs))
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)

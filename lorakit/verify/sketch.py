@@ -6,27 +6,20 @@ shards add up to the sketch of the whole, and a difference anywhere in the tenso
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import Partial
 
+from lorakit.compat.tensors import is_dtensor, local_tensor
 from lorakit.parallel import process, shards
+from lorakit.parallel.shards import LocalShard
 
 # Lengths come out within a few percent, and exactly for tensors that have no more elements than this.
 BUCKETS = 1024
-
-
-class Place(NamedTuple):
-    """Where a rank's part lies in a whole tensor: a span per dimension, or one in the flattened tensor."""
-
-    shape: tuple[int, ...]
-    spans: tuple[slice, ...]
-
-    def within(self, whole: Tensor) -> Tensor:
-        return (whole if len(self.spans) == whole.ndim else whole.view(-1))[self.spans]
 
 
 class Sketch(NamedTuple):
@@ -51,29 +44,27 @@ def hand_split(shape: tuple[int, ...], whole: tuple[int, ...]) -> tuple[int, int
     return None
 
 
-def place_of(tensor: Tensor, whole: tuple[int, ...] | None, flat: tuple[Any, ...] | None) -> Place:
-    """`whole` is the tensor's shape in one process, and `flat` its piece of FSDP1's buffer."""
-    if flat is not None:
-        return Place(tuple(flat[0]), (slice(flat[1], flat[1] + tensor.numel()),))
-    spans = list(shards.region(tensor))
-    if whole is not None and (split := hand_split(tuple(tensor.shape), whole)):
-        dim, parts = split
-        spans[dim] = shards.chunk(slice(0, whole[dim]), parts, process.rank() % parts)
-        return Place(whole, tuple(spans))
-    return Place(tuple(tensor.shape), tuple(spans))
+def shard_within(parameter: Tensor, known: LocalShard | None, whole: tuple[int, ...] | None) -> LocalShard:
+    """The `known` shard, unless a plain tensor was split by hand from one that is `whole` in one process."""
+    shard = known or shards.local_shard(parameter)
+    if whole is None or not (split := hand_split(shard.shape, whole)):
+        return shard
+    (dim, parts), spans = split, list(shard.region)
+    spans[dim] = shards.chunk(slice(0, whole[dim]), parts, process.rank() % parts)
+    return LocalShard(whole, tuple(spans), process.world_size() // parts, process.rank() < parts)
 
 
-def sketch(tensor: Tensor | None, place: Place) -> Sketch:
-    """This rank's share of the whole tensor's sketch. A gradient that is None counts as zero."""
-    size = math.prod(place.shape)
-    rows = -(-size // BUCKETS)
+def sketch(tensor: Tensor | None, shard: LocalShard) -> Sketch:
+    """This rank's term of the whole tensor's sketch. A gradient that is None counts as zero."""
+    size = math.prod(shard.shape)
+    rows = math.ceil(size / BUCKETS)
     padded = torch.zeros(rows * BUCKETS if rows > 1 else size, dtype=torch.float64, device="cpu")
     summand: list[int] = []
-    if isinstance(tensor, DTensor):  # A gradient may be laid out otherwise than its parameter.
-        place = Place(place.shape, shards.region(tensor))
+    if is_dtensor(tensor):  # A gradient may be laid out otherwise than its parameter.
+        shard = replace(shards.local_shard(tensor), shape=shard.shape)
     if tensor is not None:
-        place.within(padded[:size].view(place.shape)).copy_(shards.local(tensor))
-    if isinstance(tensor, DTensor):
+        shard.cut(padded[:size].view(shard.shape)).copy_(local_tensor(tensor))
+    if is_dtensor(tensor):
         for axis, placement in enumerate(tensor.placements):
             if isinstance(placement, Partial):
                 summand.append(tensor.device_mesh.get_local_rank(axis))
@@ -82,7 +73,7 @@ def sketch(tensor: Tensor | None, place: Place) -> Sketch:
     if rows > 1:
         values = np.einsum("rb,rb->b", values.reshape(rows, BUCKETS), _signs(rows))
     eps = torch.finfo(tensor.dtype).eps if tensor is not None and tensor.is_floating_point() else 0.0
-    return Sketch(place.shape, (*((span.start, span.stop) for span in place.spans), *summand), values, eps)
+    return Sketch(shard.shape, (*((span.start, span.stop) for span in shard.region), *summand), values, eps)
 
 
 @functools.lru_cache(maxsize=8)

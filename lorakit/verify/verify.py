@@ -6,7 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from lorakit.errors import ConfigError, require_count, require_number
+from lorakit.checks import require_count, require_number
+from lorakit.errors import ConfigError
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
 from lorakit.ranks.pool import Ranks, already_on_ranks

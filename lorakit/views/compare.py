@@ -1,6 +1,5 @@
 """Several runs side by side: their curves, and a table of what differed and what came of it."""
 
-import json
 import math
 import textwrap
 from collections.abc import Sequence
@@ -9,17 +8,19 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lorakit.runs.folder import RunFolder, flattened
+from lorakit.runs.folder import RunFolder
+from lorakit.train.settings import differences
 from lorakit.views import style, tables
+from lorakit.views.controls import Control
 from lorakit.views.curves import plot_thinned
-from lorakit.views.view import Control, View
+from lorakit.views.view import View
 
 _MOST_RUNS, _MOST_SETTINGS = 24, 4
 _ROW, _TABLE_TOP = 0.24, 3.65
 _HEADINGS = {"train_loss": "train loss", "peak_bytes": "peak memory"}
 
 
-class Comparison(View):
+class RunComparison(View):
     """A row per run: the settings that differ, status, quality, speed and memory. Choose with `metric=`."""
 
     def __init__(self, folders: Sequence[RunFolder]) -> None:
@@ -30,14 +31,8 @@ class Comparison(View):
         self._statuses = [
             f.status() if f.holds_run() else ("failed", "it never started") for f in self._folders
         ]
-        settings = [
-            flattened(f.info().get("experiment") or {}) if f.holds_run() else {} for f in self._folders
-        ]
-        self._settings = {
-            key: [each.get(key) for each in settings]
-            for key in dict.fromkeys(key for each in settings for key in each)
-            if len({json.dumps(each.get(key)) for each in settings if each}) > 1
-        }
+        experiments = (f.info().get("experiment") or {} if f.holds_run() else {} for f in self._folders)
+        self._settings = differences(*experiments)
         measured = dict.fromkeys(key for table in self._evals if len(table) for key in table.columns)
         self._qualities = [key for key in measured if key not in ("step", "weights", "examples")]
 
@@ -152,7 +147,7 @@ class Comparison(View):
 
 
 def compare(folders: Sequence[RunFolder]) -> View:
-    return Comparison(folders)
+    return RunComparison(folders)
 
 
 def _lower_is_better(column: str) -> bool:

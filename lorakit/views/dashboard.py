@@ -51,8 +51,8 @@ class Dashboard:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._metrics = tables.Tail(folder, "metrics")
-        self._display = _Widgets(folder, self._metrics) if in_notebook() else _Bar()
+        self._metrics = folder.log("metrics")
+        self._display = _Widgets(folder) if in_notebook() else _Bar()
         self._refreshed = -math.inf
         self._is_closed = False
         self.refresh()
@@ -70,7 +70,7 @@ class Dashboard:
             self._display.close(self._progress())
 
     def _progress(self) -> Progress:
-        recent = self._metrics.read()[-_RECENT_STEPS:]
+        recent = self._metrics.rows()[-_RECENT_STEPS:]
         if not self._folder.holds_run():
             return Progress("failed" if self._is_closed else "running", "", None, recent)
         status, reason = self._folder.status()
@@ -112,12 +112,13 @@ class _Bar:
 
 
 class _Widgets:
-    def __init__(self, folder: RunFolder, metrics: tables.Tail) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         import ipywidgets
 
         from lorakit.views import widgets
 
-        self._folder, self._metrics = folder, metrics
+        # A reader of its own, since tabs draw from other threads.
+        self._folder, self._metrics = folder, folder.log("metrics")
         self._lock = threading.RLock()
         self._steps: int | None = None
         self._cell_thread = threading.current_thread()
@@ -188,7 +189,7 @@ class _Widgets:
 
     def _read_view(self) -> View:
         if self._tabs.value == "loss":
-            metrics = tables.metrics_table(list(self._metrics.rows))
+            metrics = tables.metrics_table(self._metrics.rows())
             return Curves(metrics, tables.evals(self._folder), self._steps, tables.unit(self._folder))
         return run_views.VIEWS[self._tabs.value](self._folder)
 

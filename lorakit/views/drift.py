@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 
 from lorakit.runs.folder import RunFolder
 from lorakit.views import style, tables
+from lorakit.views.controls import Control
 from lorakit.views.curves import plot_held_out
 from lorakit.views.grid import LayerGrid
-from lorakit.views.view import Control, View
+from lorakit.views.view import View
 
 _ALL = "whole model"
 _NO_EMA = "This run has no EMA, so nothing drifts. Train with ema=0.99, or pass ema= to lk.record."
@@ -27,7 +28,7 @@ class Drift(View):
             r["step"]: r | {key: np.array(r[key], float) for key in ("distance", "norm")} for r in rows
         }
         self._evals = tables.evals(folder)
-        self.nothing = "" if rows else _NO_EMA if tables.Samples(folder, "memory").steps else tables.NO_STEPS
+        self.nothing = "" if rows else _NO_EMA if folder.log("memory").steps() else tables.NO_STEPS
 
     def table(self) -> pd.DataFrame:
         tables = []

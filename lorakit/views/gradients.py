@@ -10,10 +10,12 @@ from matplotlib.figure import Figure
 
 from lorakit.errors import some
 from lorakit.runs.folder import RunFolder
+from lorakit.runs.logs import Log
 from lorakit.views import style
+from lorakit.views.controls import Control
 from lorakit.views.grid import LayerGrid
-from lorakit.views.tables import NO_STEPS, Samples
-from lorakit.views.view import Control, View
+from lorakit.views.tables import NO_STEPS
+from lorakit.views.view import View
 
 _ALL = "whole model"
 _NUMBERS = ("local_norm", "synced_norm", "cosine")
@@ -139,8 +141,8 @@ class Gradients(View):
         return LayerGrid(self._names)
 
     @cached_property
-    def _values(self) -> Samples:
-        return Samples(self._folder, "values")
+    def _values(self) -> Log:
+        return self._folder.log("values")
 
     def _summary(self, row: dict[str, Any], name: str) -> tuple[np.ndarray, float, np.ndarray]:
         """Each rank's norm, the synced norm and each rank's cosine, of one tensor or of all as one vector."""

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.files import StrPath, replacing
-from lorakit.runs.folder import RunFolder, flattened
+from lorakit.runs.folder import RunFolder
+from lorakit.train.settings import flattened
 from lorakit.views import run_views, style, tables
 from lorakit.views.curves import Curves
 from lorakit.views.view import View

@@ -7,7 +7,7 @@ from lorakit.views.drift import Drift
 from lorakit.views.gradients import Gradients
 from lorakit.views.memory import Memory
 from lorakit.views.shards import Shards
-from lorakit.views.tables import Samples, evals, metrics
+from lorakit.views.tables import evals, metrics
 from lorakit.views.timeline import Timeline
 from lorakit.views.view import View
 
@@ -15,11 +15,11 @@ __all__ = ["VIEWS", "drift", "evals", "gradients", "memory", "metrics", "shards"
 
 
 def shards(folder: RunFolder) -> View:
-    return Shards(Samples(folder, "shards").last())
+    return Shards(folder.log("shards").last())
 
 
 def gradients(folder: RunFolder) -> View:
-    return Gradients(folder)
+    return _unless_off("gradients", Gradients(folder), folder)
 
 
 def drift(folder: RunFolder) -> View:
@@ -27,11 +27,17 @@ def drift(folder: RunFolder) -> View:
 
 
 def timeline(folder: RunFolder) -> View:
-    return Timeline(folder)
+    return _unless_off("timeline", Timeline(folder), folder)
 
 
 def memory(folder: RunFolder) -> View:
-    return Memory(folder)
+    return _unless_off("memory", Memory(folder), folder)
+
+
+def _unless_off(name: str, view: View, folder: RunFolder) -> View:
+    if view.nothing and folder.holds_run():
+        view.nothing = folder.info().get("views_off", {}).get(name, view.nothing)
+    return view
 
 
 VIEWS: dict[str, Callable[[RunFolder], View]] = {

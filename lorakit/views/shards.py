@@ -13,8 +13,9 @@ from matplotlib.transforms import Bbox, TransformedBbox
 
 from lorakit.errors import some
 from lorakit.views import names, style
+from lorakit.views.controls import Control
 from lorakit.views.style import Box
-from lorakit.views.view import Control, View
+from lorakit.views.view import View
 
 _STATES = {"weights": "weights", "gradients": "gradients", "optimizer": "optimizer state", "ema": "EMA"}
 _MOST_ROWS = 18

@@ -11,8 +11,9 @@ from matplotlib.patches import Patch
 
 from lorakit.runs.folder import RunFolder
 from lorakit.views import style
-from lorakit.views.tables import NO_STEPS, Samples
-from lorakit.views.view import Control, View
+from lorakit.views.controls import Control
+from lorakit.views.tables import NO_STEPS
+from lorakit.views.view import View
 
 _COLUMNS = ["step", "rank", "kind", "module", "start", "seconds", "bytes", "waited", "waited_for"]
 _PHASES = {"forward": 0.35, "backward": 0.65, "optimizer": 1.0}  # How strongly each takes the rank's colour.
@@ -26,16 +27,16 @@ class Timeline(View):
     """Phases and collectives of a step. Choose a `step=`, a phase to `show=`, and a `module=` to mark."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._samples = Samples(folder, "timeline")
+        self._samples = folder.log("timeline")
         self._tables: dict[int, pd.DataFrame] = {}
-        self.nothing = "" if self._samples.steps else NO_STEPS
+        self.nothing = "" if self._samples.steps() else NO_STEPS
 
     def table(self) -> pd.DataFrame:
-        tables = [self._at(step) for step in self._samples.steps]
+        tables = [self._at(step) for step in self._samples.steps()]
         return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=_COLUMNS)
 
     def controls(self) -> list[Control]:
-        steps = self._samples.steps
+        steps = self._samples.steps()
         modules = [module for module in self._at(steps[-1])["module"].unique() if module]
         return [
             Control("step", steps, steps[-1], "slider"),

@@ -5,9 +5,8 @@ import sys
 import textwrap
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -16,6 +15,7 @@ from matplotlib.text import Text
 
 from lorakit.errors import ConfigError, nearest
 from lorakit.views import raster, style
+from lorakit.views.controls import Control
 
 WIDTH = 10.0  # Inches.
 HEADER = 0.5  # The inches above what a view draws, for its title.
@@ -23,16 +23,6 @@ _PIXELS_PER_INCH = 92
 _NOTE_LINE, _NOTE_COLUMNS = 0.2, 128
 # Controls and the dashboard draw from other threads than the cell's.
 _drawing = threading.RLock()
-
-
-@dataclass(frozen=True)
-class Control:
-    """A choice that `figure` takes as the keyword `name`, and that a notebook shows as a widget."""
-
-    name: str
-    options: Sequence[Any]
-    default: Any
-    kind: Literal["slider", "menu", "buttons"] = "menu"
 
 
 class Page(Figure):

@@ -9,18 +9,18 @@ from typing import Any
 import ipywidgets
 from IPython.display import DisplayHandle, display
 
-from lorakit.views.view import Control, View
+from lorakit.views.controls import Control, Controlled
 
 
 class Picture:
     """An output in the calling cell, which any thread can replace later."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: Controlled) -> None:
         self._handle = DisplayHandle()
         bundle, metadata = view.picture()
         self._handle.display(bundle, metadata=metadata, raw=True)
 
-    def show(self, view: View, choices: Mapping[str, Any]) -> None:
+    def show(self, view: Controlled, choices: Mapping[str, Any]) -> None:
         bundle, metadata = view.picture(**choices)
         self._handle.update(bundle, metadata=metadata, raw=True)
 
@@ -35,7 +35,7 @@ class Controls:
         self._widgets: dict[str, Any] = {}
         self._is_adjusting = False
 
-    def offer(self, view: View) -> None:
+    def offer(self, view: Controlled) -> None:
         """Show the options of `view`, which may be a later state of the last one. Picks stay."""
         self._is_adjusting = True
         try:
@@ -74,7 +74,7 @@ class Controls:
         return widget
 
 
-def show(view: View) -> None:
+def show(view: Controlled) -> None:
     controls = Controls(lambda: picture.show(view, controls.choices))
     controls.offer(view)
     if controls.box.children:

@@ -1,7 +1,6 @@
 """Models with no values yet, and first values that don't depend on the layout."""
 
 import copy
-import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,12 +14,14 @@ from torch.nn.modules.module import (
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lorakit.compat.modules import buffer_slots, child_slots, parameter_slots
+from lorakit.compat.tensors import was_written
+from lorakit.compat.transformers_models import member_initialiser, own_initialisers
 from lorakit.errors import ConfigError, some
-from lorakit.lora.layers import FACTORS, Adapted, seed_for
-from lorakit.parallel import guards, shards
-from lorakit.parallel.materialize import assign, settle
-from lorakit.parallel.state import reshard
-from lorakit.torch_private import buffer_slots, child_slots, parameter_slots, was_written
+from lorakit.lora.layers import Adapted, seed_for
+from lorakit.parallel import guards
+from lorakit.parallel.materialize import finish_loading, load_shard
+from lorakit.parallel.model_tensors import reshard
 
 
 @contextmanager
@@ -73,7 +74,7 @@ def init_weights(model: nn.Module, *, seed: int = 0) -> None:
     """
     reshard(model)
     initialise(model, seed)
-    settle(model)
+    finish_loading(model)
 
 
 def initialise(model: nn.Module, seed: int) -> None:
@@ -83,18 +84,16 @@ def initialise(model: nn.Module, seed: int) -> None:
     by_module: dict[str, list[str]] = {}
     factors = []
     for path, _, leaf in (name.rpartition(".") for name in names):
-        if leaf in FACTORS and isinstance(layer := model.get_submodule(path), Adapted):
+        if isinstance(layer := model.get_submodule(path), Adapted) and leaf in layer.lora_factors:
             factors.append((layer, leaf))
         else:
             by_module.setdefault(path, []).append(leaf)
     scratch = _skeleton(model) if by_module else model
     for path, leaves in by_module.items():
         for leaf, value in _first_values(scratch, path, leaves, seed).items():
-            target = tensors[f"{path}.{leaf}".lstrip(".")]
-            assign(model, target, value[shards.region(target)])
+            load_shard(model, tensors[f"{path}.{leaf}".lstrip(".")], value)
     for layer, leaf in factors:  # Last, because DoRA starts from the base weight's norms.
-        target = getattr(layer, leaf)
-        assign(model, target, layer.first_value(leaf)[shards.region(target)])
+        load_shard(model, getattr(layer, leaf), layer.first_value(leaf))
 
 
 def _skeleton(module: nn.Module) -> nn.Module:
@@ -125,24 +124,16 @@ def _first_values(scratch: nn.Module, path: str, leaves: list[str], seed: int) -
         torch.default_generator.manual_seed(seed_for(seed, path))
         # Inner modules go first, since a parent may set its children anew.
         for depth, member in enumerate(lineage):
-            if reset := getattr(member, "reset_parameters", getattr(member, "_reset_parameters", None)):
-                reset()
-            if hasattr(member, "_init_weights") and not inspect.signature(member._init_weights).parameters:  # type: ignore[arg-type]
-                member._init_weights()  # type: ignore[operator]
-            if owner := next((m for m in lineage[depth:] if _initialises_members(m)), None):
-                owner._init_weights(member)  # type: ignore[operator]
+            for initialiser in own_initialisers(member):
+                initialiser()
+            if initialise_member := next(filter(None, map(member_initialiser, lineage[depth:])), None):
+                initialise_member(member)
         for leaf in leaves:
             value = getattr(module, leaf).detach()
             if value.is_meta or not _is_set(getattr(module, leaf), blanks[leaf]):
                 value = _fallback(f"{path}.{leaf}".lstrip("."), value, is_parameter[leaf])
             values[leaf], slots[leaf][leaf] = value, value.to("meta")
     return values
-
-
-def _initialises_members(module: nn.Module) -> bool:
-    """Whether it has transformers' `_init_weights(module)`."""
-    method = getattr(module, "_init_weights", None)
-    return callable(method) and len(inspect.signature(method).parameters) == 1
 
 
 def _blank(like: Tensor) -> Tensor:

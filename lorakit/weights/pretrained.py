@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lorakit.checks import Settings
+from lorakit.compat.transformers_models import set_attention_name
 from lorakit.errors import ConfigError
 from lorakit.files import StrPath
 
 
 @dataclass(frozen=True, init=False)
-class Pretrained:
+class Pretrained(Settings):
     """A hub model or a local folder, with more control than its bare name gives.
 
     `revision` is a branch, tag or commit. `tokenizer` names another source for the tokenizer.
@@ -54,7 +56,10 @@ class Pretrained:
                 raise ConfigError(f"the config of {self.name!r} has no setting {key!r}. Check its spelling.")
             if key == "id2label":  # JSON and TOML turn its keys into strings.
                 value = {int(number): label for number, label in value.items()}
-            setattr(config, "_attn_implementation" if key == "attn_implementation" else key, value)
+            if key == "attn_implementation":
+                set_attention_name(config, value)
+            else:
+                setattr(config, key, value)
         return config
 
     def load_tokenizer(self) -> Any:

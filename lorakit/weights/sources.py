@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from lorakit.compat.transformers_loading import download_if_present
 from lorakit.errors import CheckpointError, ConfigError
 from lorakit.files import StrPath, read_json
 from lorakit.weights.pretrained import Pretrained, explaining
@@ -73,11 +74,8 @@ def _fetch(source: Pretrained, name: str) -> Path | None:
 
 @functools.lru_cache(maxsize=256)  # Asking the hub again would cost each job a round trip.
 def _download(model: str, name: str, revision: str | None) -> Path | None:
-    from transformers.utils import cached_file
-
     with explaining(f"the weights of {model!r}"):
-        file = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
-    return Path(file) if file else None
+        return download_if_present(model, name, revision)
 
 
 def _open_file(file: Path) -> Mapping[str, Any]:

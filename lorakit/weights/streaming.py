@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lorakit.compat.tensors import local_tensor
+from lorakit.compat.transformers_loading import forget_tie, renamings
 from lorakit.errors import CheckpointError, MissingKeyError, some
 from lorakit.lora.inject import injection
-from lorakit.lora.layers import FACTORS, adapted_layers
+from lorakit.lora.layers import adapted_layers, factor_names
 from lorakit.parallel import shards
-from lorakit.parallel.materialize import assign, settle
-from lorakit.parallel.state import is_distributed, reshard
+from lorakit.parallel.layer_weights import BaseWeight, adapter_factors, base_weight
+from lorakit.parallel.materialize import finish_loading, load_shard
+from lorakit.parallel.model_tensors import reshard
+from lorakit.parallel.state import is_distributed
 from lorakit.weights.meta import initialise
 from lorakit.weights.sources import FileTensor, Source, open_source
 
@@ -58,7 +62,7 @@ def stream(
     tensors = open_source(source)
     if isinstance(tensors, Mapping) and not is_distributed(model):
         untie_what_differs(model, tensors, rename)
-    names = _Names(model, rename, optional or ())
+    names = _NameMatcher(model, rename, optional or ())
     injected = injection(model)
     filled = {*filled, *(injected.loaded if injected else ())}
 
@@ -80,61 +84,63 @@ def stream(
         require_all(rehearsal)
         tensors = iter(tensors.items())
     report = LoadReport()
-    assigned: dict[int, str] = {}
+    loaded: dict[int, str] = {}
     for key, value in tensors:
         for name in names.place(key, value, report):
             if name not in filled:
-                _assign_once(model, names.state, name, value, assigned)
+                _load_once(model, names.state[name], name, value, loaded)
         del value  # Before the iterator makes the next one.
     require_all(report)
     initialise(model, seed)
-    _remeasure_magnitudes(model, {*report.source_names, *filled})
-    settle(model)
+    given = {*report.source_names, *filled}
+    for path, layer in adapted_layers(model).items():
+        if f"{path}.weight" in given and not any(
+            f"{path}.{factor}" in given for factor in layer.lora_factors
+        ):
+            layer.follow_new_weight()
+    finish_loading(model)
     return report
 
 
 def untie_what_differs(model: nn.Module, tensors: Mapping[str, Any], rename: Rename | None = None) -> None:
     """A config may tie two weights that the checkpoint holds apart, as flan-T5's does. The weights win."""
-    names, first = _Names(model, rename, ()), dict[int, Any]()
+    names, first = _NameMatcher(model, rename, ()), dict[int, Any]()
     # In the model's order, so that an embedding keeps the tie and a head leaves it.
     by_name = {names.find(key): value for key, value in tensors.items()}
     for name, tied in names.state.items():
         value: Any = by_name.get(name)
         if not isinstance(tied, nn.Parameter) or getattr(value, "shape", None) != tied.shape:
             continue
-        if (other := first.setdefault(id(tied), value)) is not value and not torch.equal(
-            other[...], value[...]
-        ):
+        other = first.setdefault(id(tied), value)
+        if other is not value and not torch.equal(other[...], value[...]):
             path, _, leaf = name.rpartition(".")
             model.get_submodule(path).register_parameter(leaf, copy.deepcopy(tied))
-            getattr(model, "all_tied_weights_keys", {}).pop(name, None)
+            forget_tie(model, name)
 
 
-def _assign_once(
-    model: nn.Module, state: dict[str, Tensor], name: str, value: Any, assigned: dict[int, str]
-) -> None:
-    target = state[name]
-    part = value[shards.region(target)]
-    if (earlier := assigned.setdefault(id(target), name)) == name:
-        assign(model, target, part)
-    elif not torch.equal(shards.local(target), part.to(target.device, target.dtype)):
-        raise CheckpointError(
-            f"{earlier} and {name} are one tensor in the model, but differ in the weights. "
-            f"Give {name} a parameter of its own before lk.parallelize and lk.load_weights."
-        )
+def _load_once(model: nn.Module, target: Tensor, name: str, value: Any, loaded: dict[int, str]) -> None:
+    """Load a tensor, or check that it equals the one which its tied twin was loaded from."""
+    earlier = loaded.setdefault(id(target), name)
+    if earlier != name:
+        part = shards.local_shard(target).cut(value)
+        if not torch.equal(local_tensor(target), part.to(target.device, target.dtype)):
+            raise CheckpointError(
+                f"{earlier} and {name} are one tensor in the model, but differ in the weights. "
+                f"Give {name} a parameter of its own before lk.parallelize and lk.load_weights."
+            )
+    elif weight := _base_weight_named(model, name):
+        weight.load(model, value)
+    else:
+        load_shard(model, target, value)
 
 
-def _remeasure_magnitudes(model: nn.Module, given: Collection[str]) -> None:
-    """DoRA starts from its weight's norms, so an untrained layer follows a weight that is loaded later."""
-    for name, layer in adapted_layers(model).items():
-        magnitude = layer.lora_magnitude
-        if magnitude is not None and f"{name}.weight" in given and f"{name}.lora_magnitude" not in given:
-            factors = dict(shards.wholes({"A": layer.lora_A, "B": layer.lora_B}))
-            if not all(factor.any() for factor in factors.values()):
-                shards.fill(magnitude, layer.first_value("lora_magnitude"))
+def _base_weight_named(model: nn.Module, name: str) -> BaseWeight | None:
+    path, _, leaf = name.rpartition(".")
+    layer = model.get_submodule(path) if leaf == "weight" else None
+    return base_weight(layer) if layer is not None and adapter_factors(layer) else None
 
 
-class _Names:
+class _NameMatcher:
     """Finds the model's tensors for a source's names."""
 
     def __init__(self, model: nn.Module, rename: Rename | None, optional: Collection[str]) -> None:
@@ -146,7 +152,8 @@ class _Names:
         self._rename, self._optional = rename, optional
         self._prefix = f"{getattr(model, 'base_model_prefix', '')}."
         self._buffers = {name for name, _ in model.named_buffers()}
-        self._renamings = _transformers_renamings(model)
+        self._factors = factor_names(model)
+        self._renamings = renamings(model)
         injected = injection(model)
         self._twins = {name: group for group in (injected.untied if injected else ()) for name in group}
 
@@ -175,7 +182,7 @@ class _Names:
 
     def absent(self, found: Collection[str]) -> list[str]:
         present = {self.state[name] for name in found}
-        return [n for n, t in self.state.items() if t not in present and n.rpartition(".")[2] not in FACTORS]
+        return [n for n, t in self.state.items() if t not in present and n not in self._factors]
 
     def find(self, key: str) -> str | None:
         name: str | None = key
@@ -191,13 +198,3 @@ class _Names:
         # A checkpoint of the bare model lacks the prefix that one with a head has, and the other way round.
         spellings = (name, self._prefix + name, name.removeprefix(self._prefix))
         return next((s for s in spellings if s in self.state or s in self._buffers), name)
-
-
-def _transformers_renamings(model: nn.Module) -> list[Any]:
-    """transformers' own table of the names that older checkpoints use."""
-    if not hasattr(model, "base_model_prefix"):
-        return []
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming
-
-    return [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]

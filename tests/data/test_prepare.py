@@ -10,8 +10,9 @@ from tiny_models import tiny_model
 
 import lorakit as lk
 from lorakit.data.prepare import eval_examples, prepare
-from lorakit.data.store import Encoded, Fate, Store, write_store
+from lorakit.data.store import Store, write_store
 from lorakit.tasks.causal import LanguageModelling
+from lorakit.tasks.task import Encoded, RowStatus
 
 ROWS = [{"text": f"row {i}"} for i in range(40)]
 
@@ -156,7 +157,7 @@ def test_failed_read_leaves_nothing_in_the_cache(tiny, cache_folder, tmp_path):
 
 def test_writers_at_once_each_find_a_whole_file(tmp_path):
     def write_and_read(_):
-        write_store(tmp_path / "a", ((i, Encoded([i], [i], Fate.WHOLE)) for i in range(3000)), {})
+        write_store(tmp_path / "a", ((i, Encoded([i], [i], RowStatus.WHOLE)) for i in range(3000)), {})
         return Store(tmp_path / "a").tokens[::2].tolist()
 
     with ThreadPoolExecutor(4) as pool:

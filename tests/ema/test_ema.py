@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.nn.parallel import DistributedDataParallel
 
 import lorakit as lk
-from lorakit.parallel import shards
+from lorakit.compat.tensors import local_tensor
 
 TOKENS = torch.arange(10).view(2, 5)
 
@@ -40,7 +40,7 @@ def adapted():
 def shift(model, by):
     for parameter in model.parameters():
         if parameter.requires_grad:
-            shards.local(parameter).add_(by)
+            local_tensor(parameter).add_(by)
 
 
 def averaged(model, **options):

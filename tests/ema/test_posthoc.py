@@ -6,8 +6,8 @@ import toy
 from torch import nn
 
 import lorakit as lk
+from lorakit.compat.tensors import local_tensor
 from lorakit.ema.posthoc import PowerAverages, exponent, rebuild
-from lorakit.parallel import shards
 
 
 @pytest.mark.parametrize(("sigma_rel", "published"), [(0.05, 16.97), (0.10, 6.94), (0.15, 3.56)])
@@ -45,7 +45,7 @@ def test_rebuilt_average_agrees_with_one_tracked_directly():
 def walk(model, averages, steps):
     for step in steps:
         for parameter in model.parameters():
-            shards.local(parameter).add_((-1) ** step / step)
+            local_tensor(parameter).add_((-1) ** step / step)
         averages.update()
     return averages.snapshot()
 

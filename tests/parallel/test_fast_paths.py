@@ -32,12 +32,12 @@ def test_large_blocks_gather_through_shared_memory_with_the_same_result(layout, 
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-def test_widened_matmuls_round_the_fp32_product_once(precision, dtype, monkeypatch):
+def test_fp32_matmuls_round_the_fp32_product_once(precision, dtype, monkeypatch):
     monkeypatch.setattr(cpu_matmul, "cpu_features", set)
     torch.manual_seed(0)
     total, a, b = torch.randn(3, 40, 40).to(dtype)
     product, exact = a.float() @ b.float(), torch.addmm(total.float(), a.float(), b.float(), alpha=2)
-    with cpu_matmul.widened_matmuls(precision), profile() as profiled:
+    with cpu_matmul.fp32_matmuls(precision, torch.device("cpu")), profile() as profiled:
         results = [
             a @ b,
             torch.bmm(a[None], b[None])[0],

@@ -12,12 +12,13 @@ from torch.nn import functional
 
 import lorakit as lk
 from lorakit.runs.preflight import preflight
-from lorakit.train.step import Trainer
+from lorakit.train.loop import train_state
 
 LORA = lk.LoRA(rank=2, targets=["up", "down"])
 LAST_BLOCK = lk.LoRA(rank=2, targets=["layers.3.up"])
 WHOLE_PLAN = toy.PLAN | {"embed": "embedding_rowwise", "head": "colwise_gather_output"}
 LENGTH = 6
+ELEMENT_BYTES = {"Float": 4, "BFloat16": 2, "Half": 2}
 
 
 def build():
@@ -51,7 +52,11 @@ def held(tensors):
 
 
 def count_a_step(exp, prepared):
-    trainer = Trainer(exp, prepared)
+    with train_state(exp, prepared) as trainer:
+        return count_third_step(exp, trainer)
+
+
+def count_third_step(exp, trainer):
     trainer.step(1)  # DDP rearranges its buckets once.
     trainer.step(2)
     parameters, state = list(trainer.model.parameters()), {}
@@ -73,12 +78,12 @@ def count_a_step(exp, prepared):
     traffic = Counter()
     for entry in entries:
         group = by_name[entry["process_group"][0]]
-        element = {"Float": 4, "Double": 8, "Int": 4, "Long": 8, "Byte": 1, "BFloat16": 2, "Half": 2}
-        size = math.prod(entry["input_sizes"][0]) * element[entry["input_dtypes"][0]]
-        kind = family(entry["profiling_name"])
-        if len(group) > 1:
+        kind, dtype = family(entry["profiling_name"]), entry["input_dtypes"][0]
+        is_bookkeeping = kind == "broadcast" or (kind == "reduce" and dtype not in ELEMENT_BYTES)
+        if len(group) > 1 and not is_bookkeeping:
+            size = math.prod(entry["input_sizes"][0]) * ELEMENT_BYTES.get(dtype, 1)
             traffic[kind, group] += size * (len(group) if kind == "gather" else 1)
-    return state, traffic, members
+    return state, traffic, members, sum(p.requires_grad for p in parameters)
 
 
 def family(name):
@@ -137,13 +142,17 @@ def check(ranks_of, layout, settings):
     plan = lk.plan(layout=layout, example=rows[0][0][None], **settings)
 
     predicted = plan.data.groupby(["rank", "kind"])["bytes"].sum()
-    for rank, (state, _, _) in enumerate(counted):
+    for rank, (state, *_) in enumerate(counted):
         assert {kind: predicted[rank, kind] for kind in state} == state
-    _, traffic, members = counted[0]
+    _, traffic, members, tensors = counted[0]
     expected = Counter()
-    for row in plan.traffic.itertuples():
+    for row in plan.traffic.query("purpose != 'bookkeeping'").itertuples():
         expected[family(row.kind), members[row.axis]] += row.bytes
-    assert dict(expected) == dict(traffic) != {}
+    assert expected.keys() == traffic.keys() != set()
+    for (kind, group), size in expected.items():
+        # An all-reduce of gradients may carry an fp32 flag for each tensor, or DDP's dummy.
+        flags = (0, 4, 4 * tensors) if kind == "reduce" else (0,)
+        assert traffic[kind, group] - size in flags
 
 
 @pytest.fixture(autouse=True)

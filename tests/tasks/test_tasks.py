@@ -6,7 +6,8 @@ import torch
 from tiny_models import FAMILIES
 
 import lorakit as lk
-from lorakit.data.prepare import eval_examples, prepare, restore_task
+from lorakit.data.prepare import eval_examples, prepare
+from lorakit.tasks.table import restore_task
 
 ROWS = [
     {"q": "What is " + "very " * (i % 4) + f"{i}?", "a": "It is " + "x" * (3 * i % 7), "label": "abc"[i % 3]}

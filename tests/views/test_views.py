@@ -16,6 +16,7 @@ from PIL import Image
 from torch import nn
 
 import lorakit as lk
+from lorakit.files import write_json
 from lorakit.runs.folder import RunFolder
 from lorakit.views import run_views, style, tables
 from lorakit.views.compare import compare
@@ -156,7 +157,7 @@ def test_torn_last_lines_are_left_out(tmp_path):
 def test_views_follow_a_resume_on_another_number_of_ranks(tmp_path, two_ranks):
     folder, later = train(tmp_path / "a", steps=2), two_ranks.run(lambda: train(tmp_path / "b", shard=2))[0]
     for file in later.records.iterdir():
-        folder.append(file.stem, [row | {"step": row["step"] + 2} for row in later.rows(file.stem)])
+        folder.log(file.stem).append([row | {"step": row["step"] + 2} for row in later.rows(file.stem)])
     assert list(run_views.gradients(folder).data.groupby("step")["rank"].nunique()) == [1, 1, 2, 2, 2]
     for make in run_views.VIEWS.values():
         assert "image/png" in make(folder).picture()[0]
@@ -198,7 +199,7 @@ class Page(HTMLParser):
 def test_users_text_stays_text_in_figures_and_in_a_report_that_needs_nothing_else(tmp_path):
     folder = train(tmp_path / ODD, name=ODD)
     folder.update_info(experiment={"metadata": {ODD: ODD}}, notes=[ODD], results={"exact match": 0.975})
-    folder.set_status("failed", ODD)
+    write_json(folder.path / "status.json", {"status": "failed", "reason": ODD})
     assert f"blocks.0.{ODD}.lora_A" in [text for text, _ in labels(run_views.shards(folder).figure())]
     assert ODD in [text for text, _ in labels(compare([folder]).figure())]
     page = Page(write_report(folder, tmp_path / "new" / "report.html"))
@@ -275,14 +276,14 @@ def test_terminal_gets_a_progress_bar(tmp_path, capsys):
 
 def test_tail_reads_whole_lines_once_and_notices_a_rewind(tmp_path):
     folder = RunFolder(tmp_path)
-    tail = tables.Tail(folder, "metrics")
-    assert tail.read() == []
-    folder.append("metrics", [{"step": 1}, {"step": 2}])
+    tail = folder.log("metrics")
+    assert tail.rows() == []
+    folder.log("metrics").append([{"step": 1}, {"step": 2}])
     with open(folder.records / "metrics.jsonl", "a") as file:
         file.write('{"step": 3')
-    assert tail.read() == tail.read() == [{"step": 1}, {"step": 2}]
-    folder.rewind(1)
-    folder.append("metrics", [{"step": 2, "again": True}])
-    assert tail.read() == [{"step": 1}, {"step": 2, "again": True}]
+    assert tail.rows() == tail.rows() == [{"step": 1}, {"step": 2}]
+    tail.file.write_text('{"step": 1}\n')
+    folder.log("metrics").append([{"step": 2, "again": True}])
+    assert tail.rows() == [{"step": 1}, {"step": 2, "again": True}]
     shutil.rmtree(folder.records)
-    assert len(tail.read()) == 2
+    assert len(tail.rows()) == 2

@@ -1,0 +1,34 @@
+"""Checks of the settings that users give."""
+
+from collections.abc import Iterable
+from numbers import Integral, Real
+
+from lorakit.errors import ConfigError
+
+
+class Settings:
+    """A frozen dataclass whose fields are written to TOML files and to run.json, each under its name."""
+
+
+def plain_numbers(settings: object) -> None:
+    """Turn NumPy's scalars among a frozen dataclass's fields into Python's, which JSON can hold."""
+    for name, value in vars(settings).items():
+        if type(value).__module__ == "numpy" and value.ndim == 0:
+            vars(settings)[name] = value.item()
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ConfigError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def require_number(name: str, value: object, low: float, below: float = float("inf")) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) < below:
+        limit = f" and below {below}" if below != float("inf") else ""
+        raise ConfigError(f"{name} must be a number of at least {low}{limit}, not {value!r}.")
+
+
+def require_choice(name: str, value: object, choices: Iterable[object]) -> None:
+    listed = list(choices)
+    if value not in listed:
+        raise ConfigError(f"{name} must be one of {', '.join(map(repr, listed))}, not {value!r}.")

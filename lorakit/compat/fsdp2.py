@@ -1,0 +1,72 @@
+"""FSDP2's parameter groups. Gradients depend on everything here, so `check_fsdp2` runs before sharding.
+
+- `adopt_shards`: FSDP2 looks for new storage only after `load_state_dict` and `to_empty`, which both need the
+  whole model's values at once. It stays until there is a public call for that.
+- `reduce_gradients_now`: FSDP2 reduces only in a backward. It stays until there is a public call for that.
+- `reduce_unused_as_zeros` replaces `post_backward`, but only on a torch that lacks the public
+  `set_reduce_scatter_unused_params`. That part goes when the oldest supported torch has it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from lorakit.compat.versions import require_fit
+
+
+def check_fsdp2() -> None:
+    try:
+        from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+        from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+    except ImportError:
+        require_fit(False, "sharding")
+    needed = [
+        (torch.distributed.fsdp.FSDPModule, "_get_fsdp_state"),
+        (FSDPParam, "reset_sharded_param"),
+        (FSDPParamGroup, "post_backward"),
+        (FSDPParamGroup, "finalize_backward"),
+    ]
+    require_fit(all(hasattr(owner, name) for owner, name in needed), "sharding")
+
+
+def _fsdp2_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return groups if groups is not None else [group for group in [state._fsdp_param_group] if group]
+
+
+def adopt_shards(module: nn.Module) -> None:
+    """Tell FSDP2 that a module's shards have new storage."""
+    for group in _fsdp2_groups(module):
+        for parameter in group.fsdp_params:
+            parameter.reset_sharded_param()
+
+
+def reduce_unused_as_zeros(module: Any) -> None:
+    """FSDP2 packs only the gradients that exist, so ranks that skip different adapters would mix them up."""
+    if hasattr(module, "set_reduce_scatter_unused_params"):
+        module.set_reduce_scatter_unused_params(True, recurse=False)
+        return
+
+    def post_backward(group: Any, original: Callable[[], None], *unused: Any) -> None:
+        for parameter in group.fsdp_params if group.reduce_grads else ():
+            gathered = getattr(parameter, "_unsharded_param", None)
+            if gathered is not None and gathered.requires_grad and gathered.grad is None:
+                gathered.grad = torch.zeros_like(gathered)
+        original()
+
+    for group in _fsdp2_groups(module):
+        group.post_backward = functools.partial(post_backward, group, group.post_backward)
+
+
+def reduce_gradients_now(module: nn.Module) -> None:
+    """Reduce the gradients that FSDP2 accumulated while its sync was off."""
+    for group in _fsdp2_groups(module):
+        group.post_backward()
+        group.finalize_backward()
+        group._training_state = type(group._training_state).IDLE
+        gathered = (getattr(parameter, "_unsharded_param", None) for parameter in group.fsdp_params)
+        require_fit(all(tensor is None or tensor.grad is None for tensor in gathered), "no_sync under FSDP2")

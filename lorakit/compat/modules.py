@@ -1,0 +1,64 @@
+"""The tables inside an `nn.Module`, and the hooks that apply to all modules. Nothing is replaced.
+
+A module's public setters accept only an `nn.Parameter` and run registration hooks, and a hook can't be listed
+or removed without its handle. These stay for as long as that is so.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[Mapping[str, Tensor | None], str, Tensor]]:
+    """A module's own parameters and persistent buffers, each after the table and the key that hold it."""
+    for table in (module._parameters, module._buffers):
+        for key, tensor in table.items():
+            if tensor is not None and key not in module._non_persistent_buffers_set:
+                yield table, key, tensor
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def child_slots(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def drop_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    for key in [key for key, held in module._forward_pre_hooks.items() if held is hook]:
+        del module._forward_pre_hooks[key]
+
+
+def convolve_as(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
+    """Convolve with another weight, but the layer's own stride and padding."""
+    return layer._conv_forward(x, weight, None)
+
+
+def release_recurrent_weights(model: nn.Module) -> None:
+    """An RNN keeps weak references to its weights, and a tensor that has one can't be swapped."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module._flat_weight_refs = []
+
+
+def global_hook_tables() -> list[dict]:
+    """The hooks that apply to every module and every optimizer in the process."""
+    spaces = (vars(sys.modules["torch.nn.modules.module"]), vars(sys.modules["torch.optim.optimizer"]))
+    return [
+        v for space in spaces for k, v in space.items() if k.startswith("_global_") and isinstance(v, dict)
+    ]
+
+
+def forget_backward_hook_kind() -> None:
+    nn.modules.module._global_is_full_backward_hook = None
+
+
+#: The attributes under which FSDP1, torch's checkpoint wrapper and `torch.compile` hold the real module.
+WRAPPED_MODULE_NAMES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")

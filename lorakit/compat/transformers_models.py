@@ -1,0 +1,44 @@
+"""What transformers keeps to itself about a model. Nothing is replaced.
+
+A model's tensor plan, its initialiser and its attention function are documented for those who write models,
+but have private names, and no public reader. These stay for as long as that is so.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+
+def own_tensor_plan(model: nn.Module) -> Mapping[str, str] | None:
+    return getattr(model, "_tp_plan", None)
+
+
+def attention_name(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
+def is_cache(value: object) -> bool:
+    """Whether it is a key-value cache. Asking by module spares other models the import of transformers."""
+    return type(value).__module__ == "transformers.cache_utils"
+
+
+def own_initialisers(module: nn.Module) -> list[Callable[[], object]]:
+    """The methods that give a module its first values. torch's attention and a few others hide theirs."""
+    reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+    return [method for method in (reset, _init_weights(module, arguments=0)) if method is not None]
+
+
+def member_initialiser(module: nn.Module) -> Callable[[nn.Module], object] | None:
+    """The method with which a transformers model gives one of its modules first values."""
+    return _init_weights(module, arguments=1)
+
+
+def _init_weights(module: nn.Module, arguments: int) -> Any:
+    method = getattr(module, "_init_weights", None)
+    return method if callable(method) and len(inspect.signature(method).parameters) == arguments else None

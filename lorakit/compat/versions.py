@@ -1,0 +1,49 @@
+"""Which releases of torch and transformers were tried, and what happens on another."""
+
+import re
+import warnings
+from importlib import metadata
+
+from lorakit.errors import ConfigError
+
+#: The oldest and the newest (major, minor) that the tests have run on.
+TRIED = {"torch": ((2, 11), (2, 14)), "transformers": ((5, 27), (5, 27))}
+#: Ranks set this, because their caller has warned already.
+is_checked = False
+
+
+def release(package: str) -> tuple[int, ...]:
+    """The (major, minor) that is installed."""
+    return tuple(int(number) for number in re.findall(r"\d+", metadata.version(package))[:2])
+
+
+def warn_if_untried() -> None:
+    """One warning in a process, however many packages are untried."""
+    global is_checked
+    if is_checked:
+        return
+    is_checked = True
+    untried = [
+        f"{package} {metadata.version(package)} (tried: {_span(oldest, newest)})"
+        for package, (oldest, newest) in TRIED.items()
+        if not oldest <= release(package) <= newest
+    ]
+    if untried:
+        warnings.warn(
+            f"lorakit hasn't been tried with {' or '.join(untried)}. lk.verify checks your experiment on it.",
+            stacklevel=3,
+        )
+
+
+def require_fit(fits: bool, what: str, package: str = "torch") -> None:
+    """Refuse to go on when a private name that `what` relies on has changed."""
+    if not fits:
+        raise ConfigError(
+            f"{what} relies on internals that differ in {package} {metadata.version(package)}. "
+            f"Upgrade lorakit, or install {package} {_span(*TRIED[package])}."
+        )
+
+
+def _span(oldest: tuple[int, int], newest: tuple[int, int]) -> str:
+    first, last = (f"{major}.{minor}" for major, minor in (oldest, newest))
+    return first if first == last else f"{first} to {last}"

@@ -1,0 +1,133 @@
+"""What to train on: where the rows are, and what their columns mean."""
+
+import codecs
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from lorakit.checks import Settings, require_choice, require_count
+from lorakit.data.sources import Source, is_file, is_frame
+from lorakit.errors import ConfigError, DataError
+from lorakit.tasks.cells import as_text
+from lorakit.tasks.columns import Template
+from lorakit.tasks.table import Columns, cell_readers, tasks_taking
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DataSettings(Columns, Settings):
+    """The fields of `lk.Data`, checked, and what follows from them alone."""
+
+    train: Any
+    eval: Any = None
+    _: KW_ONLY
+    max_length: int | None = None
+    eval_limit: int | None = None
+    split_seed: int = 0
+    collate: Callable[[list[Any]], Any] | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    quoted: bool | None = None
+
+    def __post_init__(self) -> None:
+        self._check_sources()
+        self._check_columns()
+        self._check_options()
+
+    def source(self, origin: Any, title: str = "the training data") -> Source:
+        """`origin`, read with these columns and options."""
+        columns: dict[str, Callable[[Any], Any]] = {}
+        readers = cell_readers(self.roles)
+        for role, spec in self.roles.items():
+            if role in readers:
+                columns.setdefault(spec, readers[role])
+            else:
+                columns.update(dict.fromkeys(Template(spec).columns, as_text))
+        return Source(origin, columns, title, self.encoding, self.delimiter, self.quoted)
+
+    def split(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The indices to train on and to hold out, among `count` rows of `train`."""
+        held = max(round(count * self.eval), 1) if isinstance(self.eval, float) else 0
+        if held and held >= count:
+            raise DataError(f"eval={self.eval} of {count} rows leaves none to train on. Hold out less.")
+        order = self._shuffled(count) if held else np.arange(count)
+        return np.sort(order[held:]), np.sort(order[:held])
+
+    def limit(self, indices: np.ndarray) -> np.ndarray:
+        """At most `eval_limit` of them: a sample, since files are often sorted by label."""
+        return indices[np.sort(self._shuffled(len(indices))[: self.eval_limit])]
+
+    def _shuffled(self, count: int) -> np.ndarray:
+        # Unlike NumPy's newer generators, this one promises the same numbers in every version.
+        return np.random.RandomState(self.split_seed % 2**32).permutation(count)
+
+    def _check_sources(self) -> None:
+        if isinstance(self.eval, int | float) and not 0 < self.eval < 1:
+            raise ConfigError(f"eval must be a source, or a fraction such as 0.1, not {self.eval!r}.")
+        for name in ("train",) if self.eval is None or isinstance(self.eval, float) else ("train", "eval"):
+            source = getattr(self, name)
+            if is_file(source):
+                object.__setattr__(self, name, os.fspath(source))
+            elif isinstance(source, Mapping):
+                raise ConfigError(
+                    f"{name} is a {type(source).__name__}. Pick one split of it, as in dataset['train'], "
+                    "or make a DataFrame of it if it holds columns."
+                )
+            elif not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+                raise ConfigError(
+                    f"{name} must be a file, a list of dicts, a DataFrame or a dataset with a length, "
+                    f"not a {type(source).__name__}."
+                )
+
+    def _check_columns(self) -> None:
+        for role, spec in self.roles.items():
+            if not isinstance(spec, str) or not spec.strip():
+                raise ConfigError(f"{role} must be a column's name, not {spec!r}.")
+        if self.roles:
+            tasks_taking(self.roles)
+        self.source(self.train)  # reads the templates
+
+    def _check_options(self) -> None:
+        for name, minimum in (("max_length", 2), ("eval_limit", 1)):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name), minimum)
+        require_count("split_seed", self.split_seed, 0)
+        require_choice("quoted", self.quoted, (None, True, False))
+        if self.collate is not None and not callable(self.collate):
+            raise ConfigError(f"collate must be a function of a list of examples, not {self.collate!r}.")
+        if self.delimiter is not None and (len(str(self.delimiter)) != 1 or self.delimiter in '"\r\n'):
+            raise ConfigError(f"delimiter must be one character, such as ';', not {self.delimiter!r}.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except (LookupError, TypeError):
+            raise ConfigError(f"there is no encoding {self.encoding!r}. Try one such as 'cp1251'.") from None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, DataSettings):
+            return NotImplemented
+        return all(_same(getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.roles.items()))
+
+    def __repr__(self) -> str:
+        defaults = {"eval": None} | {each.name: each.default for each in fields(self) if each.name != "train"}
+        changed = [name for name, default in defaults.items() if not _same(getattr(self, name), default)]
+        options = [f"{name}={_brief(getattr(self, name))}" for name in changed]
+        return f"Data({', '.join([_brief(self.train), *options])})"
+
+
+def _same(first: Any, second: Any) -> bool:
+    if first is second or type(first) is not type(second):
+        return first is second
+    try:
+        return bool(first.equals(second) if is_frame(first) else first == second)
+    except (ValueError, RuntimeError):  # arrays and tensors compare element by element
+        return False
+
+
+def _brief(value: Any) -> str:
+    in_memory = hasattr(value, "__len__") and not isinstance(value, str)
+    return f"<{type(value).__name__} of {len(value):,} rows>" if in_memory else repr(value)
