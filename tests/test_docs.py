@@ -1,5 +1,7 @@
 """The manual's examples run, and it covers every public name."""
 
+import ast
+import inspect
 import re
 from pathlib import Path
 
@@ -38,7 +40,12 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def has_docstring(thing):
+    """By its source: a dataclass with none gets its signature as `__doc__`."""
+    return bool(ast.get_docstring(ast.parse(inspect.getsource(inspect.unwrap(thing))).body[0]))
+
+
 def test_every_public_name_has_a_docstring_and_is_in_the_reference():
     reference = (ROOT / "docs/api.md").read_text()
-    assert [name for name in lk.__all__ if not getattr(lk, name).__doc__] == []
+    assert [name for name in lk.__all__ if not has_docstring(getattr(lk, name))] == []
     assert [name for name in lk.__all__ if not re.search(rf"`{name}\b", reference)] == []

@@ -1,5 +1,9 @@
-"""A call or a flag that a release took is taken by every later one. Run this file to record new ones."""
+"""A call or a flag that a release took is taken by every later one, with the same default.
 
+Run this file to record new ones.
+"""
+
+import dataclasses
 import inspect
 import json
 from pathlib import Path
@@ -8,6 +12,7 @@ import lorakit as lk
 from lorakit import cli
 
 RELEASED = Path(__file__).parent / "fixtures/released-api.json"
+DEFAULTS = Path(__file__).parent / "fixtures/released-defaults.json"
 MEMBERS = {
     "Data": "rows preview",
     "EMA": "update apply store copy_to restore weights state_dict load_state_dict save load",
@@ -41,12 +46,33 @@ def flags(parser):
     }
 
 
-def offered():
-    api = {name: {} if name in MADE_BY_LORAKIT else arguments(getattr(lk, name)) for name in lk.__all__}
+def defaults(thing):
+    if not arguments(thing):
+        return {}
+    parameters = inspect.signature(thing).parameters.values()
+    found = {each.name: each.default for each in parameters if each.default is not each.empty}
+    for field in dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ():
+        if field.default_factory is not dataclasses.MISSING:
+            found[field.name] = field.default_factory()
+    return {name: spelled(value) for name, value in found.items()}
+
+
+def spelled(value):
+    if dataclasses.is_dataclass(value):  # LoRA() may gain fields, and has its own defaults held.
+        return f"{type(value).__name__}()" if value == type(value)() else repr(value)
+    return repr(value)
+
+
+def flag_defaults(parser):
+    return {action.dest: repr(action.default) for action in parser._actions if not action.required}
+
+
+def offered(of_call=arguments, of_command=flags):
+    api = {name: {} if name in MADE_BY_LORAKIT else of_call(getattr(lk, name)) for name in lk.__all__}
     for owner, members in MEMBERS.items():
-        api |= {f"{owner}.{name}": arguments(getattr(getattr(lk, owner), name)) for name in members.split()}
+        api |= {f"{owner}.{name}": of_call(getattr(getattr(lk, owner), name)) for name in members.split()}
     commands = cli._parser()._subparsers._group_actions[0].choices
-    return api | {f"lorakit {name}": flags(parser) for name, parser in commands.items()}
+    return api | {f"lorakit {name}": of_command(parser) for name, parser in commands.items()}
 
 
 def test_every_released_call_and_flag_is_still_taken():
@@ -56,8 +82,19 @@ def test_every_released_call_and_flag_is_still_taken():
         assert all(now[name][added].endswith("=") for added in now[name].keys() - before.keys()), name
 
 
+def test_every_released_default_is_still_the_same():
+    now = offered(defaults, flag_defaults)
+    for name, before in json.loads(DEFAULTS.read_text()).items():
+        assert {argument: now[name].get(argument) for argument in before} == before, name
+
+
+def write(file, api):
+    lines = (f"  {json.dumps(name)}: {json.dumps(taken)}" for name, taken in api.items())
+    file.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 if __name__ == "__main__":
-    if RELEASED.exists():
-        test_every_released_call_and_flag_is_still_taken()
-    lines = (f"  {json.dumps(name)}: {json.dumps(taken)}" for name, taken in offered().items())
-    RELEASED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    test_every_released_call_and_flag_is_still_taken()
+    test_every_released_default_is_still_the_same()
+    write(RELEASED, offered())
+    write(DEFAULTS, offered(defaults, flag_defaults))
