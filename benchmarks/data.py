@@ -53,7 +53,7 @@ def measure(rows: int, model_name: str) -> dict[str, str]:
             "first time": first,
             "extra peak memory": f"{peak_megabytes() - idle:.0f} MB",
             "again": timed(file)[1],
-            "cache file": f"{prepared.train.path.stat().st_size / 1e6:.0f} MB",
+            "cache file": f"{prepared.train.store.path.stat().st_size / 1e6:.0f} MB",
             "sent to a rank": f"{len(pickle.dumps(prepared)) / 1e6:.1f} MB",
         }
 

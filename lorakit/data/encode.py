@@ -17,7 +17,7 @@ from lorakit.tasks.task import Encoded, RowStatus
 from lorakit.tasks.text_task import TextTask
 
 #: Raise it when the same rows would be read, encoded or stored differently.
-FORMAT = 1
+FORMAT = 2
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 500_000
 
 _Chunk = list[tuple[int, dict[str, Any]]]

@@ -9,19 +9,14 @@ import numpy as np
 from torch.utils.data import Subset
 
 from lorakit.data.encode import encoded
-from lorakit.data.fingerprint import dataset_fingerprint
+from lorakit.data.fingerprint import examples_fingerprint, sampled_fingerprint
 from lorakit.data.row_report import RowReport
 from lorakit.data.settings import DataSettings
 from lorakit.data.sources import is_file, is_frame
 from lorakit.data.store import StoredExamples
 from lorakit.errors import ConfigError, DataError
-from lorakit.tasks.own import (
-    BatchFunction,
-    Metrics,
-    OwnTask,
-    UserFunctions,
-    auto_class_of,
-)
+from lorakit.tasks.generating import GeneratingTask
+from lorakit.tasks.own import BatchFunction, Metrics, OwnTask, UserFunctions, auto_class_of
 from lorakit.tasks.table import choose_task
 from lorakit.tasks.task import Examples, Prepared, RowStatus, Task
 from lorakit.tasks.text_task import TextTask
@@ -87,9 +82,11 @@ def _prepare_text(data: DataSettings, task: TextTask) -> Prepared:
     chosen = np.isin(np.flatnonzero(store.table["status"] <= RowStatus.CUT), train.rows)
     identity = json.dumps([store.digest, list(map(str, store.task.get("labels", [])))]).encode()
     fingerprint = hashlib.sha256(identity + chosen.tobytes()).hexdigest()
-    return Prepared(
-        task, train, held_out, fingerprint, notes, {name: c.counts() for name, c in sides.items()}
-    )
+    if isinstance(task, GeneratingTask):
+        task.trained_tokens = sorted(task.text.special_ids.intersection(store.labelled))
+    counts = {name: report.counts() for name, report in sides.items()}
+    eval_fingerprint = None if held_out is None else examples_fingerprint(held_out, seed=0).digest
+    return Prepared(task, train, held_out, fingerprint, notes, counts, eval_fingerprint, fingerprint)
 
 
 def _row_report(task: TextTask, data: DataSettings, origin: Any, *, training: bool = False) -> RowReport:
@@ -110,14 +107,26 @@ def _split(data: DataSettings, report: RowReport) -> tuple[RowReport, RowReport]
 
 def _sampled(data: DataSettings, report: RowReport) -> StoredExamples:
     examples = report.usable()
-    return replace(examples, rows=data.limit(examples.rows))
+    return StoredExamples(examples.store, data.limit(examples.rows))
 
 
 def _prepare_own(data: DataSettings, task: OwnTask, seed: int) -> Prepared:
     train, held_out = _own_datasets(data)
     sides = {"train": train} if held_out is None else {"train": train, "eval": held_out}
     counts = {name: {"rows": len(side), "examples": len(side)} for name, side in sides.items()}
-    return Prepared(task, train, held_out, dataset_fingerprint(train, seed), counts=counts)
+    found = {name: examples_fingerprint(side, seed) for name, side in sides.items()}
+    gaps = "; or ".join(found["train"].gaps)
+    notes = [f"A resume can miss a change to this dataset: it doesn't check {gaps}."] if gaps else []
+    return Prepared(
+        task,
+        train,
+        held_out,
+        found["train"].digest,
+        notes,
+        counts,
+        eval_fingerprint=found["eval"].digest if "eval" in found else None,
+        sampled_fingerprint=sampled_fingerprint(train, seed),
+    )
 
 
 def _own_datasets(data: DataSettings) -> tuple[Examples, Examples | None]:

@@ -24,7 +24,7 @@ class RowReport:
         rows = self._with(RowStatus.WHOLE, RowStatus.CUT)
         if not len(rows):
             raise DataError(" ".join([f"{self.source.name} has no {self.side}rows to use.", *self.notes()]))
-        return StoredExamples(self.store.path, rows)
+        return StoredExamples(self.store, rows)
 
     def counts(self) -> dict[str, int]:
         used = self._with(RowStatus.WHOLE, RowStatus.CUT)

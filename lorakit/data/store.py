@@ -9,7 +9,6 @@ import json
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ import numpy as np
 
 from lorakit.errors import DataError
 from lorakit.files import replacing
-from lorakit.tasks.task import Encoded, RowStatus
+from lorakit.tasks.task import IGNORE, Encoded, RowStatus
 
 _ENTRY = np.dtype([(name, np.int64) for name in ("start", "inputs", "labels", "status", "number")])
 
@@ -25,6 +24,7 @@ _ENTRY = np.dtype([(name, np.int64) for name in ("start", "inputs", "labels", "s
 def write_store(path: Path, rows: Iterable[tuple[int, Encoded]], task: dict[str, Any]) -> None:
     """Stream numbered rows to `path`, which appears whole or not at all."""
     table, digest, start = array("q"), hashlib.sha256(), 0
+    labelled: set[int] = set()
     with replacing(path) as draft, draft.open("wb") as stream:
         for number, (inputs, labels, status) in rows:
             tokens = array("i", [*inputs, *labels])
@@ -32,42 +32,56 @@ def write_store(path: Path, rows: Iterable[tuple[int, Encoded]], task: dict[str,
             stream.write(tokens)
             if status <= RowStatus.CUT:
                 digest.update(tokens.tobytes() + b"%d,%d;" % (len(inputs), len(labels)))
+                labelled.update(labels)
             start += len(tokens)
-        footer = json.dumps({"tokens": start, "digest": digest.hexdigest(), "task": task}).encode()
+        summary = {"tokens": start, "digest": digest.hexdigest(), "labelled": sorted(labelled - {IGNORE})}
+        footer = json.dumps({**summary, "task": task}).encode()
         stream.write(table)
         stream.write(footer + len(footer).to_bytes(8, "little"))
 
 
 class Store:
-    """An open file of tokens. Raises `OSError` or `ValueError` if it is missing or damaged."""
+    """An open file of tokens. Raises `OSError` or `ValueError` if it is missing or damaged.
+
+    Only its path travels to a rank, which opens it on arrival. An open file outlives its name, so the cache
+    can be deleted under a run.
+    """
 
     def __init__(self, path: Path) -> None:
         content = np.asarray(np.memmap(path, np.uint8, mode="r"))
         end = len(content) - 8 - int.from_bytes(content[-8:].tobytes(), "little")
         footer = json.loads(content[max(end, 0) : -8].tobytes())
-        self.path = path
+        self.path, self.content = path, content
         self.digest: str = footer["digest"]
         self.task: dict[str, Any] = footer["task"]
+        #: Every value that is a label somewhere.
+        self.labelled: list[int] = footer["labelled"]
         self.tokens = content[: 4 * footer["tokens"]].view(np.int32)
         self.table = content[4 * footer["tokens"] : end].view(_ENTRY)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self.path.exists():
+            with replacing(self.path) as draft:
+                self.content.tofile(draft)
+        return _reopen, (self.path,)
+
+
+def _reopen(path: Path) -> Store:
+    try:
+        return Store(path)
+    except (OSError, ValueError) as error:
+        raise DataError(f"the tokenised data in {path} is gone. Run again to rebuild it.") from error
 
 
 @dataclass(eq=False)
 class StoredExamples:
-    """Some rows of a store. Only its path and their indices travel to the ranks."""
+    """Some rows of a store."""
 
-    path: Path
+    store: Store
     rows: np.ndarray
 
-    @cached_property
-    def store(self) -> Store:
-        try:
-            return Store(self.path)
-        except (OSError, ValueError) as error:
-            raise DataError(f"the tokenised data in {self.path} is gone. Run again to rebuild it.") from error
-
     def __getstate__(self) -> dict[str, Any]:
-        return {"path": self.path, "rows": self.rows.astype(np.uint32)}
+        return {"store": self.store, "rows": self.rows.astype(np.uint32)}
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -8,7 +8,12 @@ from torch import Tensor, nn
 from lorakit.errors import ConfigError
 from lorakit.tasks.cells import Messages, as_messages, as_text
 from lorakit.tasks.chat_template import ChatTemplate
-from lorakit.tasks.cross_entropy import labelled_cross_entropy, summed_cross_entropy
+from lorakit.tasks.cross_entropy import (
+    balances_routers,
+    labelled_cross_entropy,
+    loss_with_routers,
+    summed_cross_entropy,
+)
 from lorakit.tasks.generating import GeneratingTask
 from lorakit.tasks.packing import enable_packing, pack, takes_packed
 from lorakit.tasks.task import IGNORE, Encoded, RowStatus
@@ -40,6 +45,8 @@ class CausalTask(GeneratingTask):
         enable_packing(model)
 
     def model_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, float]:
+        if balances_routers(model):
+            return loss_with_routers(model, batch, batch["labels"][:, 1:])
         if takes_packed(model):
             arguments, labels = pack(batch)
             return summed_cross_entropy(model(**arguments, use_cache=False).logits.squeeze(0), labels)
@@ -52,6 +59,8 @@ class CausalTask(GeneratingTask):
             if width >= context:
                 raise ConfigError(f"a prompt has {width} tokens, and the model takes {context}. Shorten it.")
             options = {**options, "max_new_tokens": min(options["max_new_tokens"], context - width)}
+        if balances_routers(model):  # their loss can't be computed for one new token at a time
+            options = {**options, "output_router_logits": False}
         return model.generate(**to_model(self.inputs(prompts, left=True), model), **options)[:, width:]
 
     def _cut(self, inputs: list[int], labels: list[int]) -> Encoded:

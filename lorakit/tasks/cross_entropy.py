@@ -22,6 +22,17 @@ def labelled_cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, floa
     return summed_cross_entropy(logits[labelled], labels[labelled])
 
 
+def balances_routers(model: Any) -> bool:
+    """Whether the config of a mixture of experts asks for its routers' auxiliary loss."""
+    return bool(getattr(model.config.get_text_config(), "output_router_logits", False))
+
+
+def loss_with_routers(model: Any, batch: dict[str, Tensor], predicted: Tensor) -> tuple[Tensor, float]:
+    """transformers' own loss, since each family weighs its routers in its own way, as a sum and a count."""
+    count = float((predicted != IGNORE).sum())
+    return model(**batch, use_cache=False).loss.float() * count, count
+
+
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ from lorakit.tasks.task import Task
 BatchFunction = Callable[[nn.Module, Any], Any]
 Metrics = Mapping[str, BatchFunction] | BatchFunction
 
+_EVAL_COLUMNS = ("step", "weights", "loss", "examples")
+
 
 @dataclass(frozen=True)
 class UserFunctions:
@@ -111,5 +113,5 @@ def _sum_and_count(name: str, result: Any, rows: int) -> tuple[Any, float]:
 
 def _check_names(metrics: Mapping[str, Any]) -> None:
     for name in metrics:
-        if not isinstance(name, str) or name in ("loss", "examples", "step"):
-            raise ConfigError(f"a metric can't be named {name!r}. Give it another name.")
+        if not isinstance(name, str) or name in _EVAL_COLUMNS:
+            raise ConfigError(f"a metric can't be named {name!r}, like a column of run.evals. Rename it.")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorakit.tasks.cross_entropy import labelled_cross_entropy
+from lorakit.tasks.cross_entropy import balances_routers, labelled_cross_entropy, loss_with_routers
 from lorakit.tasks.generating import GeneratingTask
 from lorakit.tasks.task import Encoded, Examples, RowStatus
 from lorakit.tasks.text_task import Batch, to_model
@@ -39,6 +39,8 @@ class Seq2Seq(GeneratingTask):
         return [sum(map(len, examples[index].values())) for index in indices]
 
     def model_loss(self, model: Any, batch: Batch) -> tuple[Tensor, float]:
+        if balances_routers(model):
+            return loss_with_routers(model, batch, batch["labels"])
         output = model(
             input_ids=batch["input_ids"],
             attention_mask=batch["attention_mask"],

@@ -94,8 +94,10 @@ class Task(ABC):
 class Prepared:
     """A task and its examples, cheap to send to the ranks.
 
-    `fingerprint` changes with the training examples, and not with where they came from. `notes` tell
-    the user of rows that were cut or left out, and `counts` has their numbers under "train" and "eval".
+    `fingerprint` changes with the training examples, and not with where they came from; `eval_fingerprint`
+    with the held-out ones. `sampled_fingerprint` is what the first release stored in place of the former.
+    `notes` tell the user of rows that were cut or left out, and `counts` has their numbers under "train"
+    and "eval".
     """
 
     task: Task
@@ -104,3 +106,5 @@ class Prepared:
     fingerprint: str
     notes: list[str] = field(default_factory=list)
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    eval_fingerprint: str | None = None
+    sampled_fingerprint: str | None = None

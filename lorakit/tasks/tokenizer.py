@@ -76,6 +76,11 @@ class ModelText:
         marked, bare = self.encode(["a"], special=True)[0], self.encode(["a"])[0]
         return marked[: marked.index(bare[0])] if bare and bare[0] in marked else []
 
+    @cached_property
+    def special_ids(self) -> set[int]:
+        added = self.tokenizer.added_tokens_decoder
+        return {*self.tokenizer.all_special_ids, *(token for token in added if added[token].special)}
+
     def offers(self, auto_class: str) -> bool:
         """Whether transformers, or the model's own code, builds it for this auto class."""
         from transformers.models.auto import modeling_auto

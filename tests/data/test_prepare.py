@@ -1,7 +1,9 @@
+import functools
 import json
 import os
 import pickle
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -166,7 +168,7 @@ def test_writers_at_once_each_find_a_whole_file(tmp_path):
 
 def test_full_cache_drops_what_was_used_longest_ago(tiny, cache_folder, monkeypatch):
     def stored(rows):
-        return prepare(lk.Data(rows, text="text"), model=tiny("llama")).train.path
+        return prepare(lk.Data(rows, text="text"), model=tiny("llama")).train.store.path
 
     used, unused = stored(ROWS), stored(ROWS[::-1])
     os.utime(used, (1, 1))
@@ -183,4 +185,20 @@ def test_cache_that_cannot_be_written_is_named_if_chosen_and_replaced_if_not(tin
         prepare(lk.Data(ROWS, text="text"), model=tiny("llama"))
     monkeypatch.delenv("LORAKIT_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert len(prepare(lk.Data(ROWS, text="text"), model=tiny("llama")).train) == len(ROWS)
+
+
+def test_cache_may_be_deleted_before_and_after_examples_reach_a_rank(tiny, cache_folder):
+    prepared = prepare(lk.Data(ROWS, ROWS[:2], text="text"), model=tiny("llama"))
+    shutil.rmtree(cache_folder)
+    arrived = pickle.loads(pickle.dumps(prepared))
+    shutil.rmtree(cache_folder)
+    assert texts(arrived.task, arrived.eval) == ["row 0", "row 1"]
+
+
+def test_rows_are_prepared_with_progress_bars_switched_off(tiny, monkeypatch):
+    from tqdm import auto
+
+    # What TQDM_DISABLE=1 does, which tqdm reads only when it is imported.
+    monkeypatch.setattr(auto, "tqdm", functools.partial(auto.tqdm, disable=True))
     assert len(prepare(lk.Data(ROWS, text="text"), model=tiny("llama")).train) == len(ROWS)

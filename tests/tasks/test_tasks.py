@@ -249,6 +249,7 @@ def test_own_task_builds_a_pretrained_model_with_its_saved_head(tiny, family, su
         (None, TEXT, {}, "no tokenizer or loss"),
         ("llama", {**TEXT, "collate": list}, {}, "collate="),
         ("llama", TEXT, {"metrics": {"loss": max}}, "can't be named"),
+        ("llama", TEXT, {"metrics": {"weights": max}}, "column of run.evals"),
         ("llama", TEXT, {"metrics": ["accuracy"]}, "dict of functions"),
         ("llama", {"text": "question"}, {}, "no column 'question'"),
         ("llama", {**PROMPTS, "max_length": 4}, {}, "no rows to use.*max_length=4"),
@@ -262,3 +263,27 @@ def test_what_cannot_train_is_refused_before_any_rank_starts(tiny, family, colum
 def test_tokenizer_of_another_model_is_refused(tiny):
     with pytest.raises(lk.ConfigError, match="knows only 50"):
         prepare(lk.Data(ROWS, **TEXT), model=lk.Pretrained(tiny("llama").name, vocab_size=50))
+
+
+@pytest.mark.parametrize("asked", [True, False])
+def test_routers_auxiliary_loss_counts_when_the_config_asks(tiny, build, asked):
+    pretrained = tiny("mixtral", num_local_experts=4, output_router_logits=asked, router_aux_loss_coef=0.5)
+    prepared = prepare(lk.Data(ROWS, **PROMPTS), model=pretrained)
+    task, model, batch = prepared.task, build(prepared.task, pretrained), whole_batch(prepared)
+    total, count = task.loss(model, batch, len(ROWS))
+    output = model(batch["input_ids"], batch["attention_mask"], output_router_logits=True)
+    words = torch.nn.functional.cross_entropy(output.logits[:, :-1].mT, batch["labels"][:, 1:])
+    torch.testing.assert_close(total / count, words + 0.5 * output.aux_loss * asked)
+    assert len(task.generate(model, ["a", "bcd"], max_new_tokens=3)) == 2
+
+
+@pytest.mark.parametrize(
+    ("skip", "expected"), [(None, "<|im_start|>a"), (True, "a"), (False, "<s><|im_start|>a<|im_end|>")]
+)
+def test_answer_shows_the_special_tokens_that_were_trained(tiny, monkeypatch, skip, expected):
+    rows = [{"q": "<|im_end|>", "a": "<|im_start|>"}]
+    described = prepare(lk.Data(rows, **PROMPTS), model=tiny("llama")).task.describe()
+    task = restore_task(described, model=tiny("llama"))
+    written = task.text.encode(["<s><|im_start|>a<|im_end|></s>b"])
+    monkeypatch.setattr(task, "continuations", lambda *_: torch.tensor(written))
+    assert task.generate(None, ["Hi"], skip_special_tokens=skip) == [expected]
