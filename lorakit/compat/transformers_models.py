@@ -8,11 +8,26 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 
 def own_tensor_plan(model: nn.Module) -> Mapping[str, str] | None:
     return getattr(model, "_tp_plan", None)
+
+
+def auto_class_builds(auto_class: str, config: Any) -> bool:
+    """Whether transformers, or the model's own code, has a class for this config under that auto class."""
+    import transformers
+
+    own_classes = getattr(config, "auto_map", None) or ()
+    table = getattr(getattr(transformers, auto_class), "_model_mapping", None)
+    return table is None or type(config) in table or auto_class in own_classes
+
+
+def from_config_in_fp32(kind: Any, config: Any) -> nn.Module:
+    """What an auto class's `from_config` does once it has picked `kind`."""
+    return kind._from_config(config, dtype=torch.float32)
 
 
 def attention_name(config: Any) -> str | None:

@@ -27,9 +27,10 @@ from lorakit.plan.trace import ForwardTrace, trace
 from lorakit.tasks.own import OwnTask, UserFunctions
 from lorakit.tasks.task import Task
 from lorakit.tasks.tokenizer import model_text
-from lorakit.train.build import adapted_model, from_config
+from lorakit.train.build import adapted_model
 from lorakit.train.experiment import Experiment
 from lorakit.views.plan import KINDS, USABLE, Plan
+from lorakit.weights.architecture import from_config
 from lorakit.weights.pretrained import Pretrained
 
 #: Memory in GB, as the makers state it.

@@ -26,6 +26,7 @@ from lorakit.parallel.randomness import seed_everything
 from lorakit.tasks.task import Task
 from lorakit.tasks.tokenizer import model_text
 from lorakit.train.experiment import Experiment
+from lorakit.weights.architecture import class_for, from_config
 from lorakit.weights.meta import empty_model, init_weights
 from lorakit.weights.pretrained import Pretrained, explaining
 from lorakit.weights.sources import open_source
@@ -109,23 +110,14 @@ def _is_real(model: nn.Module) -> bool:
     return not any(parameter.is_meta for parameter in model.parameters())
 
 
-def from_config(config: Any, class_name: str, *, trust_remote_code: bool = False) -> nn.Module:
-    """A transformers model in fp32, built by an auto class or by its own."""
-    import transformers
-
-    kind = getattr(transformers, class_name)
-    if class_name.startswith("Auto"):
-        return kind.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32)
-    return kind(config).float()
-
-
 def _bare_model(experiment: Experiment, task: Task, shapes_only: bool) -> nn.Module:
     if pretrained := experiment.pretrained:
         config = copy.deepcopy(model_text(pretrained).config)
         task.configure(config)
+        class_name = class_for(config, task.auto_class, pretrained.model_class)
         on_meta = torch.device("meta") if shapes_only else empty_model()
         with on_meta, explaining(f"the model {pretrained.name!r}"):
-            return from_config(config, task.auto_class, trust_remote_code=pretrained.trust_remote_code)
+            return from_config(config, class_name, trust_remote_code=pretrained.trust_remote_code)
     function: Any = experiment.model
     seed_everything(experiment.seed)
     with empty_model() if shapes_only or experiment.weights is not None else nullcontext():

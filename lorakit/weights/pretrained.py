@@ -1,7 +1,7 @@
-"""A transformers model by name: its config and tokenizer, with no weights yet."""
+"""A pretrained model by name: its config and tokenizer, with no weights yet."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,16 +9,21 @@ from typing import Any
 
 from lorakit.checks import Settings
 from lorakit.compat.transformers_models import set_attention_name
-from lorakit.errors import ConfigError
-from lorakit.files import StrPath
+from lorakit.errors import ConfigError, some
+from lorakit.files import StrPath, read_json
 
 
 @dataclass(frozen=True, init=False)
 class Pretrained(Settings):
     """A hub model or a local folder, with more control than its bare name gives.
 
-    `revision` is a branch, tag or commit. `tokenizer` names another source for the tokenizer.
-    The model's own code runs only with `trust_remote_code=True`. Other keywords change its config.
+    - `revision`: a branch, tag or commit. `tokenizer`: another source for the tokenizer.
+    - `trust_remote_code`: whether the model's own code may run.
+    - `add_tokens`: new special tokens. The embedding and the head grow to hold them, and keep their old rows.
+    - `chat_template`: another template, as text or as a file, which is read at once.
+    - `model_class`: the name of the transformers class to build, where the task's own guess isn't wanted.
+
+    Other keywords change the model's config.
     """
 
     name: str
@@ -26,6 +31,10 @@ class Pretrained(Settings):
     tokenizer: str | None
     trust_remote_code: bool
     config: dict[str, Any]
+    # None where they are unset, which is what a run that never knew them has recorded.
+    add_tokens: tuple[str, ...] | None
+    chat_template: str | None
+    model_class: str | None
 
     def __init__(
         self,
@@ -34,32 +43,44 @@ class Pretrained(Settings):
         revision: str | None = None,
         tokenizer: StrPath | None = None,
         trust_remote_code: bool = False,
+        add_tokens: Sequence[str] | None = None,
+        chat_template: StrPath | None = None,
+        model_class: str | None = None,
         **config: Any,
     ) -> None:
+        if not isinstance(model_class, str | None):
+            raise ConfigError(f"model_class must be a class's name, as a string, not {model_class!r}.")
         vars(self).update(
             name=os.path.expanduser(name),
             revision=revision,
             tokenizer=None if tokenizer is None else os.path.expanduser(tokenizer),
             trust_remote_code=trust_remote_code,
             config=config,
+            add_tokens=None if add_tokens is None else _checked_tokens(add_tokens),
+            chat_template=None if chat_template is None else _template_text(chat_template),
+            model_class=model_class,
         )
+
+    @property
+    def grows_vocabulary(self) -> bool:
+        """Whether the model may have more rows for tokens than its checkpoint has."""
+        return bool(self.add_tokens) or "vocab_size" in self.config
 
     def load_config(self) -> Any:
         from transformers import AutoConfig
 
+        if settings := self._diffusers_settings():
+            return self._diffusers_config(settings)
         with explaining(f"the model {self.name!r}"):
             config = AutoConfig.from_pretrained(
                 self.name, revision=self.revision, trust_remote_code=self.trust_remote_code
             )
         for key, value in self.config.items():
-            if not hasattr(config, key) and key != "attn_implementation":
-                raise ConfigError(f"the config of {self.name!r} has no setting {key!r}. Check its spelling.")
-            if key == "id2label":  # JSON and TOML turn its keys into strings.
-                value = {int(number): label for number, label in value.items()}
-            if key == "attn_implementation":
-                set_attention_name(config, value)
-            else:
-                setattr(config, key, value)
+            self._change(config, key, value)
+        if self.add_tokens:
+            # Many models have spare rows beyond their tokenizer's last token, which new tokens take first.
+            text_config = config.get_text_config()
+            text_config.vocab_size = max(text_config.vocab_size, max(self.added_token_ids()) + 1)
         return config
 
     def load_tokenizer(self) -> Any:
@@ -73,7 +94,80 @@ class Pretrained(Settings):
         # Given a folder with no tokenizer files, transformers makes an empty tokenizer.
         if Path(source).is_dir() and len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ConfigError(f"{source} has no tokenizer. Name one with lk.Pretrained(..., tokenizer=).")
+        if self.add_tokens:
+            words = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
+            if ordinary := [repr(token) for token in self.add_tokens if token in words]:
+                raise ConfigError(
+                    f"add_tokens has {some(ordinary)}, which the tokenizer knows as ordinary text. "
+                    "Leave it out, or spell the new token differently."
+                )
+            tokenizer.add_tokens(list(self.add_tokens), special_tokens=True)
+        if self.chat_template is not None:
+            tokenizer.chat_template = self.chat_template
         return tokenizer
+
+    def added_token_ids(self, tokenizer: Any = None) -> list[int]:
+        """The ids of `add_tokens`. Pass the result of `load_tokenizer` if it is at hand."""
+        if not self.add_tokens:
+            return []
+        return (tokenizer or self.load_tokenizer()).convert_tokens_to_ids(list(self.add_tokens))
+
+    def _change(self, config: Any, key: str, value: Any) -> None:
+        if key == "attn_implementation":
+            set_attention_name(config, value)
+            return
+        # A multimodal model keeps its language model's settings in a config of their own.
+        owner = config if hasattr(config, key) else config.get_text_config()
+        if not hasattr(owner, key):
+            raise ConfigError(f"the config of {self.name!r} has no setting {key!r}. Check its spelling.")
+        if key == "id2label":  # JSON and TOML turn its keys into strings.
+            value = {int(number): label for number, label in value.items()}
+        setattr(owner, key, value)
+
+    def _diffusers_settings(self) -> dict[str, Any] | None:
+        folder = Path(self.name)
+        if (folder / "config.json").is_file():
+            with explaining(f"the model {self.name!r}"):
+                settings = read_json(folder / "config.json")
+            return settings if "_class_name" in settings and "model_type" not in settings else None
+        if (folder / "model_index.json").is_file():
+            parts = sorted(file.parent.name for file in folder.glob("*/config.json"))
+            raise ConfigError(f"{folder} is a whole pipeline. Name one of its folders: {some(parts, 8)}.")
+        return None
+
+    def _diffusers_config(self, settings: dict[str, Any]) -> Any:
+        """The settings under `.diffusers` of an otherwise empty config, so that all models have one kind."""
+        from transformers import PreTrainedConfig
+
+        given = [name for name in ("add_tokens", "chat_template", "model_class") if getattr(self, name)]
+        if unknown := given + [key for key in self.config if key not in settings]:
+            raise ConfigError(
+                f"the diffusers model {self.name!r} has no setting {unknown[0]!r}. Leave it out."
+            )
+        config: Any = PreTrainedConfig()
+        config.diffusers = settings | self.config
+        return config
+
+
+def _checked_tokens(tokens: Any) -> tuple[str, ...] | None:
+    if not isinstance(tokens, list | tuple) or not all(isinstance(t, str) and t.strip() for t in tokens):
+        raise ConfigError(f'add_tokens must be a list of tokens, such as ["<date>"], not {tokens!r}.')
+    return tuple(dict.fromkeys(tokens)) or None
+
+
+def _template_text(template: Any) -> str:
+    if isinstance(template, str) and ("{{" in template or "{%" in template):
+        return template
+    try:
+        text = Path(template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"chat_template must be a Jinja template or a file that holds one, not {template!r:.80}: "
+            f"{getattr(error, 'strerror', None) or error}."
+        ) from error
+    if "{{" not in text:
+        raise ConfigError(f"{template} holds no Jinja template. Give chat_template a file that does.")
+    return text
 
 
 @contextmanager
