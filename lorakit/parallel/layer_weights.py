@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from lorakit.parallel import shards
 from lorakit.parallel.materialize import load_shard
@@ -24,20 +25,22 @@ class Factor(NamedTuple):
 
 
 class BaseWeight:
-    """A layer's `weight`, stored as one float tensor.
+    """A layer's `weight`, or another of its weights by `name`, stored as one float tensor.
 
-    A layer that stores it otherwise names a subclass as its `weight_storage`. Then `names` lists the
+    A layer that stores it otherwise names a subclass in its `weight_storage`. Then `names` lists the
     parameters that hold it, while `shape` stays that of the float weight which they stand for.
     """
 
-    names: tuple[str, ...] = ("weight",)
+    def __init__(self, layer: Any, name: str = "weight") -> None:
+        self.layer, self.name = layer, name
 
-    def __init__(self, layer: Any) -> None:
-        self.layer = layer
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name,)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.layer.weight.shape)
+        return tuple(getattr(self.layer, self.name).shape)
 
     @property
     def nbytes(self) -> int:
@@ -53,21 +56,44 @@ class BaseWeight:
     def dim(self, side: Side) -> int:
         return 0 if side == ("inputs" if self.transposed else "outputs") else 1
 
+    def split_dim(self, parameter: str, side: Side, ranks: int) -> int | None:
+        """The dimension along which a tensor group splits one of `names`. None: each rank holds it all."""
+        return self.dim(side)
+
+    def keep_inputs(self, columns: slice) -> None:
+        """Tensor parallelism has left this rank only these `columns` of the input."""
+
     def dense(self) -> Tensor:
         """Inside a forward: the float weight that this rank computes with."""
-        return self.layer.weight
+        return getattr(self.layer, self.name)
+
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Inside a forward: the product with a matrix, which keeps only the stored weight for backward."""
+        return functional.linear(x, self.dense().T if self.transposed else self.dense(), bias)
 
     def gathered(self) -> Tensor:
         """Between steps: the whole float weight, on the CPU. Call it on every rank."""
-        return shards.full_tensor(self.layer.weight)
+        return shards.full_tensor(getattr(self.layer, self.name))
 
     def load(self, model: nn.Module, whole: Any) -> None:
         """Keep this rank's slice of a whole float weight, which may still be in its file."""
-        load_shard(model, self.layer.weight, whole)
+        load_shard(model, getattr(self.layer, self.name), whole)
+
+    def make_dense(self) -> None:
+        """Store it as one float tensor from now on, with the same values."""
 
 
-def base_weight(layer: nn.Module) -> BaseWeight:
-    return getattr(type(layer), "weight_storage", BaseWeight)(layer)
+def base_weight(layer: nn.Module, name: str = "weight") -> BaseWeight:
+    return vars(layer).get("weight_storage", {}).get(name, BaseWeight)(layer, name)
+
+
+def packed_weights(model: nn.Module) -> dict[str, BaseWeight]:
+    """The weights that aren't stored as one float tensor, by the name that such a tensor would have."""
+    return {
+        f"{path}.{name}".lstrip("."): base_weight(layer, name)
+        for path, layer in model.named_modules(remove_duplicate=False)
+        for name in vars(layer).get("weight_storage", ())
+    }
 
 
 def adapter_factors(layer: nn.Module) -> Mapping[str, Factor]:
