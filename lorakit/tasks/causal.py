@@ -19,6 +19,7 @@ from lorakit.tasks.packing import enable_packing, pack, takes_packed
 from lorakit.tasks.task import IGNORE, Encoded, RowStatus
 from lorakit.tasks.text_task import Batch, to_model
 from lorakit.tasks.tokenizer import ModelText
+from lorakit.weights.architecture import is_multimodal
 
 
 class CausalTask(GeneratingTask):
@@ -31,6 +32,8 @@ class CausalTask(GeneratingTask):
         name = text.model.name
         if text.config.is_encoder_decoder:
             raise ConfigError(f"{name} is an encoder-decoder model. Give it Data(prompt=, response=).")
+        if text.model.model_class or is_multimodal(text.config):
+            return
         # transformers builds BERT as a language model too, in which each token sees the one that it predicts.
         if text.offers("AutoModelForMaskedLM") and not getattr(text.config, "is_decoder", False):
             raise ConfigError(

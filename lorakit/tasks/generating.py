@@ -59,13 +59,14 @@ class GeneratingTask(TextTask):
         return answers
 
     def _hidden_tokens(self, skip_special_tokens: bool | None) -> set[int]:
-        """By default an answer shows the special tokens that it was taught, but for those around any text."""
+        """By default an answer shows the special tokens that were trained or added, unless they frame it."""
         require_choice("skip_special_tokens", skip_special_tokens, (None, True, False))
         text = self.text
         if skip_special_tokens is not None:
             return text.special_ids if skip_special_tokens else set()
         around = {*text.start_ids, *self.stop_ids(), self.pad_id, text.tokenizer.unk_token_id}
-        return text.special_ids - (set(self.trained_tokens) - around)
+        shown = {*self.trained_tokens, *self.model.added_token_ids(text.tokenizer)}
+        return text.special_ids - (shown - around)
 
     def _with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
         if given.get("num_return_sequences", 1) != 1 or given.get("return_dict_in_generate"):
