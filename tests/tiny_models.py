@@ -51,13 +51,13 @@ def tiny_model(family: str, folder: Path, *, chat_template: str | None = None, *
         torch.manual_seed(0)
         model = getattr(transformers, _AUTO_CLASSES.get(family, "AutoModelForCausalLM")).from_config(config)
     model.save_pretrained(folder)
-    tokenizer = _byte_tokenizer(family)
+    tokenizer = byte_tokenizer(family)
     tokenizer.chat_template = chat_template or (CHAT_TEMPLATE if family.startswith("qwen") else None)
     tokenizer.save_pretrained(folder)
     return Path(folder)
 
 
-def _byte_tokenizer(family: str):
+def byte_tokenizer(family: str):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 

@@ -3,9 +3,12 @@
 import copy
 import math
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from lorakit.data.prepare import prepare
 from lorakit.errors import ConfigError
@@ -16,11 +19,13 @@ from lorakit.parallel.layout import AXES, Layout
 from lorakit.parallel.loader import require_batch_fits
 from lorakit.parallel.tensor_plan import plan_layers
 from lorakit.ranks.pool import already_on_ranks
-from lorakit.tasks.task import Prepared
-from lorakit.train.build import adapted_model, weight_source
+from lorakit.tasks.task import Prepared, Task
+from lorakit.train.base_weights import load_notes, load_terms, weight_source
+from lorakit.train.build import adapted_model
 from lorakit.train.experiment import Experiment
 from lorakit.weights.pretrained import Pretrained
-from lorakit.weights.sources import weight_files
+from lorakit.weights.sources import open_source, weight_files
+from lorakit.weights.streaming import rehearse
 
 MOST_AUTO_CPU_RANKS = 4
 
@@ -61,10 +66,20 @@ def preflight(experiment: Experiment, ranks: int | None = None) -> Prepared:
             plan_layers(model, layout.tensor_plan, tensor)
         if experiment.adapter:
             check_adapter(model, Path(experiment.adapter).expanduser())
+        prepared = replace(prepared, notes=[*prepared.notes, *_model_notes(experiment, prepared.task, model)])
     source = weight_source(experiment)
     if isinstance(source, str | Pretrained):
         weight_files(source)
     return prepared
+
+
+def _model_notes(experiment: Experiment, task: Task, model: nn.Module) -> list[str]:
+    """What the user should know about the model. A load that can't work is refused here."""
+    source = weight_source(experiment)
+    if not isinstance(source, str | Pretrained | Mapping):  # An iterator can be read only once.
+        return []
+    report = rehearse(model, open_source(source), load_terms(experiment, task, model))  # type: ignore[arg-type]
+    return load_notes(experiment, task, model, report)
 
 
 def for_ranks(experiment: Experiment) -> Experiment:

@@ -4,6 +4,7 @@
 """
 
 import copy
+import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from lorakit.errors import ConfigError
 from lorakit.lora.config import LoRA
-from lorakit.lora.inject import inject, injection
+from lorakit.lora.inject import inject
 from lorakit.lora.peft_files import described_lora, load_adapter
 from lorakit.parallel import process
 from lorakit.parallel.materialize import assign
@@ -25,9 +26,11 @@ from lorakit.parallel.precision import resolve_precision, set_precision
 from lorakit.parallel.randomness import seed_everything
 from lorakit.tasks.task import Task
 from lorakit.tasks.tokenizer import model_text
+from lorakit.train.base_weights import load_notes, load_terms, new_modules, weight_source
 from lorakit.train.experiment import Experiment
-from lorakit.weights.architecture import class_for, from_config
+from lorakit.weights.architecture import class_for, from_config, require_readable
 from lorakit.weights.meta import empty_model, init_weights
+from lorakit.weights.model_files import generation_config
 from lorakit.weights.pretrained import Pretrained, explaining
 from lorakit.weights.sources import open_source
 from lorakit.weights.streaming import stream, untie_what_differs
@@ -35,10 +38,6 @@ from lorakit.weights.streaming import stream, untie_what_differs
 
 def precision_of(experiment: Experiment) -> str:
     return resolve_precision(experiment.precision, pretrained=experiment.pretrained is not None)
-
-
-def weight_source(experiment: Experiment) -> Any:
-    return experiment.pretrained if experiment.weights is None else experiment.weights
 
 
 def adapted_model(experiment: Experiment, task: Task, *, shapes_only: bool = False) -> nn.Module:
@@ -56,18 +55,8 @@ def adapted_model(experiment: Experiment, task: Task, *, shapes_only: bool = Fal
     if experiment.adapter:
         stored = described_lora(model, Path(experiment.adapter).expanduser())
         lora = stored if lora == LoRA() else lora
-    inject(model, replace(lora, also_train=(*lora.also_train, *_new_modules(experiment, task, model))))
+    inject(model, replace(lora, also_train=(*lora.also_train, *new_modules(experiment, task, model))))
     return model
-
-
-def _new_modules(experiment: Experiment, task: Task, model: nn.Module) -> list[str]:
-    """What the base has no weights for: the task's head, and a pooler that masked pretraining left out."""
-    head = task.new_head(model)
-    poolers = [name for name, _ in model.named_modules() if name.endswith(".pooler")]
-    if head and poolers and experiment.pretrained and experiment.weights is None:
-        has_pooler = any("pooler." in str(name) for name in open_source(experiment.pretrained))
-        return head if has_pooler else head + poolers
-    return head
 
 
 def build_model(
@@ -87,6 +76,9 @@ def build_model(
         parallelize(model, experiment.layout, precision=precision_of(experiment))
     else:
         set_precision(model.to(process.device()) if _is_real(model) else model, precision_of(experiment))
+        # On the ranks, the task alone decides how to generate.
+        if experiment.pretrained and hasattr(model, "generation_config"):
+            model.generation_config = generation_config(experiment.pretrained) or model.generation_config
     source = weight_source(experiment)
     if source is None:
         init_weights(model, seed=experiment.seed)
@@ -95,12 +87,11 @@ def build_model(
         reused = {name: part for name, part in (base or {}).items() if name in parameters}
         for name, part in reused.items():
             assign(model, parameters[name], part, copy=False)
-        injected = injection(model)
-        new = tuple(
-            f"{path}." for path in (injected.whole if injected else _new_modules(experiment, task, model))
-        )
-        optional = [name for name in model.state_dict() if name.startswith(new)]
-        stream(model, source, optional=optional, filled=reused, seed=experiment.seed)
+        terms = replace(load_terms(experiment, task, model), filled=reused)
+        report = stream(model, source, terms, seed=experiment.seed)
+        if experiment.pretrained is None and process.rank() == 0:  # A pretrained model's come from preflight.
+            for note in load_notes(experiment, task, model, report):
+                warnings.warn(note, stacklevel=2)
     if experiment.adapter and not untrained:
         load_adapter(model, experiment.adapter)
     return model
@@ -114,6 +105,8 @@ def _bare_model(experiment: Experiment, task: Task, shapes_only: bool) -> nn.Mod
     if pretrained := experiment.pretrained:
         config = copy.deepcopy(model_text(pretrained).config)
         task.configure(config)
+        if not shapes_only and experiment.weights is None:
+            require_readable(config, pretrained.name)
         class_name = class_for(config, task.auto_class, pretrained.model_class)
         on_meta = torch.device("meta") if shapes_only else empty_model()
         with on_meta, explaining(f"the model {pretrained.name!r}"):

@@ -62,6 +62,16 @@ def from_config(config: Any, class_name: str, *, trust_remote_code: bool = False
     return from_config_in_fp32(kind, fitting[0])
 
 
+def require_readable(config: Any, name: str) -> None:
+    """Refuse a checkpoint whose config names a quantisation, since its tensors aren't the weights."""
+    settings = getattr(config, "diffusers", None) or vars(config.get_text_config()) | vars(config)
+    if stored := settings.get("quantization_config"):
+        raise ConfigError(
+            f"{name} is quantised with {stored.get('quant_method', 'bitsandbytes')}, which lorakit "
+            "doesn't read. Use the checkpoint that it was made from."
+        )
+
+
 def _named_class(config: Any) -> Any:
     import transformers
 

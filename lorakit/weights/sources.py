@@ -1,11 +1,10 @@
 """Where weights come from: a hub name, a folder, a file, a dict or an iterator."""
 
-import functools
 import os
 import pickle
 import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +12,41 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lorakit.compat.transformers_loading import download_if_present
 from lorakit.errors import CheckpointError, ConfigError
 from lorakit.files import StrPath, read_json
-from lorakit.weights.pretrained import Pretrained, explaining
+from lorakit.parallel.shards import Region
+from lorakit.weights.model_files import ModelFiles
+from lorakit.weights.pretrained import Pretrained
 
 Source = StrPath | Pretrained | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
-_WEIGHT_FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "diffusion_pytorch_model.safetensors",
+    "pytorch_model.bin",
+    "diffusion_pytorch_model.bin",
+)
 
 
-@dataclass
-class FileTensor:
-    """A tensor in a safetensors file, of which only the slices asked for are read."""
+class StoredTensor(ABC):
+    """A tensor that isn't in memory. Index it with `...`, or a slice for each dimension, to read it."""
 
-    file: Path
-    name: str
     shape: torch.Size
+    dtype: torch.dtype
 
-    def __getitem__(self, region: tuple[slice, ...]) -> Tensor:
+    @abstractmethod
+    def read(self, region: Region) -> Tensor: ...
+
+    def __getitem__(self, region: Any) -> Tensor:
+        return self.read(tuple(slice(0, size) for size in self.shape) if region is ... else region)
+
+
+class FileTensor(StoredTensor):
+    """A tensor in a safetensors file."""
+
+    def __init__(self, file: Path, name: str, mapped: Tensor) -> None:
+        self.file, self.name, self.shape, self.dtype = file, name, mapped.shape, mapped.dtype
+
+    def read(self, region: Region) -> Tensor:
         # Mapping the file anew for each tensor keeps its pages from piling up in this rank's memory.
         with safe_open(self.file, "pt") as opened:
             return opened.get_tensor(self.name)[region]
@@ -55,35 +71,24 @@ def weight_files(source: StrPath | Pretrained) -> list[Path]:
         return [path]
     if not path.is_dir() and (path.is_absolute() or path.suffix in (".safetensors", ".bin", ".pt", ".pth")):
         raise ConfigError(f"there are no weights at {path}: it doesn't exist. Check the path.")
+    files = ModelFiles(source)
     for name in _WEIGHT_FILES:
-        if file := _fetch(source, name):
+        if file := files.find(name):
             return [file]
-        if index := _fetch(source, f"{name}.index.json"):
-            parts = sorted(set(read_json(index)["weight_map"].values()))
-            return [_fetch(source, part) or index.with_name(part) for part in parts]
+        if index := files.find(f"{name}.index.json"):
+            return [files.require(part) for part in sorted(set(read_json(index)["weight_map"].values()))]
     if loose := sorted(path.glob("*.safetensors")):
         return loose
+    files.require_reached()
     raise ConfigError(f"{source.name} has no weights: none of {', '.join(_WEIGHT_FILES)} is there.")
-
-
-def _fetch(source: Pretrained, name: str) -> Path | None:
-    if Path(source.name).is_dir():
-        return Path(source.name, name) if Path(source.name, name).is_file() else None
-    return _download(source.name, name, source.revision)
-
-
-@functools.lru_cache(maxsize=256)  # Asking the hub again would cost each job a round trip.
-def _download(model: str, name: str, revision: str | None) -> Path | None:
-    with explaining(f"the weights of {model!r}"):
-        return download_if_present(model, name, revision)
 
 
 def _open_file(file: Path) -> Mapping[str, Any]:
     try:
         if file.suffix.lower() == ".safetensors":
             with safe_open(file, "pt") as opened:
-                shapes = {name: opened.get_slice(name).get_shape() for name in opened.keys()}  # noqa: SIM118
-            return {name: FileTensor(file, name, torch.Size(shape)) for name, shape in shapes.items()}
+                # These tensors are views of the mapped file, none of whose pages is touched.
+                return {name: FileTensor(file, name, opened.get_tensor(name)) for name in opened.keys()}  # noqa: SIM118
         return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         reason = str(error).partition("\n")[0][:120]
