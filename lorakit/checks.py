@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from numbers import Integral, Real
+from typing import Any
 
 from lorakit.errors import ConfigError
 
@@ -20,6 +21,12 @@ def plain_numbers(settings: object) -> None:
 def require_count(name: str, value: object, minimum: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ConfigError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def require_seed(seed: Any) -> None:
+    require_count("seed", seed, 0)
+    if seed >= 2**64:
+        raise ConfigError(f"seed must be below 2**64, which is all that torch takes, not {seed}.")
 
 
 def require_number(name: str, value: object, low: float, below: float = float("inf")) -> None:

@@ -1,11 +1,14 @@
 """Files: writing them whole or not at all, reading them with clear errors, and those that lorakit ships."""
 
+import errno
+import functools
 import hashlib
 import json
 import os
+import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 StrPath = str | os.PathLike[str]
+_CLOCK_TICK_SECONDS = 2
 _PACKAGE = Path(__file__).parent
 # A checkout keeps them beside the package, a wheel inside it.
 ROOT = _PACKAGE / "_files" if (_PACKAGE / "_files").is_dir() else _PACKAGE.parent
@@ -36,16 +40,19 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise CheckpointError(
-            f"can't write {path}: {reason}. Free some space, or pick a folder that you can write to."
-        ) from error
+        reason = str(getattr(error, "strerror", None) or error)
+        is_full = any(os.strerror(code) in reason for code in (errno.ENOSPC, errno.EDQUOT))
+        fix = "Free some space, or pick another disk." if is_full else "Pick a place that you can write to."
+        raise CheckpointError(f"can't write {path}: {reason}. {fix}") from error
 
 
 def sync_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # Some file systems can't sync.
+            raise
     finally:
         os.close(descriptor)
 
@@ -67,6 +74,21 @@ def replacing(file: Path) -> Iterator[Path]:
 def sha256(file: Path) -> str:
     with open(file, "rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def known_sha256(file: Path) -> str:
+    """Like `sha256`, but a file that hasn't changed since it was last hashed isn't read again."""
+    status = file.stat()
+    if time.time() - status.st_ctime < _CLOCK_TICK_SECONDS:  # It could change again and keep its times.
+        return sha256(file)
+    return _sha256_at(
+        file.absolute(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _sha256_at(file: Path, stamp: tuple[int, ...]) -> str:
+    return sha256(file)
 
 
 def require_format(path: Path, kind: str, found: object, known: int) -> None:
@@ -103,7 +125,8 @@ def write_tensors(
         mode = draft.stat().st_mode
         packed = {name: tensor.contiguous() for name, tensor in tensors.items()}
         save_file(packed, draft, {"format": "pt", **(metadata or {})})
-        draft.chmod(mode)
+        with suppress(OSError):  # Some file systems have no modes.
+            draft.chmod(mode)
 
 
 def read_tensors(file: Path) -> dict[str, "Tensor"]:

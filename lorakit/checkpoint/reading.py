@@ -96,6 +96,11 @@ def _read_folder(folder: Path, share: slice) -> Any:
         for name in sorted(manifest["files"].keys() - {".metadata"})[share]:
             _check_seal(folder, name, manifest["files"][name])
         _check_seal(folder, ".metadata", manifest["files"][".metadata"])
+    elif (folder / "COMPLETE").exists() or (folder / "run.json").exists():
+        raise CheckpointError(
+            f"{folder} was written by lk.train or lk.record, and lk.load reads what lk.save wrote. "
+            "Use lk.load_adapter on a checkpoint's folder, lk.Run on a run's, or lk.train(resume=True)."
+        )
     elif not (folder / ".metadata").exists():
         raise CheckpointError(f"{folder} is incomplete, or no checkpoint: it has no .metadata.")
     with open(folder / ".metadata", "rb") as stream:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,16 @@ class Checkpoint:
         for name, digest in digests.items():
             if damage(self.path / name, {"sha256": digest}):
                 raise CheckpointError(f"{self.path} is damaged: {name} is missing, truncated or altered.")
+
+    def foreign_files(self) -> list[str]:
+        """What was put into it after it was sealed."""
+        with suppress(CheckpointError):
+            sealed = {"COMPLETE", *self.manifest().get("sha256", ())}
+            names = (
+                file.relative_to(self.path).as_posix() for file in self.path.rglob("[!.]*") if file.is_file()
+            )
+            return sorted(set(names) - sealed)
+        return []
 
     def weights(self, which: str = "live") -> dict[str, Tensor]:
         """What trains, live or averaged, as whole tensors by name."""
@@ -122,7 +133,8 @@ def write_checkpoint(run: Path, step: int, fill: Callable[[Path], None], keep: i
         sync_to_disk(run)
         for old in checkpoints(run)[:-keep] if keep else []:
             # Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
-            shutil.rmtree(old.path.rename(draft.path))
+            if not old.foreign_files():
+                shutil.rmtree(old.path.rename(draft.path))
 
 
 def set_aside_after(run: Path, step: int) -> None:

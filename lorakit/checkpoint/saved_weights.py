@@ -58,7 +58,7 @@ def _require_same_model(model: nn.Module, checkpoint: Checkpoint, base_digest: s
                     f"the scale has changed: {option} is {form.config[option]} in {checkpoint.path} "
                     f"and {config[option]} now. Use the settings of that run."
                 )
-    if base_digest != checkpoint.state["base"]:
+    if not base_digest.startswith(checkpoint.state["base"]):
         raise ConfigError(
             f"the base model has changed: its frozen weights aren't those that {checkpoint.path} was "
             "trained on. Use the model, revision and precision that run.json records, or start a new run."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorakit.files import sha256, sync_to_disk, write_json
+from lorakit.files import known_sha256, sha256, sync_to_disk, write_json
 
 #: A file's "sha256", and perhaps its "bytes".
 Seal = dict[str, Any]
@@ -64,6 +64,6 @@ def damage(file: Path, seal: Seal) -> str | None:
         return f"incomplete: {file.name} is missing"
     if file.stat().st_size < seal.get("bytes", 0):
         return f"truncated: {file.name} has {file.stat().st_size} of its {seal['bytes']} bytes"
-    if sha256(file) != seal["sha256"]:
+    if known_sha256(file) != seal["sha256"]:
         return f"altered: {file.name} doesn't match its checksum"
     return None

@@ -1,5 +1,6 @@
 """A run's snapshots for post-hoc EMA, each named for the number of updates behind it."""
 
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from lorakit.checkpoint.run_checkpoint import Checkpoint
 from lorakit.ema.posthoc import PowerAverages, rebuild
-from lorakit.errors import ConfigError
+from lorakit.errors import ConfigError, some
 from lorakit.files import read_tensors, write_tensors
 from lorakit.parallel import process
 
@@ -39,5 +40,11 @@ def rebuilt_average(checkpoint: Checkpoint, sigma_rel: float) -> dict[str, Tenso
             "this run kept no snapshots to rebuild an average from. Train with ema_snapshots=16."
         )
     earlier = {n: file for n, file in stored_snapshots(checkpoint.run).items() if n < updates}
+    if missing := [n for n in checkpoint.state.get("snapshots", ()) if n < updates and n not in earlier]:
+        warnings.warn(
+            f"The snapshots of the updates {some(map(str, missing))} are missing from {checkpoint.run}, "
+            "so this average is rebuilt less exactly.",
+            stacklevel=2,
+        )
     readers = {n: partial(read_tensors, file) for n, file in earlier.items()}
     return rebuild({**readers, updates: partial(checkpoint.tensors, "averages")}, sigma_rel)

@@ -4,12 +4,14 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lorakit.compat.modules import buffer_slots, own_tensors
 from lorakit.compat.transformers_models import is_cache
 from lorakit.errors import ConfigError, nearest
 
@@ -73,16 +75,46 @@ def _select(model: nn.Module, selector: str | type) -> list[nn.Module]:
 
 
 def recompute(block: nn.Module) -> None:
-    block.forward = functools.partial(_checkpointed, block.forward)  # type: ignore[method-assign]
+    """Make the block drop its activations, and run its forward again in backward."""
+    block.forward = functools.partial(_checkpointed, block, block.forward)  # type: ignore[method-assign]
 
 
-def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     args = tuple(map(_without_cache, args))
     kwargs = {name: _without_cache(value) for name, value in kwargs.items()}
+    buffers = [
+        (table, key, tensor.clone())
+        for module in block.modules()
+        for table, key, tensor in own_tensors(module)
+        if module.training and table is buffer_slots(module)
+    ]
+    has_run = False
+
+    def run(*args: Any) -> Any:
+        nonlocal has_run
+        with _as_in_first_pass(block, buffers) if has_run else nullcontext():
+            has_run = True
+            return forward(*args, **kwargs)
+
     # The reentrant form gives adapters no gradient when the block's input needs none.
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+    return checkpoint(run, *args, use_reentrant=False)
+
+
+@contextmanager
+def _as_in_first_pass(block: Any, buffers: list[tuple[Any, str, Tensor]]) -> Iterator[None]:
+    """The second pass sees the buffers that the first did, and updates only copies of them."""
+    if hasattr(block, "unshard"):  # Backward may have come in by a side branch, past FSDP2's own hook.
+        block.unshard()
+    current = [(table, key, table[key]) for table, key, _ in buffers]
+    try:
+        for table, key, before in buffers:
+            table[key] = before.clone()
+        yield
+    finally:
+        for table, key, tensor in current:
+            table[key] = tensor
 
 
 def _without_cache(value: Any) -> Any:

@@ -38,13 +38,15 @@ class _BackwardState:
 
     def __init__(self) -> None:
         self.is_awaited = self.is_averaged = False
+        #: Gradients came, but not through the model's output, so DDP's reducer can never finish.
+        self.is_stuck = False
 
     def note_gradient(self, parameter: Tensor) -> None:
-        self.is_averaged = False
+        self.is_averaged, self.is_stuck = False, self.is_awaited
 
     def note_backward(self, dummy: Tensor) -> None:
         if self.is_awaited:
-            self.is_awaited = False
+            self.is_awaited = self.is_stuck = False
             after_backward(lambda: setattr(self, "is_averaged", True))
 
 
@@ -53,7 +55,8 @@ class DDPEngine:
 
     That call arms DDP's reducer, which all-reduces buckets of gradients during the next backward. Under
     `no_sync` the call is left out. Gradients that come later than the reduction, or with none, are unreduced,
-    and `finish` averages them in one all-reduce. The wrapper is made anew when what trains has changed.
+    and `finish` averages them in one all-reduce. The wrapper is made anew when what trains has changed, and
+    after a backward that went around the output, as one from a gradient penalty alone does.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -67,6 +70,7 @@ class DDPEngine:
     def __call__(self, model: nn.Module, args: Any, output: Any) -> Any:
         if not torch.is_grad_enabled() or "_model" not in vars(self) or not tensors_in(output):
             return None
+        self._drop_if_stuck()
         # A reducer that an earlier forward armed has to see a whole backward, even under no_sync.
         if not (self.syncing or self._backward.is_awaited):
             return None
@@ -84,6 +88,12 @@ class DDPEngine:
         if any_unreduced:  # Averaging what is averaged already changes nothing.
             average(self._trainables(), [dist.group.WORLD])
         self._backward.is_averaged = False
+        self._drop_if_stuck()
+
+    def _drop_if_stuck(self) -> None:
+        if self._backward.is_stuck:
+            self._hooks.close()
+            self._ddp, self._backward = None, _BackwardState()
 
     def _trainables(self) -> list[nn.Parameter]:
         return [parameter for parameter in self._model.parameters() if parameter.requires_grad]

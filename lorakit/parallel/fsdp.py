@@ -1,7 +1,7 @@
 """FSDP2 on a model's blocks, made safe for ranks that use different adapters."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lorakit.compat.fsdp2 import check_fsdp2, reduce_gradients_now, reduce_unused_as_zeros
 from lorakit.compat.tensors import is_view, tensors_in
+from lorakit.errors import ConfigError
 from lorakit.parallel import process
 from lorakit.parallel.blocks import has_forward
 from lorakit.parallel.force_backward import force_backward
@@ -47,10 +48,11 @@ class FSDPEngine:
         self._units: list[Any] = list(reversed(blocks))  # Inner blocks come before those around them.
         if has_forward(model):
             self._units.append(model)
-        self._stays_gathered = self._has_unreduced = self._awaits_backward = False
+        self._stays_gathered = self._keeps_after_backward = self._awaits_backward = False
         #: The gathered twin of each trainable shard, once its unit has run.
         self._gathered: dict[Tensor, Tensor] = {}
-        self._unused: set[Tensor] = set()
+        #: The ids of the shards that this rank has no gradient of its own for.
+        self._unused: set[int] = set()
         self._dummy = torch.zeros(1, device=process.device(), requires_grad=True)
 
         check_fsdp2()
@@ -61,7 +63,7 @@ class FSDPEngine:
             stays_for_backward = not layout.reshard or (unit is model and bool(blocks))
             self._shard(unit, names, mesh, ignored, is_root=unit is model, reshards=not stays_for_backward)
             taken.update(unit.parameters())
-        self._trainable = [p for p in model.parameters() if p.requires_grad and p not in ignored]
+        self._shards = [parameter for parameter in model.parameters() if parameter not in ignored]
         gather_through_shared_memory(self._units, mesh.get_group("shard"))
         if layout.prefetch:
             _prefetch(list(blocks), layout.prefetch)
@@ -72,23 +74,25 @@ class FSDPEngine:
             unit.set_requires_gradient_sync(syncing, recurse=False)
 
     def has_unreduced(self) -> bool:
-        return self._has_unreduced
+        return any(gathered.grad is not None for gathered in self._gathered.values())
 
     def finish(self, *, any_unreduced: bool) -> None:
-        """Reduce what `no_sync` held back, and drop the gradients that no rank had."""
+        """Reduce what backward didn't, and drop the gradients that no rank had."""
+        self._keep_after_backward(False)
+        self._note_missing_gradients()
         for unit in self._units:
             if any_unreduced:
                 reduce_gradients_now(unit)
             unit.reshard()
-        self._has_unreduced = False
-        if not self._trainable:
+        trainable = [shard for shard in self._shards if shard.requires_grad]
+        if not trainable:
             return
-        flags = [parameter in self._unused for parameter in self._trainable]
+        flags = [id(shard) in self._unused for shard in trainable]
         unused = torch.tensor(flags, dtype=torch.uint8, device=process.device())
         dist.all_reduce(unused, dist.ReduceOp.MIN)
-        for parameter, everywhere in zip(self._trainable, unused.tolist(), strict=True):
+        for shard, everywhere in zip(trainable, unused.tolist(), strict=True):
             if everywhere:
-                parameter.grad = None
+                shard.grad = None
         self._unused.clear()
 
     def stay_gathered(self, stay: bool) -> None:
@@ -126,15 +130,18 @@ class FSDPEngine:
         )
         reduce_unused_as_zeros(unit)
         unit.register_forward_hook(self._reshard_if_no_backward_follows)
-        unwatched |= {name: shard for name in names if (shard := unit.get_parameter(name)).requires_grad}
+        unwatched |= {name: unit.get_parameter(name) for name in names}
+        if reshards:
+            for path in {name.rpartition(".")[0] for name in names} - {""}:
+                unit.get_submodule(path).register_forward_hook(partial(self._watch_side_branch, unit))
 
     def _watch_gathered(self, unwatched: dict[str, Tensor], unit: nn.Module, args: Any) -> None:
         """FSDP2 makes the gathered parameters in a unit's first forward, and keeps those objects."""
-        while unwatched:
-            name, shard = unwatched.popitem()
-            gathered = self._gathered[shard] = unit.get_parameter(name)
-            if gathered.requires_grad:
-                gathered.register_post_accumulate_grad_hook(partial(self._note_gradient, shard))
+        for name in [name for name, shard in unwatched.items() if shard.requires_grad]:
+            shard = unwatched.pop(name)
+            gathered = self._gathered[shard] = unit.get_parameter(name).requires_grad_()
+            # The hook must not lead back here: the garbage collector can't see a cycle through it.
+            gathered.register_post_accumulate_grad_hook(partial(_note_gradient, self._unused, id(shard)))
 
     def _join_backward(self, unit: nn.Module, args: Any, output: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -144,27 +151,69 @@ class FSDPEngine:
         if tensors_in(output) and (not in_graph or any(map(is_view, in_graph))):
             output = force_backward(output, self._dummy, always=False)
         self._awaits_backward = True
-        for tensor in tensors_in(output):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(self._note_backward)
+        _before_backward_of(output, self._note_backward)
         return output
 
-    def _note_backward(self, gradient: Tensor) -> None:
-        if self._awaits_backward and not self._has_unreduced:
-            pairs = self._gathered.items()
-            self._unused |= {
-                shard for shard, gathered in pairs if shard.grad is None and gathered.grad is None
-            }
-        self._awaits_backward, self._has_unreduced = False, not self.syncing
+    def _watch_side_branch(self, unit: Any, layer: nn.Module, args: Any, output: Any) -> None:
+        """An auxiliary loss reaches a layer past the unit's output, where FSDP2 has its hook for gathering."""
 
-    def _note_gradient(self, shard: Tensor, gathered: Tensor) -> None:
-        if gathered.grad is not None:
-            self._unused.discard(shard)
+        def gather() -> None:
+            self._note_backward()
+            unit.unshard()
+
+        _before_backward_of(output, gather)
+
+    def _note_backward(self) -> None:
+        if self._awaits_backward:
+            self._awaits_backward = False
+            self._note_missing_gradients()
+        # A backward that builds a graph, as for a gradient penalty, leaves weights in it for the next one.
+        self._keep_after_backward(torch.is_grad_enabled())
+
+    def _note_missing_gradients(self) -> None:
+        pairs = self._gathered.items()
+        self._unused.update(
+            id(shard) for shard, gathered in pairs if shard.grad is None and gathered.grad is None
+        )
+
+    def _keep_after_backward(self, keep: bool) -> None:
+        if keep != self._keeps_after_backward:
+            self._keeps_after_backward = keep
+            for unit in self._units:
+                unit.set_reshard_after_backward(not keep, recurse=False)
 
     def _reshard_if_no_backward_follows(self, unit: Any, args: Any, output: Any) -> None:
         # Otherwise model.parameters() would go on giving the root's gathered copies, which don't train.
         if not (torch.is_grad_enabled() or self._stays_gathered):
             unit.reshard()
+
+
+def _before_backward_of(output: Any, action: Callable[[], object]) -> None:
+    def hook(gradient: Tensor) -> None:
+        action()
+
+    for tensor in tensors_in(output):
+        if tensor.grad_fn is not None:
+            tensor.register_hook(hook)
+
+
+def _note_gradient(unused: set[int], shard_id: int, gathered: Tensor) -> None:
+    if gathered.grad is not None:
+        unused.discard(shard_id)
+
+
+@contextmanager
+def explaining_freed_weights() -> Iterator[None]:
+    """Around a backward: torch's word for a weight that FSDP2 has freed is about storage."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "storage of size 0" not in str(error) and "data is not allocated yet" not in str(error):
+            raise
+        raise ConfigError(
+            "backward needs a block's weights after FSDP2 has freed them, as for a loss that the block "
+            "keeps for itself. Return that loss from the block's forward, or use Layout(reshard=False)."
+        ) from error
 
 
 @contextmanager

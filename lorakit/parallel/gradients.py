@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from lorakit.checks import require_number
 from lorakit.compat.tensors import foreach, is_dtensor, local_tensor
-from lorakit.errors import ConfigError
+from lorakit.errors import ConfigError, some
 from lorakit.parallel import events, process, shards
-from lorakit.parallel.ddp import average, broadcast_from_first_rank
-from lorakit.parallel.state import is_distributed, parallel_state
+from lorakit.parallel.ddp import DDPEngine, average, broadcast_from_first_rank
+from lorakit.parallel.model_tensors import trainable
+from lorakit.parallel.state import ParallelState, is_distributed, parallel_state
 
 
 def sync_gradients(model: nn.Module, *, count: float | Tensor | None = None) -> None:
@@ -33,15 +34,32 @@ def sync_gradients(model: nn.Module, *, count: float | Tensor | None = None) -> 
         any_unreduced, buffers = _agree_on_what_to_sync(model, has_unreduced)
         if state.engine is not None:
             state.engine.finish(any_unreduced=any_unreduced)
+        _check_added_parameters(model, state)
         mesh = state.layout.mesh()
         groups = [mesh.get_group(axis) for axis in ("replicate", "shard")]
-        trainable = [parameter for parameter in state.replicated if parameter.requires_grad]
-        average(trainable, [group for group in groups if group.size() > 1])
+        replicated = [parameter for parameter in state.replicated if parameter.requires_grad]
+        average(replicated, [group for group in groups if group.size() > 1])
         broadcast_from_first_rank(buffers)
     if count is not None:
         # A tensor group repeats its count, so the mean over all ranks is the mean over data ranks.
         mean_count = sum_over_ranks(float(count)) / process.world_size()
         rescale(model, model.parameters(), 1 / mean_count if mean_count else 0.0)
+
+
+def _check_added_parameters(model: nn.Module, state: ParallelState) -> None:
+    """DDP takes in parameters that were added later, if all ranks made the same. No other layout can."""
+    added = {name: p for name, p in trainable(model).items() if p not in state.parameters}
+    if not added:
+        return
+    if isinstance(state.engine, DDPEngine):
+        sums = [parameter.detach().double().abs().sum().item() for parameter in added.values()]
+        if all(theirs == sums for theirs in process.all_gather(sums)):
+            state.parameters.update(added.values())
+            return
+    raise ConfigError(
+        f"{some(added)} joined the model after lk.parallelize, so the ranks' copies aren't kept equal. "
+        "Add adapters and new layers before lk.parallelize."
+    )
 
 
 def _agree_on_what_to_sync(model: nn.Module, has_unreduced: bool) -> tuple[bool, list[Tensor]]:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Generator
 from torch.utils.data import DataLoader
 
-from lorakit.checks import require_count
+from lorakit.checks import require_count, require_seed
 from lorakit.errors import ConfigError, DataError
 from lorakit.parallel.layout import Layout
 
@@ -80,6 +80,8 @@ def loader(
     Other `options`, such as `num_workers`, go to the DataLoader.
     """
     require_count("batch_size", batch_size)
+    if seed > 0:
+        require_seed(seed)
     require_batch_fits(batch_size, layout.data_size())
     if not hasattr(dataset, "__len__") or len(dataset) < layout.data_size():
         raise DataError(

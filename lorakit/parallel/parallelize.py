@@ -50,7 +50,7 @@ def parallelize(model: Model, layout: Layout, *, precision: str | None = None) -
     engine = _data_parallel(model, layout, blocks, replicated)
 
     _add_guards(model, original_parameters)
-    set_parallel_state(model, ParallelState(layout, engine, replicated))
+    set_parallel_state(model, ParallelState(layout, engine, replicated, set(model.parameters())))
     return model
 
 

@@ -12,6 +12,7 @@ from lorakit.checks import require_choice
 from lorakit.errors import ConfigError
 
 T = TypeVar("T")
+_MOST_RANKS_ON_FEW_CORES = 128
 
 
 def under_torchrun() -> bool:
@@ -47,6 +48,12 @@ def choose_device(requested: str, ranks: int) -> str:
     require_choice("device", requested, ("auto", "cpu", "cuda"))
     gpus = 0 if requested == "cpu" else torch.cuda.device_count()
     if gpus == 0 and requested != "cuda":
+        cores = os.cpu_count() or 1
+        if ranks > (most := max(_MOST_RANKS_ON_FEW_CORES, 4 * cores)):
+            raise ConfigError(
+                f"{ranks:,} ranks are too many for this machine's {cores} cores, where the limit is {most}. "
+                "Use fewer, or ask lk.plan what such a run would need."
+            )
         return "cpu"
     if gpus < ranks:
         raise ConfigError(

@@ -33,6 +33,8 @@ class ParallelState:
     engine: Engine | None = None
     #: Parameters that FSDP2 leaves whole. Only `sync_gradients` averages their gradients.
     replicated: list[Tensor] = field(default_factory=list)
+    #: All that the layout covers. Any other was added to the model afterwards.
+    parameters: set[Tensor] = field(default_factory=set)
 
     def __reduce__(self) -> Any:
         # Process groups can't be copied. A copy of a DDP model is an ordinary one-process model.

@@ -1,4 +1,7 @@
-"""Tensor parallelism. Layers store DTensors and compute on their local parts, between two collectives."""
+"""Tensor parallelism. Layers store DTensors and compute on their local parts, between two collectives.
+
+Each collective's backward is written with the others, so that a backward can be differentiated again.
+"""
 
 import math
 from functools import partial
@@ -33,7 +36,7 @@ class CopyToTensorGroup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return _all_reduced(gradient, ctx.group), None
+        return ReduceFromTensorGroup.apply(gradient, ctx.group), None
 
 
 class ReduceFromTensorGroup(torch.autograd.Function):
@@ -41,11 +44,12 @@ class ReduceFromTensorGroup(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
+        ctx.group = group
         return _all_reduced(tensor, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return gradient, None
+        return CopyToTensorGroup.apply(gradient, ctx.group), None
 
 
 class GatherFromTensorGroup(torch.autograd.Function):
@@ -53,7 +57,7 @@ class GatherFromTensorGroup(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Any, columns: slice, width: int) -> Tensor:
-        ctx.columns = columns
+        ctx.group, ctx.columns = group, columns
         padded = functional.pad(tensor, (0, math.ceil(width / group.size()) - tensor.shape[-1])).contiguous()
         parts = [torch.empty_like(padded) for _ in range(group.size())]
         dist.all_gather(parts, padded, group=group)
@@ -61,7 +65,7 @@ class GatherFromTensorGroup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
-        return gradient[..., ctx.columns], None, None, None
+        return CopyToTensorGroup.apply(gradient, ctx.group)[..., ctx.columns], None, None, None
 
 
 class SplitLayer:

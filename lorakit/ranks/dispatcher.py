@@ -36,12 +36,16 @@ class Dispatcher:
         job, caller_state = Job(on_cancel=self._cancel), CallerState()
         with self._changed:
             self._require_open()
-            if ahead := len(self._queue) + (self._current is not None):
+            if ahead := self.jobs_ahead():
                 jobs = "jobs" if ahead > 1 else "job"
                 job.output.note(f"the ranks are busy; waiting for {ahead} earlier {jobs}.")
             self._queue.append((job, call, caller_state, stall_after))
             self._changed.notify_all()
         return job
+
+    def jobs_ahead(self) -> int:
+        with self._changed:
+            return len(self._queue) if self._current is None else len(self._queue) + 1
 
     def workers(self) -> WorkerGroup:
         """The current processes, once they are up."""
@@ -114,7 +118,7 @@ class Dispatcher:
             values = self._run(*entry)
         except BaseException as failure:
             error = failure.with_traceback(None)
-        if self.monitor and not self.monitor.reusable and not self.closed:
+        if self.monitor and not self.closed and not self.monitor.leaves_ranks_reusable():
             self._replace_workers()
             if isinstance(error, RankError) and not isinstance(error, Cancelled):
                 error.args = (f"{error}\n\n{self._restarted().capitalize()}",)

@@ -19,7 +19,7 @@ _TIME_TO_DELIVER = 5.0  # For a message whose sender has returned.
 
 
 class JobMonitor:
-    """Relays a job's prints and collects its outcomes. Afterwards `reusable` says if the ranks can go on.
+    """Relays a job's prints and collects its outcomes. Afterwards it knows if the ranks can go on.
 
     While ranks are busy it asks them each second where they are, to find a stall or a deadlock. When one
     raises or dies, the others get a moment to reach the same error, and are then interrupted.
@@ -33,15 +33,22 @@ class JobMonitor:
         self._positions: dict[int, tuple[stalls.Position, float]] = {}
         self._reported = False
 
-    @property
-    def reusable(self) -> bool:
-        """All ranks are back and sound, and none has begun a collective that another hasn't."""
+    def leaves_ranks_reusable(self) -> bool:
+        """Once the job has ended: all ranks are back and sound, and no collective is in flight."""
         if self.died or self._busy() or any(error.breaks_rank for error in self._raised().values()):
             return False
         if len({outcome.groups_made for outcome in self.outcomes.values()}) > 1:  # Groups are named by it.
             return False
-        waits = [outcome.unfinished for outcome in self.outcomes.values() if outcome.unfinished]
-        return not any(stalls.is_abandoned(wait, self._counts(), lasting=False) for wait in waits)
+        waits = [wait for outcome in self.outcomes.values() for wait in outcome.unfinished]
+        if any(stalls.is_abandoned(wait, self._counts(), lasting=False) for wait in waits):
+            return False
+        # Every rank has begun these, so they end soon, unless the calls don't match.
+        deadline = time.monotonic() + _TIME_TO_DELIVER
+        while waits and any(position.wait for position in self.workers.positions(1).values()):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_TICK / 10)
+        return True
 
     def follow(self) -> list[Any]:
         """Every rank's value, or the error that ended the job."""

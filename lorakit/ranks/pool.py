@@ -89,6 +89,11 @@ class Ranks:
         """Whether `close()` or `lk.shutdown()` has ended them."""
         return self._dispatcher is not None and self._dispatcher.closed
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether a job is running or waiting."""
+        return self._dispatcher is not None and self._dispatcher.jobs_ahead() > 0
+
     def where(self) -> str:
         """What every rank is doing now: the line of your code, and the collective that it waits in."""
         if self._dispatcher is None:

@@ -1,10 +1,12 @@
 """Where each rank is, and whether those that wait can ever go on."""
 
 import linecache
+import os
 import site
 import sysconfig
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import FrameType
@@ -19,6 +21,8 @@ _LIBRARIES = (
     *(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent)),
     *(sysconfig.get_path("stdlib"), *site.getsitepackages(), "<frozen"),
 )
+# What reading the groups raises while the rank's main thread is changing them.
+_GROUPS_CHANGING = (RuntimeError, ValueError, KeyError)
 _PLURALS = {"is": "are", "has": "have", "waits": "wait", "doesn't": "don't"}
 _BLOCKING = (
     "all_",
@@ -57,6 +61,10 @@ class Position:
 def locate(frame: FrameType | None) -> Position:
     """On a rank: the position of the job whose innermost frame this is."""
     if frame is None:
+        # NCCL's recorder hears of an end too late to be of use between jobs.
+        with suppress(*_GROUPS_CHANGING):
+            in_flight = (wait for wait in collective_status()[1] if not wait.group.startswith("nccl"))
+            return Position("is idle", wait=next(in_flight, None))
         return Position("is idle")
     stack = [frame for frame, _ in traceback.walk_stack(frame)]
     frame = next((frame for frame in stack if not frame.f_code.co_filename.startswith(_LIBRARIES)), stack[0])
@@ -64,7 +72,7 @@ def locate(frame: FrameType | None) -> Position:
     line += f"\n    {_source_line(frame)}".rstrip()
     try:
         wait, counts = _find_wait(stack), operation_counts()
-    except (RuntimeError, ValueError, KeyError):  # The job is changing its groups at this moment.
+    except _GROUPS_CHANGING:
         wait, counts = None, {}
     return Position(f"waits in {wait.name}" if wait else "is running", line, wait, counts)
 
@@ -78,7 +86,7 @@ def _find_wait(stack: list[FrameType]) -> Wait | None:
     calls = [f for f in stack if f.f_code.co_filename == c10d and f.f_code.co_name.startswith(_BLOCKING)]
     called = calls[-1].f_code.co_name if calls else None
     if unfinished := collective_status()[1]:
-        return replace(unfinished, name=called or unfinished.name)
+        return replace(unfinished[0], name=called or unfinished[0].name)
     # The recorder misses sends, receives and the making of groups, so those are read off the stack.
     if not innermost.co_filename.startswith(_LIBRARIES) and ".wait()" in _source_line(stack[0]):
         return Wait("recv or send", frozenset(range(dist.get_world_size())) - {dist.get_rank()})
@@ -93,16 +101,28 @@ def _find_wait(stack: list[FrameType]) -> Wait | None:
     return Wait(called, frozenset(arguments.get("ranks") or members) - {dist.get_rank()})
 
 
-def collective_status() -> tuple[dict[str, int], Wait | None]:
-    """On a rank: how many collectives it has begun in each group, and the oldest one that is unfinished."""
+def collective_status() -> tuple[dict[str, int], list[Wait]]:
+    """On a rank: how many collectives it has begun in each group, and those unfinished, oldest first."""
     # Sends and receives are in these counts too, so they only stand in for groups that the recorder forgot.
     begun = operation_counts()
-    counts, oldest = dict(begun), None
+    counts, unfinished = dict(begun), []
     for name, group, number, members, finished in recent_collectives():
         counts[group] = min(number, begun.get(group, 0))  # A destroyed group may have had this name.
-        if not (finished or oldest):
-            oldest = Wait(name, frozenset(members) - {dist.get_rank()}, group, number)
-    return counts, oldest
+        if not finished:
+            unfinished.append(Wait(name, frozenset(members) - {dist.get_rank()}, group, number))
+    return counts, unfinished
+
+
+def has_sent_or_received() -> bool:
+    """On a rank: whether gloo has counted more operations than the recorder's collectives."""
+    recorded = list(recent_collectives())
+    last = {group: number for _, group, number, _, _ in recorded}
+    has_forgotten = len(recorded) >= int(os.environ.get("TORCH_FR_BUFFER_SIZE", 0))
+    return any(
+        begun > last.get(group, begun if has_forgotten else 0)
+        for group, begun in operation_counts().items()
+        if group.startswith("gloo")
+    )
 
 
 def is_abandoned(wait: Wait, ended: Mapping[int, Mapping[str, int]], *, lasting: bool) -> bool:

@@ -57,7 +57,7 @@ class JobOutcome:
 
     result: Serialized | RemoteError
     counts: dict[str, int]
-    unfinished: stalls.Wait | None
+    unfinished: list[stalls.Wait]
     groups_made: int
     spoiled_group: bool
 
@@ -153,11 +153,13 @@ class _Worker:
         sys.excepthook, self.group = hook, dist.group.WORLD
 
     def _group_is_spoiled(self) -> bool:
-        """Whether the job destroyed or replaced the default group, or left groups of its own behind."""
+        """Whether the job destroyed or replaced the default group, or may have left something in it."""
         if not dist.is_initialized():
             return True
         if self.config.keep_state:
             return False
+        if stalls.has_sent_or_received():  # Nothing says whether every send was received.
+            return True
         meshes = [mesh for (group, _), mesh in layout._meshes.items() if group is self.group]
         cached = {self.group.group_name}.union(*map(mesh_group_names, meshes))
         return dist.group.WORLD is not self.group or not group_names() <= cached

@@ -31,6 +31,8 @@ class RunFolder:
 
     def info(self) -> dict[str, Any]:
         """The contents of run.json."""
+        if not self.path.exists():
+            raise CheckpointError(f"{self.path} holds no lorakit run: that folder is gone, or never was.")
         if not self.holds_run():
             raise CheckpointError(f"{self.path} holds no lorakit run: it has no readable run.json.")
         info = read_json(self.path / "run.json")
@@ -49,7 +51,7 @@ class RunFolder:
             # The writer may have finished between the two looks.
             state = read_json(file) if file.exists() else state
             if state["status"] == "running":
-                return "failed", "its processes died"
+                return "failed", "its processes died" if file.exists() else "its status.json is missing"
         return state["status"], state.get("reason", "")
 
     def request_stop(self) -> None:

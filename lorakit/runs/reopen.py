@@ -1,5 +1,6 @@
 """From a run folder back to its experiment, its task, its held-out data and its weights."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,14 +9,17 @@ import torch
 from lorakit.checkpoint.run_checkpoint import last_good
 from lorakit.checkpoint.saved_weights import SavedWeights, Weights
 from lorakit.data.data import Data
-from lorakit.data.prepare import eval_examples
+from lorakit.data.fingerprint import examples_fingerprint
+from lorakit.data.prepare import eval_examples, prepare
 from lorakit.ema.posthoc import PostHoc
-from lorakit.errors import CheckpointError, ConfigError
+from lorakit.errors import CheckpointError, ConfigError, DataError, some
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
 from lorakit.ranks.pool import Ranks, already_on_ranks
 from lorakit.runs.folder import RunFolder
 from lorakit.runs.preflight import MOST_AUTO_CPU_RANKS
+from lorakit.runs.provenance import changes_since, data_record, is_same_training_data, provenance
+from lorakit.runs.run_info import takes_lora_from_adapter
 from lorakit.tasks.table import restore_task
 from lorakit.tasks.task import Examples, Task
 from lorakit.train.experiment import Experiment
@@ -38,6 +42,8 @@ def stored_experiment(folder: RunFolder) -> Experiment:
             f"this run's {', '.join(needed)} can't come from its folder. "
             f"Reopen it with lk.Run({str(folder.path)!r}, experiment=exp)."
         )
+    if takes_lora_from_adapter(info):  # PEFT's settings may name layers that this model lacks.
+        del settings["lora"]
     if revision := info.get("model_revision"):  # The hub's branch may have moved on since.
         model = settings["model"]
         options = {"name": model} if isinstance(model, str) else model
@@ -81,12 +87,32 @@ def saved_weights(folder: RunFolder, weights: Weights) -> SavedWeights | None:
             f"{folder.path} has no checkpoint (it is {folder.status()[0]}). "
             "lk.train saves one at the end, at a stop, and each save_every steps."
         )
+    status, last_step = folder.status()[0], folder.info()["steps"]
+    if status == "running":
+        notes.append(f"The run is still going, so this uses its checkpoint of step {checkpoint.step}.")
+    elif status == "finished" and checkpoint.step < last_step and not notes:
+        notes.append(
+            f"The checkpoint of step {last_step} is gone, so this uses that of step {checkpoint.step}."
+        )
     for note in notes:
         print(note)
     return SavedWeights(checkpoint, weights)
 
 
-def held_out(experiment: Experiment, task: Task, data: Any) -> Examples:
+def check_unchanged(folder: RunFolder, experiment: Experiment, *, for_base: bool) -> None:
+    """Refuse a model that is no longer the one that trained, and say what else may alter a result."""
+    changes = changes_since(folder.info(), provenance(experiment))
+    if refused := [change.text for change in changes if change.kind == "config"]:
+        raise ConfigError(
+            f"the base model has changed since {folder.path} trained: {some(refused)}. Restore its config."
+        )
+    # With trained weights, the ranks compare the base's values themselves.
+    for change in changes:
+        if change.kind in ("code", "tokenizer") or (for_base and change.kind == "start"):
+            print(f"Since this run trained, {change.text}.")
+
+
+def held_out(folder: RunFolder, experiment: Experiment, task: Task, data: Any) -> Examples:
     """The examples of `data`, or if that is None the run's own held-out ones."""
     if data is None:
         own = experiment.data
@@ -94,9 +120,36 @@ def held_out(experiment: Experiment, task: Task, data: Any) -> Examples:
             raise ConfigError("this run has no held-out data. Pass some, as in run.evaluate('test.jsonl').")
         if is_placeholder(own.train if isinstance(own.eval, float) else own.eval):
             raise ConfigError("the held-out data was in memory. Pass it, or reopen with experiment=.")
-        return eval_examples(task, own)
+        examples = eval_examples(task, own)
+        _check_held_out(folder, experiment, examples)
+        return examples
     notes: list[str] = []
     examples = eval_examples(task, data, notes=notes)
     for note in notes:
         print(note)
     return examples
+
+
+def _check_held_out(folder: RunFolder, experiment: Experiment, examples: Examples) -> None:
+    stored = folder.info()["data"]
+    if stored.get("held_out") == examples_fingerprint(examples, experiment.seed).digest:
+        return
+    is_known = "held_out" in stored  # The earliest runs know only their training data.
+    if isinstance(experiment.data.eval, float):
+        prepared = prepare(
+            experiment.data, model=experiment.pretrained, loss=experiment.loss, seed=experiment.seed
+        )
+        if not is_same_training_data(stored, data_record(prepared)):
+            # Other tokens from as many rows may only mean that lorakit now reads those rows better.
+            if is_known or _rows(stored["counts"]) != _rows(prepared.counts):
+                raise DataError(
+                    f"the data has changed since {folder.path} was trained, so its split may hold out rows "
+                    "that were trained on. Restore it, or pass other data, as in run.evaluate('test.jsonl')."
+                )
+            print("The data's tokens aren't those that this run trained on. Were its rows edited?")
+    if is_known:
+        print("The held-out examples aren't those that this run was evaluated on while it trained.")
+
+
+def _rows(counts: Mapping[str, Mapping[str, int]]) -> list[int]:
+    return [side["rows"] for side in counts.values()]

@@ -1,48 +1,84 @@
 """Whether a run may go on with these settings, and from where."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from lorakit.checkpoint.run_checkpoint import Checkpoint, last_good
-from lorakit.errors import ConfigError
+from lorakit.errors import CheckpointError, ConfigError
 from lorakit.runs.folder import RunFolder
-from lorakit.train.settings import differences, is_placeholder
+from lorakit.runs.provenance import changes_since, is_same_held_out_data, is_same_training_data
+from lorakit.runs.run_info import changed_settings
+from lorakit.train.settings import is_placeholder
 
 # What the stored state depends on. The ranks compare the base weights themselves.
 _FIXED = ("lora", "model.config", "batch_size", "seed", "shuffle", "optimizer")
 _FREE = ("lora.dropout", "lora.seed")
-_WORTH_A_NOTE = ("lr", "weight_decay", "warmup", "schedule", "max_grad_norm", "ema", "lora.dropout")
+_WORTH_A_NOTE = (
+    "lr",
+    "weight_decay",
+    "warmup",
+    "schedule",
+    "max_grad_norm",
+    "ema",
+    "lora.dropout",
+    "precision",
+)
 
 
-def resume_point(folder: RunFolder, info: Mapping[str, Any]) -> tuple[Checkpoint | None, list[str]]:
-    """The checkpoint from which to go on with the run that `info` describes, and what to tell the user."""
+class ResumePoint(NamedTuple):
+    checkpoint: Checkpoint | None
+    #: The step that the run is to end at.
+    last_step: int
+    #: What to tell the user.
+    notes: list[str]
+
+
+def resume_point(folder: RunFolder, info: Mapping[str, Any]) -> ResumePoint:
+    """From where to go on with the run in `folder`, as the one that `info` describes."""
     stored = folder.info()
     if "experiment" not in stored and folder.rows("metrics"):
         raise ConfigError(f"{folder.path} was recorded from a loop of your own, so train can't resume it.")
     checkpoint, notes = last_good(folder.path)
     if checkpoint is None:
-        return None, ["The run has no checkpoint yet, so it starts again from step 1."]
+        if folder.status()[0] == "finished":
+            raise CheckpointError(
+                f"{folder.path} finished, but its checkpoints are gone. Restore them, or pass overwrite=True."
+            )
+        return ResumePoint(
+            None, info["steps"], ["The run has no checkpoint yet, so it starts again from step 1."]
+        )
     changes = {
         name: f"{name} was {before!r} and is now {now!r}"
-        for name, (before, now) in sorted(differences(stored["experiment"], info["experiment"]).items())
+        for name, (before, now) in sorted(changed_settings(stored, info["experiment"]).items())
         if _without_digest(before) != _without_digest(now)
     }
-    now = info["experiment"]
+    last_step = info["steps"] if changes.keys() & {"steps", "epochs"} else stored["steps"]
+    others = changes_since(stored, info["made_from"])
     refused = [text for name, text in changes.items() if name.startswith(_FIXED) and name not in _FREE]
-    if stored["data"]["fingerprint"] != info["data"]["fingerprint"]:
+    refused = refused or [change.text for change in others if change.kind == "config"]
+    if not is_same_training_data(stored["data"], info["data"]):
         reasons = [text for name, text in changes.items() if name.startswith(("data", "model"))]
         refused.append(f"the training data has changed ({'; '.join(reasons) or 'its rows differ'})")
-    if now["ema_snapshots"] and checkpoint.state["average_steps"] is None:
+    if info["experiment"]["ema_snapshots"] and checkpoint.state["average_steps"] is None:
         refused.append("ema_snapshots has to be on from the first step")
-    if info["steps"] < checkpoint.step:
-        refused.append(f"it has done {checkpoint.step} steps, more than the {info['steps']} asked for")
+    if last_step < checkpoint.step:
+        refused.append(f"it has done {checkpoint.step} steps, more than the {last_step} asked for")
     if refused:
         raise ConfigError(f"can't resume {folder.path}: {'; '.join(refused)}. Undo that, or start a new run.")
-    notes.append(f"Resuming after step {checkpoint.step} of {info['steps']}.")
+
+    notes.append(f"Resuming after step {checkpoint.step} of {last_step}.")
     notes += [f"{changes[name]}." for name in _WORTH_A_NOTE if name in changes]
-    if now["schedule"] != "constant" and info["steps"] != checkpoint.state["scheduler"]["steps"]:
-        notes.append(f"The {now['schedule']} schedule is recomputed for {info['steps']} steps.")
-    return checkpoint, notes
+    notes += [f"Since the run began, {change.text}." for change in others if change.kind != "start"]
+    if not is_same_held_out_data(stored["data"], info["data"]):
+        notes.append("The held-out data has changed, so later evaluations don't compare with earlier ones.")
+    if (logged := sum(step <= checkpoint.step for step in folder.log("metrics").steps())) < checkpoint.step:
+        notes.append(
+            f"The metrics of {checkpoint.step - logged} earlier steps are missing from {folder.records}."
+        )
+    schedule = info["experiment"]["schedule"]
+    if schedule != "constant" and last_step != checkpoint.state["scheduler"]["steps"]:
+        notes.append(f"The {schedule} schedule is recomputed for {last_step} steps.")
+    return ResumePoint(checkpoint, last_step, notes)
 
 
 def _without_digest(setting: Any) -> Any:

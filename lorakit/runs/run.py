@@ -23,10 +23,11 @@ from lorakit.runs.export import export_adapter, export_model, whole_model
 from lorakit.runs.folder import RunFolder
 from lorakit.runs.preflight import for_ranks, rank_count
 from lorakit.runs.signals import counting_signals
-from lorakit.runs.writer import recover
+from lorakit.runs.writer import RunWriter, recover
 from lorakit.tasks.task import Task
 from lorakit.train import evaluation
 from lorakit.train.experiment import Experiment
+from lorakit.train.settings import with_paths_from
 from lorakit.train.warm_model import warm_model
 from lorakit.views import run_views
 
@@ -68,7 +69,9 @@ class Run:
         recover(self._folder)
         self._folder.info()
         self._experiment, self._ranks, self._device = experiment, ranks, device
+        self._directory = Path.cwd()  # Where the experiment's relative paths start.
         self._outcome: Future[None] | None = None
+        self._writer: RunWriter | None = None
 
     @property
     def path(self) -> Path:
@@ -78,19 +81,19 @@ class Run:
     @property
     def status(self) -> str:
         """`"running"`, `"finished"`, `"stopped"`, or `"failed"`, which includes that its processes died."""
-        if self._outcome is not None and not self._folder.holds_run():
-            return "failed"  # It never reached its first step, so its folder is gone.
-        return self._folder.status()[0]
+        if self._never_started():
+            return "failed"
+        return self._existing().status()[0]
 
     @property
     def metrics(self) -> "pd.DataFrame":
         """A row per finished step: step, loss, grad_norm (before clipping), lr, tokens, seconds."""
-        return run_views.metrics(self._folder)
+        return run_views.metrics(self._existing())
 
     @property
     def evals(self) -> "pd.DataFrame":
         """A row per evaluation during training: step, weights, loss and the other metrics."""
-        return run_views.evals(self._folder)
+        return run_views.evals(self._existing())
 
     def wait(self, timeout: float | None = None) -> "Run":
         """Wait for the run to end, and return it. The caller of `train(wait=False)` gets its error here."""
@@ -114,7 +117,7 @@ class Run:
 
     def adapter(self, weights: Weights = "live") -> dict[str, Tensor]:
         """The trained parameters, as whole tensors by name."""
-        saved = reopen.saved_weights(self._folder, weights)
+        saved = reopen.saved_weights(self._existing(), weights)
         if saved is None:
             return {
                 name: parameter.detach().cpu() for name, parameter in trainable(self.model(weights)).items()
@@ -128,8 +131,8 @@ class Run:
 
     def evaluate(self, data: Any = None, weights: Weights = "live") -> dict[str, float]:
         """`loss`, `examples` and the other metrics, on the held-out data or on other rows like it."""
-        experiment, task, saved = self._reopen(weights)
-        examples = reopen.held_out(experiment, task, data)
+        experiment, task, saved = self._reopen_for_ranks(weights)
+        examples = reopen.held_out(self._folder, experiment, task, data)
         return self._on_ranks(experiment, task, saved, evaluation.evaluate, for_ranks(experiment), examples)
 
     def generate(self, prompt: Any, *, weights: Weights = "live", seed: int = 0, **options: Any) -> Any:
@@ -140,14 +143,16 @@ class Run:
         """
         is_one = isinstance(prompt, str | Mapping) or _is_conversation(prompts := list(prompt))
         prompts = [prompt] if is_one else prompts
-        answers = self._on_ranks(*self._reopen(weights), evaluation.generate, prompts, seed, options)
+        answers = self._on_ranks(
+            *self._reopen_for_ranks(weights), evaluation.generate, prompts, seed, options
+        )
         return answers[0] if is_one else answers
 
     def predict(self, texts: Any, *, weights: Weights = "live") -> Any:
         """The label of each text, spelled as in the data, or the one label of one text."""
         is_one = isinstance(texts, str | Mapping)
         labels = self._on_ranks(
-            *self._reopen(weights), evaluation.predict, [texts] if is_one else list(texts)
+            *self._reopen_for_ranks(weights), evaluation.predict, [texts] if is_one else list(texts)
         )
         return labels[0] if is_one else labels
 
@@ -155,7 +160,7 @@ class Run:
         """Write an adapter that PEFT loads. With `merge`, or after full fine-tuning, write a whole model."""
         path, saved = (
             Path(folder).expanduser(),
-            None if merge else reopen.saved_weights(self._folder, weights),
+            None if merge else reopen.saved_weights(self._existing(), weights),
         )
         if saved is not None and saved.checkpoint.adapter_format is not None:
             export_adapter(saved, path)
@@ -167,27 +172,27 @@ class Run:
         """Write the settings, the curves and every view as one HTML file."""
         from lorakit.views.report import write_report
 
-        return write_report(self._folder, Path(file).expanduser())
+        return write_report(self._existing(), Path(file).expanduser())
 
     def shards(self) -> "View":
         """Which part of each parameter each rank holds."""
-        return run_views.shards(self._folder)
+        return run_views.shards(self._existing())
 
     def gradients(self) -> "View":
         """Each rank's own gradient before the sync, and the common one after."""
-        return run_views.gradients(self._folder)
+        return run_views.gradients(self._existing())
 
     def drift(self) -> "View":
         """How far the EMA is from the live weights."""
-        return run_views.drift(self._folder)
+        return run_views.drift(self._existing())
 
     def timeline(self) -> "View":
         """One step, a lane per rank, with each collective."""
-        return run_views.timeline(self._folder)
+        return run_views.timeline(self._existing())
 
     def memory(self) -> "View":
         """What takes each rank's memory."""
-        return run_views.memory(self._folder)
+        return run_views.memory(self._existing())
 
     def ema_widths(self, widths: Sequence[float] = _WIDTHS, *, data: Any = None) -> "View":
         """Held-out loss against the width of a post-hoc EMA. Each width takes one evaluation."""
@@ -199,22 +204,51 @@ class Run:
         return ema_widths(pd.DataFrame({"sigma_rel": widths, "loss": losses}), self.evaluate(data)["loss"])
 
     def __repr__(self) -> str:
-        return f"<Run {str(self.path)!r}: {self.status}>"
+        is_gone = not (self._folder.holds_run() or self._never_started())
+        return f"<Run {str(self.path)!r}: {'its folder is gone' if is_gone else self.status}>"
+
+    def _never_started(self) -> bool:
+        """Whether a background run failed before its first step. It then left no run of its own."""
+        return self._writer is not None and self._writer.was_undone
+
+    def _existing(self) -> RunFolder:
+        if not self._never_started():
+            self._folder.info()
+        return self._folder
 
     def _is_going(self) -> bool:
         return self.status == "running" if self._outcome is None else not self._outcome.done()
 
     def _reopen(self, weights: Weights) -> tuple[Experiment, Task, SavedWeights | None]:
-        experiment = self._experiment
-        if experiment is None:
-            experiment = reopen.stored_experiment(self._folder)
-            trained_on = self._folder.info()["ranks"]
-            layout = reopen.layout_here(experiment.layout, trained_on, self._ranks, self._device_type())
-            experiment = experiment.replace(layout=layout)
+        experiment = self._experiment_here()
+        reopen.check_unchanged(self._folder, experiment, for_base=weights == "base")
         saved = reopen.saved_weights(self._folder, weights)
         if saved is not None:  # "auto" may have meant another precision where it trained.
             experiment = experiment.replace(precision=saved.checkpoint.state["precision"])
         return experiment, reopen.stored_task(self._folder, experiment), saved
+
+    def _reopen_for_ranks(self, weights: Weights) -> tuple[Experiment, Task, SavedWeights | None]:
+        """If the ranks are still training, the checkpoint is chosen only once they are free."""
+        if self.status == "running" and (ranks := self._ranks_for(self._experiment_here())).is_busy:
+            print("The ranks are busy. This waits for them, and then uses the run's latest checkpoint.")
+            ranks.run(int)
+        return self._reopen(weights)
+
+    def _experiment_here(self) -> Experiment:
+        info = self._folder.info()
+        if self._experiment is None:
+            experiment = reopen.stored_experiment(self._folder)
+            return experiment.replace(
+                layout=reopen.layout_here(experiment.layout, info["ranks"], self._ranks, self._device_type())
+            )
+        if Path.cwd() == self._directory:
+            return self._experiment
+        return with_paths_from(self._directory, self._experiment)
+
+    def _ranks_for(self, experiment: Experiment) -> Ranks:
+        if self._ranks is not None and not self._ranks.closed:
+            return self._ranks
+        return warm_ranks(rank_count(experiment.layout, self._device_type()), self._device_type())
 
     def _on_ranks(
         self,
@@ -224,11 +258,10 @@ class Run:
         use: Callable[..., Any],
         *args: Any,
     ) -> Any:
-        ranks = self._ranks
-        if ranks is None or ranks.closed:
-            ranks = warm_ranks(rank_count(experiment.layout, self._device_type()), self._device_type())
         with lorakit_errors_as_themselves():
-            return ranks.run(_with_model, for_ranks(experiment), task, saved, use, *args)[0]
+            return self._ranks_for(experiment).run(
+                _with_model, for_ranks(experiment), task, saved, use, *args
+            )[0]
 
     def _device_type(self) -> str:
         return self._device or (self._folder.info()["device"] if torch.cuda.is_available() else "cpu")

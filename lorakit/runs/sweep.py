@@ -9,18 +9,28 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lorakit.checkpoint.run_checkpoint import checkpoints
 from lorakit.data.prepare import prepare
-from lorakit.errors import ConfigError, nearest, some
+from lorakit.errors import CheckpointError, ConfigError, nearest, some
 from lorakit.files import StrPath
 from lorakit.parallel import process
 from lorakit.ranks.pool import Ranks
 from lorakit.runs.folder import RunFolder
 from lorakit.runs.progress import Callback
+from lorakit.runs.provenance import (
+    changes_since,
+    data_record,
+    is_same_held_out_data,
+    is_same_training_data,
+    provenance,
+)
 from lorakit.runs.run import Run
+from lorakit.runs.run_info import changed_settings, settings_record
 from lorakit.runs.train import train
 from lorakit.runs.writer import RunWriter
+from lorakit.tasks.task import Prepared
 from lorakit.train.experiment import Experiment
-from lorakit.train.settings import describe, differences, function_name
+from lorakit.train.settings import describe, function_name
 
 if TYPE_CHECKING:
     from lorakit.views.view import View
@@ -45,7 +55,7 @@ def sweep(
     """
     variants = [(values, _with_values(exp, values)) for values in _combinations(grid)]
     if out is None:  # Named for the experiment and its data, so that the same call finds its runs again.
-        out = Path("runs", f"sweep-{_digest((describe(exp), _data_fingerprint(exp)))}")
+        out = Path("runs", f"sweep-{_digest((describe(exp), _prepared(exp).sampled_fingerprint))}")
     runs, names = [], set[str]()
     for number, (values, variant) in enumerate(variants, start=1):
         name = _folder_name(values)
@@ -118,19 +128,30 @@ def _is_done(folder: RunFolder, variant: Experiment) -> bool:
     if not folder.holds_run() or folder.status()[0] != "finished":
         return False
     info = folder.info()
-    different = differences(info["experiment"], describe(variant)) if "experiment" in info else {"loop": []}
+    if "experiment" not in info:
+        raise ConfigError(f"{folder.path} was recorded from a loop of your own. Give the sweep a new out=.")
+    different = changed_settings(info, settings_record(variant))
     changed = [name for name in different if not name.startswith(_FREE)]
-    if "data" in info and info["data"]["fingerprint"] != _data_fingerprint(variant):
+    data = data_record(_prepared(variant))
+    if not is_same_training_data(info["data"], data):
         changed.append("training data")
+    elif not is_same_held_out_data(info["data"], data):
+        changed.append("held-out set")
     if changed:
         raise ConfigError(
             f"{folder.path} was trained with another {some(changed)}. Give the sweep a new out=."
         )
+    if edits := [change.text for change in changes_since(info, provenance(variant))]:
+        raise ConfigError(f"since {folder.path} was trained, {'; '.join(edits)}. Give the sweep a new out=.")
+    if not checkpoints(folder.path):
+        raise CheckpointError(
+            f"{folder.path} has lost its checkpoints. Delete that folder to train it again."
+        )
     return "steps" not in different and "epochs" not in different
 
 
-def _data_fingerprint(exp: Experiment) -> str:
-    return prepare(exp.data, model=exp.pretrained, loss=exp.loss, seed=exp.seed).fingerprint
+def _prepared(exp: Experiment) -> Prepared:
+    return prepare(exp.data, model=exp.pretrained, loss=exp.loss, seed=exp.seed)
 
 
 def _record_failure(folder: RunFolder, variant: Experiment, error: Exception) -> None:

@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any
 
-from lorakit.checkpoint.run_checkpoint import Checkpoint
 from lorakit.errors import ConfigError
 from lorakit.files import StrPath
 from lorakit.parallel import process
@@ -20,7 +19,7 @@ from lorakit.record.recorder import Recorder
 from lorakit.runs.folder import RunFolder
 from lorakit.runs.preflight import for_ranks, preflight, rank_count
 from lorakit.runs.progress import Callback, RunProgress
-from lorakit.runs.resume import resume_point
+from lorakit.runs.resume import ResumePoint, resume_point
 from lorakit.runs.run import Run, lorakit_errors_as_themselves
 from lorakit.runs.run_info import run_info
 from lorakit.runs.signals import counting_signals
@@ -70,21 +69,21 @@ def train(
     if wait:
         supervisor.supervise(job, [signal.SIGINT, signal.SIGTERM])
     else:
+        run._writer = supervisor.writer
         run._outcome = _in_background(lambda: supervisor.supervise(job, []))
     return run
 
 
-def _fit_on_rank(
-    experiment: Experiment, prepared: Prepared, folder: RunFolder, start: Checkpoint | None
-) -> str:
+def _fit_on_rank(experiment: Experiment, prepared: Prepared, folder: RunFolder, start: ResumePoint) -> str:
     """The job that every rank runs. Returns the run's outcome."""
-    done = start.step if start else 0
+    done = start.checkpoint.step if start.checkpoint else 0
     # torchrun passes an interrupt on to its ranks; lorakit's own never see one.
     stop_signals = [signal.SIGTERM, signal.SIGINT] if process.under_torchrun() else [signal.SIGTERM]
     with (
         counting_signals(stop_signals, raise_at=2) as received,
-        train_state(experiment, prepared, start) as state,
+        train_state(experiment, prepared, start.checkpoint) as state,
     ):
+        state.last_step = start.last_step
         log = Recorder(
             folder,
             state.model,
@@ -111,17 +110,19 @@ class _Supervisor:
         self.out, self.resume, self.overwrite, self.callbacks = out, resume, overwrite, callbacks
         self.resources = ExitStack()
 
-    def open(self, info: dict[str, Any]) -> tuple[RunFolder, Checkpoint | None]:
-        """The folder, and the checkpoint to start from."""
+    def open(self, info: dict[str, Any]) -> tuple[RunFolder, ResumePoint]:
+        """The folder, and where to start."""
         folder = RunFolder(new_folder() if self.out is None else self.out)
         # Entered first, so that the display's last look comes after the final status is written.
         closing = self.resources.enter_context(ExitStack())
         self.writer = RunWriter(folder, resume=self.resume, overwrite=self.overwrite, keep_empty=False)
         self.resources.enter_context(self.writer)
-        start, notes = resume_point(folder, info) if self.resume and folder.holds_run() else (None, [])
-        done = start.step if start else 0
-        self.writer.begin(info, after_step=done)
-        for note in (*info["notes"], *notes):
+        start = ResumePoint(None, info["steps"], [])
+        if self.resume and folder.holds_run():
+            start = resume_point(folder, info)
+        done = start.checkpoint.step if start.checkpoint else 0
+        self.writer.begin(info | {"steps": start.last_step}, after_step=done)
+        for note in (*info["notes"], *start.notes):
             print(note)
         self.progress = RunProgress(folder, self.callbacks, done)
         closing.callback(self.progress.close)

@@ -10,7 +10,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from lorakit.errors import CheckpointError, ConfigError
+from lorakit.checkpoint.run_checkpoint import checkpoints
+from lorakit.errors import CheckpointError, ConfigError, some
 from lorakit.files import write_json, writing
 from lorakit.runs import logs
 from lorakit.runs.earlier_run import EarlierRun, delete
@@ -35,6 +36,8 @@ class RunWriter:
         self.folder, self.resume, self.overwrite, self.keep_empty = folder, resume, overwrite, keep_empty
         #: "finished" or "stopped".
         self.outcome = "finished"
+        #: Whether the run failed before a good step, and the folder is as it was.
+        self.was_undone = False
         self._earlier = EarlierRun(folder)
         self._held = ExitStack()
         self._has_begun = self._is_new = False
@@ -64,6 +67,8 @@ class RunWriter:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._held:
+            if self._has_begun and not (self.folder.path / ".lock").exists():
+                raise CheckpointError(f"{self.folder.path} is gone: it was deleted or moved during the run.")
             if error is None:
                 self._earlier.drop()
                 self._set_status(self.outcome)
@@ -80,9 +85,11 @@ class RunWriter:
 
     def _end_after(self, error: BaseException) -> None:
         if self._earlier.is_pending:
+            self.was_undone = True
             self._earlier.bring_back()
             error.add_note(f"The run that was in {self.folder.path} is as it was.")
         elif self._is_new and not self.keep_empty and not self.folder.log("metrics").last():
+            self.was_undone = True
             self._remove()
         elif self._has_begun:
             self._set_status("stopped" if isinstance(error, KeyboardInterrupt) else "failed", str(error))
@@ -128,6 +135,12 @@ def check_writable(folder: RunFolder, *, resume: bool, overwrite: bool) -> None:
             f"{path} already holds a run. Pass resume=True to go on with it, "
             "overwrite=True to replace it, or pick another folder."
         )
+    elif overwrite:
+        foreign = [str(each.path / name) for each in checkpoints(path) for name in each.foreign_files()]
+        if foreign:
+            raise ConfigError(
+                f"overwrite=True would delete {some(foreign)}, which lorakit didn't write. Move that."
+            )
 
 
 def recover(folder: RunFolder) -> None:

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.errors import ConfigError
-from lorakit.lora.config import LoRA
 from lorakit.lora.inject import inject
 from lorakit.lora.peft_files import described_lora, load_adapter
 from lorakit.parallel import process
@@ -54,7 +53,7 @@ def adapted_model(experiment: Experiment, task: Task, *, shapes_only: bool = Fal
         return model
     if experiment.adapter:
         stored = described_lora(model, Path(experiment.adapter).expanduser())
-        lora = stored if lora == LoRA() else lora
+        lora = stored if experiment.takes_lora_from_adapter else lora
     inject(model, replace(lora, also_train=(*lora.also_train, *new_modules(experiment, task, model))))
     return model
 

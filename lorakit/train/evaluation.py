@@ -20,10 +20,11 @@ from lorakit.train.experiment import Experiment
 
 @contextmanager
 def inference(model: nn.Module, seed: int) -> Iterator[None]:
-    was_training = model.training
+    modes = {module: module.training for module in model.modules()}
     with torch.no_grad(), own_random_state(seed), staying_gathered(model.eval()):
         yield
-    model.train(was_training)
+    for module, training in modes.items():
+        module.training = training
 
 
 def evaluate(

@@ -10,7 +10,14 @@ from typing import Any
 
 from torch import nn
 
-from lorakit.checks import Settings, plain_numbers, require_choice, require_count, require_number
+from lorakit.checks import (
+    Settings,
+    plain_numbers,
+    require_choice,
+    require_count,
+    require_number,
+    require_seed,
+)
 from lorakit.errors import ConfigError, nearest
 from lorakit.files import StrPath
 from lorakit.lora.config import LoRA
@@ -20,6 +27,13 @@ from lorakit.parallel.precision import PRECISIONS
 from lorakit.weights.pretrained import Pretrained
 
 _OPTIONAL_COUNTS = ("steps", "micro_batch_size", "eval_every", "save_every", "keep", "ema_snapshots")
+
+
+def _default_lora() -> LoRA:
+    """`LoRA()`, marked as nobody's choice: beside `adapter=` it gives way to that adapter's settings."""
+    lora = LoRA()
+    vars(lora)["is_default"] = True
+    return lora
 
 
 @dataclass(frozen=True)
@@ -44,7 +58,7 @@ class Experiment(Settings):
     model: StrPath | Pretrained | Callable[[], nn.Module]
     data: Any
     _: KW_ONLY
-    lora: LoRA | None = field(default_factory=LoRA)
+    lora: LoRA | None = field(default_factory=_default_lora)
     layout: Layout = field(default_factory=Layout)
     steps: int | None = None
     epochs: float | None = None
@@ -87,9 +101,15 @@ class Experiment(Settings):
             return Pretrained(self.model)
         return self.model if isinstance(self.model, Pretrained) else None
 
+    @property
+    def takes_lora_from_adapter(self) -> bool:
+        """Whether there is a starting adapter, and no `lora=` was given beside it."""
+        return bool(self.adapter) and getattr(self.lora, "is_default", False)
+
     def last_step(self, examples: int) -> int:
         """How many steps the run takes on this many examples."""
-        return self.steps or math.ceil((self.epochs or 1) * math.ceil(examples / self.batch_size))
+        batches = (self.epochs or 1) * math.ceil(examples / self.batch_size)
+        return self.steps or max(1, math.ceil(round(batches, 6)))  # In floats, 1.1 * 100 is above 110.
 
     def replace(self, **changes: Any) -> "Experiment":
         """A copy with these fields changed. Setting `steps` clears `epochs`, and the other way round."""
@@ -145,8 +165,9 @@ class Experiment(Settings):
         for name in _OPTIONAL_COUNTS:
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
-        for name, minimum in (("batch_size", 1), ("warmup", 0), ("seed", 0)):
+        for name, minimum in (("batch_size", 1), ("warmup", 0)):
             require_count(name, getattr(self, name), minimum)
+        require_seed(self.seed)
         for name in ("lr", "weight_decay"):
             require_number(name, getattr(self, name), 0)
         for name in ("epochs", "max_grad_norm"):

@@ -102,5 +102,5 @@ def _require_finite(what: str, value: float, step: int) -> None:
     if not math.isfinite(value):
         raise LorakitError(
             f"the {what} turned {'NaN' if math.isnan(value) else 'infinite'} at step {step}, so the run "
-            "stopped. Earlier checkpoints are untouched. Try a lower lr or a wider precision."
+            "stopped before saving that step. Try a lower lr or a wider precision."
         )

@@ -12,6 +12,7 @@ from torch import Tensor
 from lorakit.checkpoint.optimizer import optimized_parameters, state_by_name, state_by_position
 from lorakit.checkpoint.run_checkpoint import Checkpoint, write_checkpoint, write_weights
 from lorakit.checkpoint.saved_weights import SavedWeights
+from lorakit.checkpoint.snapshots import stored_snapshots
 from lorakit.errors import LorakitError, some
 from lorakit.files import write_json, write_tensors
 from lorakit.lora.inject import injection
@@ -43,6 +44,7 @@ def save_state(state: TrainState, run: Path, step: int) -> None:
         groups["averages"] = state.averages.snapshot()
     numbers = _numbers(state, step) | {
         "optimizer": {key: value for key, value in optimizer.items() if not isinstance(value, Tensor)},
+        "snapshots": sorted(stored_snapshots(run)),
         "trainable": list(parameters),
         "adapter": asdict(form) if form else None,
     }

@@ -2,10 +2,12 @@
 
 import dataclasses
 import hashlib
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from types import CellType, CodeType, FunctionType
 from typing import Any, TypeVar
 
@@ -20,6 +22,17 @@ from lorakit.weights.pretrained import Pretrained
 
 #: Where a path may stand.
 PATHS = ("model", "model.name", "model.tokenizer", "weights", "adapter", "data.train", "data.eval")
+# A later setting is left out while it has its default, so that an earlier run's record compares equal.
+_ALWAYS_WRITTEN = frozenset(
+    """
+    model data lora layout steps epochs batch_size micro_batch_size lr optimizer weight_decay warmup schedule
+    max_grad_norm precision seed shuffle eval_every save_every keep ema ema_snapshots loss metrics weights
+    adapter metadata train eval text label prompt response messages max_length eval_limit split_seed collate
+    encoding delimiter quoted rank alpha targets dropout exclude rank_pattern alpha_pattern rslora dora
+    also_train replicate shard tensor adapters reshard prefetch cpu_offload recompute blocks tensor_plan name
+    revision tokenizer trust_remote_code config
+    """.split()  # noqa: SIM905
+)
 IN_MEMORY = "<in memory>"
 Made = TypeVar("Made", bound=Settings)
 
@@ -29,7 +42,7 @@ def to_plain(experiment: Settings, special: Callable[[str, Any], Any]) -> dict[s
 
     def plain(field: str, value: Any) -> Any:
         if isinstance(value, Settings):
-            value = {entry.name: getattr(value, entry.name) for entry in dataclasses.fields(value)}  # type: ignore[arg-type]
+            value = _written_fields(value)
         elif field in PATHS and isinstance(value, str | os.PathLike):
             return special(field, os.fspath(value))
         elif field in (*PATHS, "data") and not isinstance(value, float | None):
@@ -45,6 +58,37 @@ def to_plain(experiment: Settings, special: Callable[[str, Any], Any]) -> dict[s
         return value if isinstance(value, str | int | float | None) else special(field, value)
 
     return plain("", experiment)
+
+
+def _written_fields(settings: Any) -> dict[str, Any]:
+    parameters = inspect.signature(type(settings)).parameters
+
+    def is_set(name: str, value: Any) -> bool:
+        return value != parameters[name].default if isinstance(value, str | int | float) else bool(value)
+
+    values = {entry.name: getattr(settings, entry.name) for entry in dataclasses.fields(settings)}
+    return {name: value for name, value in values.items() if name in _ALWAYS_WRITTEN or is_set(name, value)}
+
+
+def leaves_lora_to_adapter(settings: Mapping[str, Any]) -> bool:
+    """Whether there is a starting adapter, beside the whole table that is written for the default LoRA."""
+    default = to_plain(LoRA(), lambda field, value: value)
+    table = settings.get("lora")
+    if not settings.get("adapter") or not isinstance(table, Mapping):
+        return False
+    # A TOML file leaves out what is None or empty.
+    return {name: value for name, value in default.items() if value in (None, {})} | dict(table) == default
+
+
+def with_paths_from(directory: Path, experiment: Made) -> Made:
+    """The experiment with its relative paths taken from `directory`."""
+
+    def special(field: str, value: Any) -> Any:
+        return str(directory / value) if isinstance(value, str) and (directory / value).exists() else value
+
+    settings = to_plain(experiment, special)
+    del settings["lora"]  # It holds no path, and must stay marked if it is the default.
+    return from_plain(type(experiment), settings | {"lora": vars(experiment)["lora"]})
 
 
 def describe(experiment: Settings) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from lorakit.ema.ema import EMA
 from lorakit.ema.posthoc import PowerAverages
 from lorakit.errors import ConfigError
 from lorakit.lora.layers import seed_for
+from lorakit.parallel.fsdp import explaining_freed_weights
 from lorakit.parallel.gradients import clip_gradients, no_sync, sync_gradients
 from lorakit.parallel.model_tensors import trainable
 from lorakit.parallel.scaler import GradScaler
@@ -51,7 +52,7 @@ class TrainState:
         self.layout = experiment.layout.resolved()
         self.last_step = experiment.last_step(len(self.examples))
         self.base_digest = base_digest
-        self.model = model.train()
+        self.model = _in_training_mode(model)
         self.optimizer = _optimizer(experiment, list(trainable(model).values()))
         rates = [group["lr"] for group in self.optimizer.param_groups]
         self.peak_rates = [None if lr is None else float(lr) for lr in rates]
@@ -104,7 +105,8 @@ class TrainState:
             with no_sync(model) if may_defer_sync and position < len(parts) else nullcontext():
                 batch = load_batch(self.task, self.examples, part.indices)
                 total, count = self.task.loss(model, batch, len(part.indices))
-                self.scaler.scale(total * (part.weight / estimated_count)).backward()
+                with explaining_freed_weights():
+                    self.scaler.scale(total * (part.weight / estimated_count)).backward()
             if part.weight:
                 result.loss += total.item()
                 result.count += float(count)
@@ -121,6 +123,16 @@ def rate(experiment: Experiment, step: int, last_step: int) -> float:
     progress = (step - 1 - experiment.warmup) / max(last_step - experiment.warmup, 1)
     shares = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return shares[experiment.schedule]
+
+
+def _in_training_mode(model: nn.Module) -> nn.Module:
+    """A norm that was put in eval mode by itself was frozen on purpose, and keeps its statistics."""
+    norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+    frozen = [norm for norm in norms if model.training and not norm.training]
+    model.train()
+    for norm in frozen:
+        norm.eval()
+    return model
 
 
 def _optimizer(experiment: Experiment, parameters: list[torch.Tensor]) -> Optimizer:

@@ -14,7 +14,7 @@ import tomli_w
 from lorakit.checks import Settings
 from lorakit.errors import ConfigError
 from lorakit.files import StrPath, replacing
-from lorakit.train.settings import PATHS, Made, from_plain, to_plain
+from lorakit.train.settings import PATHS, Made, from_plain, leaves_lora_to_adapter, to_plain
 
 # TOML has no None. These two aren't None by default, so they say it with `false`.
 _SWITCHED_OFF = ("lora", "max_grad_norm")
@@ -37,6 +37,10 @@ def save(experiment: Settings, file: StrPath) -> None:
 
     settings = to_plain(experiment, special)
     settings |= {name: False for name in _SWITCHED_OFF if settings[name] is None}
+    if leaves_lora_to_adapter(settings) and not getattr(experiment, "takes_lora_from_adapter", False):
+        settings["lora"] = {
+            "rank": settings["lora"]["rank"]
+        }  # The whole table would read as nobody's choice.
     with replacing(path) as draft:
         draft.write_text(tomli_w.dumps(_without_unset(settings)), encoding="utf-8")
 
@@ -68,6 +72,8 @@ def load(experiment_class: type[Made], file: StrPath) -> Made:
             return os.path.relpath(beside) if Path(beside).is_relative_to(Path.cwd()) else beside
         return None if value is False and field in _SWITCHED_OFF else value
 
+    if leaves_lora_to_adapter(settings):
+        del settings["lora"]
     try:
         return from_plain(experiment_class, revived("", settings))
     except ConfigError as error:

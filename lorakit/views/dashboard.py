@@ -96,6 +96,8 @@ class _Bar:
                 total=progress.steps, bar_format=shape + "{postfix}", dynamic_ncols=True, delay=1e-9
             )
             self._shown = -math.inf
+        if self._bar.disable:  # By TQDM_DISABLE.
+            return
         self._bar.n = progress.step
         self._bar.set_postfix_str(", ".join(progress.figures()), refresh=False)
         # A log file keeps every redraw, so it gets few.

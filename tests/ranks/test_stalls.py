@@ -1,3 +1,5 @@
+import builtins
+import contextlib
 import re
 import time
 
@@ -67,6 +69,31 @@ def test_abandoned_rank_is_found_on_a_new_group_with_an_old_name(ranks):
     ranks.run(lambda: [dist.barrier() for _ in range(5)] and dist.destroy_process_group())
     with pytest.raises(lk.RankError, match="left rank 0 waiting"):
         ranks.submit(reduces_alone).result(timeout=60)
+
+
+@pytest.mark.parametrize("stray", ["behind a matched call", "of another kind", "send"])
+def test_stray_call_never_reaches_the_next_job(stray, ranks):
+    def leave_one():
+        ones = torch.ones(2**22)
+        if stray == "behind a matched call":
+            time.sleep(0.3 * lk.rank())
+            dist.all_reduce(ones, async_op=True)
+        if stray == "send" and lk.rank() == 0:
+            builtins.kept = dist.isend(torch.ones(1), dst=1)
+        elif lk.rank() == 0:
+            dist.all_reduce(torch.ones(1), async_op=True)
+        elif stray == "of another kind":
+            dist.broadcast(torch.ones(1), src=0, async_op=True)
+
+    def next_job():
+        total, message = torch.tensor([100.0]), torch.tensor([7.0 * (1 - lk.rank())])
+        dist.all_reduce(total)
+        dist.recv(message, src=0) if lk.rank() else dist.send(message, dst=1)
+        return total.item(), message.item()
+
+    with contextlib.suppress(lk.RankError):  # gloo may abort on calls that don't match.
+        ranks.run(leave_one)
+    assert ranks.submit(next_job).result(30) == [(200, 7)] * 2
 
 
 def test_unanswered_collective_does_not_spoil_the_next_job(ranks, capsys):

@@ -232,7 +232,7 @@ def test_comparison_has_what_differed_and_what_came_of_it(tmp_path):
     ]
     for folder, rank in zip(folders, (4, 16, 64), strict=True):
         folder.update_info(experiment={"lr": 0.1, "lora": {"rank": rank, "targets": ["up"]}})
-    folders[2].set_status("failed", "the loss turned NaN")
+    write_json(folders[2].path / "status.json", {"status": "failed", "reason": "the loss turned NaN"})
     view = compare([*folders, RunFolder(tmp_path / "absent")])
     data = view.data.set_index("run")
     assert list(data.columns[:2]) == ["lora.rank", "status"]
