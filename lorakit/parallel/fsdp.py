@@ -155,7 +155,7 @@ class FSDPEngine:
         return output
 
     def _watch_side_branch(self, unit: Any, layer: nn.Module, args: Any, output: Any) -> None:
-        """An auxiliary loss reaches a layer past the unit's output, where FSDP2 has its hook for gathering."""
+        """An auxiliary loss reaches a layer past the unit's output, where FSDP2 would gather."""
 
         def gather() -> None:
             self._note_backward()

@@ -5,9 +5,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from lorakit.errors import CheckpointError, ConfigError
-from lorakit.tasks.causal import Chat, Instruction, LanguageModelling
+from lorakit.tasks.chat import Chat
 from lorakit.tasks.classification import Classification
 from lorakit.tasks.own import BatchFunction, Metrics, OwnTask, UserFunctions
+from lorakit.tasks.plain_text import Instruction, LanguageModelling
 from lorakit.tasks.seq2seq import Seq2Seq
 from lorakit.tasks.task import Task
 from lorakit.tasks.text_task import TextTask
