@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from lorakit.errors import ConfigError
 from lorakit.tasks.cross_entropy import (
@@ -52,6 +53,13 @@ class CausalTask(GeneratingTask):
             return summed_cross_entropy(model(**arguments, use_cache=False).logits.squeeze(0), labels)
         output = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False)
         return labelled_cross_entropy(output.logits[:, :-1], batch["labels"][:, 1:])
+
+    def token_logprobs(self, model: nn.Module, batch: Batch) -> Tensor:
+        """For a right-padded batch: each label's fp32 log-probability where the label is, and 0 elsewhere."""
+        output = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False)
+        logits = output.logits[:, :-1].float().transpose(1, 2)
+        losses = functional.cross_entropy(logits, batch["labels"][:, 1:], reduction="none")
+        return functional.pad(-losses, (1, 0))
 
     def continuations(self, model: Any, prompts: list[list[int]], options: dict[str, Any]) -> Tensor:
         width, context = max(map(len, prompts)), self.text.context
