@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from lorakit.checkpoint.sealed import Seal, damage, previous
+from lorakit.checkpoint.sealed import Seal, damage, replaced_folder
 from lorakit.checkpoint.writing import FORMAT, HEADER, MANIFEST, unflatten
 from lorakit.compat.dcp import DCP_METADATA_CLASSES
 from lorakit.compat.tensors import is_dtensor
@@ -27,8 +27,8 @@ from lorakit.parallel import shards
 
 def read(path: Path, *, share: slice = slice(None)) -> dict[str, Any]:
     """The tree at `path`, its tensors not yet in memory. `share` picks the files whose checksums to test."""
-    if not path.exists() and previous(path).is_dir():
-        path = previous(path)
+    if not path.exists() and replaced_folder(path).is_dir():
+        path = replaced_folder(path)
     if not path.exists():
         raise CheckpointError(f"there is no checkpoint at {path}.")
     with _reading(path):

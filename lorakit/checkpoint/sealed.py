@@ -1,4 +1,7 @@
-"""A folder that is whole or absent, with a manifest that says what its files were."""
+"""Sealing: writing a folder so that it is whole or absent, with a manifest of its files' checksums.
+
+Every checkpoint is sealed here, the trainer's and `lk.save`'s.
+"""
 
 import shutil
 from collections.abc import Iterable, Mapping
@@ -8,7 +11,7 @@ from typing import Any
 
 from lorakit.files import known_sha256, sha256, sync_to_disk, write_json
 
-#: A file's "sha256", and perhaps its "bytes".
+#: A file's "sha256", and its size as "bytes" where the format stores that.
 Seal = dict[str, Any]
 
 
@@ -44,17 +47,18 @@ class Draft:
             sync_to_disk(folder)
         # A rename can't replace a full folder, so the old one steps aside to where a reader still finds it.
         if self.final.exists():
-            shutil.rmtree(previous(self.final), ignore_errors=True)
-            self.final.rename(previous(self.final))
+            shutil.rmtree(replaced_folder(self.final), ignore_errors=True)
+            self.final.rename(replaced_folder(self.final))
         self.path.rename(self.final)
         sync_to_disk(self.final.parent)
-        shutil.rmtree(previous(self.final), ignore_errors=True)
+        shutil.rmtree(replaced_folder(self.final), ignore_errors=True)
 
     def discard(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
 
-def previous(folder: Path) -> Path:
+def replaced_folder(folder: Path) -> Path:
+    """Where a checkpoint waits while a new one takes its name."""
     return folder.parent / f".{folder.name}.previous"
 
 

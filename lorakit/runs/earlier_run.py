@@ -39,11 +39,15 @@ class EarlierRun:
         names = [file.relative_to(path).as_posix() for file in files]
         self.drop()
         with writing(path):
-            self._aside.mkdir()
-            for name in _DESCRIPTION:
-                if (path / name).exists():
-                    shutil.copyfile(path / name, self._aside / name)
-            write_json(self._list, {"files": names})
+            try:
+                self._aside.mkdir()
+                for name in _DESCRIPTION:
+                    if (path / name).exists():
+                        shutil.copyfile(path / name, self._aside / name)
+                write_json(self._list, {"files": names})
+            finally:
+                if not self.is_pending:
+                    self.drop()
             for name in names:
                 _move(path / name, self._aside / name)
         if keep_until is not None:

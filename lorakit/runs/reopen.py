@@ -22,8 +22,11 @@ from lorakit.runs.provenance import changes_since, data_record, is_same_training
 from lorakit.runs.run_info import takes_lora_from_adapter
 from lorakit.tasks.table import restore_task
 from lorakit.tasks.task import Examples, Task
+from lorakit.tasks.tokenizer import model_text
 from lorakit.train.experiment import Experiment
 from lorakit.train.settings import flattened, from_plain, is_placeholder
+from lorakit.weights.architecture import is_multimodal
+from lorakit.weights.pretrained import Pretrained
 
 _RUNS_THE_MODEL = ("model", "loss", "metrics", "weights", "data.collate")
 
@@ -49,6 +52,22 @@ def stored_experiment(folder: RunFolder) -> Experiment:
         options = {"name": model} if isinstance(model, str) else model
         settings["model"] = options | {"revision": revision}
     return from_plain(Experiment, settings | {"optimizer": "adamw"})
+
+
+def with_trained_class(info: Mapping[str, Any], experiment: Experiment) -> Experiment:
+    """The experiment with the model class that the run trained, unless it names one itself."""
+    pretrained = experiment.pretrained
+    if pretrained is None or pretrained.model_class or "task" not in info:
+        return experiment
+    name = flattened(info["experiment"]).get("model.model_class")
+    # The earliest runs built a multimodal checkpoint's language model with the auto class.
+    is_earliest_causal = "made_from" not in info and info["task"]["kind"] in ("text", "instruction", "chat")
+    if is_earliest_causal and is_multimodal(model_text(pretrained).config):
+        name = "AutoModelForCausalLM"
+    if name is None:
+        return experiment
+    options = {key: value for key, value in vars(pretrained).items() if key != "config"}
+    return experiment.replace(model=Pretrained(**options | {"model_class": name}, **pretrained.config))
 
 
 def layout_here(layout: Layout, trained_on: int, ranks: Ranks | None, device: str) -> Layout:

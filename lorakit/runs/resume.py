@@ -11,7 +11,16 @@ from lorakit.runs.run_info import changed_settings
 from lorakit.train.settings import is_placeholder
 
 # What the stored state depends on. The ranks compare the base weights themselves.
-_FIXED = ("lora", "model.config", "batch_size", "seed", "shuffle", "optimizer")
+_FIXED = (
+    "lora",
+    "model.config",
+    "model.add_tokens",
+    "model.quantize",
+    "batch_size",
+    "seed",
+    "shuffle",
+    "optimizer",
+)
 _FREE = ("lora.dropout", "lora.seed")
 _WORTH_A_NOTE = (
     "lr",

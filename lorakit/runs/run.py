@@ -220,7 +220,7 @@ class Run:
         return self.status == "running" if self._outcome is None else not self._outcome.done()
 
     def _reopen(self, weights: Weights) -> tuple[Experiment, Task, SavedWeights | None]:
-        experiment = self._experiment_here()
+        experiment = reopen.with_trained_class(self._folder.info(), self._experiment_here())
         reopen.check_unchanged(self._folder, experiment, for_base=weights == "base")
         saved = reopen.saved_weights(self._folder, weights)
         if saved is not None:  # "auto" may have meant another precision where it trained.

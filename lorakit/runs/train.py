@@ -19,6 +19,7 @@ from lorakit.record.recorder import Recorder
 from lorakit.runs.folder import RunFolder
 from lorakit.runs.preflight import for_ranks, preflight, rank_count
 from lorakit.runs.progress import Callback, RunProgress
+from lorakit.runs.reopen import with_trained_class
 from lorakit.runs.resume import ResumePoint, resume_point
 from lorakit.runs.run import Run, lorakit_errors_as_themselves
 from lorakit.runs.run_info import run_info
@@ -51,6 +52,8 @@ def train(
     where the step was evaluated.
     """
     _check_arguments(exp, out, ranks, resume, callbacks)
+    if resume and out is not None and RunFolder(out).holds_run():
+        exp = with_trained_class(RunFolder(out).info(), exp)
     supervisor = _Supervisor(out, resume, overwrite, callbacks)
     if already_on_ranks():
         return _train_in_place(exp, supervisor, device)
@@ -130,9 +133,8 @@ class _Supervisor:
 
     def supervise(self, job: Job, stop_signals: Sequence[int]) -> None:
         with self.resources, counting_signals(stop_signals) as received:
-            self.resources.callback(
-                job.cancel
-            )  # Whatever ends this, no rank writes once the folder is let go.
+            # Whatever ends this, no rank writes once the folder is let go.
+            self.resources.callback(job.cancel)
             acknowledged = False
             while not job.wait(_REFRESH_SECONDS):
                 if received.count(signal.SIGINT) > 1:

@@ -18,6 +18,7 @@ from lorakit.train.settings import PATHS, Made, from_plain, leaves_lora_to_adapt
 
 # TOML has no None. These two aren't None by default, so they say it with `false`.
 _SWITCHED_OFF = ("lora", "max_grad_norm")
+_FILES = (*PATHS, "model.chat_template")
 _FUNCTIONS = re.compile(r"model|optimizer|loss|metrics(\..*)?|data\.collate")
 _REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
@@ -38,9 +39,8 @@ def save(experiment: Settings, file: StrPath) -> None:
     settings = to_plain(experiment, special)
     settings |= {name: False for name in _SWITCHED_OFF if settings[name] is None}
     if leaves_lora_to_adapter(settings) and not getattr(experiment, "takes_lora_from_adapter", False):
-        settings["lora"] = {
-            "rank": settings["lora"]["rank"]
-        }  # The whole table would read as nobody's choice.
+        # The whole table would read as nobody's choice.
+        settings["lora"] = {"rank": settings["lora"]["rank"]}
     with replacing(path) as draft:
         draft.write_text(tomli_w.dumps(_without_unset(settings)), encoding="utf-8")
 
@@ -62,12 +62,8 @@ def load(experiment_class: type[Made], file: StrPath) -> Made:
             return {key: revived(f"{field}.{key}".lstrip("."), inner) for key, inner in value.items()}
         if isinstance(value, str) and _FUNCTIONS.fullmatch(field) and _REFERENCE.fullmatch(value):
             return _imported(value, path.parent)
-        if (
-            isinstance(value, str)
-            and field in PATHS
-            and not os.path.isabs(value)
-            and (path.parent / value).exists()
-        ):
+        is_relative_path = field in _FILES and isinstance(value, str) and not os.path.isabs(value)
+        if is_relative_path and os.path.exists(path.parent / value):
             beside = os.path.abspath(path.parent / value)
             return os.path.relpath(beside) if Path(beside).is_relative_to(Path.cwd()) else beside
         return None if value is False and field in _SWITCHED_OFF else value

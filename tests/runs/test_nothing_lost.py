@@ -108,7 +108,7 @@ def test_run_whose_folder_is_gone_says_so(train):
 
 def test_file_system_with_no_locks_sync_or_modes_works(tmp_path, two_ranks):
     def job():
-        def refuse(*_):
+        def refuse(*_, **__):
             raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
 
         with pytest.MonkeyPatch.context() as patch:

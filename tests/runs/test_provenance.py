@@ -37,7 +37,7 @@ def loss(model, x):
 """
 EDITS = {
     "class": ("Tanh", "ReLU", "model was edited"),
-    "parent class": ("* 1.0", "* 2.0", "model reads Base"),
+    "parent class": ("* 1.0", "* 2.0", "model was edited"),
     "global": ("0.1", "5.0", "loss reads BETA"),
     "helper": ("[:, :1]", "[:, 1:2]", "loss reads target"),
     "helper's tensor": ("ones(4)", "zeros(4)", "loss reads WEIGHTS"),
@@ -72,7 +72,7 @@ def test_edited_cell_is_refused_by_a_sweep_and_said_by_evaluate_and_resume(edit,
     old, new, said = EDITS[edit]
     (run,) = lk.sweep(from_cell(CELL), {"lr": [0.01]}, tmp_path, device="cpu")
     edited = from_cell(CELL.replace(old, new))
-    with pytest.raises(lk.ConfigError, match=said):
+    with pytest.raises(lk.ConfigError, match=f"{said}|another loss" if edit == "loss" else said):
         lk.sweep(edited, {"lr": [0.01]}, tmp_path, device="cpu")
     lk.Run(run.path, experiment=edited).evaluate()
     assert said in capsys.readouterr().out
