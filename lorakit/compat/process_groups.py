@@ -5,10 +5,20 @@ registry and its flight recorder say so. These stay until either has a public re
 """
 
 import pickle
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+# The recorder can't be emptied, and new groups take the names of destroyed ones.
+_groups_began_ns = 0
+
+
+def forget_collectives() -> None:
+    """Leave all so far out of `recent_collectives`. Call it when the groups are destroyed."""
+    global _groups_began_ns
+    _groups_began_ns = time.time_ns()
 
 
 def group_names() -> set[str]:
@@ -36,7 +46,7 @@ def recent_collectives() -> Iterator[tuple[str, str, int, list[int], bool]]:
         if hasattr(c10d, recorder):
             for entry in pickle.loads(getattr(c10d, recorder)(True, False, False)).get("entries", ()):
                 name, (backend, _, kind) = entry["process_group"][0], entry["profiling_name"].partition(":")
-                if not entry["is_p2p"] and name in members:
+                if not entry["is_p2p"] and name in members and entry["time_created_ns"] >= _groups_began_ns:
                     number = entry["collective_seq_id"]
                     yield kind, f"{backend}:{name}", number, members[name], entry["retired"]
 

@@ -26,6 +26,7 @@ class _Trainables(nn.Module):
         self.trainables = nn.ParameterList(parameters)
 
     def forward(self, outputs: list[Any]) -> Any:
+        # The reducer waits for every parameter, so backward must reach even those that this rank didn't use.
         return force_backward(outputs[0], visiting(self.dummy, self.trainables), always=True)
 
 
@@ -37,26 +38,30 @@ class _BackwardState:
     """
 
     def __init__(self) -> None:
-        self.is_awaited = self.is_averaged = False
+        #: A forward has told DDP's reducer to all-reduce in the next backward, which hasn't come yet.
+        self.is_expected = False
+        #: No gradient has changed since the reducer last averaged them.
+        self.is_averaged = False
         #: Gradients came, but not through the model's output, so DDP's reducer can never finish.
         self.is_stuck = False
 
     def note_gradient(self, parameter: Tensor) -> None:
-        self.is_averaged, self.is_stuck = False, self.is_awaited
+        self.is_averaged, self.is_stuck = False, self.is_expected
 
     def note_backward(self, dummy: Tensor) -> None:
-        if self.is_awaited:
-            self.is_awaited = self.is_stuck = False
+        if self.is_expected:
+            self.is_expected = self.is_stuck = False
             after_backward(lambda: setattr(self, "is_averaged", True))
 
 
 class DDPEngine:
     """A forward hook that passes the model's output through a `DistributedDataParallel` of its parameters.
 
-    That call arms DDP's reducer, which all-reduces buckets of gradients during the next backward. Under
-    `no_sync` the call is left out. Gradients that come later than the reduction, or with none, are unreduced,
-    and `finish` averages them in one all-reduce. The wrapper is made anew when what trains has changed, and
-    after a backward that went around the output, as one from a gradient penalty alone does.
+    That call tells DDP's reducer to all-reduce buckets of gradients during the next backward. Under `no_sync`
+    the call is left out. Gradients that come later than the reduction, or with none, are unreduced: not yet
+    averaged over the ranks. So a loop calls `sync_gradients` under DDP too, whose `finish` averages those in
+    one all-reduce. The wrapper is made anew when what trains has changed, and after a backward that went
+    around the output, as one from a gradient penalty alone does.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -71,11 +76,11 @@ class DDPEngine:
         if not torch.is_grad_enabled() or "_model" not in vars(self) or not tensors_in(output):
             return None
         self._drop_if_stuck()
-        # A reducer that an earlier forward armed has to see a whole backward, even under no_sync.
-        if not (self.syncing or self._backward.is_awaited):
+        # A reducer that expects a backward has to see a whole one, even under no_sync.
+        if not (self.syncing or self._backward.is_expected):
             return None
         ddp = self._ddp if self._holds_what_trains() else self._wrap()
-        self._backward.is_awaited = True
+        self._backward.is_expected = True
         return ddp([output])  # type: ignore[misc]
 
     def set_syncing(self, syncing: bool) -> None:

@@ -65,18 +65,18 @@ def _check_added_parameters(model: nn.Module, state: ParallelState) -> None:
 def _agree_on_what_to_sync(model: nn.Module, has_unreduced: bool) -> tuple[bool, list[Tensor]]:
     """Whether any rank has unreduced gradients, and the buffers that have one shape on all ranks.
 
-    A buffer that is a cache may have grown on one rank. The maxima of a checksum and of its negative say
-    in one all-reduce whether all ranks have the same.
+    A buffer that is a cache may have grown on one rank. All ranks have the same shapes if the largest
+    checksum equals the smallest, and one MAX all-reduce finds both, since min(x) = -max(-x).
     """
     buffers = dict(model.named_buffers())
-    forms = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
-    checksum = zlib.crc32(repr(forms).encode())
+    shapes = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
+    checksum = zlib.crc32(repr(shapes).encode())
     packed = torch.tensor([has_unreduced, checksum, -checksum], device=process.device())
     dist.all_reduce(packed, dist.ReduceOp.MAX)
     any_unreduced, largest, minus_smallest = packed.tolist()
-    everyones = [forms] if largest == -minus_smallest else process.all_gather(forms)
-    alike = [b for name, b in buffers.items() if all(each.get(name) == forms[name] for each in everyones)]
-    return bool(any_unreduced), alike
+    by_rank = [shapes] if largest == -minus_smallest else process.all_gather(shapes)
+    same_shape = [b for name, b in buffers.items() if all(each.get(name) == shapes[name] for each in by_rank)]
+    return bool(any_unreduced), same_shape
 
 
 @contextmanager

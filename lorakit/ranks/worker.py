@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from lorakit.compat import versions
-from lorakit.compat.process_groups import forget_meshes, group_names, mesh_group_names
+from lorakit.compat.process_groups import forget_collectives, forget_meshes, group_names, mesh_group_names
 from lorakit.parallel import layout
 from lorakit.parallel.process import backend_for
 from lorakit.ranks import modules, process_state, stalls
@@ -142,6 +142,7 @@ class _Worker:
         if dist.is_initialized():
             dist.destroy_process_group()
         forget_meshes()
+        forget_collectives()
         if device == "cuda":
             torch.cuda.set_device(rank)
         store = dist.FileStore(os.path.join(self.folder, f"store-{number}"), size)
