@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: bench setup demo lab course lint test test-quick test-full
+.PHONY: bench setup demo lab course lint test test-gpu test-quick test-full
 
 setup: $(VENV)/.installed
 
@@ -35,18 +35,27 @@ lint: setup
 # Threads that spin while they wait would starve the other worker, and batch scheduling switches less often.
 BATCH = $(shell chrt --batch 0 true 2>/dev/null && echo chrt --batch 0)
 
-test: lint
-	OMP_WAIT_POLICY=passive $(BATCH) $(BIN)/pytest --numprocesses=2 --dist=loadfile --nbmake tests/ notebooks/
+test: lint test-gpu
+	OMP_WAIT_POLICY=passive $(BATCH) $(BIN)/pytest --numprocesses=2 --dist=loadfile --nbmake \
+		-m "not full and not gpu" tests/ notebooks/
+
+# On real GPUs if there are enough, and otherwise on pretend ones. One worker, since tests count a GPU's bytes.
+WITH_GPUS = OMP_WAIT_POLICY=passive $(BIN)/python tests/pretend_gpu
+
+test-gpu: setup
+	$(WITH_GPUS) 2 $(BIN)/pytest -m "gpu and not full"
 
 QUICK := data/test_reading ema/test_ema lora/test_inject parallel/test_gradients parallel/test_layouts \
 	ranks/test_failures ranks/test_jobs runs/test_formats train/test_toml train/test_train verify/test_bugs \
 	views/test_views weights/test_streaming
 
 test-quick: setup
-	$(BIN)/pytest -m "not slow and not full" $(QUICK:%=tests/%.py)
+	$(BIN)/pytest -m "not slow and not full and not gpu" $(QUICK:%=tests/%.py)
 
 test-full: test
-	$(BIN)/pytest -m full
+	$(BIN)/pytest -m "full and not gpu"
+	$(WITH_GPUS) 4 $(BIN)/pytest -m "full and gpu"
+	$(WITH_GPUS) 4 $(BIN)/pytest --nbmake notebooks/[0-9]*.ipynb
 
 bench: setup
 	$(BIN)/pip install --quiet torch==$(TORCH) lightning

@@ -3,9 +3,19 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from tiny_models import tiny_model
 
 import lorakit as lk
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs two GPUs; `make test-gpu` brings pretend ones")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs: `make test-gpu` brings pretend ones")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,6 +30,26 @@ def ranks_of():
 
     yield lambda count: warm_ranks(count, "cpu")
     lk.shutdown()
+
+
+@pytest.fixture(scope="session")
+def gpu_ranks_of():
+    """Warm GPU ranks by their number, for tests that are marked `gpu`."""
+    from lorakit.ranks.warm import warm_ranks
+
+    def ranks(count):
+        if count > torch.cuda.device_count():
+            pytest.skip(f"needs {count} GPUs")
+        return warm_ranks(count, "cuda")
+
+    yield ranks
+    lk.shutdown()
+
+
+@pytest.fixture
+def pretend():
+    """The pretend GPU's counters, for a test that a real one can't run."""
+    return pytest.importorskip("pretend_cuda", reason="reads the pretend GPU's counters")
 
 
 @pytest.fixture

@@ -145,10 +145,7 @@ def test_store_copy_to_restore():
         ema.restore()
 
 
-@pytest.mark.parametrize(
-    "device",
-    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))],
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_offloaded_shadow_is_on_the_cpu_and_equal(device):
     offloaded = averaged(adapted().to(device), offload=True)
     assert all(part.is_cpu for part in offloaded.shadow.values())

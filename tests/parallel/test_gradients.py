@@ -7,10 +7,7 @@ from torch.profiler import profile
 
 import lorakit as lk
 
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")),
-]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 MESHES = [
     lk.Layout(replicate=2),
     lk.Layout(shard=2),

@@ -112,9 +112,13 @@ def test_drawn_shapes_and_layouts_match_one_process(ranks_of, seed):
     )
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("layout", [each for each in LAYOUTS if each.ranks == 2], ids=repr)
-def test_two_gpus_match_one_process(layout):
-    with lk.Ranks(2, device="cuda") as ranks:
-        assert ranks.run(lambda: lk.device().index) == [0, 1]
-        check(ranks, layout, accumulate=1, max_norm=0.05)
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "layout",
+    [each if each.ranks == 2 else pytest.param(each, marks=pytest.mark.full) for each in LAYOUTS],
+    ids=repr,
+)
+def test_gpus_match_one_process(gpu_ranks_of, layout):
+    ranks = gpu_ranks_of(layout.ranks)
+    assert ranks.run(lambda: lk.device().index) == list(range(layout.ranks))
+    check(ranks, layout, accumulate=1, max_norm=0.05)

@@ -55,7 +55,7 @@ def test_launch_keeps_its_ranks_warm():
     assert lk.launch(summed, 1, ranks=1, device="cpu") == [1]
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.gpu
 def test_gpu_ranks_take_a_gpu_each_and_free_it_after_a_job():
     with lk.Ranks(2, device="cuda") as ranks:
         assert ranks.run(lambda: lk.device().index) == [0, 1]
