@@ -9,6 +9,7 @@ from lorakit.checkpoint.run_checkpoint import Checkpoint
 from lorakit.checkpoint.snapshots import rebuilt_average
 from lorakit.ema.posthoc import PostHoc
 from lorakit.errors import CheckpointError, ConfigError, some
+from lorakit.lora.base_buffers import remember_buffers
 from lorakit.lora.peft_files import adapter_format
 from lorakit.parallel import shards
 from lorakit.parallel.model_tensors import reshard, trainable
@@ -35,6 +36,7 @@ class SavedWeights:
 
     def load_into(self, model: nn.Module, base_digest: str) -> None:
         _require_same_model(model, self.checkpoint, base_digest)
+        remember_buffers(model)
         _set_weights(model, self.checkpoint.tensors("buffers") | self.tensors())
 
 

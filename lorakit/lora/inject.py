@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lorakit.errors import ConfigError, nearest, some
+from lorakit.lora.base_buffers import watch_buffers
 from lorakit.lora.config import LoRA, ends_like, matches
 from lorakit.lora.layers import AdaptedConv1D, AdaptedLinear, adapt, adapted_layers, kind_of, seed_for
 from lorakit.parallel import guards
@@ -66,6 +67,7 @@ def inject(model: nn.Module, lora: LoRA) -> int:
         if isinstance(module, nn.TransformerEncoderLayer):
             # Its fused inference path reads the weights directly, unless it sees a hook.
             forward_parameters(module)
+    watch_buffers(model)
     guards.refuse_meta_forward(model)
     vars(model)["_lorakit_injection"] = Injection(lora, whole, untied)
     return len(targets)

@@ -1,10 +1,8 @@
-"""Adapted layers. Each is its base layer with a class mixed in, so `weight` keeps its name."""
+"""Linear, embedding and convolution layers with a low-rank adapter."""
 
-import functools
-import hashlib
 import math
 from collections.abc import Callable, Collection
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +10,12 @@ from torch.nn import functional
 
 from lorakit.compat.modules import convolve_as
 from lorakit.compat.tensors import reshape_new
+from lorakit.lora.adapted import Adapted, add_factors, mix_in, uniform_factor
+from lorakit.lora.adapted import seed_for as seed_for
 from lorakit.parallel import shards
 from lorakit.parallel.layer_weights import Factor, adapter_factors, base_weight
 
 _CONVOLVE: dict[int, Callable[..., Tensor]] = {3: torch.conv1d, 4: torch.conv2d, 5: torch.conv3d}
-
-
-def seed_for(seed: int, *names: object) -> int:
-    """A seed that depends on nothing but its arguments, so it is the same in every layout."""
-    return int.from_bytes(hashlib.sha256(repr((seed, *names)).encode()).digest()[:7])
 
 
 class AdapterDropout(nn.Dropout):
@@ -35,29 +30,20 @@ class AdapterDropout(nn.Dropout):
         return input * super().forward(input.new_ones(*input.shape[:-1], width))[..., columns]
 
 
-class Adapted(nn.Module):
-    """What all adapted layers share: the base layer's output, plus `scale B A x`.
+class LowRank(Adapted):
+    """The base layer's output, plus `scale B A x`.
 
-    `adapt` mixes a subclass into the layer's own class. The subclass lists its parameters in
-    `describe_factors`, from which tensor parallelism, precision and PEFT's files learn all that they need,
-    and says in `update` how it applies them. The base weight is reached through `base_weight`, however it is
-    stored.
+    A subclass gives its factors' shapes in `describe_factors`, and says in `update` how it applies them.
     """
 
-    base_class: type[nn.Module]
     lora_A: Tensor
     lora_B: Tensor
     lora_magnitude: Tensor | None
-    lora_factors: dict[str, Factor]
     lora_dropout: AdapterDropout
     lora_scale: float
     lora_seed: int
     #: Set where tensor parallelism splits the inputs: all-reduces a partial result.
     lora_all_reduce: Callable[[Tensor], Tensor] | None = None
-
-    @property
-    def is_dora(self) -> bool:
-        return "lora_magnitude" in self.lora_factors
 
     def describe_factors(self, rank: int) -> dict[str, Factor]:
         weight = base_weight(self)
@@ -68,20 +54,19 @@ class Adapted(nn.Module):
             "lora_magnitude": Factor((outputs,), "outputs", 0, "lora_magnitude_vector"),
         }
 
-    def factors(self) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in self.lora_factors}
+    def scales(self) -> dict[str, float]:
+        return {"": self.lora_scale}
 
     def first_value(self, factor: str) -> Tensor:
-        """The whole first value of a factor. It leaves the layer's output as it was."""
         shape = self.lora_factors[factor].shape
         if factor == "lora_magnitude":
             return self.matrix(base_weight(self).gathered()).float().norm(dim=1).view(shape)
         return self.first_factor(factor, shape, torch.Generator().manual_seed(self.lora_seed))
 
     def first_factor(self, factor: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        value = torch.zeros(shape, dtype=torch.float32, device="cpu")
-        bound = 1 / math.sqrt(math.prod(shape[1:]))
-        return value.uniform_(-bound, bound, generator=generator) if factor == "lora_A" else value
+        if factor == "lora_A":
+            return uniform_factor(shape, generator)
+        return torch.zeros(shape, dtype=torch.float32, device="cpu")
 
     def follow_new_weight(self) -> None:
         """DoRA starts from its weight's norms, so an untrained layer follows a weight loaded later."""
@@ -90,8 +75,7 @@ class Adapted(nn.Module):
             if not all(factor.any() for factor in low_rank.values()):
                 shards.fill(self.lora_magnitude, self.first_value("lora_magnitude"))
 
-    def merged_weight(self) -> Tensor:
-        """The whole fp32 weight that does the work of base and adapter. Call it on every rank."""
+    def merged_weight(self, name: str = "weight") -> Tensor:
         weight, factors = base_weight(self), dict(shards.full_tensors(self.factors()))
         matrix = self.updated(weight.gathered(), factors["lora_A"], factors["lora_B"])
         if self.is_dora:
@@ -99,7 +83,6 @@ class Adapted(nn.Module):
         return matrix.T if weight.transposed else matrix.view(weight.shape)
 
     def split_inputs(self, columns: slice, width: int, all_reduce: Callable[[Tensor], Tensor]) -> None:
-        """Tensor parallelism has left this rank only these `columns` of the input."""
         self.lora_dropout.columns, self.lora_all_reduce = (columns, width), all_reduce
 
     def matrix(self, weight: Tensor) -> Tensor:
@@ -119,8 +102,8 @@ class Adapted(nn.Module):
         hidden = functional.linear(x, self.lora_A.to(x.dtype))
         return functional.linear(hidden * self.lora_scale, self.lora_B.to(x.dtype))
 
-    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = super().forward(input, *args, **kwargs)
+    def adapted_forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = self.base_forward(input, *args, **kwargs)
         # Some layers return (output, bias), and leave it to the caller to add them.
         output, *rest = result if isinstance(result, tuple) else (result,)
         dropped = self.lora_dropout(input) if self.lora_dropout.p else input
@@ -144,19 +127,15 @@ class Adapted(nn.Module):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, rank={self.lora_A.shape[0]}, scale={self.lora_scale:g}".lstrip(", ")
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # The mixed class has no importable name.
-        return _blank, (self.base_class,), self.__getstate__()
 
-
-class AdaptedLinear(Adapted):
+class AdaptedLinear(LowRank):
     """nn.Linear, and subclasses with a forward of their own."""
 
-    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def adapted_forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.base_class is not nn.Linear or self.lora_magnitude is not None or input.is_nested:
-            return super().forward(input, *args, **kwargs)
+            return super().adapted_forward(input, *args, **kwargs)
         rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
-        output = functional.linear(rows, base_weight(self).dense(), self.bias)  # type: ignore[arg-type]
+        output = base_weight(self).linear(rows, self.bias)  # type: ignore[arg-type]
         dropped = self.lora_dropout(rows) if self.lora_dropout.p else rows
         hidden = functional.linear(dropped, self.lora_A.to(output.dtype))
         # One matmul adds into the base's output, where a product and a sum would each write their own.
@@ -164,11 +143,11 @@ class AdaptedLinear(Adapted):
         return reshape_new(output, (*input.shape[:-1], output.shape[-1]))
 
 
-class AdaptedConv1D(Adapted):
+class AdaptedConv1D(LowRank):
     """GPT-2's linear layer."""
 
 
-class AdaptedEmbedding(Adapted):
+class AdaptedEmbedding(LowRank):
     def describe_factors(self, rank: int) -> dict[str, Factor]:
         factors = super().describe_factors(rank)
         factors["lora_A"] = factors["lora_A"]._replace(peft_key="lora_embedding_A")
@@ -185,7 +164,7 @@ class AdaptedEmbedding(Adapted):
         return functional.linear(hidden, self.lora_B) * getattr(self, "embed_scale", 1)
 
 
-class AdaptedConvolution(Adapted):
+class AdaptedConvolution(LowRank):
     def describe_factors(self, rank: int) -> dict[str, Factor]:
         outputs, *inputs = base_weight(self).shape
         point = (1,) * (len(inputs) - 1)
@@ -203,12 +182,9 @@ class AdaptedConvolution(Adapted):
         return _CONVOLVE[self.lora_B.ndim](hidden, self.lora_B.to(x.dtype))
 
 
-def kind_of(module: nn.Module) -> type[Adapted] | None:
+def kind_of(module: nn.Module) -> type[LowRank] | None:
     """The mixin that can adapt `module`, if any."""
-    return _kind_of_class(type(module))
-
-
-def _kind_of_class(base: type) -> type[Adapted] | None:
+    base = type(module)
     if issubclass(base, nn.Linear):
         return AdaptedLinear
     if issubclass(base, nn.Embedding):
@@ -218,47 +194,19 @@ def _kind_of_class(base: type) -> type[Adapted] | None:
     return AdaptedConv1D if any(parent.__name__ == "Conv1D" for parent in base.__mro__) else None
 
 
-@functools.lru_cache(maxsize=64)
-def _mixed_class(base: type) -> type[Adapted]:
-    return type(f"LoRA{base.__name__}", (_kind_of_class(base), base), {"base_class": base})  # type: ignore[arg-type]
-
-
-def _blank(base: type) -> Adapted:
-    return object.__new__(_mixed_class(base))
-
-
 def adapt(module: nn.Module, *, rank: int, scale: float, dropout: float, dora: bool, seed: int) -> None:
-    """Turn `module` into an adapted layer, in place. On meta its factors wait for `load_weights`."""
-    module.__class__ = _mixed_class(cast(type, type(module)))
-    assert isinstance(module, Adapted)
-    module.lora_scale, module.lora_seed = scale, seed
-    module.lora_dropout = AdapterDropout(0.0 if isinstance(module, nn.Embedding) else dropout)
-    module.lora_dropout.train(module.training)
-    module.lora_factors = module.describe_factors(rank)
+    """Turn `module` into an adapted layer, in place."""
+    kind = kind_of(module)
+    assert kind is not None
+    layer = mix_in(module, kind)
+    layer.lora_scale, layer.lora_seed = scale, seed
+    layer.lora_dropout = AdapterDropout(0.0 if isinstance(module, nn.Embedding) else dropout)
+    layer.lora_dropout.train(module.training)
+    factors = layer.describe_factors(rank)
     if not dora:
-        del module.lora_factors["lora_magnitude"]
-        module.register_parameter("lora_magnitude", None)
-    device = next(module.parameters()).device
-    for name, factor in module.lora_factors.items():
-        module.register_parameter(
-            name, nn.Parameter(torch.empty(factor.shape, dtype=torch.float32, device=device))
-        )
-        if device.type != "meta":
-            shards.fill(getattr(module, name), module.first_value(name))
-
-
-def remove_adapter(layer: Adapted) -> None:
-    """Turn an adapted layer back into its base layer, in place."""
-    for name in {
-        *layer.lora_factors,
-        "lora_magnitude",
-        "lora_factors",
-        "lora_dropout",
-        "lora_scale",
-        "lora_seed",
-    }:
-        delattr(layer, name)
-    layer.__class__ = layer.base_class  # type: ignore[assignment]
+        del factors["lora_magnitude"]
+        layer.register_parameter("lora_magnitude", None)
+    add_factors(layer, factors)
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Adapted]:

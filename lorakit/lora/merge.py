@@ -6,8 +6,9 @@ from typing import TypeVar
 from torch import nn
 
 from lorakit.errors import ConfigError
+from lorakit.lora.adapted import remove_adapter
 from lorakit.lora.inject import injection
-from lorakit.lora.layers import adapted_layers, remove_adapter
+from lorakit.lora.layers import adapted_layers
 from lorakit.parallel import shards
 from lorakit.parallel.layer_weights import base_weight
 from lorakit.parallel.model_tensors import reshard

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lorakit.errors import CheckpointError, ConfigError, MissingKeyError, some
 from lorakit.files import StrPath, read_tensors, write_json, write_tensors
+from lorakit.lora.base_buffers import remember_buffers
 from lorakit.lora.config import LoRA, ends_like, matches
 from lorakit.lora.inject import inject, injection
 from lorakit.lora.layers import adapted_layers, factor_names
@@ -100,6 +101,7 @@ def load_adapter(model: nn.Module, folder: StrPath) -> None:
         inject(model, lora)
     reshard(model)
     tensors, state = check_adapter(model, path), model.state_dict(keep_vars=True)
+    remember_buffers(model)
     for name, value in tensors.items():
         load_shard(model, state[name], value)
     injection(model).loaded |= tensors.keys()  # type: ignore[union-attr]
