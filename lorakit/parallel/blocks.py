@@ -90,11 +90,12 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, 
         for table, key, tensor in own_tensors(module)
         if module.training and table is buffer_slots(module)
     ]
+    switches = {module: module.lora_on for module in block.modules() if "lora_on" in vars(module)}
     has_run = False
 
     def run(*args: Any) -> Any:
         nonlocal has_run
-        with _as_in_first_pass(block, buffers) if has_run else nullcontext():
+        with _as_in_first_pass(block, buffers, switches) if has_run else nullcontext():
             has_run = True
             return forward(*args, **kwargs)
 
@@ -103,12 +104,17 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, 
 
 
 @contextmanager
-def _as_in_first_pass(block: Any, buffers: list[tuple[Any, str, Tensor]]) -> Iterator[None]:
-    """The second pass sees the buffers that the first did, and updates only copies of them."""
+def _as_in_first_pass(
+    block: Any, buffers: list[tuple[Any, str, Tensor]], switches: dict[Any, Any]
+) -> Iterator[None]:
+    """The second pass has the first one's adapters on or off, and updates only copies of its buffers."""
     if hasattr(block, "unshard"):  # Backward may have come in by a side branch, past FSDP2's own hook.
         block.unshard()
     current = [(table, key, table[key]) for table, key, _ in buffers]
+    current += [(vars(layer), "lora_on", layer.lora_on) for layer in switches]
     try:
+        for layer, was_on in switches.items():
+            layer.lora_on = was_on
         for table, key, before in buffers:
             table[key] = before.clone()
         yield

@@ -46,6 +46,11 @@ def mark(parameters: Iterable[Tensor], role: Literal["replaced", "frozen"]) -> N
     _optimizer_hook = register_optimizer_step_pre_hook(_check_not_stale)
 
 
+def unmark(parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        vars(parameter).pop("_lorakit_role", None)
+
+
 def _check_not_stale(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     roles = [vars(parameter).get("_lorakit_role") for parameter in parameters]

@@ -91,6 +91,8 @@ class SplitLayer:
             self._split_inputs(layer)
         elif hasattr(layer, "nf"):  # GPT-2's Conv1D shapes its output by this.
             layer.nf = self.columns.stop - self.columns.start
+        if style.splits == "outputs" and adapter_factors(layer):
+            layer.split_outputs(self.columns)
         layer.register_forward_pre_hook(self._before)
         layer.register_forward_hook(self._after)
 
