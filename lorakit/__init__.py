@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from lorakit.lora.inject import inject
     from lorakit.lora.merge import merge
     from lorakit.lora.peft_files import load_adapter, save_adapter
+    from lorakit.lora.switch import without_adapters
     from lorakit.notebook.magic import fetch, load_ipython_extension
     from lorakit.parallel.gradients import clip_gradients, no_sync, sync_gradients
     from lorakit.parallel.layout import Layout
@@ -58,6 +59,7 @@ _HOMES = {
     "lora.inject": "inject",
     "lora.merge": "merge",
     "lora.peft_files": "load_adapter save_adapter",
+    "lora.switch": "without_adapters",
     "notebook.magic": "fetch load_ipython_extension",
     "parallel.gradients": "clip_gradients no_sync sync_gradients",
     "parallel.layout": "Layout",
