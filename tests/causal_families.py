@@ -30,8 +30,8 @@ _SIZES = {
     "moe_num_experts linear_num_key_heads linear_num_value_heads linear_num_heads index_n_heads "
     "swa_num_attention_heads swa_num_key_value_heads num_hidden_layers n_layer n_layers num_layers "
     "decoder_layers encoder_layers depth",
-    2: "num_experts_per_tok moe_topk moe_k moe_top_k top_k_experts",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    2: "num_experts_per_tok num_experts_per_token moe_topk moe_k moe_top_k top_k_experts",
+    1: "n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers",
 }
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
@@ -41,6 +41,10 @@ _MIXED = {"layer_types": ["linear_attention", "full_attention"] * 2}
 #: What the rules above can't guess.
 _SPECIAL = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "longcat_flash": {"head_dim": 8},
+    "mimo_v2_flash": {"head_dim": 24, "num_key_value_heads": 2},
+    "dots1": {"n_shared_experts": 1},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
     "granitemoehybrid": _MAMBA | _MIXED,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
@@ -48,9 +52,23 @@ _SPECIAL = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16},
+    "phimoe": {"router_jitter_noise": 0.0},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "xlm": {"causal": True},
+    "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"attn_layer_period": 2, "attn_layer_offset": 0, "num_hidden_layers": 6},
-    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zamba": {
+        "attn_layer_period": 2,
+        "attn_layer_offset": 0,
+        "num_hidden_layers": 6,
+        "attention_hidden_size": 128,
+        "attention_head_dim": 32,
+    },
+    "zamba2": {
+        "layers_block_type": ["linear_attention", "hybrid"] * 2,
+        "attention_hidden_size": 128,
+        "attention_head_dim": 32,
+    },
 }
 
 
@@ -92,6 +110,8 @@ def save_family(family, folder):
             with torch.no_grad():  # Tensors that start alike, such as norms, could be mixed up unseen.
                 for parameter in model.parameters():
                     parameter += 0.05 * torch.randn_like(parameter)
+                if family == "youtu":  # transformers zeroes this row whatever the checkpoint holds.
+                    model.get_input_embeddings().weight[_TOKENS["pad_token_id"]] = 0
             model.save_pretrained(folder)
             loaded = auto.from_pretrained(folder)
             if not loaded(input_ids=tokens, use_cache=False).logits.isfinite().all():

@@ -34,6 +34,7 @@ class ConversionRules:
         self._targets = targets
         self._prefix = getattr(model, "base_model_prefix", None)
         self._config = getattr(model, "config", None)
+        self._diffusers_renaming = getattr(model, "_fix_state_dict_keys_on_load", None)
         self._renamings: list[Any] = []
         self._converters: list[Any] = []
         if self._prefix is None:
@@ -46,6 +47,8 @@ class ConversionRules:
                 (self._converters if isinstance(rule, WeightConverter) else self._renamings).append(rule)
 
     def route(self, key: str) -> Route:
+        if self._diffusers_renaming and key not in self._targets:
+            (key,) = self._diffusers_renaming({key: None})
         if self._prefix is None:
             return Route(key)
         from transformers.core_model_loading import rename_source_key

@@ -1,19 +1,42 @@
 """What transformers keeps to itself about a model. Nothing is replaced.
 
-A model's tensor plan, its initialiser and its attention function are documented for those who write models,
-but have private names, and no public reader. These stay for as long as that is so.
+A model's tensor plan, its initialiser, its attention function and the weights that it wants in fp32 are
+documented for those who write models, but have private names, and no public reader. These stay for as long as
+that is so.
 """
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 def own_tensor_plan(model: nn.Module) -> Mapping[str, str] | None:
     return getattr(model, "_tp_plan", None)
+
+
+def kept_in_fp32(model: nn.Module, dtype: torch.dtype, *, strict: bool = True) -> set[Tensor]:
+    """The parameters that `from_pretrained` leaves in fp32 when it is asked for `dtype`.
+
+    transformers has one list for fp16, and a `strict` one for bf16 too. diffusers has one list for both.
+    """
+    kept: set[Tensor] = set()
+    for module in model.modules() if dtype.itemsize < 4 else ():
+        words = list(getattr(module, "_keep_in_fp32_modules", None) or ())
+        if not hasattr(module, "base_model_prefix"):
+            patterns = [rf"(^|\.){re.escape(word)}(\.|$)" for word in words]
+        else:
+            words = words if dtype == torch.float16 else []
+            if strict:
+                words += getattr(module, "_keep_in_fp32_modules_strict", None) or ()
+            patterns = [word.replace("*", ".*") for word in words]
+        if patterns:
+            named = module.named_parameters(remove_duplicate=False)
+            kept.update(tensor for name, tensor in named if re.search("|".join(patterns), name))
+    return kept
 
 
 def auto_class_builds(auto_class: str, config: Any) -> bool:

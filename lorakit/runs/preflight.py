@@ -17,12 +17,13 @@ from lorakit.parallel import process
 from lorakit.parallel.blocks import find_blocks
 from lorakit.parallel.layout import AXES, Layout
 from lorakit.parallel.loader import require_batch_fits
-from lorakit.parallel.tensor_plan import plan_layers
+from lorakit.parallel.tensor_plan import plan_layers, split_share
 from lorakit.ranks.pool import already_on_ranks
 from lorakit.tasks.task import Prepared, Task
 from lorakit.train.base_weights import load_notes, load_terms, weight_source
 from lorakit.train.build import adapted_model
 from lorakit.train.experiment import Experiment
+from lorakit.weights.architecture import require_gradients_reach
 from lorakit.weights.pretrained import Pretrained
 from lorakit.weights.sources import open_source, weight_files
 from lorakit.weights.streaming import rehearse
@@ -61,16 +62,28 @@ def preflight(experiment: Experiment, ranks: int | None = None) -> Prepared:
         )
     if pretrained is not None:  # A user's function may do anything, so it runs only on the ranks.
         model = adapted_model(experiment, prepared.task)
+        require_gradients_reach(model)
         find_blocks(model, layout.blocks)
-        if tensor > 1:
-            plan_layers(model, layout.tensor_plan, tensor)
+        notes = _tensor_notes(model, layout, tensor) if tensor > 1 else []
         if experiment.adapter:
             check_adapter(model, Path(experiment.adapter).expanduser())
-        prepared = replace(prepared, notes=[*prepared.notes, *_model_notes(experiment, prepared.task, model)])
+        notes += _model_notes(experiment, prepared.task, model)
+        prepared = replace(prepared, notes=[*prepared.notes, *notes])
     source = weight_source(experiment)
     if isinstance(source, str | Pretrained):
         weight_files(source)
     return prepared
+
+
+def _tensor_notes(model: nn.Module, layout: Layout, tensor: int) -> list[str]:
+    """A plan that can't work is refused here."""
+    share = split_share(model, plan_layers(model, layout.tensor_plan, tensor))
+    if share >= 0.5 or layout.tensor_plan:
+        return []
+    return [
+        f"The tensor plan of {type(model).__name__} splits only {share:.0%} of its weights, and each rank of "
+        "a tensor group holds all the rest. shard= splits everything."
+    ]
 
 
 def _model_notes(experiment: Experiment, task: Task, model: nn.Module) -> list[str]:

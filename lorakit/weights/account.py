@@ -127,5 +127,5 @@ class LoadAccount:
                 kind = "FP8" if dtype.is_floating_point else "integer"
                 raise CheckpointError(
                     f"{key} is stored as {dtype}{f', with {scale} beside it' if scale else ''}. "
-                    f"lorakit doesn't read this {kind} quantisation. Use the checkpoint that it was made from."
+                    f"lorakit doesn't read this {kind} quantisation. Use the checkpoint it was made from."
                 )

@@ -23,6 +23,13 @@ def is_multimodal(config: Any) -> bool:
     )
 
 
+def sees_ahead(config: Any) -> bool:
+    """Whether transformers' language model for this config lets a token see those that follow it."""
+    if config.model_type == "xlnet":
+        return config.attn_type != "uni"
+    return config.model_type in ("cpmant", "prophetnet")
+
+
 def class_for(config: Any, auto_class: str, chosen: str | None = None) -> str:
     """The `chosen` class, or the task's auto class, or the checkpoint's own where that one won't do.
 
@@ -69,6 +76,16 @@ def require_readable(config: Any, name: str) -> None:
         raise ConfigError(
             f"{name} is quantised with {stored.get('quant_method', 'bitsandbytes')}, which lorakit "
             "doesn't read. Use the checkpoint that it was made from."
+        )
+
+
+def require_gradients_reach(model: Any) -> None:
+    """Reformer's layers compute their gradients inside one backward, which runs only if its input trains."""
+    is_reformer = getattr(model.config, "model_type", None) == "reformer"
+    if is_reformer and not model.get_input_embeddings().weight.requires_grad:
+        raise ConfigError(
+            "Reformer's reversible layers give adapters no gradient while the embedding is frozen. "
+            "Pick another model, or train all of it with lora=None."
         )
 
 

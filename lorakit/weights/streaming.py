@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lorakit.compat.tensors import local_tensor
 from lorakit.compat.transformers_loading import forget_tie
 from lorakit.errors import CheckpointError
+from lorakit.lora.base_buffers import remember_base_value
 from lorakit.lora.layers import adapted_layers
 from lorakit.parallel import shards
 from lorakit.parallel.materialize import finish_loading, load_shard
@@ -46,6 +47,7 @@ def stream(model: nn.Module, source: Source, terms: LoadTerms, *, seed: int = 0)
     account = LoadAccount(model, terms)
     loaded: dict[int, str] = {}
     for name, value in account.match(tensors):
+        remember_base_value(model, name, value)
         if name not in account.filled:
             _load_once(account, name, value, loaded)
         del value  # Before an iterator makes the next one.
