@@ -3,16 +3,18 @@
 - `adopt_shards`: FSDP2 looks for new storage only after `load_state_dict` and `to_empty`, which both need the
   whole model's values at once. It stays until there is a public call for that.
 - `reduce_gradients_now`: FSDP2 reduces only in a backward. It stays until there is a public call for that.
-- `reduce_unused_as_zeros` replaces `post_backward`, but only on a torch that lacks the public
-  `set_reduce_scatter_unused_params`. That part goes when the oldest supported torch has it.
+- `gather_as` replaces a parameter's `init_dtype_attrs`, since a `MixedPrecisionPolicy` covers a whole unit,
+  its norms and adapters too. It stays until a policy can be given for each parameter.
+- `reduce_unused_as_zeros` replaces `post_backward` on a torch that lacks the public
+  `set_reduce_scatter_unused_params`, and beside `gather_as`, where that call's zeros have the wrong dtype.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lorakit.compat.versions import require_fit
 
@@ -26,6 +28,7 @@ def check_fsdp2() -> None:
     needed = [
         (torch.distributed.fsdp.FSDPModule, "_get_fsdp_state"),
         (FSDPParam, "reset_sharded_param"),
+        (FSDPParam, "init_dtype_attrs"),
         (FSDPParamGroup, "post_backward"),
         (FSDPParamGroup, "finalize_backward"),
     ]
@@ -45,9 +48,23 @@ def adopt_shards(module: nn.Module) -> None:
             parameter.reset_sharded_param()
 
 
-def reduce_unused_as_zeros(module: Any) -> None:
+def gather_as(module: nn.Module, dtypes: Mapping[Tensor, torch.dtype]) -> None:
+    """Have FSDP2 cast these shards before it gathers them. Call it before the first forward."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    def init_dtype_attrs(original: Callable[[Any], None], dtype: torch.dtype, units_policy: Any) -> None:
+        original(MixedPrecisionPolicy(param_dtype=dtype))
+
+    for group in _fsdp2_groups(module):
+        for parameter in group.fsdp_params:
+            if dtype := dtypes.get(parameter.sharded_param):
+                original = parameter.init_dtype_attrs
+                parameter.init_dtype_attrs = functools.partial(init_dtype_attrs, original, dtype)
+
+
+def reduce_unused_as_zeros(module: Any, *, gathers_cast: bool = False) -> None:
     """FSDP2 packs only the gradients that exist, so ranks that skip different adapters would mix them up."""
-    if hasattr(module, "set_reduce_scatter_unused_params"):
+    if hasattr(module, "set_reduce_scatter_unused_params") and not gathers_cast:
         module.set_reduce_scatter_unused_params(True, recurse=False)
         return
 
@@ -55,7 +72,7 @@ def reduce_unused_as_zeros(module: Any) -> None:
         for parameter in group.fsdp_params if group.reduce_grads else ():
             gathered = getattr(parameter, "_unsharded_param", None)
             if gathered is not None and gathered.requires_grad and gathered.grad is None:
-                gathered.grad = torch.zeros_like(gathered)
+                gathered.grad = torch.zeros_like(gathered, dtype=parameter.sharded_param.dtype)
         original()
 
     for group in _fsdp2_groups(module):

@@ -7,6 +7,7 @@ registry and its flight recorder say so. These stay until either has a public re
 import pickle
 import time
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -70,3 +71,15 @@ def mesh_without_group(device_type: str, axes: tuple[str, ...]) -> Any:
     return torch.distributed.device_mesh.DeviceMesh(
         device_type, ranks, mesh_dim_names=axes, _init_backend=False, _rank=0
     )
+
+
+def timeout_of(group: Any) -> timedelta:
+    return min(group._get_backend(kind).options._timeout for kind in group._device_types)
+
+
+def copy_world_timeout(mesh: Any) -> None:
+    """A mesh's groups get torch's default timeout, whatever the world's is."""
+    world = torch.distributed.group.WORLD
+    for group in mesh.get_all_groups():
+        if group is not world:
+            torch.distributed.distributed_c10d._set_pg_timeout(timeout_of(world), group)

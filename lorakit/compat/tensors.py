@@ -6,6 +6,7 @@ local tensor that skips autograd. Each function stays until it has.
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -53,3 +54,24 @@ def reshape_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def version(tensor: Tensor) -> int:
+    """A number that rises each time the tensor is changed in place."""
+    return tensor._version
+
+
+def dtensor_like(template: "DTensor", part: Tensor) -> "DTensor":
+    """`DTensor.from_local` would copy an offloaded part to the mesh's GPU. This leaves it where it is."""
+    from torch.distributed.tensor import DTensor
+
+    spec = template._spec
+    assert spec.tensor_meta is not None
+    spec = replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=part.dtype))
+    return DTensor(part.detach(), spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
+
+
+def empty_pinned_cache() -> None:
+    """torch keeps freed pinned memory for itself. CPU builds have no such cache."""
+    if hasattr(torch._C, "_host_emptyCache"):
+        torch._C._host_emptyCache()

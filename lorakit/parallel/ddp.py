@@ -127,9 +127,11 @@ def average(parameters: Sequence[Tensor], groups: Sequence[Any]) -> None:
     if not parameters:
         return
     parts = [local_tensor(p) if p.grad is None else local_tensor(p.grad) for p in parameters]
-    used = torch.tensor([p.grad is not None for p in parameters], device=parts[0].device)
+    used = torch.tensor([p.grad is not None for p in parameters], device="cpu")
     pieces = [torch.zeros_like(t) if p.grad is None else t for p, t in zip(parameters, parts, strict=True)]
-    flat = torch.cat([piece.flatten() for piece in pieces] + [used.float()])
+    flat = torch.cat(
+        [piece.flatten() for piece in pieces] + [used.float().to(parts[0].device, non_blocking=True)]
+    )
     for group in groups:
         dist.all_reduce(flat, group=group)
         flat /= group.size()
@@ -162,6 +164,8 @@ def _broadcast(tensors: list[Tensor]) -> None:
     if process.rank() != 0:
         for tensor, piece in zip(tensors, flat.split([len(piece) for piece in raw]), strict=True):
             value = piece.view(tensor.dtype).view(tensor.shape).to(tensor.device)
-            # An expanded constant, such as BERT's position ids, can't be written to.
-            if not torch.equal(tensor, value):
-                tensor.data.copy_(value)
+            # Writing would copy a mapped file's pages, while on a GPU it is comparing that costs a wait.
+            if not (tensor.is_cpu and torch.equal(tensor, value)):
+                # An expanded constant, such as BERT's position ids, takes each value only once.
+                once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+                tensor.data[once].copy_(value[once])

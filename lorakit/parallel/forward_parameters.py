@@ -25,6 +25,8 @@ class ForwardParameters:
     def __init__(self) -> None:
         #: The dtype to compute in, if it isn't the stored one.
         self.dtype: torch.dtype | None = None
+        #: FSDP2 gathers its fp32 weight in bf16 for autocast, which a model may switch off around a layer.
+        self.fp32_outside_autocast = False
         #: What else is done to a parameter before that cast, by its name.
         self.transforms: dict[str, Callable[[Tensor], Tensor]] = {}
         self._swapped: list[list[tuple[dict[str, Any], str, Tensor]]] = []  # A list per forward in progress.
@@ -50,6 +52,8 @@ class ForwardParameters:
             tensor = self.transforms[name](tensor)
         if self.dtype and tensor.is_floating_point() and name not in adapter_factors(owner):
             tensor = tensor.to(self.dtype)
+        if self.fp32_outside_autocast and not torch.is_autocast_enabled(tensor.device.type):
+            tensor = tensor.float() if tensor.is_floating_point() else tensor
         return tensor
 
 
@@ -73,6 +77,11 @@ def forward_parameters(module: nn.Module) -> ForwardParameters:
         module.register_forward_pre_hook(made.swap_in)
         module.register_forward_hook(made.swap_out, always_call=True)
     return vars(module)[_ATTRIBUTE]
+
+
+def cast_dtype(module: nn.Module) -> torch.dtype | None:
+    """The dtype that the module's forward casts its parameters to, if any."""
+    return forward_parameters(module).dtype if _ATTRIBUTE in vars(module) else None
 
 
 def forget_casts(model: nn.Module) -> None:

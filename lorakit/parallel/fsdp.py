@@ -1,17 +1,16 @@
 """FSDP2 on a model's blocks, made safe for ranks that use different adapters."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from lorakit.compat.fsdp2 import check_fsdp2, reduce_gradients_now, reduce_unused_as_zeros
+from lorakit.compat.fsdp2 import check_fsdp2, gather_as, reduce_gradients_now, reduce_unused_as_zeros
 from lorakit.compat.tensors import is_view, tensors_in
 from lorakit.errors import ConfigError
 from lorakit.parallel import process
@@ -33,6 +32,9 @@ class FSDPEngine:
     2. In the reduce-scatter, a missing gradient counts as zero.
     3. Each rank notes which gradients were only such zeros. `finish` all-reduces those flags, and removes
        the gradients that no rank had, so the optimizer skips them as it would in one process.
+
+    The weights in `gather_dtypes` are cast before they are gathered. Cast afterwards, autograd would keep
+    the copies, and FSDP2 couldn't free those. Gradients are still added up and reduced in fp32.
     """
 
     def __init__(
@@ -42,13 +44,14 @@ class FSDPEngine:
         layout: Layout,
         mesh: DeviceMesh,
         ignored: set[Any],
+        gather_dtypes: Mapping[Tensor, torch.dtype],
     ) -> None:
         self.syncing = True
         self._layout = layout
         self._units: list[Any] = list(reversed(blocks))  # Inner blocks come before those around them.
         if has_forward(model):
             self._units.append(model)
-        self._stays_gathered = self._keeps_after_backward = self._awaits_backward = False
+        self.stays_gathered = self._keeps_after_backward = self._awaits_backward = False
         #: The gathered twin of each trainable shard, once its unit has run.
         self._gathered: dict[Tensor, Tensor] = {}
         #: The ids of the shards that this rank has no gradient of its own for.
@@ -61,7 +64,10 @@ class FSDPEngine:
             names = [name for name, parameter in unit.named_parameters() if parameter not in taken]
             # The root's parameters are the first that backward needs.
             stays_for_backward = not layout.reshard or (unit is model and bool(blocks))
+            casts = {name: gather_dtypes.get(unit.get_parameter(name)) for name in names}
             self._shard(unit, names, mesh, ignored, is_root=unit is model, reshards=not stays_for_backward)
+            gather_as(unit, {unit.get_parameter(name): dtype for name, dtype in casts.items() if dtype})
+            reduce_unused_as_zeros(unit, gathers_cast=any(casts.values()))
             taken.update(unit.parameters())
         self._shards = [parameter for parameter in model.parameters() if parameter not in ignored]
         gather_through_shared_memory(self._units, mesh.get_group("shard"))
@@ -88,18 +94,20 @@ class FSDPEngine:
         if not trainable:
             return
         flags = [id(shard) in self._unused for shard in trainable]
-        unused = torch.tensor(flags, dtype=torch.uint8, device=process.device())
-        dist.all_reduce(unused, dist.ReduceOp.MIN)
-        for shard, everywhere in zip(trainable, unused.tolist(), strict=True):
+        unused = process.all_reduce_numbers(flags, "MIN", dtype=torch.uint8)
+        for shard, everywhere in zip(trainable, unused, strict=True):
             if everywhere:
                 shard.grad = None
         self._unused.clear()
 
     def stay_gathered(self, stay: bool) -> None:
-        self._stays_gathered = stay
+        self.stays_gathered = stay
         if self._layout.reshard:
             for unit in self._units[:-1]:
                 unit.set_reshard_after_forward(not stay, recurse=False)
+        if stay:
+            for unit in reversed(self._units):
+                unit.unshard()
 
     def _shard(
         self,
@@ -128,7 +136,6 @@ class FSDPEngine:
         fully_shard(
             unit, mesh=mesh, reshard_after_forward=reshards, offload_policy=offload, ignored_params=ignored
         )
-        reduce_unused_as_zeros(unit)
         unit.register_forward_hook(self._reshard_if_no_backward_follows)
         unwatched |= {name: unit.get_parameter(name) for name in names}
         if reshards:
@@ -140,6 +147,7 @@ class FSDPEngine:
         for name in [name for name, shard in unwatched.items() if shard.requires_grad]:
             shard = unwatched.pop(name)
             gathered = self._gathered[shard] = unit.get_parameter(name).requires_grad_()
+            gathered.grad_dtype = shard.dtype  # type: ignore[attr-defined]
             # The hook must not lead back here: the garbage collector can't see a cycle through it.
             gathered.register_post_accumulate_grad_hook(partial(_note_gradient, self._unused, id(shard)))
 
@@ -184,7 +192,7 @@ class FSDPEngine:
 
     def _reshard_if_no_backward_follows(self, unit: Any, args: Any, output: Any) -> None:
         # Otherwise model.parameters() would go on giving the root's gathered copies, which don't train.
-        if not (torch.is_grad_enabled() or self._stays_gathered):
+        if not (torch.is_grad_enabled() or self.stays_gathered):
             unit.reshard()
 
 
@@ -217,17 +225,23 @@ def explaining_freed_weights() -> Iterator[None]:
 
 
 @contextmanager
-def staying_gathered(model: nn.Module) -> Iterator[None]:
-    """For many forwards with no backward: gather each block once, if the whole model fits with ease."""
+def staying_gathered(model: nn.Module) -> Iterator[bool]:
+    """For many forwards with no backward: gather each block once, if the whole model fits with ease.
+
+    Yields whether a data rank can now run forwards without the others.
+    """
     state = parallel_state(model)
     engine = state.engine if state else None
+    if not isinstance(engine, FSDPEngine) or engine.stays_gathered:
+        yield True
+        return
     size = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
-    if not isinstance(engine, FSDPEngine) or not all(process.all_gather(4 * size < _free_bytes())):
-        yield
+    if not all(process.all_gather(4 * size < _free_bytes())):
+        yield False
         return
     engine.stay_gathered(True)
     try:
-        yield
+        yield True
     finally:
         engine.stay_gathered(False)
         reshard(model)

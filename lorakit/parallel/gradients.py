@@ -1,7 +1,7 @@
 """Gradient sync and clipping that mean the same in every layout."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -42,7 +42,7 @@ def sync_gradients(model: nn.Module, *, count: float | Tensor | None = None) -> 
         broadcast_from_first_rank(buffers)
     if count is not None:
         # A tensor group repeats its count, so the mean over all ranks is the mean over data ranks.
-        mean_count = sum_over_ranks(float(count)) / process.world_size()
+        mean_count = sum_over_ranks(count) / process.world_size()
         rescale(model, model.parameters(), 1 / mean_count if mean_count else 0.0)
 
 
@@ -71,9 +71,8 @@ def _agree_on_what_to_sync(model: nn.Module, has_unreduced: bool) -> tuple[bool,
     buffers = dict(model.named_buffers())
     shapes = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
     checksum = zlib.crc32(repr(shapes).encode())
-    packed = torch.tensor([has_unreduced, checksum, -checksum], device=process.device())
-    dist.all_reduce(packed, dist.ReduceOp.MAX)
-    any_unreduced, largest, minus_smallest = packed.tolist()
+    numbers = [has_unreduced, checksum, -checksum]
+    any_unreduced, largest, minus_smallest = process.all_reduce_numbers(numbers, "MAX", dtype=torch.int64)
     by_rank = [shapes] if largest == -minus_smallest else process.all_gather(shapes)
     same_shape = [b for name, b in buffers.items() if all(each.get(name) == shapes[name] for each in by_rank)]
     return bool(any_unreduced), same_shape
@@ -107,33 +106,49 @@ def clip_gradients(
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     parts = [local_tensor(gradient) for gradient in gradients]
-    norms = []
-    if parts:
-        norms = torch.stack([n.cpu() for n in foreach("norm", parts, 2, dtype=torch.float64)]).tolist()
     if any(map(is_dtensor, parameters)):
         # Dividing by its number of copies counts a replicated tensor once.
-        squares = sum_over_ranks(sum(n * n / shards.copies(g) for n, g in zip(norms, gradients, strict=True)))
+        squares = sum_over_ranks(squared_norm(parts, [shards.copies(gradient) for gradient in gradients]))
     else:
-        squares = sum(n * n for n in norms)
-    norm = float(squares**0.5)
+        squares = float(squared_norm(parts))
+    norm = squares**0.5
     events.emit("clipping", model, norm)
-    if parts and max_norm is not None and norm + 1e-6 > max_norm:
-        foreach("mul_", parts, max_norm / (norm + 1e-6))
+    if max_norm is not None and norm + 1e-6 > max_norm:
+        _multiply(parts, max_norm / (norm + 1e-6))
     if max_value is not None:
         for part in parts:
             part.clamp_(-max_value, max_value)
     return norm
 
 
+def squared_norm(parts: Sequence[Tensor], divisors: Sequence[int] | None = None) -> Tensor:
+    """The sum of each part's squares over its divisor, in fp64. The host doesn't wait for it."""
+    groups: dict[tuple[torch.device, int], list[Tensor]] = {}
+    for part, divisor in zip(parts, divisors or [1] * len(parts), strict=True):
+        groups.setdefault((part.device, divisor), []).append(part)
+    total = torch.zeros((), dtype=torch.float64, device="cpu")  # A CPU scalar adds to a tensor anywhere.
+    for (_, divisor), group in groups.items():
+        norms = torch.stack(foreach("norm", group, 2, dtype=torch.float64))
+        total = total + norms.square().sum() / divisor
+    return total
+
+
 def rescale(subject: object, parameters: Iterable[Tensor], factor: float) -> None:
-    if parts := [local_tensor(parameter.grad) for parameter in parameters if parameter.grad is not None]:
-        foreach("mul_", parts, factor)
+    _multiply([local_tensor(each.grad) for each in parameters if each.grad is not None], factor)
     events.emit("rescaled", subject, factor)
 
 
-def sum_over_ranks(value: float) -> float:
+def _multiply(parts: Sequence[Tensor], factor: float) -> None:
+    # Beside offloaded shards, a replicated parameter is on the GPU.
+    for device in {part.device for part in parts}:
+        foreach("mul_", [part for part in parts if part.device == device], factor)
+
+
+def sum_over_ranks(value: float | Tensor) -> float:
     if process.world_size() == 1:
-        return value
-    total = torch.tensor(value, dtype=torch.float64, device=process.device())
+        return float(value)
+    if not (isinstance(value, Tensor) and value.device == process.device()):
+        return process.all_reduce_numbers([float(value)], dtype=torch.float64)[0]
+    total = value.detach().to(torch.float64, copy=True).view(1)  # With no trip to the host and back.
     dist.all_reduce(total)
     return total.item()

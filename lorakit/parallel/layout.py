@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lorakit.checks import Settings, plain_numbers, require_choice, require_count
-from lorakit.compat.process_groups import mesh_without_group
+from lorakit.compat.process_groups import copy_world_timeout, mesh_without_group
 from lorakit.errors import ConfigError
 from lorakit.parallel import process
 
@@ -102,6 +102,7 @@ class Layout(Settings):
         key = (dist.group.WORLD, sizes)
         if key not in _meshes:
             _meshes[key] = init_device_mesh(process.device().type, sizes, mesh_dim_names=AXES)
+            copy_world_timeout(_meshes[key])
         return _meshes[key]
 
     def data_size(self) -> int:

@@ -17,47 +17,62 @@ from lorakit.parallel.ddp import DDPEngine, broadcast_from_first_rank
 from lorakit.parallel.forward_parameters import forward_parameters, modules_reading
 from lorakit.parallel.fsdp import FSDPEngine
 from lorakit.parallel.layout import Layout, uses_fsdp
-from lorakit.parallel.precision import resolve_precision, set_precision
+from lorakit.parallel.local_forward import forward_on_local_tensors
+from lorakit.parallel.precision import compute_dtypes, resolve_precision, set_precision
 from lorakit.parallel.randomness import separate_dropout
 from lorakit.parallel.state import Engine, ParallelState, is_distributed, set_parallel_state
-from lorakit.parallel.tensor import SplitLayer
+from lorakit.parallel.tensor import SharedInput, SplitLayer
 from lorakit.parallel.tensor_plan import TensorStyle, plan_layers, split_dim
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def parallelize(model: Model, layout: Layout, *, precision: str | None = None) -> Model:
+def parallelize(model: Model, layout: Layout, *, precision: str | None = None, device: str = "auto") -> Model:
     """Spread `model` over the ranks as `layout` says, in place, and return it. Call it on every rank.
 
     There is no wrapper: names, `.config` and `.generate` stay as they are. The model may be on meta;
     values that it already has are taken from rank 0. `precision` is `"fp32"`, `"bf16"`, `"fp16"`,
-    `"bf16-mixed"` or `"auto"`; None leaves dtypes alone. Make the optimizer afterwards.
+    `"bf16-mixed"` or `"auto"`; None leaves dtypes alone. `device="cpu"` keeps a plain process off its GPU;
+    ranks have the device that they were started with. Make the optimizer afterwards.
     """
     layout = layout.resolved()
-    _require_possible(model, layout)
+    _require_possible(model, layout, device)
+    with process.using_device(device):
+        _apply(model, layout, precision)
+    return model
+
+
+def _apply(model: nn.Module, layout: Layout, precision: str | None) -> None:
     blocks = find_blocks(model, layout.blocks)
     styles = plan_layers(model, layout.tensor_plan, layout.sizes()[2]) if layout.tensor != 1 else {}
     original_parameters = list(model.parameters())
 
     if precision is not None:
-        set_precision(model, resolve_precision(precision, pretrained=hasattr(model, "name_or_path")))
+        precision = resolve_precision(precision, pretrained=hasattr(model, "name_or_path"))
+        set_precision(model, precision)
     _start_alike(model, layout)
-    split_dims = _split_layers(styles, layout)
+    split_dims = _split_layers(model, styles, layout)
     replicated = _distribute_parameters(model, layout, split_dims)
+    if styles:
+        forward_on_local_tensors(model, blocks, styles)
     if layout.recompute:
         for block in blocks or [model]:
             recompute(block)
-    engine = _data_parallel(model, layout, blocks, replicated)
+    engine = _data_parallel(model, layout, blocks, replicated, precision)
 
     _add_guards(model, original_parameters)
     set_parallel_state(model, ParallelState(layout, engine, replicated, set(model.parameters())))
-    return model
 
 
-def _require_possible(model: nn.Module, layout: Layout) -> None:
+def _require_possible(model: nn.Module, layout: Layout, device: str) -> None:
     if is_distributed(model):
         raise ConfigError("this model is already parallelized. Build it anew for another layout.")
-    process.join_torchrun()
+    process.join_torchrun(device)
+    if dist.is_initialized() and device in ("cpu", "cuda") and device != process.device().type:
+        raise ConfigError(
+            f"these ranks were started on {process.device().type}, so a model can't be spread over them "
+            f"on {device}. Pass device= to what starts them."
+        )
     if uses_fsdp(layout) and not dist.is_initialized():
         raise ConfigError(
             "cpu_offload needs FSDP2, and so ranks. Run this with lk.launch, even for one rank."
@@ -75,11 +90,15 @@ def _start_alike(model: nn.Module, layout: Layout) -> None:
         separate_dropout(model, layout)
 
 
-def _split_layers(styles: Mapping[nn.Module, TensorStyle], layout: Layout) -> dict[Tensor, int | None]:
+def _split_layers(
+    model: nn.Module, styles: Mapping[nn.Module, TensorStyle], layout: Layout
+) -> dict[Tensor, int | None]:
     """Put collectives around these layers. Returns the dimension along which to split each parameter."""
     dims: dict[Tensor, int | None] = {}
+    parents = {child: parent for parent in model.modules() for child in parent.children()}
+    shared = {parent: SharedInput(parent) for parent in {parents.get(layer, layer) for layer in styles}}
     for layer, style in styles.items():
-        SplitLayer(layer, style, layout.mesh()["tensor"])
+        SplitLayer(layer, style, layout.mesh()["tensor"], shared[parents.get(layer, layer)])
         dims |= {p: split_dim(layer, style, name) for name, p in layer.named_parameters(recurse=False)}
     return dims
 
@@ -103,10 +122,14 @@ def _distribute_parameters(
 
 
 def _data_parallel(
-    model: nn.Module, layout: Layout, blocks: list[nn.Module], replicated: list[Tensor]
+    model: nn.Module, layout: Layout, blocks: list[nn.Module], replicated: list[Tensor], precision: str | None
 ) -> Engine | None:
     if uses_fsdp(layout):
-        return FSDPEngine(model, blocks, layout, layout.mesh()[_data_axes(layout)], ignored=set(replicated))
+        mesh, dtypes = layout.mesh()[_data_axes(layout)], compute_dtypes(model, precision)
+        if precision == "bf16-mixed":
+            for module in modules_reading(model, dtypes.__contains__):
+                forward_parameters(module).fp32_outside_autocast = True
+        return FSDPEngine(model, blocks, layout, mesh, set(replicated), dtypes)
     return DDPEngine(model) if layout.replicate != 1 else None
 
 
@@ -129,7 +152,10 @@ def _stays_replicated(parameter: Tensor, layout: Layout) -> bool:
 
 
 def _inputs_to_device(model: nn.Module, *inputs: Any) -> Any:
-    return map_tensors(lambda tensor: tensor.to(process.device()), inputs)
+    # Pageable memory is read before the call returns. The caller might refill a pinned buffer too early.
+    return map_tensors(
+        lambda tensor: tensor.to(process.device(), non_blocking=not tensor.is_pinned()), inputs
+    )
 
 
 def _move_to_device(tensors: list[Tensor]) -> None:

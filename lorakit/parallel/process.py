@@ -2,7 +2,13 @@
 
 import atexit
 import os
-from collections.abc import Callable
+import secrets
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +18,12 @@ from lorakit.checks import require_choice
 from lorakit.errors import ConfigError
 
 T = TypeVar("T")
+#: For a wait that is no fault however long it takes.
+LONG_WAIT = timedelta(days=7)
 _MOST_RANKS_ON_FEW_CORES = 128
+_SECONDS_TO_EXIT = 10
+_stays_on_cpu = ContextVar("stays_on_cpu", default=False)
+_has_failed = False
 
 
 def under_torchrun() -> bool:
@@ -36,11 +47,28 @@ def world_size() -> int:
 
 def device() -> torch.device:
     """The device that this rank computes on: the CPU under gloo, otherwise its GPU if it has one."""
-    if not torch.cuda.is_available() or (dist.is_initialized() and dist.get_backend() == "gloo"):
+    if _stays_on_cpu.get() or not _has_gpu():
         return torch.device("cpu")
     if under_torchrun() and not dist.is_initialized():
         return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def _has_gpu() -> bool:
+    return torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
+
+
+@contextmanager
+def using_device(requested: str) -> Iterator[None]:
+    """Inside the block, `device()` is the CPU or this rank's GPU. `"auto"` leaves it as it is."""
+    require_choice("device", requested, ("auto", "cpu", "cuda"))
+    if requested == "cuda" and not _has_gpu():
+        raise ConfigError('device="cuda" needs a GPU, but this process has none. Pass device="cpu".')
+    before = _stays_on_cpu.set(_stays_on_cpu.get() if requested == "auto" else requested == "cpu")
+    try:
+        yield
+    finally:
+        _stays_on_cpu.reset(before)
 
 
 def choose_device(requested: str, ranks: int) -> str:
@@ -76,7 +104,30 @@ def join_torchrun(requested: str = "auto") -> None:
     if device_type == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(backend_for(device_type))
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    atexit.register(_leave_torchrun)
+
+
+def note_failure() -> None:
+    """Say that this process is about to exit over an error that it has caught."""
+    global _has_failed
+    _has_failed = True
+
+
+def _leave_torchrun() -> None:
+    # Ending a group waits for its collectives, which the others may never join after an error here. Until
+    # this rank is gone torchrun ends none of them, so the alarm kills it if the group's destructor waits too.
+    if _has_failed or hasattr(sys, "last_value"):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_SECONDS_TO_EXIT)
+    elif dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def all_reduce_numbers(numbers: Sequence[float], op: str = "SUM", *, dtype: torch.dtype) -> list:
+    """The ranks' "SUM", "MIN" or "MAX" of each. The host waits for its GPU once, to read the result."""
+    packed = torch.tensor(numbers, dtype=dtype, device="cpu").to(device(), non_blocking=True)
+    dist.all_reduce(packed, getattr(dist.ReduceOp, op))
+    return packed.tolist()
 
 
 def all_gather(value: T) -> list[T]:
@@ -91,16 +142,35 @@ def all_gather(value: T) -> list[T]:
 
 def on_all_ranks(action: Callable[[], T]) -> list[T]:
     """Run `action` on every rank. If it fails on one, all raise that error and none is left waiting."""
-    failure = None
+    value, failure = None, None
     try:
-        value = action()
+        with outwaiting_the_slowest():
+            value = action()
     except Exception as error:
-        value, failure = None, error
+        failure = error
     outcomes = all_gather((value, failure))
     for _, reported in outcomes:
         if reported is not None:
             raise failure or reported
     return [result for result, _ in outcomes]  # type: ignore[misc]
+
+
+@contextmanager
+def outwaiting_the_slowest() -> Iterator[None]:
+    """Under torchrun a collective times out, and a download may take longer. So ranks wait on the store."""
+    if not under_torchrun() or world_size() == 1:
+        yield
+        return
+    key = f"lorakit/{all_gather(secrets.token_hex(8))[0]}"
+    store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    try:
+        yield
+    except Exception:
+        store.set(key, "failed")
+        raise
+    if store.add(f"{key}/done", 1) == world_size():
+        store.set(key, "done")
+    store.wait([key], LONG_WAIT)
 
 
 def on_first_rank(action: Callable[[], T]) -> T:

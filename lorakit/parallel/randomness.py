@@ -17,7 +17,8 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 
 
 def seed_everything(seed: int) -> None:
-    torch.manual_seed(seed)
+    # torch.manual_seed would also reseed the GPUs of a process that is keeping off them.
+    (torch.default_generator if process.device().type == "cpu" else torch).manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
 

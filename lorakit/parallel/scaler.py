@@ -1,5 +1,6 @@
 """Loss scaling for fp16, on which all ranks agree."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.optim import Optimizer
 from lorakit.checks import require_count, require_number
 from lorakit.compat.tensors import local_tensor
 from lorakit.parallel import events
-from lorakit.parallel.gradients import rescale, sum_over_ranks
+from lorakit.parallel.gradients import rescale, squared_norm, sum_over_ranks
 
 
 class GradScaler:
@@ -50,8 +51,9 @@ class GradScaler:
             return
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         rescale(optimizer, parameters, 1 / self._scale)
-        faults = sum(~local_tensor(p.grad).isfinite().all() for p in parameters if p.grad is not None)
-        self._overflowed[optimizer] = sum_over_ranks(float(faults)) > 0
+        parts = [local_tensor(parameter.grad) for parameter in parameters if parameter.grad is not None]
+        # In fp64 the norm is finite exactly if every value is.
+        self._overflowed[optimizer] = not math.isfinite(sum_over_ranks(squared_norm(parts)))
 
     def step(self, optimizer: Optimizer) -> bool:
         """Step the optimizer unless the gradients overflowed. Returns whether it stepped."""

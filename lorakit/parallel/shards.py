@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lorakit.compat.tensors import is_dtensor, local_tensor
+from lorakit.compat.tensors import dtensor_like, is_dtensor, local_tensor
 from lorakit.parallel import process
 
 Region = tuple[slice, ...]
@@ -80,10 +80,31 @@ def like(template: Tensor, part: Tensor) -> Tensor:
     """`part` as this rank's shard of a tensor that is laid out as `template` is."""
     if not is_dtensor(template):
         return part
-    shaped = DTensor.from_local(
+    if part.device.type != template.device_mesh.device_type:
+        return dtensor_like(template, part)
+    return DTensor.from_local(
         part, template.device_mesh, template.placements, shape=template.shape, stride=template.stride()
     )
-    return shaped.to(part.device)
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Small tensors on the CPU, by one copy for each device and dtype: each copy waits for the GPU."""
+    moved = list(tensors)
+    for kind in {(tensor.device, tensor.dtype) for tensor in tensors if not tensor.is_cpu}:
+        alike = {at: tensor for at, tensor in enumerate(tensors) if (tensor.device, tensor.dtype) == kind}
+        flat = torch.cat([tensor.flatten() for tensor in alike.values()]).cpu()
+        for at, piece in zip(alike, flat.split([tensor.numel() for tensor in alike.values()]), strict=True):
+            moved[at] = piece.view(tensors[at].shape)
+    return moved
+
+
+def add_up(numbers: Sequence[Any]) -> float:
+    """The sum of numbers, some of which may be tensors on a GPU, with one wait for all of them."""
+    on_host = iter(to_host([number.detach() for number in numbers if isinstance(number, Tensor)]))
+    total = 0.0
+    for number in numbers:
+        total += float(next(on_host) if isinstance(number, Tensor) else number)
+    return total
 
 
 def gather(parts: Sequence[tuple[LocalShard, Tensor]]) -> list[Tensor]:

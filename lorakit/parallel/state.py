@@ -1,11 +1,15 @@
 """What `parallelize` did to a model, kept on it for the other building blocks."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from lorakit.compat.tensors import is_dtensor
+from lorakit.errors import ConfigError
+from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
 from lorakit.parallel.model_tensors import fsdp_modules
 
@@ -35,6 +39,8 @@ class ParallelState:
     replicated: list[Tensor] = field(default_factory=list)
     #: All that the layout covers. Any other was added to the model afterwards.
     parameters: set[Tensor] = field(default_factory=set)
+    #: Where the model computes.
+    device: torch.device = field(default_factory=process.device)
 
     def __reduce__(self) -> Any:
         # Process groups can't be copied. A copy of a DDP model is an ordinary one-process model.
@@ -47,6 +53,17 @@ def parallel_state(model: nn.Module) -> ParallelState | None:
 
 def set_parallel_state(model: nn.Module, state: ParallelState) -> None:
     vars(model)["_lorakit_parallel_state"] = state
+
+
+def loading_onto(model: nn.Module, device: str = "auto") -> AbstractContextManager[None]:
+    """Around a load: tensors on meta go to `device`, or where `parallelize` has put the model."""
+    state = parallel_state(model)
+    if state is not None and device in ("cpu", "cuda") and device != state.device.type:
+        raise ConfigError(
+            f"lk.parallelize set this model up for {state.device.type}, so it can't be loaded on {device}. "
+            "Pass device= there, or to what starts the ranks."
+        )
+    return process.using_device(state.device.type if state and device == "auto" else device)
 
 
 def is_distributed(model: nn.Module) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
 
+from lorakit.compat.tensors import version
 from lorakit.parallel import shards
 from lorakit.parallel.forward_parameters import forward_parameters
 from lorakit.parallel.layer_weights import adapter_factors, base_weight
@@ -21,9 +22,9 @@ from lorakit.parallel.tensor_plan import TensorStyle, split_dim
 
 
 def _all_reduced(tensor: Tensor, group: Any) -> Tensor:
-    total = tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True).contiguous()
+    total = tensor.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
-    return total.to(tensor.dtype)
+    return total
 
 
 class CopyToTensorGroup(torch.autograd.Function):
@@ -68,6 +69,36 @@ class GatherFromTensorGroup(torch.autograd.Function):
         return CopyToTensorGroup.apply(gradient, ctx.group)[..., ctx.columns], None, None, None
 
 
+class SharedInput:
+    """Lets a module's column layers, such as q, k and v, share one copy of their input to the group.
+
+    Autograd then adds up their gradients first, and one all-reduce serves them all. A copy is remembered only
+    for the length of the module's forward.
+    """
+
+    def __init__(self, parent: nn.Module) -> None:
+        self._copies: dict[tuple[Tensor, int, bool], Tensor] | None = None
+        parent.register_forward_pre_hook(self._begin)
+        parent.register_forward_hook(self._end, always_call=True)
+
+    def copy_to_group(self, x: Tensor, group: Any) -> Tensor:
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            return x
+        copies = {} if self._copies is None else self._copies
+        is_autocast = torch.is_autocast_enabled(x.device.type)
+        if (key := (x, version(x), is_autocast)) not in copies:
+            # Autocast would cast it inside the layer, and the gradient would be sent in fp32.
+            narrow = x.to(torch.get_autocast_dtype(x.device.type)) if is_autocast else x
+            copies[key] = CopyToTensorGroup.apply(narrow, group)
+        return copies[key]
+
+    def _begin(self, *_: Any) -> None:
+        self._copies = {}
+
+    def _end(self, *_: Any) -> None:
+        self._copies = None
+
+
 class SplitLayer:
     """Hooks that put the collectives around one split layer. Make it while its parameters are still whole.
 
@@ -76,8 +107,8 @@ class SplitLayer:
     parameter that isn't split is copied to the group as well, so that its gradient is the sum of the ranks'.
     """
 
-    def __init__(self, layer: Any, style: TensorStyle, mesh: DeviceMesh) -> None:
-        self.style, self.group = style, mesh.get_group()
+    def __init__(self, layer: Any, style: TensorStyle, mesh: DeviceMesh, shared: SharedInput) -> None:
+        self.style, self.group, self._shared = style, mesh.get_group(), shared
         for name, _ in layer.named_parameters(recurse=False):
             if split_dim(layer, style, name) is None:
                 forward_parameters(layer).transforms[name] = self._copy_to_group
@@ -97,6 +128,7 @@ class SplitLayer:
         layer.register_forward_hook(self._after)
 
     def _split_inputs(self, layer: Any) -> None:
+        base_weight(layer).keep_inputs(self.columns)
         # The bias must be in the sum once.
         forward_parameters(layer).transforms["bias"] = lambda bias: (
             self._copy_to_group(bias) * (self.group.rank() == 0)
@@ -113,12 +145,12 @@ class SplitLayer:
     def _before(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         x = args[0]
         if self.style.splits == "outputs":
-            x = self._copy_to_group(x)
+            x = self._shared.copy_to_group(x, self.group)
         elif self.is_embedding:
             self._on_other_ranks = (x < self.columns.start) | (x >= self.columns.stop)
             x = (x - self.columns.start).masked_fill(self._on_other_ranks, 0)
         elif self.style.whole:
-            x = self._copy_to_group(x)[..., self.columns]
+            x = self._shared.copy_to_group(x, self.group)[..., self.columns]
         elif layer.training and self.width % self.group.size():
             _broadcast_random_state(self.group, x.device)
         return (x, *args[1:])
@@ -140,6 +172,7 @@ class SplitLayer:
 
 def _broadcast_random_state(group: Any, device: torch.device) -> None:
     # Dropout on parts of unequal size draws unequal amounts, and later masks must still agree.
-    state = random_state().to(device)
+    # The state is on the host, so gloo spares two waits for the GPU.
+    state = random_state().to("cpu" if "cpu:" in dist.get_backend_config(group) else device)
     dist.broadcast(state, group=group, group_src=0)
     set_random_state(state)

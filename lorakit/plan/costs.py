@@ -13,12 +13,13 @@ from lorakit.lora.layers import Adapted
 from lorakit.parallel import shards
 from lorakit.parallel.blocks import has_forward
 from lorakit.parallel.layout import Layout, uses_fsdp
+from lorakit.parallel.precision import compute_dtypes
 from lorakit.parallel.tensor_plan import TensorStyle, split_dim
 from lorakit.plan.trace import ForwardTrace, LayerCall, Segment
 
 #: How many values an optimizer keeps for each trainable one.
 MOMENTS = {"adamw": 2, "sgd": 0}
-_FP32 = 4
+_FP32, _BF16 = 4, 2
 
 
 class Weight(NamedTuple):
@@ -29,6 +30,8 @@ class Weight(NamedTuple):
     trainable: bool
     #: The dimension that tensor parallelism splits.
     dim: int | None
+    #: An element's bytes when FSDP2 gathers it.
+    gathered: int
 
 
 class Exchange(NamedTuple):
@@ -65,17 +68,25 @@ class Workload:
         }
         units: dict[nn.Module, Counter[Weight]] = {}
         taken: set[Tensor] = set()
+        dtypes = compute_dtypes(self.model, self.precision)
+
+        def weight(p: Tensor) -> Weight:
+            gathered = dtypes.get(p, p.dtype).itemsize
+            return Weight(tuple(p.shape), p.element_size(), p.requires_grad, dims.get(p), gathered)
+
         for unit in [*reversed(self.blocks), self.model]:
             own = [p for p in unit.parameters() if p not in taken]
             taken.update(own)
-            units[unit] = Counter(
-                Weight(tuple(p.shape), p.element_size(), p.requires_grad, dims.get(p)) for p in own
-            )
+            units[unit] = Counter(map(weight, own))
         return units
 
     @cached_property
     def weights(self) -> Counter[Weight]:
         return sum(self.units.values(), Counter())
+
+    @cached_property
+    def parents(self) -> dict[nn.Module, nn.Module]:
+        return {child: parent for parent in self.model.modules() for child in parent.children()}
 
     @cached_property
     def buffer_bytes(self) -> int:
@@ -143,12 +154,12 @@ class Costs:
             spans[0] = shards.chunk(spans[0], self.shard, rank // self.tensor % self.shard)
         return [span.stop - span.start for span in spans]
 
-    def _padded(self, weights: Counter[Weight], *, trainable_only: bool = False) -> int:
-        """FSDP2's buffer for these: every rank's part is padded to the size of the first."""
+    def _padded(self, weights: Counter[Weight], *, gradients: bool = False) -> int:
+        """FSDP2's buffer for these or their gradients. Every rank's part is padded to the first's size."""
         return self.shard * sum(
-            count * math.prod(self._part(weight, 0)) * weight.element
+            count * math.prod(self._part(weight, 0)) * (weight.element if gradients else weight.gathered)
             for weight, count in weights.items()
-            if self._is_managed(weight) and (weight.trainable or not trainable_only)
+            if self._is_managed(weight) and (weight.trainable or not gradients)
         )
 
     def _unmanaged_gradients(self) -> int:
@@ -169,8 +180,8 @@ class Costs:
         work, layout, rows = self.work, self.layout, self.rows_at_once
         kept, scratch = 0, work.buffer_bytes
         if work.trace:
-            outside = work.trace.outside.kept(rows, self.tensor)
-            inside = [segment.kept(rows, self.tensor) for segment in work.trace.blocks]
+            outside = work.trace.outside.kept(rows, self.tensor, self.uses_fsdp)
+            inside = [segment.kept(rows, self.tensor, self.uses_fsdp) for segment in work.trace.blocks]
             kept = outside + sum(inside)
             if layout.recompute and inside:
                 kept = outside + rows * sum(s.input_bytes for s in work.trace.blocks if s.has_backward)
@@ -184,7 +195,7 @@ class Costs:
             # One block computes while the next ones arrive, each in a buffer that is then copied out.
             gathered = blocks[: 1 + max(layout.prefetch, 1)] if layout.reshard else blocks
             scratch += self._unit_bytes[work.model] + sum(gathered) + sum(blocks[:1])
-        gradients = [self._padded(weights, trainable_only=True) for weights in work.units.values()]
+        gradients = [self._padded(weights, gradients=True) for weights in work.units.values()]
         return kept, scratch + max(gradients) + (sum(gradients) if self._holds_back else max(gradients))
 
     def _gathers(self) -> Iterator[Exchange]:
@@ -206,7 +217,7 @@ class Costs:
 
     def _reductions(self) -> Iterator[Exchange]:
         times = 1 if self._holds_back else self.micro_batches
-        managed = times * self._padded(self.work.weights, trainable_only=True)
+        managed = times * self._padded(self.work.weights, gradients=True)
         yield Exchange("gradients", "reduce-scatter", "shard", managed)
         yield Exchange("gradients", "all-reduce", "replicate", managed // self.shard)
         for axis in ("replicate", "shard"):
@@ -221,28 +232,36 @@ class Costs:
             return
         for segment in (trace.outside, *trace.blocks):
             recomputed = self.layout.recompute and (segment.block is not None or not self.work.blocks)
+            copied: set[tuple[int, nn.Module | None]] = set()
             for call in segment.calls:
                 for saves, found in self._forward_of(call):
                     # Recomputation stops as soon as it has the last tensor that backward needs.
                     yield from [found] * (2 if recomputed and saves < segment.saves else 1)
-                yield from self._backward_of(call)
+                yield from self._backward_of(call, copied)
 
     def _forward_of(self, call: LayerCall) -> Iterable[tuple[int, Exchange]]:
         """Each exchange, and how many tensors its block has saved by then."""
         layer, style, (before, after) = call.layer, self.work.styles[call.layer], call.saved
         outputs, width = self.rows * call.outputs.numel(), call.outputs.shape[-1]
         if style.splits == "inputs":
-            yield after, Exchange("activations", "all-reduce", "tensor", outputs * _FP32)
+            yield (
+                after,
+                Exchange("activations", "all-reduce", "tensor", outputs * call.outputs.element_size()),
+            )
             if isinstance(layer, Adapted) and layer.is_dora:  # Its norms are summed too.
                 yield before, Exchange("weights", "all-reduce", "tensor", self.micro_batches * width * _FP32)
         elif style.whole:
             padded = outputs // width * math.ceil(width / self.tensor) * self.tensor
             yield after, Exchange("activations", "all-gather", "tensor", padded * call.outputs.element_size())
 
-    def _backward_of(self, call: LayerCall) -> Iterator[Exchange]:
+    def _backward_of(self, call: LayerCall, copied: set[tuple[int, nn.Module | None]]) -> Iterator[Exchange]:
+        """`copied` has the inputs so far: a module's layers that share one share its all-reduce."""
         layer, style = call.layer, self.work.styles[call.layer]
-        if call.inputs.requires_grad and (style.splits == "outputs" or style.whole):
-            yield Exchange("activations", "all-reduce", "tensor", self.rows * call.inputs.numel() * _FP32)
+        source = (id(call.inputs), self.work.parents.get(layer))
+        if call.inputs.requires_grad and (style.splits == "outputs" or style.whole) and source not in copied:
+            copied.add(source)
+            element = _BF16 if self.work.precision == "bf16-mixed" else call.inputs.element_size()
+            yield Exchange("activations", "all-reduce", "tensor", self.rows * call.inputs.numel() * element)
         for name, parameter in layer.named_parameters(recurse=False):
             if parameter.requires_grad and split_dim(layer, style, name) is None:
                 yield Exchange("gradients", "all-reduce", "tensor", self.micro_batches * parameter.nbytes)

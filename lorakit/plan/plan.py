@@ -16,6 +16,7 @@ from lorakit.checks import require_choice, require_count, require_number
 from lorakit.errors import ConfigError
 from lorakit.lora.config import LoRA
 from lorakit.lora.layers import factor_names
+from lorakit.parallel import process
 from lorakit.parallel.blocks import find_blocks
 from lorakit.parallel.layout import Layout
 from lorakit.parallel.loader import require_batch_fits
@@ -166,7 +167,7 @@ def _meta_model(model: Any, lora: LoRA | None) -> nn.Module:
     elif not callable(model):
         raise ConfigError(f"model must be a name, a transformers config or a function, not {model!r:.80}.")
     task = OwnTask(UserFunctions(), None, class_name)
-    with own_random_state(0):
+    with process.using_device("cpu"), own_random_state(0):
         module = adapted_model(Experiment(model, (), lora=lora), task, shapes_only=True)
     if hasattr(getattr(module, "config", None), "use_cache"):
         module.config.use_cache = False  # type: ignore[union-attr, assignment]
@@ -218,7 +219,7 @@ def _trace(
         tokens, what = torch.zeros(1, length, dtype=torch.long), f"examples of {length:,} tokens"
         example = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if config.is_encoder_decoder else {})
     try:
-        traced = trace(model, blocks, styles, example, autocast=precision == "bf16-mixed")
+        traced = trace(model, blocks, styles, example, precision=precision)
     except Exception as error:
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
         if given:

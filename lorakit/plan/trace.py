@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from lorakit.compat.tensors import map_tensors, tensors_in
 from lorakit.parallel import guards
+from lorakit.parallel.precision import compute_dtypes
 from lorakit.parallel.tensor_plan import TensorStyle
 
 _AUTOCAST = (functional.linear, torch.addmm, torch.conv1d, torch.conv2d, torch.conv3d)
@@ -42,9 +43,12 @@ class Segment:
     whole: int = 0
     split: int = 0
     casts: int = 0
+    #: Those of the casts that FSDP2 spares, by gathering in that dtype.
+    gathered_casts: int = 0
 
-    def kept(self, rows: int, tensor: int) -> int:
-        return rows * (self.whole + self.split // tensor) + self.casts // tensor
+    def kept(self, rows: int, tensor: int, fsdp: bool) -> int:
+        casts = self.casts - self.gathered_casts if fsdp else self.casts
+        return rows * (self.whole + self.split // tensor) + casts // tensor
 
 
 @dataclass
@@ -60,11 +64,11 @@ def trace(
     styles: Mapping[nn.Module, TensorStyle],
     example: Any,
     *,
-    autocast: bool,
+    precision: str,
 ) -> ForwardTrace:
     """Follow `model`, which is on meta, through a batch of one `example`."""
     guards.allow_forward(model)
-    tracer = _Tracer(model, autocast)
+    tracer = _Tracer(model, precision)
     example = map_tensors(lambda tensor: tensor.to("meta"), example)
     with ExitStack() as hooks:
         for block in blocks:
@@ -95,13 +99,14 @@ class _FusedAttention(torch.autograd.Function):
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, model: nn.Module, autocast: bool) -> None:
+    def __init__(self, model: nn.Module, precision: str) -> None:
         self.found = ForwardTrace(Segment(None), [])
         self._open = [self.found.outside]
-        self._autocast = autocast
+        self._autocast = precision == "bf16-mixed"
+        self._gathered_narrow = compute_dtypes(model, precision)
         # Storages by identity. Holding them keeps an identity from being used again.
         self._counted = dict(map(_storage, [*model.parameters(), *model.buffers()]))
-        self._casts: dict[int, Any] = {}
+        self._casts: dict[int, tuple[Any, Tensor]] = {}  # With the parameter that each is a cast of.
         self._whole: dict[int, Any] = {}
         self._is_split = False
         self._saves_before: dict[nn.Module, int] = {}
@@ -117,14 +122,18 @@ class _Tracer(TorchFunctionMode):
             args = map_tensors(self._narrow, args)
         result = func(*args, **kwargs or {})
         if func is Tensor.to and isinstance(args[0], nn.Parameter):
-            self._casts.update([_storage(result)])
+            self._note_cast(result, args[0])
         return result
 
     def _narrow(self, tensor: Tensor) -> Tensor:
         narrow = tensor.to(torch.bfloat16)
         if isinstance(tensor, nn.Parameter):
-            self._casts.update([_storage(narrow)])
+            self._note_cast(narrow, tensor)
         return narrow
+
+    def _note_cast(self, cast: Tensor, parameter: Tensor) -> None:
+        key, storage = _storage(cast)
+        self._casts[key] = (storage, parameter)
 
     def save(self, tensor: Tensor) -> None:
         segment, (key, storage) = self._open[-1], _storage(tensor)
@@ -134,6 +143,7 @@ class _Tracer(TorchFunctionMode):
         self._counted[key] = storage
         if key in self._casts:
             segment.casts += storage.nbytes()
+            segment.gathered_casts += storage.nbytes() if self._casts[key][1] in self._gathered_narrow else 0
         elif self._is_split and key not in self._whole:
             segment.split += storage.nbytes()
         else:

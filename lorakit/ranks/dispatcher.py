@@ -1,15 +1,18 @@
 """The thread that takes jobs in turn, and replaces the ranks when they can't go on."""
 
+import math
 import threading
 from collections import deque
 from typing import Any
 
 from lorakit.errors import ConfigError, RankError
+from lorakit.parallel.spare_memory import drop_spares
+from lorakit.ranks import sharing
 from lorakit.ranks.failures import Cancelled, describe_exit
 from lorakit.ranks.job import Job
 from lorakit.ranks.monitor import JobMonitor
 from lorakit.ranks.process_state import CallerState
-from lorakit.ranks.serialization import Serialized
+from lorakit.ranks.serialization import Serialized, serialize
 from lorakit.ranks.worker import JobRequest
 from lorakit.ranks.workers import WorkerGroup
 
@@ -28,7 +31,12 @@ class Dispatcher:
         self._queue: deque[tuple[Job, Serialized, CallerState, float]] = deque()
         self._current: Job | None = None
         self._restart = False
+        #: The caller's state in the last job, if that job left spares on the ranks.
+        self._left_spares: CallerState | None = None
+        self._drop_call = serialize({"The function": drop_spares})
         self._changed = threading.Condition()
+        if device == "cuda":
+            sharing.gpu_pools.add(self)
         self._thread = threading.Thread(target=self._serve, name="lorakit-ranks", daemon=True)
         self._thread.start()
 
@@ -42,6 +50,16 @@ class Dispatcher:
             self._queue.append((job, call, caller_state, stall_after))
             self._changed.notify_all()
         return job
+
+    def drop_spares_if_idle(self) -> Job | None:
+        with self._changed:
+            if self._left_spares is None or self.closed or self.jobs_ahead():
+                return None
+            job = Job(on_cancel=self._cancel)
+            # The state that the ranks have already: a newer one might restart them, and lose variables.
+            self._queue.append((job, self._drop_call, self._left_spares, math.inf))
+            self._changed.notify_all()
+            return job
 
     def jobs_ahead(self) -> int:
         with self._changed:
@@ -138,6 +156,8 @@ class Dispatcher:
             job.output.note(f"{reason}, so {self._restarted()}")
         if (workers := self._workers) is None:
             raise RankError(f"The ranks couldn't be started: {self._failed_start}")
+        if self.device == "cuda" and call is not self._drop_call:
+            sharing.make_room(beside=self)
         workers.jobs += 1
         workers.read_once = caller_state.read_once()
         self.monitor = monitor = JobMonitor(workers, job, stall_after)
@@ -149,6 +169,8 @@ class Dispatcher:
             return monitor.follow()
         finally:
             workers.needs_group = any(outcome.spoiled_group for outcome in monitor.outcomes.values())
+            has_spares = any(outcome.has_spares for outcome in monitor.outcomes.values())
+            self._left_spares = caller_state if has_spares else None
 
     def _unfit(self, workers: WorkerGroup, caller_state: CallerState) -> str | None:
         if process := workers.first_dead():
@@ -165,6 +187,7 @@ class Dispatcher:
     def _replace_workers(self) -> None:
         with self._changed:
             old, self._workers, self._failed_start, self._restart = self._workers, None, None, False
+            self._left_spares = None
         if old:
             old.stop()
         workers, failure = None, None

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from lorakit.compat.modules import forget_backward_hook_kind, global_hook_tables
+from lorakit.compat.tensors import empty_pinned_cache
 
 # Libraries read these once, so a change needs new processes.
 _READ_ONCE = (
@@ -90,6 +91,7 @@ def release_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+        empty_pinned_cache()
     if _GLIBC:
         _GLIBC.malloc_trim(0)
 

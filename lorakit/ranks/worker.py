@@ -11,7 +11,6 @@ import sys
 import threading
 import time
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -20,14 +19,14 @@ import torch.distributed as dist
 from lorakit.compat import versions
 from lorakit.compat.process_groups import forget_collectives, forget_meshes, group_names, mesh_group_names
 from lorakit.parallel import layout
-from lorakit.parallel.process import backend_for
+from lorakit.parallel.process import LONG_WAIT, backend_for
+from lorakit.parallel.spare_memory import drop_spares, spares
 from lorakit.ranks import modules, process_state, stalls
 from lorakit.ranks.channel import Channel
 from lorakit.ranks.failures import RemoteError
 from lorakit.ranks.serialization import Serialized, serialize
+from lorakit.ranks.sharing import may_use_spares
 
-# Waiting for a slow rank is no fault, and real hangs are found by looking.
-_COLLECTIVE_TIMEOUT = timedelta(days=7)
 is_rank = False
 
 
@@ -60,6 +59,7 @@ class JobOutcome:
     unfinished: list[stalls.Wait]
     groups_made: int
     spoiled_group: bool
+    has_spares: bool
 
 
 def serve(folder: str, requests: int, probes: int, stdout: int, stderr: int) -> None:
@@ -83,7 +83,6 @@ def serve(folder: str, requests: int, probes: int, stdout: int, stderr: int) -> 
     with contextlib.suppress(EOFError):
         while True:
             worker.take_job()
-            process_state.release_memory()
     worker.vanish()
 
 
@@ -107,9 +106,12 @@ class _Worker:
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
         modules.note_loaded(started)
-        self.requests.send(
-            JobOutcome(result, *stalls.collective_status(), dist.get_pg_count(), self._group_is_spoiled())
-        )
+        if self.config.device == "cuda":  # Before the answer, since another pool's job may come next.
+            process_state.release_memory()
+        groups = (*stalls.collective_status(), dist.get_pg_count(), self._group_is_spoiled())
+        self.requests.send(JobOutcome(result, *groups, has_spares=bool(spares)))
+        del request, result
+        process_state.release_memory()
 
     def _attempt(self, request: JobRequest) -> Serialized | RemoteError:
         pid = os.getpid()
@@ -123,6 +125,8 @@ class _Worker:
                 self.running = request.number
                 self._on_interrupt()  # In case it came early.
                 function, *args = request.call.load()
+                if self.config.device == "cuda" and not may_use_spares(function):
+                    drop_spares()
                 return serialize({"The result": function(*args)}, back=True)
             finally:
                 self.running = 0
@@ -146,10 +150,10 @@ class _Worker:
         if device == "cuda":
             torch.cuda.set_device(rank)
         store = dist.FileStore(os.path.join(self.folder, f"store-{number}"), size)
-        store.set_timeout(_COLLECTIVE_TIMEOUT)
+        store.set_timeout(LONG_WAIT)  # Waiting for a slow rank is no fault, and hangs are found by looking.
         hook = sys.excepthook  # Each new group would wrap it once more.
         dist.init_process_group(
-            backend_for(device), store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT
+            backend_for(device), store=store, rank=rank, world_size=size, timeout=LONG_WAIT
         )
         sys.excepthook, self.group = hook, dist.group.WORLD
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lorakit.lora.layers import factor_pairs
 from lorakit.parallel.model_tensors import ModelTensor
-from lorakit.parallel.shards import LocalShard, Region, gather
+from lorakit.parallel.shards import LocalShard, Region, gather, to_host
 from lorakit.record.gradients import rounded
 from lorakit.record.shard_sizes import shadow_of
 
@@ -26,7 +26,7 @@ def distances(trainable: list[ModelTensor], ema: Any) -> dict[str, list[float]]:
         if (shadow := shadow_of(each, ema)) is not None:
             live = each.local.to(shadow)
             norms[each.name] = torch.stack([(live - shadow).norm(), live.norm()])
-    return dict(zip(norms, torch.stack(list(norms.values())).tolist(), strict=True)) if norms else {}
+    return {name: pair.tolist() for name, pair in zip(norms, to_host(list(norms.values())), strict=True)}
 
 
 def drift_row(by_rank: list[dict[str, list[float]]]) -> dict[str, Any]:
@@ -117,7 +117,7 @@ class ProductAverage:
             (sample.stacked(len(copies)), torch.stack(taken))
             for sample, taken in zip(self._factors, zip(*copies, strict=True), strict=True)
         ]
-        wholes = [whole.cpu().double() for whole in gather(parts)]
+        wholes = [whole.double() for whole in to_host(gather(parts))]
         return [b @ a for b, a in zip(wholes[::2], wholes[1::2], strict=True)]
 
     def _copy_live(self) -> list[Tensor]:

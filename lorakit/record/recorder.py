@@ -172,8 +172,11 @@ class Recorder:
         mine = {name: _number(name, value) for name, value in given.items()}
         extra = [_number(name, numbers[name]) for name in names]
         checksum = zlib.crc32(repr(names).encode())
+        device = self._step_hooks.device
+        if device.type == "cuda":  # The optimizer's kernels may still be running.
+            torch.cuda.synchronize(device)
         mine |= {
-            "seconds": time.perf_counter() - step.began,  # Reading the loss has waited for the GPU.
+            "seconds": time.perf_counter() - step.began,
             "norm": step.norm_term or 0.0,
             "normed": step.norm_term is not None,
             "cost": self._last_cost,
@@ -183,7 +186,7 @@ class Recorder:
         }
         totals = [float(value) for value in (*mine.values(), *extra, *[0] * (_MOST_NUMBERS - len(extra)))]
         if process.world_size() > 1:
-            packed = torch.tensor(totals, dtype=torch.float64, device=self._step_hooks.device)
+            packed = torch.tensor(totals, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
             dist.all_reduce(packed)
             totals = packed.tolist()
         step.synced_at = time.perf_counter()

@@ -14,8 +14,9 @@ from torch import nn
 from lorakit.compat.autograd import check_node_numbers, running_node_number, saved_tensors_are_hooked
 from lorakit.compat.collectives import check_collectives
 from lorakit.compat.observing import before_torch_clips, check_clipping
-from lorakit.compat.tensors import foreach, is_dtensor, local_tensor
+from lorakit.compat.tensors import is_dtensor, local_tensor
 from lorakit.parallel import events, process
+from lorakit.parallel.gradients import squared_norm
 from lorakit.parallel.model_tensors import ModelTensor
 from lorakit.record import drift, memory, shard_sizes
 from lorakit.record.gradients import GradientProbe, StepGradients
@@ -228,8 +229,7 @@ def _views_off() -> dict[str, str]:
 def _norm_term(graded: list[ModelTensor]) -> float:
     gradients: list[Any] = [each.tensor.grad for each in graded]
     parts = [local_tensor(gradient).to_dense() for gradient in gradients]
-    norms = torch.stack(foreach("norm", parts, 2, dtype=torch.float64)).tolist()
-    return sum(norm * norm / each.shard.copies for norm, each in zip(norms, graded, strict=True))
+    return float(squared_norm(parts, [each.shard.copies for each in graded]))
 
 
 def _compute_device(model: nn.Module) -> torch.device:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.compat.tensors import local_tensor
+from lorakit.compat.transformers_models import kept_in_fp32
 from lorakit.parallel import process, shards
 from lorakit.parallel.model_tensors import frozen
 
@@ -21,9 +22,13 @@ def base_digest(model: nn.Module) -> str:
     a number for each of its indices.
     """
     weights = frozen(model)
+    # The earliest runs held these as narrow as the rest, so they count as that.
+    narrow = next((w.dtype for w in weights.values() if w.dtype in (torch.float16, torch.bfloat16)), None)
+    kept = kept_in_fp32(model, narrow or torch.float32)
     by_device: dict[torch.device, dict[str, Tensor]] = {}
     for name, weight in weights.items():
-        by_device.setdefault(local_tensor(weight).device, {})[name] = _sums(weight)
+        counted_as = weight.to(narrow) if weight in kept and weight.is_floating_point() else weight
+        by_device.setdefault(local_tensor(weight).device, {})[name] = _sums(counted_as)
     local: dict[str, list[int]] = {}
     for sums in by_device.values():  # One copy to the host for all weights.
         local |= zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)

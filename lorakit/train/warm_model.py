@@ -15,6 +15,7 @@ from lorakit.compat.cpu_matmul import fp32_matmuls
 from lorakit.compat.tensors import local_tensor
 from lorakit.parallel import process
 from lorakit.parallel.model_tensors import frozen, reshard
+from lorakit.parallel.spare_memory import drop_spares, spares
 from lorakit.tasks.task import Task
 from lorakit.train.base_digest import base_digest
 from lorakit.train.build import build_model, precision_of
@@ -28,6 +29,7 @@ class WarmModel:
 
     A job takes the kept one. If `model_key` is the same, it only loads other weights, unless the model
     `holds` them already. Otherwise it builds anew, with the old frozen tensors if `base_key` is the same.
+    Between jobs it is a spare, which is dropped when other work needs the GPU.
     """
 
     model: nn.Module
@@ -39,23 +41,18 @@ class WarmModel:
     holds: Any = None
 
 
-_kept: WarmModel | None = None
-
-
 @contextmanager
 def warm_model(
     experiment: Experiment, task: Task, weights: SavedWeights | Literal["first", "base"] = "first"
 ) -> Iterator[WarmModel]:
     """The experiment's model with saved weights, with its `"first"` ones, or as the `"base"` alone."""
-    global _kept
     wanted = _identity(weights, experiment)
     base_key = _base_key(experiment)
     model_key = (experiment.lora, experiment.layout, task.describe(), dist.group.WORLD)
     # A job that fails leaves its model in an unknown state, so it is kept only on success.
-    warm, _kept = _kept, None
-    if warm is not None and (base_key is None or warm.base_key != base_key):
-        warm = None
-        gc.collect()  # Hooks tie a model into cycles, and two bases may not fit.
+    if "model" in spares and (base_key is None or spares["model"].base_key != base_key):
+        drop_spares()  # Two bases may not fit.
+    warm: WarmModel | None = spares.pop("model", None)
     usable = False
     if warm is not None and warm.model_key == model_key:
         usable = isinstance(weights, SavedWeights) or (weights == "base" and warm.holds == wanted)
@@ -63,7 +60,7 @@ def warm_model(
         base = {}
         if warm is not None:
             base, warm = {name: local_tensor(tensor) for name, tensor in frozen(warm.model).items()}, None
-            gc.collect()
+            gc.collect()  # Hooks tie a model into cycles.
         model = build_model(experiment, task, untrained=weights == "base", base=base)
         task.attach(model)
         warm = WarmModel(model, base_digest(model), base_key, model_key)
@@ -74,7 +71,8 @@ def warm_model(
         yield warm
     reshard(warm.model)
     warm.model.zero_grad()
-    _kept = warm if base_key is not None else None
+    if base_key is not None:
+        spares["model"] = warm
 
 
 def _identity(weights: SavedWeights | str, experiment: Experiment) -> Any:

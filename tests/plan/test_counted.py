@@ -109,6 +109,8 @@ CASES = [
     case(lk.Layout(shard=2), precision="bf16"),
     case(lk.Layout(shard=2), precision="fp16", micro_batch_size=3),
     case(lk.Layout(shard=2), lora=None, micro_batch_size=2),
+    case(lk.Layout(shard=2), lora=None, precision="bf16"),
+    case(lk.Layout(shard=2), precision="bf16-mixed", optimizer="sgd"),
     case(lk.Layout(shard=2), lora=lk.LoRA(rank=3, targets=["up", "embed"], also_train=["head"])),
     case(lk.Layout(shard=2), lora=LAST_BLOCK),
     case(lk.Layout(shard=2, prefetch=2), lora=LAST_BLOCK),

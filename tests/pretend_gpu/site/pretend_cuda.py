@@ -68,6 +68,10 @@ def reset_machine_peak(gpu=0):
     _shim.reset_machine_peak(gpu)
 
 
+def _is_plumbing(file):
+    return "/torch/" in file or file == __file__
+
+
 @contextlib.contextmanager
 def watching_syncs():
     """Yields a Counter of the block's waits, by the innermost line outside torch."""
@@ -75,7 +79,7 @@ def watching_syncs():
 
     @ctypes.CFUNCTYPE(None)
     def note():
-        frames = [frame for frame in traceback.extract_stack()[:-1] if "/torch/" not in frame.filename]
+        frames = [frame for frame in traceback.extract_stack()[:-1] if not _is_plumbing(frame.filename)]
         places[f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "backward"] += 1
 
     _shim.watch_syncs(note)
@@ -188,7 +192,7 @@ _CUDA = {
     "Stream": Stream,
     "current_stream": lambda *_: _stream,
     "stream": lambda _: contextlib.nullcontext(),
-    "synchronize": lambda *_: None,
+    "synchronize": lambda *_: _shim.count_sync(),
     "is_current_stream_capturing": lambda: False,
     "empty_cache": lambda: None,
     "mem_get_info": _free_and_total,
