@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lorakit.compat.versions import release
+from lorakit.errors import ConfigError
 from lorakit.parallel import shards
 from lorakit.parallel.materialize import load_shard
 
@@ -63,6 +66,9 @@ class BaseWeight:
     def keep_inputs(self, columns: slice) -> None:
         """Tensor parallelism has left this rank only these `columns` of the input."""
 
+    def compute_in(self, dtype: torch.dtype) -> None:
+        """The model's frozen float tensors have been cast to `dtype`."""
+
     def dense(self) -> Tensor:
         """Inside a forward: the float weight that this rank computes with."""
         return getattr(self.layer, self.name)
@@ -94,6 +100,20 @@ def packed_weights(model: nn.Module) -> dict[str, BaseWeight]:
         for path, layer in model.named_modules(remove_duplicate=False)
         for name in vars(layer).get("weight_storage", ())
     }
+
+
+def require_shardable(model: nn.Module) -> None:
+    """Before FSDP2, which has only lately come to take parameters that aren't floats."""
+    if packed_weights(model) and release("torch") < (2, 12):
+        raise ConfigError(
+            f"sharding or offloading 4-bit weights needs torch 2.12 or newer, and this is torch "
+            f"{torch.__version__}. Upgrade it, or use replicate= or tensor=."
+        )
+
+
+def dense_class(kind: type) -> type:
+    """The class that a layer of this kind had before its weights were packed."""
+    return getattr(kind, "dense_class", kind)
 
 
 def adapter_factors(layer: nn.Module) -> Mapping[str, Factor]:

@@ -1,6 +1,7 @@
 """How much of each parameter this rank holds, and of its gradient, optimizer state and EMA."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,17 +12,41 @@ from lorakit.compat.tensors import is_dtensor, local_tensor
 from lorakit.errors import ConfigError
 from lorakit.lora.layers import is_factor_name
 from lorakit.parallel import process
-from lorakit.parallel.model_tensors import ModelTensor, model_tensors
+from lorakit.parallel.layer_weights import packed_weights
+from lorakit.parallel.model_tensors import ModelTensor, bare_name, model_tensors, unwrap
 from lorakit.parallel.state import parallel_state
+from lorakit.weights.four_bit_weight import FourBitWeight
 
 Sizes = dict[str, dict[str, Any]]
 _TENSOR_AXES = {"tensor", "tp", "model"}
 
 
+@dataclass(frozen=True, eq=False)
+class FourBitPart(ModelTensor):
+    """The codes or the scales of a 4-bit weight."""
+
+    #: That weight's kind, name and shape.
+    quantized: dict[str, Any]
+
+
 def measured_parameters(model: nn.Module) -> list[ModelTensor]:
     if fsdp1_pieces(model):
         raise ConfigError("FSDP1's flat shards can't be measured. Shard with fully_shard or lk.parallelize.")
-    return [each for each in model_tensors(model) if each.is_parameter]
+    parts = {
+        bare_name(name.removesuffix(weight.name) + part): {
+            "kind": weight.format.kind,
+            "weight": bare_name(name),
+            "shape": list(weight.shape),
+        }
+        for name, weight in packed_weights(unwrap(model)).items()
+        if isinstance(weight, FourBitWeight)
+        for part in weight.names
+    }
+    return [
+        FourBitPart(**vars(each), quantized=parts[each.name]) if each.name in parts else each
+        for each in model_tensors(model)
+        if each.is_parameter
+    ]
 
 
 def shadow_of(parameter: ModelTensor, ema: Any) -> Tensor | None:
@@ -84,6 +109,7 @@ def shard_record(
             "trainable": each.tensor.requires_grad,
             "adapter": each in adapters,
             "placements": _placements(each.tensor),
+            **({"quantized": each.quantized} if isinstance(each, FourBitPart) else {}),
             "parts": {
                 state: parts
                 for state in by_rank[0]
@@ -103,10 +129,11 @@ def adapter_parameters(parameters: list[ModelTensor]) -> set[ModelTensor]:
 
 def _describe(parameter: ModelTensor, tensors: Sequence[Tensor]) -> dict[str, Any]:
     parts = [local_tensor(tensor) for tensor in tensors]
+    are_scales = isinstance(parameter, FourBitPart) and parts[0].dtype == torch.int32  # held as their bits
     return {
         "start": [span.start for span in parameter.shard.region],
         "shape": list(parts[0].shape),
-        "dtype": str(parts[0].dtype).removeprefix("torch."),
+        "dtype": "float32" if are_scales else str(parts[0].dtype).removeprefix("torch."),
         "bytes": sum(part.nbytes for part in parts),
     }
 

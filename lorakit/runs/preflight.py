@@ -15,12 +15,13 @@ from lorakit.errors import ConfigError
 from lorakit.lora.peft_files import check_adapter
 from lorakit.parallel import process
 from lorakit.parallel.blocks import find_blocks
+from lorakit.parallel.layer_weights import require_shardable
 from lorakit.parallel.layout import AXES, Layout
 from lorakit.parallel.loader import require_batch_fits
 from lorakit.parallel.tensor_plan import plan_layers, split_share
 from lorakit.ranks.pool import already_on_ranks
 from lorakit.tasks.task import Prepared, Task
-from lorakit.train.base_weights import load_notes, load_terms, weight_source
+from lorakit.train.base_weights import four_bit_notes, load_notes, load_terms, weight_source
 from lorakit.train.build import adapted_model
 from lorakit.train.experiment import Experiment
 from lorakit.weights.architecture import require_gradients_reach
@@ -64,10 +65,12 @@ def preflight(experiment: Experiment, ranks: int | None = None) -> Prepared:
         model = adapted_model(experiment, prepared.task)
         require_gradients_reach(model)
         find_blocks(model, layout.blocks)
+        if shard > 1 or layout.cpu_offload:
+            require_shardable(model)
         notes = _tensor_notes(model, layout, tensor) if tensor > 1 else []
         if experiment.adapter:
             check_adapter(model, Path(experiment.adapter).expanduser())
-        notes += _model_notes(experiment, prepared.task, model)
+        notes += [*_model_notes(experiment, prepared.task, model), *four_bit_notes(experiment, model)]
         prepared = replace(prepared, notes=[*prepared.notes, *notes])
     source = weight_source(experiment)
     if isinstance(source, str | Pretrained):

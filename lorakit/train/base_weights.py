@@ -1,14 +1,21 @@
-"""What an experiment's model may lack in its checkpoint, and what the user is told of a load."""
+"""An experiment's base: what is held in 4 bits, what its checkpoint may lack, and what the user is told."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
-from lorakit.errors import some
+from lorakit.errors import ConfigError, some
 from lorakit.lora.inject import injection
+from lorakit.parallel.layer_weights import packed_weights
 from lorakit.tasks.task import Task
+from lorakit.tasks.tokenizer import model_text
 from lorakit.train.experiment import Experiment
 from lorakit.weights.account import LoadReport, LoadTerms
+from lorakit.weights.architecture import is_four_bit, stored_quantisation
+from lorakit.weights.bitsandbytes_files import StoredFourBit
+from lorakit.weights.pretrained import Pretrained
+from lorakit.weights.quantize import dense_notes, quantize_as_stored, quantize_what_fits
 from lorakit.weights.sources import open_source
 
 
@@ -24,6 +31,50 @@ def new_modules(experiment: Experiment, task: Task, model: nn.Module) -> list[st
         has_pooler = any("pooler." in str(name) for name in open_source(experiment.pretrained))
         return head if has_pooler else head + poolers
     return head
+
+
+def quantize_base(experiment: Experiment, model: nn.Module, *, shapes_only: bool) -> None:
+    """Hold in 4 bits what the checkpoint stores so, or else what `quantize=` asks for.
+
+    With `shapes_only` no weights are looked for, and the config tells what is stored so.
+    """
+    pretrained, source = experiment.pretrained, weight_source(experiment)
+    kind = pretrained.quantize if pretrained else None
+    if experiment.lora is None:
+        if kind:
+            raise ConfigError(
+                f"quantize={kind!r} is for a frozen base, and lora=None trains all of it. Drop one."
+            )
+        return
+    if shapes_only:
+        stored = stored_quantisation(model_text(pretrained).config) if pretrained else {}
+        if is_four_bit(stored):
+            kind = stored.get("bnb_4bit_quant_type", "fp4")
+            quantize_what_fits(model, kind, stored.get("llm_int8_skip_modules") or ())
+            return
+    elif kinds := _stored_kinds(source):
+        if kind and kinds != {kind}:
+            raise ConfigError(
+                f"the checkpoint is stored as {some(sorted(kinds))}, which quantize={kind!r} would round "
+                "again. Leave quantize out."
+            )
+        quantize_as_stored(model, open_source(source))  # type: ignore[arg-type]
+        return
+    if kind:
+        quantize_what_fits(model, kind)
+
+
+def four_bit_notes(experiment: Experiment, model: nn.Module) -> list[str]:
+    """What stays dense although the user asked for 4 bits, or the checkpoint has them."""
+    is_stored = bool(_stored_kinds(weight_source(experiment)))
+    if is_stored and experiment.lora is None:
+        return [
+            "The checkpoint is stored in 4 bits. With lora=None its values are held, and train, as floats."
+        ]
+    is_asked = experiment.pretrained is not None and experiment.pretrained.quantize is not None
+    if (is_stored or is_asked) and not packed_weights(model):
+        return [f"No layer of {type(model).__name__} is held in 4 bits.", *dense_notes(model)]
+    return dense_notes(model) if is_stored or is_asked else []
 
 
 def load_terms(experiment: Experiment, task: Task, model: Any) -> LoadTerms:
@@ -60,6 +111,13 @@ def load_notes(experiment: Experiment, task: Task, model: Any, report: LoadRepor
     if unused:
         notes.append(f"{type(model).__name__} has no place for the checkpoint's {some(unused)}.")
     return notes
+
+
+def _stored_kinds(source: Any) -> set[str]:
+    if not isinstance(source, str | Pretrained | Mapping):  # An iterator can be read only once.
+        return set()
+    tensors: Any = open_source(source)
+    return {tensor.kind for tensor in tensors.values() if isinstance(tensor, StoredFourBit)}
 
 
 def _may_be_head(model: Any, name: str) -> bool:

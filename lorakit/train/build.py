@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.errors import ConfigError
+from lorakit.lora.config import LoRA
 from lorakit.lora.inject import inject
 from lorakit.lora.peft_files import described_lora, load_adapter
 from lorakit.parallel import process
@@ -25,9 +26,9 @@ from lorakit.parallel.precision import resolve_precision, set_precision
 from lorakit.parallel.randomness import seed_everything
 from lorakit.tasks.task import Task
 from lorakit.tasks.tokenizer import model_text
-from lorakit.train.base_weights import load_notes, load_terms, new_modules, weight_source
+from lorakit.train.base_weights import load_notes, load_terms, new_modules, quantize_base, weight_source
 from lorakit.train.experiment import Experiment
-from lorakit.weights.architecture import class_for, from_config, require_readable
+from lorakit.weights.architecture import class_for, forget_quantisation, from_config, require_readable
 from lorakit.weights.meta import empty_model, init_weights
 from lorakit.weights.model_files import generation_config
 from lorakit.weights.pretrained import Pretrained, explaining
@@ -48,14 +49,17 @@ def adapted_model(experiment: Experiment, task: Task, *, shapes_only: bool = Fal
     source = weight_source(experiment)
     if isinstance(source, str | Pretrained | Mapping) and not shapes_only:
         untie_what_differs(model, open_source(source))  # type: ignore[arg-type]
-    lora = experiment.lora
-    if lora is None:
-        return model
+    if experiment.lora is not None:
+        _adapt(model, experiment, task, experiment.lora)
+    quantize_base(experiment, model, shapes_only=shapes_only)
+    return model
+
+
+def _adapt(model: nn.Module, experiment: Experiment, task: Task, lora: LoRA) -> None:
     if experiment.adapter:
         stored = described_lora(model, Path(experiment.adapter).expanduser())
         lora = stored if experiment.takes_lora_from_adapter else lora
     inject(model, replace(lora, also_train=(*lora.also_train, *new_modules(experiment, task, model))))
-    return model
 
 
 def build_model(
@@ -64,7 +68,7 @@ def build_model(
     *,
     parallel: bool = True,
     untrained: bool = False,
-    base: Mapping[str, Tensor] | None = None,
+    base: dict[str, Tensor] | None = None,
 ) -> nn.Module:
     """The model before its first step. `base` has this rank's parts of frozen weights that are at hand.
 
@@ -83,9 +87,12 @@ def build_model(
         init_weights(model, seed=experiment.seed)
     else:
         parameters = frozen(model)
-        reused = {name: part for name, part in (base or {}).items() if name in parameters}
-        for name, part in reused.items():
-            assign(model, parameters[name], part, copy=False)
+        reused = base.keys() & parameters.keys() if base else set()
+        while base:  # Emptied, so that a part which FSDP2 pads or pins anew isn't held twice.
+            name = next(iter(base))
+            if name in reused:
+                assign(model, parameters[name], base[name], copy=False)
+            del base[name]
         terms = replace(load_terms(experiment, task, model), filled=reused)
         report = stream(model, source, terms, seed=experiment.seed)
         if experiment.pretrained is None and process.rank() == 0:  # A pretrained model's come from preflight.
@@ -106,6 +113,7 @@ def _bare_model(experiment: Experiment, task: Task, shapes_only: bool) -> nn.Mod
         task.configure(config)
         if not shapes_only and experiment.weights is None:
             require_readable(config, pretrained.name)
+        forget_quantisation(config)
         class_name = class_for(config, task.auto_class, pretrained.model_class)
         on_meta = torch.device("meta") if shapes_only else empty_model()
         with on_meta, explaining(f"the model {pretrained.name!r}"):

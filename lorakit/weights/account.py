@@ -12,6 +12,7 @@ from lorakit.errors import CheckpointError, MissingKeyError, some
 from lorakit.lora.inject import injection
 from lorakit.lora.layers import factor_names
 from lorakit.parallel.layer_weights import packed_weights
+from lorakit.weights.bitsandbytes_files import StoredFourBit, TransposedFourBit
 from lorakit.weights.conversion import Arrival, GrownTensor, Rename, arrivals
 
 
@@ -102,6 +103,10 @@ class LoadAccount:
         """The value in the model's shape, or None if it is a head for other labels."""
         name, value, keys = arrival
         target = self.targets[name]
+        if isinstance(value, StoredFourBit) and hasattr(
+            self.model.get_submodule(name.rpartition(".")[0]), "nf"
+        ):
+            value = TransposedFourBit(value)
         if value.dtype.itemsize == 1 and target.is_floating_point() and name not in self._buffers:
             self._narrow[keys[0]] = value.dtype
         if value.shape == target.shape:

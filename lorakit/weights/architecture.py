@@ -69,13 +69,30 @@ def from_config(config: Any, class_name: str, *, trust_remote_code: bool = False
     return from_config_in_fp32(kind, fitting[0])
 
 
+def stored_quantisation(config: Any) -> dict[str, Any]:
+    """How the config says that its checkpoint is quantised. Empty if it isn't."""
+    stored = next(filter(None, (settings.get("quantization_config") for settings in _settings(config))), {})
+    return stored if isinstance(stored, dict) else stored.to_dict()
+
+
+def is_four_bit(stored: dict[str, Any]) -> bool:
+    """Whether these settings are those of bitsandbytes' 4 bits."""
+    return bool(stored.get("load_in_4bit") or stored.get("_load_in_4bit"))
+
+
+def forget_quantisation(config: Any) -> None:
+    """What lorakit builds, and may export, isn't stored that way."""
+    for settings in _settings(config):
+        settings.pop("quantization_config", None)
+
+
 def require_readable(config: Any, name: str) -> None:
-    """Refuse a checkpoint whose config names a quantisation, since its tensors aren't the weights."""
-    settings = getattr(config, "diffusers", None) or vars(config.get_text_config()) | vars(config)
-    if stored := settings.get("quantization_config"):
+    """Refuse a quantisation other than bitsandbytes' 4 bits, since its tensors aren't the weights."""
+    if (stored := stored_quantisation(config)) and not is_four_bit(stored):
+        method = stored.get("quant_method", "bitsandbytes")
         raise ConfigError(
-            f"{name} is quantised with {stored.get('quant_method', 'bitsandbytes')}, which lorakit "
-            "doesn't read. Use the checkpoint that it was made from."
+            f"{name} is quantised with {method}{' in 8 bits' if method == 'bitsandbytes' else ''}, which "
+            'lorakit doesn\'t read. Use the checkpoint that it was made from, and quantize="nf4".'
         )
 
 
@@ -87,6 +104,12 @@ def require_gradients_reach(model: Any) -> None:
             "Reformer's reversible layers give adapters no gradient while the embedding is frozen. "
             "Pick another model, or train all of it with lora=None."
         )
+
+
+def _settings(config: Any) -> list[dict[str, Any]]:
+    return (
+        [config.diffusers] if hasattr(config, "diffusers") else [vars(config), vars(config.get_text_config())]
+    )
 
 
 def _named_class(config: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lorakit.compat.transformers_loading import ConversionRules, Route, natural_order
 from lorakit.errors import CheckpointError, some
 from lorakit.parallel.shards import Region
-from lorakit.weights.sources import StoredTensor
+from lorakit.weights.stored import StoredTensor
 
 Rename = Callable[[str], str | None] | Mapping[str, str]
 
@@ -95,8 +95,12 @@ class Conversion:
         for name, like in shapes.items():
             yield Arrival(name, ConvertedTensor(self, name, like), keys)
 
+    @property
+    def stacks_experts(self) -> bool:
+        return self._rules.stacks_experts(self._route)
+
     def read(self, name: str, region: Region) -> Tensor:
-        if not self._rules.stacks_experts(self._route):
+        if not self.stacks_experts:
             return self._results[name][region]
         # An expert at a time, and only those in the region.
         experts = range(len(next(iter(self._groups.values()))))[region[0]]
@@ -131,6 +135,7 @@ class ConvertedTensor(StoredTensor):
     def __init__(self, conversion: Conversion, name: str, like: Tensor) -> None:
         self._conversion, self._name = conversion, name
         self.shape, self.dtype = like.shape, like.dtype
+        self.stacks_experts = conversion.stacks_experts
 
     def read(self, region: Region) -> Tensor:
         return self._conversion.read(self._name, region)

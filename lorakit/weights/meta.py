@@ -20,8 +20,10 @@ from lorakit.compat.transformers_models import member_initialiser, own_initialis
 from lorakit.errors import ConfigError, some
 from lorakit.lora.layers import Adapted, seed_for
 from lorakit.parallel import guards
+from lorakit.parallel.layer_weights import base_weight, packed_weights
 from lorakit.parallel.materialize import finish_loading, load_shard
 from lorakit.parallel.model_tensors import reshard
+from lorakit.parallel.state import loading_onto
 
 
 @contextmanager
@@ -66,21 +68,24 @@ def empty_model(*, dtype: torch.dtype = torch.float32) -> Iterator[None]:
         )
 
 
-def init_weights(model: nn.Module, *, seed: int = 0) -> None:
+def init_weights(model: nn.Module, *, seed: int = 0, device: str = "auto") -> None:
     """Fill a meta model from scratch, with the same values under every layout. Call it on every rank.
 
     Each layer runs its own initialiser (`reset_parameters`, or transformers'), seeded by `seed` and its
-    name. Only one layer is ever whole in memory.
+    name. Only one layer is ever whole in memory. `device` is as for `load_weights`.
     """
     reshard(model)
-    initialise(model, seed)
-    finish_loading(model)
+    with loading_onto(model, device):
+        initialise(model, seed)
+        finish_loading(model)
 
 
 def initialise(model: nn.Module, seed: int) -> None:
     """Give the tensors that are still on meta their first values."""
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-    names = [name for name, tensor in tensors.items() if tensor.is_meta]
+    packed = packed_weights(model)
+    stands_for = {name.removesuffix(w.name) + part: name for name, w in packed.items() for part in w.names}
+    names = dict.fromkeys(stands_for.get(name, name) for name, tensor in tensors.items() if tensor.is_meta)
     by_module: dict[str, list[str]] = {}
     factors = []
     for path, _, leaf in (name.rpartition(".") for name in names):
@@ -91,7 +96,7 @@ def initialise(model: nn.Module, seed: int) -> None:
     scratch = _skeleton(model) if by_module else model
     for path, leaves in by_module.items():
         for leaf, value in _first_values(scratch, path, leaves, seed).items():
-            load_shard(model, tensors[f"{path}.{leaf}".lstrip(".")], value)
+            base_weight(model.get_submodule(path), leaf).load(model, value)
     for layer, leaf in factors:  # Last, because DoRA starts from the base weight's norms.
         load_shard(model, getattr(layer, leaf), layer.first_value(leaf))
 
@@ -106,6 +111,8 @@ def _skeleton(module: nn.Module) -> nn.Module:
         for name, tensor in slots.items():
             if tensor is not None:
                 slots[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    for name in list(vars(twin).get("weight_storage", ())):
+        base_weight(twin, name).make_dense()
     return twin
 
 

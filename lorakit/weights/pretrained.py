@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorakit.checks import Settings
+from lorakit.checks import Settings, require_choice
 from lorakit.compat.transformers_models import set_attention_name
 from lorakit.errors import ConfigError, some
 from lorakit.files import StrPath, read_json
+from lorakit.weights.four_bit import LEVELS
 
 
 @dataclass(frozen=True, init=False)
@@ -19,6 +20,7 @@ class Pretrained(Settings):
 
     - `revision`: a branch, tag or commit. `tokenizer`: another source for the tokenizer.
     - `trust_remote_code`: whether the model's own code may run.
+    - `quantize`: `"nf4"` or `"fp4"` holds the frozen linear layers in 4 bits, as `lk.quantize` does.
     - `add_tokens`: new special tokens. The embedding and the head grow to hold them, and keep their old rows.
     - `chat_template`: another template, as text or as a file, which is read at once.
     - `model_class`: the name of the transformers class to build, where the task's own guess isn't wanted.
@@ -35,6 +37,7 @@ class Pretrained(Settings):
     add_tokens: tuple[str, ...] | None
     chat_template: str | None
     model_class: str | None
+    quantize: str | None
 
     def __init__(
         self,
@@ -46,8 +49,10 @@ class Pretrained(Settings):
         add_tokens: Sequence[str] | None = None,
         chat_template: StrPath | None = None,
         model_class: str | None = None,
+        quantize: str | None = None,
         **config: Any,
     ) -> None:
+        require_choice("quantize", quantize, (None, *LEVELS))
         if not isinstance(model_class, str | None):
             raise ConfigError(f"model_class must be a class's name, as a string, not {model_class!r}.")
         vars(self).update(
@@ -59,6 +64,7 @@ class Pretrained(Settings):
             add_tokens=None if add_tokens is None else _checked_tokens(add_tokens),
             chat_template=None if chat_template is None else _template_text(chat_template),
             model_class=model_class,
+            quantize=quantize,
         )
 
     @property

@@ -3,7 +3,6 @@
 import os
 import pickle
 import zipfile
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,10 @@ from torch import Tensor
 
 from lorakit.errors import CheckpointError, ConfigError
 from lorakit.files import StrPath, read_json
-from lorakit.parallel.shards import Region
+from lorakit.weights.bitsandbytes_files import with_four_bit_joined
 from lorakit.weights.model_files import ModelFiles
 from lorakit.weights.pretrained import Pretrained
+from lorakit.weights.stored import FileTensor
 
 Source = StrPath | Pretrained | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 _WEIGHT_FILES = (
@@ -27,37 +27,12 @@ _WEIGHT_FILES = (
 )
 
 
-class StoredTensor(ABC):
-    """A tensor that isn't in memory. Index it with `...`, or a slice for each dimension, to read it."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-
-    @abstractmethod
-    def read(self, region: Region) -> Tensor: ...
-
-    def __getitem__(self, region: Any) -> Tensor:
-        return self.read(tuple(slice(0, size) for size in self.shape) if region is ... else region)
-
-
-class FileTensor(StoredTensor):
-    """A tensor in a safetensors file."""
-
-    def __init__(self, file: Path, name: str, mapped: Tensor) -> None:
-        self.file, self.name, self.shape, self.dtype = file, name, mapped.shape, mapped.dtype
-
-    def read(self, region: Region) -> Tensor:
-        # Mapping the file anew for each tensor keeps its pages from piling up in this rank's memory.
-        with safe_open(self.file, "pt") as opened:
-            return opened.get_tensor(self.name)[region]
-
-
 def open_source(source: Source) -> Mapping[str, Any] | Iterator[tuple[str, Any]]:
     """The source's tensors by name. Files are opened, not read."""
     if isinstance(source, str | os.PathLike | Pretrained):
-        return {name: tensor for file in weight_files(source) for name, tensor in _open_file(file).items()}
+        source = {name: tensor for file in weight_files(source) for name, tensor in _open_file(file).items()}
     if isinstance(source, Mapping):
-        return source
+        return with_four_bit_joined(source)
     if not isinstance(source, Iterable):
         raise ConfigError(f"weights come from a hub name, folder, file, dict or iterator, not {source!r}.")
     return iter(source)

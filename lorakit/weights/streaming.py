@@ -15,7 +15,7 @@ from lorakit.lora.layers import adapted_layers
 from lorakit.parallel import shards
 from lorakit.parallel.materialize import finish_loading, load_shard
 from lorakit.parallel.model_tensors import reshard
-from lorakit.parallel.state import is_distributed
+from lorakit.parallel.state import is_distributed, loading_onto
 from lorakit.weights.account import LoadAccount, LoadReport, LoadTerms
 from lorakit.weights.conversion import Rename, arrivals
 from lorakit.weights.meta import initialise
@@ -23,7 +23,12 @@ from lorakit.weights.sources import Source, open_source
 
 
 def load_weights(
-    model: nn.Module, source: Source, *, rename: Rename | None = None, strict: bool = True
+    model: nn.Module,
+    source: Source,
+    *,
+    rename: Rename | None = None,
+    strict: bool = True,
+    device: str = "auto",
 ) -> LoadReport:
     """Stream weights into `model`, before or after `parallelize`. Each rank keeps only its slices.
 
@@ -31,9 +36,11 @@ def load_weights(
     `{regex: replacement}`, is applied to its names first, and then a transformers model's own rules.
     Adapters that are still on meta get their first values. A tensor that the source lacks is an error, or
     with `strict=False` is initialised. Returns `.missing`, `.unexpected` and `.source_names`.
+    Tensors on meta go to this rank's GPU if it has one, or with `device="cpu"` to the CPU.
     """
     advice = "Map other names with rename=, or pass strict=False to initialise what is missing."
-    return stream(model, source, LoadTerms(rename, optional=() if strict else None, advice=advice))
+    with loading_onto(model, device):
+        return stream(model, source, LoadTerms(rename, optional=() if strict else None, advice=advice))
 
 
 def stream(model: nn.Module, source: Source, terms: LoadTerms, *, seed: int = 0) -> LoadReport:

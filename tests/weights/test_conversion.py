@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from tiny_models import tiny_model
 
 import lorakit as lk
-from lorakit.weights import sources
+from lorakit.weights.stored import FileTensor
 
 EXPERTS = 12  # More than ten, so that their order isn't the alphabet's.
 
@@ -44,9 +44,9 @@ def test_experts_stored_one_by_one_are_fused_in_every_layout(layout, mixtral, tw
 
 def test_rank_reads_only_its_own_experts_one_at_a_time(mixtral, two_ranks):
     def job():
-        model, read, names = lk.parallelize(empty(mixtral), lk.Layout(shard=2)), sources.FileTensor.read, []
+        model, read, names = lk.parallelize(empty(mixtral), lk.Layout(shard=2)), FileTensor.read, []
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sources.FileTensor, "read", lambda t, part: names.append(t.name) or read(t, part))
+            patch.setattr(FileTensor, "read", lambda t, part: names.append(t.name) or read(t, part))
             lk.load_weights(model, mixtral)
         return {int(name.split(".")[5]) for name in names if ".experts." in name}
 
