@@ -3,6 +3,9 @@
 - `before_torch_clips` replaces the functions inside torch's gradient clipping, which has no hook.
 - `without_dropout` replaces the dropout operators: `eval()` would change batch norm too, and miss
   `F.dropout`.
+- `intercept_draws` puts a kernel in front of the operators that draw random numbers. A dispatch mode would
+  slow every other operator too.
+- `loss_divisors` reads what autograd's nodes have saved.
 - `intercepting` replaces a method such as `nn.Module.__call__`, whose global hook sees no keyword arguments.
 
 Each stays until torch has a hook for it.
@@ -10,9 +13,10 @@ Each stays until torch has a hook for it.
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -50,15 +54,26 @@ def check_clipping() -> None:
 
 
 @contextmanager
-def without_dropout(on_mask: Callable[[], None]) -> Iterator[None]:
-    """Inside the block nothing is dropped, and `on_mask` is called wherever a mask would have been drawn.
+def _kernel_library(callback: Callable[..., Any]) -> Iterator[tuple[Any, Callable[..., Any]]]:
+    """torch never lets go of a Python kernel. So kernels get a stand-in for `callback`, which forgets it."""
+    held = [callback]
+    try:
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            yield library, lambda *args: held[0](*args)
+    finally:
+        held.clear()
+
+
+@contextmanager
+def without_dropout(on_mask: Callable[[Tensor], None]) -> Iterator[None]:
+    """Inside the block nothing is dropped, and `on_mask(x)` is called wherever a mask would have been drawn.
 
     This replaces the operators themselves, so it reaches every caller: C++, and recomputation in backward.
     """
 
     def keep(x: Tensor, p: float, train: bool) -> Tensor:
         if train and p > 0:
-            on_mask()
+            note_mask(x)
         return x
 
     def attend(
@@ -69,12 +84,100 @@ def without_dropout(on_mask: Callable[[], None]) -> Iterator[None]:
         return operator._op_dk(composite, keep(q, p, True), k, v, mask, 0.0, *rest, **more)
 
     kinds = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-    with torch.library._scoped_library("aten", "IMPL") as library:
+    with _kernel_library(on_mask) as (library, note_mask):
         for key in ("AutogradCPU", "AutogradCUDA"):
             library.impl("scaled_dot_product_attention", attend, key)
             for name in (*kinds, *(f"{kind}_" for kind in kinds)):
                 library.impl(name, keep, key)
         yield
+
+
+def _normal(u: Tensor, mean: Any = 0.0, std: Any = 1.0) -> Tensor:
+    return mean + std * torch.special.ndtri(u)
+
+
+# The operators that `randn`, `rand_like`, `randint`, `multinomial` and the rest end in. Each has the function
+# that makes its values from uniform numbers and its own arguments, where there is a simple one.
+_SAMPLERS: dict[str, Callable[..., Tensor] | None] = {
+    "normal_.default": lambda u, _, *moments: _normal(u, *moments),
+    "normal.Tensor_Tensor": _normal,
+    "normal.Tensor_float": _normal,
+    "normal.float_Tensor": _normal,
+    "uniform_.default": lambda u, _, low=0.0, high=1.0: low + (high - low) * u,
+    "random_.from": lambda u, _, low, high: (low + ((low + 128 if high is None else high) - low) * u).floor(),
+    "random_.to": lambda u, _, high: (high * u).floor(),
+    "bernoulli_.Tensor": lambda u, _, p: u < p,
+    "bernoulli_.float": lambda u, _, p=0.5: u < p,
+    "exponential_.default": lambda u, _, rate=1.0: -u.log() / rate,
+    **dict.fromkeys(["randperm.generator_out", "poisson.default"]),
+    **dict.fromkeys(["_standard_gamma.default", "_sample_dirichlet.default"]),
+}
+
+
+class Sampling(NamedTuple):
+    """A call of an operator that draws random numbers. `draw()` makes the call, and returns the result."""
+
+    device: torch.device
+    generator: torch.Generator | None
+    draw: Callable[[], Tensor]
+    #: What the result would be for these uniform numbers, one for each element.
+    from_uniform: Callable[[Tensor], Tensor] | None
+
+
+@contextmanager
+def intercept_draws(handle: Callable[[Sampling], Tensor]) -> Iterator[None]:
+    """Pass every draw to `handle`, which returns its result. Its own draws go straight through."""
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    is_handling = False
+
+    def kernel(operator: Any, quantile: Any, keys: Any, *args: Any, **kwargs: Any) -> Tensor:
+        nonlocal is_handling
+        draw = functools.partial(operator.redispatch, keys & below, *args, **kwargs)
+        given = [*args, *kwargs.values()]
+        device = next(each.device for each in given if isinstance(each, Tensor))
+        if is_handling or device.type == "meta":
+            return draw()
+        generator = next((each for each in given if isinstance(each, torch.Generator)), None)
+        is_handling = True
+        try:
+            return pass_on(Sampling(device, generator, draw, quantile and (lambda u: quantile(u, *args))))
+        finally:
+            is_handling = False
+
+    with _kernel_library(handle) as (library, pass_on):
+        for name, quantile in _SAMPLERS.items():
+            operator = functools.reduce(getattr, name.split("."), torch.ops.aten)
+            bound = functools.partial(kernel, operator, quantile)
+            library.impl(name.removesuffix(".default"), bound, "BackendSelect", with_keyset=True)
+        yield
+
+
+def loss_divisors(loss: Tensor) -> tuple[float, float]:
+    """What a loss's terms are divided by: the numbers that the code wrote, and the count of its last mean.
+
+    It follows the graph from the loss down to the first reduction, so call it before backward frees that.
+    """
+    node: Any = loss.grad_fn
+    written = 1.0
+    while node is not None:
+        name = node.name()
+        inputs = [each for each, _ in node.next_functions if each is not None]
+        if name.startswith(("MulBackward", "DivBackward")) and len(inputs) == 1:
+            on_left = node.next_functions[0][0] is not None
+            number = torch.as_tensor(node._saved_other if on_left else node._saved_self)
+            if number.numel() != 1 or not (on_left or name.startswith("Mul")):
+                break
+            value = number.item()
+            written *= value if name.startswith("Div") else 1 / value if value else math.inf
+        elif name.startswith("MeanBackward"):
+            return written, float(node._saved_self_sym_numel)
+        elif getattr(node, "_saved_reduction", None) == 1:  # One of torch's losses, with reduction="mean".
+            weight = getattr(node, "_saved_total_weight", None)
+            return written, float(node._saved_target.numel() if weight is None else weight)
+        elif not name.startswith(("Add", "Sub", "Neg", "ToCopy", "View", "Reshape", "Squeeze", "Clone")):
+            break
+        node = inputs[0] if inputs else None
+    return written, 1.0
 
 
 @contextmanager

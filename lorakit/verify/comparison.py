@@ -3,17 +3,20 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from numpy.linalg import norm
 
-from lorakit.verify.observer import ObservedStep, Sketches, Trace
-from lorakit.verify.sketch import Sketch
+from lorakit.verify import causes, dealing
+from lorakit.verify.causes import Evidence
+from lorakit.verify.inputs import compare_inputs, signature
+from lorakit.verify.judge import Verdict, judge
+from lorakit.verify.sketch import Sketches, copies_of
+from lorakit.verify.trace import AverageCounts, Trace
 
 # The relative error that rounding explains, and the share of the model's typical gradient or change
-# below which a tensor counts as noise: some gradients, such as a key bias's, are zero but for rounding.
+# below which a tensor may be noise: some gradients, such as a key bias's, are zero but for rounding.
 _LIMITS = {"bf16": (0.1, 0.1), "fp16": (0.04, 0.1), "fp32": (2e-4, 0.01)}
 # Each block rounds anew, so errors add up as a random walk. Through 30, bf16's alone pass its limit.
 _SHALLOW, _DEEP = 5, 30
@@ -24,34 +27,11 @@ _SPOKEN = {
     "weight": "new value",
     "ema": "average",
 }
-_CAUSES = {
-    "initial": "The ranks start from other weights than one process does. Seed the model alike in both.",
-    "gradient": "The loss matches but its gradient doesn't. Look at the sync, and clip only after it.",
-    "clipped": "The gradient matches until it is clipped. Clip by the whole model's norm: lk.clip_gradients.",
-    "weight": "The gradient matches but the update doesn't. Do the optimizer's settings depend on the ranks?",
-    "ema": "The weights match but their average doesn't. Use the same decay, and update it after the step.",
-}
-_DISAGREEMENTS = {
-    "initial": "they start from different weights. Seed them alike, or broadcast rank 0's.",
-    "gradient": (
-        "this gradient isn't reduced over them. Add adapters before wrapping the model; under tensor "
-        "parallelism, sum the gradient of a replicated factor."
-    ),
-    "clipped": "each clips by a norm of its own. Use lk.clip_gradients.",
-    "weight": "their optimizers made different updates from the same gradient.",
-    "ema": "their averages of the same weights differ.",
-}
-_OTHER_LOSS = (
-    "The ranks minimise another loss. A mean of per-rank means is wrong when the counts differ: divide by "
-    "the global count (lk.sync_gradients has count=). BatchNorm does this too, and so do frozen weights "
-    "that differ between the runs."
-)
-_OTHER_DATA = "The ranks saw other data than one process did. Split the same global batch between them."
 
 
 @dataclass(frozen=True)
 class Check:
-    """One comparison. `error` is relative, and `cause` is empty unless it is above `tolerance`."""
+    """One comparison. `error` is relative, and `cause` is empty if the check holds."""
 
     step: int
     kind: str
@@ -70,6 +50,8 @@ class Check:
 
 
 class Comparison:
+    """All `checks` of a pair of runs, in the order in which one fault leads to the next."""
+
     def __init__(self, alone: Trace, ranks: Sequence[Trace], tolerance: float | None) -> None:
         self.alone, self.ranks = alone, ranks
         self.tensor_ranks = max(trace.tensor_ranks for trace in ranks)
@@ -80,182 +62,184 @@ class Comparison:
         if self.precision == "bf16":
             usual = round(usual * math.sqrt(min(max(alone.depth, _SHALLOW), _DEEP) / _SHALLOW), 2)
         self.tolerance = usual if tolerance is None else tolerance
-        self.steps = min(len(trace.steps) for trace in (alone, *ranks))
+        self.steps = [step for step in alone.steps if all(step in trace.steps for trace in ranks)]
+        # With other numbers of steps, draws that add up may be whole datasets of other lengths.
+        one_of_each_group = [t.draws for t in ranks[:: self.tensor_ranks] if t.taken == alone.taken]
+        self.shares = dealing.divided(alone.draws, one_of_each_group) if one_of_each_group else {}
+        self._differing_draws = dealing.differing(alone.draws, [trace.draws for trace in ranks])
+        self._frozen = self._differing_frozen_weight()
+        self._unsplit = self._steps_on_the_same_data()
         self._first_values: Sketches = {}
+        #: The steps whose gradients differ in a way that other examples or other draws would explain.
+        self.unexplained: set[int] = set()
+        self.checks = [check for step in self.steps for check in self._step(step)] + self._step_counts()
+        self.first_mismatch = next((check for check in self.checks if not check.ok), None)
 
-    def checks(self) -> Iterator[Check]:
-        for step in range(1, self.steps + 1):
-            yield from self._step(step, self.alone.steps[step - 1], [t.steps[step - 1] for t in self.ranks])
+    def _step_counts(self) -> list[Check]:
         counts = [trace.taken for trace in self.ranks]
-        if set(counts) != {self.alone.taken}:
-            cause = f"One process took {self.alone.taken} and the ranks {counts}. Keep the global batch size."
-            yield _fact(min(self.alone.taken, *counts) + 1, "steps", "number of steps", cause)
+        if set(counts) == {self.alone.taken}:
+            return []
+        cause = f"One process took {self.alone.taken} and the ranks {counts}. Keep the global batch size."
+        return [_fact(min(self.alone.taken, *counts) + 1, "steps", "number of steps", cause)]
 
-    def _step(self, step: int, alone: ObservedStep, ranks: list[ObservedStep]) -> Iterator[Check]:
+    def _step(self, step: int) -> Iterator[Check]:
+        alone, ranks = self.alone.steps[step], [trace.steps[step] for trace in self.ranks]
         # Each step starts from weights that carry the rounding of the steps before it.
         tolerance = self.tolerance * (1 + (step - 1) / 4 * (self.precision == "fp32"))
+        inputs = compare_inputs(alone.inputs, [r.inputs for r in ranks], self.tensor_ranks, tolerance / 20)
+        draws = next((site.where for at, site in self._differing_draws if at <= step), "")
+        evidence = Evidence(alone, ranks, self.tensor_ranks, tolerance, draws, self._frozen, inputs)
         self._first_values |= alone.tensors["initial"]
-        loss_error = self._loss_error(alone, ranks)
-        causes = _CAUSES | ({"gradient": _OTHER_LOSS} if loss_error is None or loss_error > tolerance else {})
-        found = {
-            kind: list(self._tensors(step, kind, alone, ranks, tolerance, causes[kind])) for kind in causes
-        }
-        # In a user's loop, padding and loss conventions may differ harmlessly. Then gradients have the say.
-        decisive = alone.count is not None or any(check.cause == _OTHER_LOSS for check in found["gradient"])
+        gradients = list(self._tensors(step, "gradient", evidence))
+        # In a user's loop, inputs and loss conventions may differ harmlessly. Then gradients have the say.
+        decisive = evidence.is_experiment or step in self.unexplained
 
-        yield from found["initial"]
-        if self._share_inputs():
-            cause = "Data ranks get the same data. Give each its own part of the batch, as lk.loader does."
-            yield _fact(step, "input", "inputs", cause)
-        elif alone.rows:
-            seen = Counter(row for rank in ranks for row in rank.rows)
-            same = seen == Counter(alone.rows * self.tensor_ranks)
-            if same or decisive or any(check.cause == _CAUSES["gradient"] for check in found["gradient"]):
-                yield _fact(step, "input", "inputs", "" if same else _OTHER_DATA)
-        if step == 1 and (masks := [trace.dropout for trace in self.ranks if trace.dropout]):
-            cause = "Data ranks draw the same dropout masks. Seed each differently once the model is built."
-            shared = len(masks) == len(self.ranks) and len(set(masks)) < self.data_ranks
-            yield _fact(step, "dropout", "dropout masks", cause if shared else "")
-        yield from found["gradient"]
-        if loss_error is not None and (decisive or loss_error <= tolerance):
-            yield Check(
-                step, "loss", "loss", loss_error, tolerance, "" if loss_error <= tolerance else _OTHER_LOSS
+        yield from self._tensors(step, "initial", evidence)
+        if step in self._unsplit:
+            yield _fact(step, "input", "inputs", causes.SAME_DATA)
+        yield from self._noise(step, evidence)
+        if evidence.is_experiment:
+            taken = Counter(index for rank in ranks for index in rank.indices or ())
+            same = taken == Counter((alone.indices or []) * self.tensor_ranks)
+            yield _fact(
+                step, "input", "inputs", "" if same else "The ranks took other examples than one process."
             )
-        yield from found["clipped"] + found["weight"]
-        yield from self._ema_counts(step)
-        yield from found["ema"]
+        elif inputs is not None and (decisive or not evidence.other_data()):
+            yield _fact(step, "input", "inputs", evidence.other_data())
+        yield from self._dropout(step, evidence)
+        yield from gradients
+        if (error := evidence.loss_error()) is not None and (decisive or error <= tolerance):
+            yield Check(
+                step, "loss", "loss", error, tolerance, "" if error <= tolerance else evidence.other_loss()
+            )
+        yield from self._tensors(step, "clipped", evidence)
+        for check in self._tensors(step, "weight", evidence):
+            yield replace(check, cause=evidence.other_settings(check.name) or check.cause)
+        yield from self._averages(step, evidence)
 
-    def _share_inputs(self) -> bool:
-        """Whether some data ranks got the very same rows in all the steps."""
-        # A loop that calls no module shows no inputs, but the same losses give it away.
-        fed = [
-            tuple(row for step in trace.steps for row in step.rows or filter(None, [step.loss]))
-            for trace in self.ranks
-        ]
-        return all(fed) and len(set(fed)) < self.data_ranks
+    def _steps_on_the_same_data(self) -> set[int]:
+        """The steps of each optimizer for which some data ranks always had the same inputs and losses."""
+        by_optimizer: dict[frozenset[str], list[int]] = {}
+        for step in self.steps:
+            by_optimizer.setdefault(frozenset(self.alone.steps[step].tensors["gradient"]), []).append(step)
+        # A step that calls no module may be a penalty's. In a loop that never calls one, the losses decide.
+        calls_modules = any(seen.inputs for seen in self.alone.steps.values())
+        found = set()
+        for steps in by_optimizer.values():
+            seen = [[trace.steps[step] for step in steps] for trace in self.ranks]
+            fed = {tuple((signature(s.inputs), s.loss, repr(s.indices)) for s in each) for each in seen}
+            is_fed = any(s.inputs or (s.loss is not None and not calls_modules) for s in seen[0])
+            if is_fed and len(fed) < self.data_ranks:
+                found.update(steps)
+        return found
 
-    def _loss_error(self, alone: ObservedStep, ranks: list[ObservedStep]) -> float | None:
-        if alone.loss is None or any(rank.loss is None for rank in ranks):
-            return None
-        total, expected = sum(rank.loss or 0.0 for rank in ranks), alone.loss
-        if alone.count is None:  # Each rank's loss is either a mean or its part of a sum.
-            candidates = [total / len(ranks), total / self.tensor_ranks]
-        else:
-            candidates = [total / (sum(rank.count or 0.0 for rank in ranks) or 1)]
-            expected /= alone.count or 1
-        error = min(abs(loss - expected) for loss in candidates) / max(abs(expected), 1e-3)
-        return error if math.isfinite(error) else math.inf
+    def _groups(self) -> list[range]:
+        return [range(at, at + self.tensor_ranks) for at in range(0, len(self.ranks), self.tensor_ranks)]
 
-    def _ema_counts(self, step: int) -> Iterator[Check]:
-        for label in self.ranks[0].averages:
-            cause = ""
-            for trace in self.ranks:
-                updates, steps = trace.averages.get(label, (0, 0))
-                odd = [n for n, seen in enumerate(trace.steps, start=1) if seen.ema_updates[label] != 1]
-                if updates != steps and step in (odd or [self.steps]):
-                    cause = (
-                        f"The {label} was updated {updates} times in {steps} optimizer steps. "
-                        "Update it once per step, not per micro-batch."
-                    )
-            yield _fact(step, "ema_updates", f"{label} updates", cause)
+    def _dropout(self, step: int, evidence: Evidence) -> Iterator[Check]:
+        calls = list(zip(*(rank.masks for rank in evidence.ranks), strict=False))
+        cause = ""
+        for masks in calls:
+            if len({mask.generator for mask in masks}) < self.data_ranks:
+                cause = cause or causes.SAME_MASKS
+            for group in ([masks[rank] for rank in group] for group in self._groups()):
+                is_replicated = group[0].norm and len({mask.norm for mask in group}) == 1
+                if is_replicated and len({mask.generator for mask in group}) > 1:
+                    cause = cause or causes.OTHER_MASKS
+        if calls:
+            yield _fact(step, "dropout", "dropout masks", cause)
 
-    def _tensors(
-        self,
-        step: int,
-        kind: str,
-        alone: ObservedStep,
-        ranks: list[ObservedStep],
-        tolerance: float,
-        cause: str,
-    ) -> Iterator[Check]:
+    def _noise(self, step: int, evidence: Evidence) -> Iterator[Check]:
+        """Draws that the data ranks divide have to differ between them, and agree inside a tensor group."""
+        for at, site in self.shares:
+            if at != step or evidence.is_experiment:
+                continue
+            sources, cause = [trace.draws[at, site][0].source for trace in self.ranks], ""
+            if len(set(sources)) < self.data_ranks:
+                cause = (
+                    f"Data ranks draw the same random numbers {site.where}, so their examples share noise."
+                )
+            elif any(len({sources[rank] for rank in group}) > 1 for group in self._groups()):
+                cause = f"The ranks of a tensor group draw different random numbers {site.where}."
+            yield _fact(
+                step, "noise", "random numbers", cause and f"{cause} Seed each data rank differently."
+            )
+
+    def _differing_frozen_weight(self) -> str:
+        for name, expected in self.alone.frozen.items():
+            if all(name in trace.frozen for trace in self.ranks):
+                copies = copies_of([trace.frozen[name] for trace in self.ranks])
+                if any(abs(copy - expected.values) > self.tolerance * expected.values for copy in copies):
+                    return name
+        return ""
+
+    def _averages(self, step: int, evidence: Evidence) -> Iterator[Check]:
+        for label in dict.fromkeys(label for trace in self.ranks for label in trace.averages):
+            # Where every rank holds the whole model, one that keeps the average is enough.
+            having = [trace for trace in self.ranks if label in trace.averages]
+            keepers = [trace for trace in having if trace.averages[label].updates] or having
+            faults = (self._miscount(step, label, trace.averages[label]) for trace in keepers)
+            yield _fact(step, "ema_updates", f"{label} updates", next(filter(None, faults), ""))
+            expected = evidence.alone.averages.get(label)
+            actual = [found for trace in keepers if (found := trace.steps[step].averages.get(label))]
+            if expected and actual:
+                for check in self._compare(step, "ema", expected, actual, evidence):
+                    if not check.ok and len(keepers) < len(self.ranks) and _is_sharded(actual[0], expected):
+                        check = replace(check, cause=causes.PARTLY_AVERAGED)
+                    yield check if label == "EMA" else replace(check, name=f"{check.name} ({label})")
+
+    def _miscount(self, step: int, label: str, counts: AverageCounts) -> str:
+        found = f"The {label} was updated {counts.updates} times in {counts.steps} optimizer steps"
+        expected = self.alone.averages.get(label, counts)
+        if counts.repeated_at is not None and counts.updates > counts.steps:
+            is_due = step >= min(counts.repeated_at, self.steps[-1])
+            return f"{found}. Update it once per step, not per micro-batch." if is_due else ""
+        if counts.steps and not counts.updates and not counts.may_wait:
+            return f"{found}. Update it after each step."
+        if counts.updates != expected.updates and counts.steps == expected.steps:
+            return f"{found}, but {expected.updates} times in one process. Update it as often on any ranks."
+        return ""
+
+    def _tensors(self, step: int, kind: str, evidence: Evidence) -> Iterator[Check]:
+        sides = [seen.tensors for seen in (evidence.alone, *evidence.ranks)]
         # Where only one run was seen to clip, the gradients that the optimizers got are all there is.
-        clips = all("clipped" in seen.tensors for seen in (alone, *ranks))
-        if kind == "clipped" and not clips:
-            return
-        wanted = "clipped" if kind == "gradient" and not clips else kind
-        expected, *actual = (seen.tensors.get(wanted, seen.tensors.get(kind, {})) for seen in (alone, *ranks))
-        if kind == "ema" and not (expected and any(actual)):
-            return
-        actual = [_renamed(sketches, expected) for sketches in actual]
+        clips = all("clipped" in tensors for tensors in sides)
+        if kind != "clipped" or clips:
+            wanted = "clipped" if kind == "gradient" and not clips else kind
+            expected, *actual = (tensors.get(wanted, tensors[kind]) for tensors in sides)
+            yield from self._compare(step, kind, expected, actual, evidence)
+
+    def _compare(
+        self, step: int, kind: str, expected: Sketches, actual: list[Sketches], evidence: Evidence
+    ) -> Iterator[Check]:
+        actual, tolerance = [_renamed(sketches, expected) for sketches in actual], evidence.tolerance
         # A weight is judged by how far it has moved, which can be a tiny share of its length.
         origins = self._first_values if kind in ("weight", "ema") else {}
-        moved = {
-            name: s.values - (origins[name].values if name in origins else 0) for name, s in expected.items()
-        }
+        moved = {n: s.values - (origins[n].values if n in origins else 0) for n, s in expected.items()}
         elements = sum(math.prod(sketch.shape) for sketch in expected.values())
         typical = math.sqrt(sum(values @ values for values in moved.values()) / max(elements, 1))
-        for name in expected | actual[0]:
-            parts = [sketches.get(name) for sketches in actual]
-            held = [part for part in parts if part is not None]
-            if name not in expected or len(held) < len(parts):
-                yield _fact(
-                    step, kind, name, "It isn't trained everywhere. Give all optimizers the same parameters."
-                )
+        for name in dict.fromkeys(name for sketches in (expected, *actual) for name in sketches):
+            # Ranks may divide an optimizer's parameters between them, but all must end with the new values.
+            held = [sketches[name] for sketches in actual if name in sketches]
+            if name not in expected or len(held) < (len(actual) if kind == "weight" else 1):
+                verdict = Verdict(math.inf, causes.NOT_TRAINED)
             elif shapes := {part.shape for part in held} - {expected[name].shape}:
-                yield _fact(
-                    step,
-                    kind,
-                    name,
-                    f"Its shape is {expected[name].shape} alone but {min(shapes)} on a rank.",
+                verdict = Verdict(
+                    math.inf, f"Its shape is {expected[name].shape} alone but {min(shapes)} on a rank."
                 )
             else:
                 goal = expected[name]
                 scale = max(float(norm(moved[name])), self.floor * typical * math.sqrt(math.prod(goal.shape)))
                 if origins:
                     scale += step * goal.eps * float(norm(goal.values)) / tolerance
-                error, found = _judge(kind, goal.values, held, scale or 1e-30, tolerance, cause)
-                yield Check(step, kind, name, error, tolerance, found)
+                verdict = judge(kind, name, goal.values, held, scale or 1e-30, evidence)
+            if kind == "gradient" and verdict.is_shapeless:
+                self.unexplained.add(step)
+            yield Check(step, kind, name, verdict.error, tolerance, verdict.cause)
 
 
-def _judge(
-    kind: str, goal: np.ndarray, parts: list[Sketch], scale: float, tolerance: float, otherwise: str
-) -> tuple[float, str]:
-    """The error of the worst copy that the ranks hold, and its likely cause if it is too large."""
-    pieces: dict[object, list[np.ndarray]] = {}
-    for part in parts:
-        pieces.setdefault(part.piece, []).append(part.values)
-    copies = [
-        np.sum([held[copy % len(held)] for held in pieces.values()], axis=0)
-        for copy in range(max(map(len, pieces.values())))
-    ]
-    if not np.isfinite([goal, *copies]).all():
-        return (
-            math.inf,
-            "It isn't finite, so nothing can be compared. Lower the learning rate or the loss scale.",
-        )
-    error, allowed = max(float(norm(copy - goal)) for copy in copies) / scale, tolerance * scale
-    if error <= tolerance:
-        return error, ""
-    if any(norm(copy - copies[0]) > allowed for copy in copies):
-        return error, f"The ranks disagree: {_DISAGREEMENTS[kind]}"
-    if kind in ("gradient", "clipped") and goal.any():
-        factor = float(copies[0] @ goal / (goal @ goal))
-        allowed = min(allowed, error * scale / 3)  # An explanation must account for most of the error.
-        if kind == "gradient" and norm(copies[0] - factor * goal) <= allowed * max(abs(factor), 1):
-            return error, _off_by(factor, tolerance)
-        shards = np.stack([held[0] for held in pieces.values()], axis=1)
-        if (
-            1 < shards.shape[1] < len(goal)
-            and norm(shards @ np.linalg.lstsq(shards, goal)[0] - goal) <= allowed
-        ):
-            return (
-                error,
-                "Each shard is scaled on its own, as in clipping by a local norm. Use lk.clip_gradients.",
-            )
-    return error, otherwise
-
-
-def _off_by(factor: float, tolerance: float) -> str:
-    if factor == 0:
-        return "It is zero on the ranks. Is this parameter the one that the model uses?"
-    times = max(factor, 1 / factor)
-    if round(times) < 2 or abs(times / round(times) - 1) > tolerance:
-        return (
-            f"It is off by a factor of {factor:.4g}. Divide by the global count, and clip by the global norm."
-        )
-    if factor > 1:
-        return f"It is too large by a factor of {times:.0f}: a sum over the ranks where a mean is wanted."
-    return f"It is too small by a factor of {times:.0f}: it is divided by the number of ranks once too often."
+def _is_sharded(sketches: Sketches, whole: Sketches) -> bool:
+    return any(sketch.piece != whole[name].piece for name, sketch in sketches.items() if name in whole)
 
 
 def _fact(step: int, kind: str, name: str, cause: str) -> Check:

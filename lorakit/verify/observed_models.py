@@ -1,9 +1,7 @@
 """The models that an observed loop turns out to train: their names for tensors, and how they are split."""
 
-import hashlib
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -11,31 +9,22 @@ from torch import Tensor, nn
 
 from lorakit.compat.fsdp1 import fsdp1_pieces
 from lorakit.compat.tensors import is_dtensor, local_tensor
-from lorakit.ema.ema import EMA
 from lorakit.parallel.blocks import find_blocks
 from lorakit.parallel.model_tensors import fsdp_modules, model_tensors, named_tensors
 from lorakit.parallel.shards import LocalShard
 from lorakit.parallel.state import parallel_state
-from lorakit.verify.sketch import Sketch, hand_split, shard_within, sketch
+from lorakit.verify.sketch import Sketches, hand_split, shard_within, sketch, squares
+from lorakit.verify.trace import Guide
 
 NUDGE = 0.01
 
 
-@dataclass
-class Guide:
-    """What the ranks need to know of the one-process run in order to be compared with it."""
-
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    #: The matrices that started at zero, and were given small values.
-    nudged: set[str] = field(default_factory=set)
-    #: The root mean square of each step's gradient.
-    gradient_sizes: list[float] = field(default_factory=list)
-
-
 class Models:
+    """The outermost modules that ran. The one-process run `leads`: it writes the ranks' guide."""
+
     def __init__(self, guide: Guide | None) -> None:
         self.leads, self.guide = guide is None, guide or Guide()
-        self._roots: list[nn.Module] = []
+        self.roots: list[nn.Module] = []
         self._seen: set[nn.Module] = set()
         self._loose: dict[Tensor, str] = {}
         self._nudged: set[Tensor] = set()
@@ -46,28 +35,34 @@ class Models:
             inside = set(module.modules())
             self._seen |= inside
             if next(module.parameters(), None) is not None:
-                self._roots = [root for root in self._roots if root not in inside] + [module]
+                self.roots = [root for root in self.roots if root not in inside] + [module]
                 self._nudge(module)
-        return module in self._roots
+        return module in self.roots
 
-    def sketches(self, parameters: Sequence[Tensor], pick: Callable[[Tensor], Any]) -> dict[str, Sketch]:
+    def sketches(self, parameters: Sequence[Tensor], pick: Callable[[Tensor], Any]) -> Sketches:
         """What `pick` takes from each parameter, by the parameter's name."""
         found = self._shards(parameters)
         return {name: sketch(pick(parameter), shard) for parameter, (name, shard) in found.items()}
 
-    def averages(self, ema: EMA) -> dict[str, Sketch]:
-        tensors = named_tensors(ema.model)
-        parts = {tensors[name]: part for name, part in ema.shadow.items() if name in tensors}
-        return self.sketches([tensor for tensor in parts if tensor.requires_grad], parts.get)
+    def named(self, parameters: Sequence[Tensor]) -> dict[Tensor, str]:
+        return {parameter: name for parameter, (name, _) in self._shards(parameters).items()}
+
+    def find(self, names: Collection[str]) -> list[Tensor]:
+        return [tensor for tensor, name in self._names().items() if name in names]
+
+    def frozen(self) -> Sketches:
+        parameters = [p for p in self._names() if isinstance(p, nn.Parameter) and not p.requires_grad]
+        found = self._shards([p for p in parameters if p.is_floating_point() and not p.is_meta])
+        return {name: squares(parameter, shard) for parameter, (name, shard) in found.items()}
 
     def tensor_ranks(self) -> int:
         """How many ranks work on the same examples."""
         sizes = [1]
-        for root in self._roots:
+        for root in self.roots:
             sizes += [
                 state.layout.sizes()[2] for module in root.modules() if (state := parallel_state(module))
             ]
-        fsdp = {p for root in self._roots for module in fsdp_modules(root) for p in module.parameters()}
+        fsdp = {p for root in self.roots for module in fsdp_modules(root) for p in module.parameters()}
         for tensor, name in (self._loose | self._names()).items():
             if is_dtensor(tensor):
                 cuts = [
@@ -75,16 +70,16 @@ class Models:
                 ]
                 sizes.append(math.prod(cuts[tensor in fsdp :]))  # FSDP2's own cut comes first.
             elif split := hand_split(tuple(tensor.shape), self.guide.shapes.get(name, ())):
-                is_fsdp1 = any(id(tensor) in fsdp1_pieces(root) for root in self._roots)
+                is_fsdp1 = any(id(tensor) in fsdp1_pieces(root) for root in self.roots)
                 sizes.append(1 if is_fsdp1 else split[1])
         return max(sizes)
 
     def depth(self) -> int:
-        return max((len(find_blocks(root)) for root in self._roots), default=0)
+        return max((len(find_blocks(root)) for root in self.roots), default=0)
 
     def _names(self) -> dict[Tensor, str]:
         names: dict[Tensor, str] = {}
-        for number, root in enumerate(self._roots, start=1):
+        for number, root in enumerate(self.roots, start=1):
             taken = set(names.values())
             for name, tensor in named_tensors(root).items():
                 names.setdefault(tensor, f"{name} (model {number})" if name in taken else name)
@@ -94,7 +89,7 @@ class Models:
 
     def _shards(self, parameters: Sequence[Tensor]) -> dict[Tensor, tuple[str, LocalShard]]:
         names, found = self._names(), {}
-        known = {each.tensor: each.shard for root in self._roots for each in model_tensors(root)}
+        known = {each.tensor: each.shard for root in self.roots for each in model_tensors(root)}
         for parameter in parameters:
             name = names.get(parameter) or self._loose.setdefault(
                 parameter, f"parameter {len(self._loose) + 1}"
@@ -122,29 +117,3 @@ class Models:
                 part += shard.cut(values).to(part)
                 self._nudged.add(parameter)
                 self.guide.nudged.add(name)
-
-
-def digest(tensor: Tensor) -> bytes:
-    raw = local_tensor(tensor).cpu().flatten().contiguous().view(torch.uint8)
-    return hashlib.blake2b(raw.numpy().tobytes(), digest_size=8).digest()
-
-
-def row_digests(*arguments: Any) -> list[bytes]:
-    """One for each example in the first tensor among a model's arguments."""
-    batch = _first_tensor(arguments)
-    return [] if batch is None else [digest(_unpadded(row)) for row in local_tensor(batch).cpu()]
-
-
-def _first_tensor(value: Any) -> Tensor | None:
-    if isinstance(value, Tensor):
-        return value if value.ndim and value.layout == torch.strided else None
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return next((found for found in map(_first_tensor, items) if found is not None), None)
-
-
-def _unpadded(row: Tensor) -> Tensor:
-    """Each rank pads tokens to its own longest row, so what the last token repeats is left out."""
-    if row.ndim != 1 or row.is_floating_point() or not len(row):
-        return row
-    others = (row != row[-1]).nonzero()
-    return row[: int(others[-1]) + 2 if len(others) else 1]

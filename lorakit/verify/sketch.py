@@ -6,6 +6,7 @@ shards add up to the sketch of the whole, and a difference anywhere in the tenso
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -29,6 +30,24 @@ class Sketch(NamedTuple):
     values: np.ndarray
     #: The relative rounding error of the tensor's dtype.
     eps: float
+
+
+Sketches = dict[str, Sketch]
+
+
+def copies_of(parts: Sequence[Sketch]) -> list[np.ndarray]:
+    """The sketch of each whole copy that the ranks hold between them."""
+    pieces = by_piece(parts)
+    return [
+        np.sum([held[copy % len(held)] for held in pieces], axis=0) for copy in range(max(map(len, pieces)))
+    ]
+
+
+def by_piece(parts: Sequence[Sketch]) -> list[list[np.ndarray]]:
+    pieces: dict[object, list[np.ndarray]] = {}
+    for part in parts:
+        pieces.setdefault(part.piece, []).append(part.values)
+    return list(pieces.values())
 
 
 def hand_split(shape: tuple[int, ...], whole: tuple[int, ...]) -> tuple[int, int] | None:
@@ -63,7 +82,10 @@ def sketch(tensor: Tensor | None, shard: LocalShard) -> Sketch:
     if is_dtensor(tensor):  # A gradient may be laid out otherwise than its parameter.
         shard = replace(shards.local_shard(tensor), shape=shard.shape)
     if tensor is not None:
-        shard.cut(padded[:size].view(shard.shape)).copy_(local_tensor(tensor))
+        part = local_tensor(tensor).to_dense()
+        if part.is_complex():  # An irrational weight keeps errors in the two parts from cancelling.
+            part = part.real + math.sqrt(2) * part.imag
+        shard.cut(padded[:size].view(shard.shape)).copy_(part)
     if is_dtensor(tensor):
         for axis, placement in enumerate(tensor.placements):
             if isinstance(placement, Partial):
@@ -74,6 +96,12 @@ def sketch(tensor: Tensor | None, shard: LocalShard) -> Sketch:
         values = np.einsum("rb,rb->b", values.reshape(rows, BUCKETS), _signs(rows))
     eps = torch.finfo(tensor.dtype).eps if tensor is not None and tensor.is_floating_point() else 0.0
     return Sketch(shard.shape, (*((span.start, span.stop) for span in shard.region), *summand), values, eps)
+
+
+def squares(tensor: Tensor, shard: LocalShard) -> Sketch:
+    """A cheaper sketch, for frozen weights: this rank's term of the sum of squares."""
+    length = torch.linalg.vector_norm(local_tensor(tensor).float()).item()
+    return Sketch(shard.shape, str(shard.region), np.array([length**2]), 0.0)
 
 
 @functools.lru_cache(maxsize=8)

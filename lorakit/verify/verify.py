@@ -1,6 +1,6 @@
 """`verify`: do the same work on one process and on the ranks, and compare every step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -9,15 +9,12 @@ import pandas as pd
 from lorakit.checks import require_count, require_number
 from lorakit.errors import ConfigError
 from lorakit.parallel import process
-from lorakit.parallel.layout import Layout
 from lorakit.ranks.pool import Ranks, already_on_ranks
 from lorakit.ranks.warm import warm_ranks
-from lorakit.runs.preflight import for_ranks, preflight, rank_count
-from lorakit.runs.run import lorakit_errors_as_themselves
+from lorakit.runs.preflight import rank_count
 from lorakit.train.experiment import Experiment
+from lorakit.verify.both_sides import compare_experiment, compare_function
 from lorakit.verify.comparison import Check, Comparison
-from lorakit.verify.observed_runs import observe_experiment, observe_function
-from lorakit.verify.observer import Trace
 from lorakit.views import style
 from lorakit.views.parity import ParityView
 
@@ -31,12 +28,13 @@ class Parity(ParityView):
     failed. `data` has a row per check: `step, kind, name, error, tolerance, cause, ok`.
     """
 
-    def __init__(self, comparison: Comparison) -> None:
-        checks = list(comparison.checks())
-        self.first_mismatch: Check | None = next((check for check in checks if not check.ok), None)
+    def __init__(self, comparison: Comparison, notes: Sequence[str] = ()) -> None:
+        checks = comparison.checks
+        self.first_mismatch: Check | None = comparison.first_mismatch
         self.ok = self.first_mismatch is None
-        ranks, steps = style.counted(len(comparison.ranks), "rank"), style.counted(comparison.steps, "step")
-        remarks = list(_remarks(comparison))
+        ranks = style.counted(len(comparison.ranks), "rank")
+        steps = style.counted(len(comparison.steps), "step")
+        remarks = [*_remarks(comparison), *notes]
         if (found := self.first_mismatch) is None:
             headline = f"{steps} on {ranks} gave what one process gives"
         else:
@@ -65,12 +63,13 @@ def verify(
     `verify(exp)` runs 3 steps of an `Experiment` on its layout, and writes no run folder.
 
     `verify(fn, *args, ranks=2)` calls `fn(*args)`, a training function that splits its data by
-    `lk.world_size()`, and compares its first 20 optimizer steps. It may use lorakit's building blocks or
-    plain PyTorch. `reference(*args)`, if given, is the one-process function to compare with.
+    `lk.world_size()`, and compares the first 20 steps of each optimizer. It may use lorakit's building
+    blocks or plain PyTorch. `reference(*args)`, if given, is the one-process function to compare with.
 
     Both runs have dropout off, small values in trainable matrices that start at zero, and a larger eps in
-    Adam, so that neither can a bug hide nor rounding pass for one. `steps` changes how many steps are
-    compared. `tolerance`, a relative error per tensor, follows the precision by default.
+    Adam, so that neither can a bug hide nor rounding pass for one. Noise is drawn alike for each example.
+    `steps` changes how many steps are compared. `tolerance`, a relative error per tensor, follows the
+    precision by default.
     """
     _check_arguments(work, args, steps, ranks, reference, tolerance)
     if isinstance(ranks, Ranks):
@@ -80,24 +79,10 @@ def verify(
         device = process.choose_device(device, count)
     group = ranks if isinstance(ranks, Ranks) else warm_ranks(count, device)
     if isinstance(work, Experiment):
-        prepared, steps = preflight(work, count), steps or _EXPERIMENT_STEPS
-        unsplit = for_ranks(work.replace(layout=Layout()))
-        with lorakit_errors_as_themselves():
-            alone = _stepped(warm_ranks(1, device).run(observe_experiment, unsplit, prepared, steps, None)[0])
-            traces = group.run(observe_experiment, for_ranks(work), prepared, steps, alone.guide)
-    else:
-        steps = steps or _FUNCTION_STEPS
-        try:
-            alone = warm_ranks(1, device).run(observe_function, reference or work, args, steps, None)[0]
-        except Exception as error:
-            error.add_note(
-                "This was verify's one-process run. Size layouts and batches by lk.world_size(), "
-                "or pass a one-process function as reference=."
-            )
-            raise
-        traces = group.run(observe_function, work, args, steps, _stepped(alone).guide)
-    _stepped(max(traces, key=lambda trace: trace.taken))
-    return Parity(Comparison(alone, traces, tolerance))
+        return Parity(*compare_experiment(work, group, steps or _EXPERIMENT_STEPS, tolerance))
+    return Parity(
+        *compare_function(work, reference or work, args, group, steps or _FUNCTION_STEPS, tolerance)
+    )
 
 
 def _remarks(comparison: Comparison) -> Iterator[str]:
@@ -106,25 +91,20 @@ def _remarks(comparison: Comparison) -> Iterator[str]:
     yield f"Errors are relative; in {comparison.precision} the tolerance is {comparison.tolerance:g}{growth}."
     if comparison.precision != "fp32":
         yield "At this precision only gross errors stand out from rounding. Verify in fp32 for a sharp check."
-    if alone.taken > len(alone.steps):
-        yield f"Only the first {len(alone.steps)} of {alone.taken} steps were compared. Pass steps= for more."
-    if any(trace.dropout for trace in (alone, *comparison.ranks)):
+    if alone.taken > (compared := len(alone.steps)):
+        which = "the first " if max(alone.steps) == compared else ""
+        yield f"Only {which}{compared} of {alone.taken} steps were compared. Pass steps= for more."
+    if any(seen.masks for trace in (alone, *comparison.ranks) for seen in trace.steps.values()):
         yield "Dropout was switched off for the comparison."
-    if alone.draws:
-        yield "Warning: the model draws random numbers beside dropout's, which alone can cause a mismatch."
+    if next(iter(alone.steps.values())).indices is not None and alone.draws:
+        yield "The experiment draws random numbers. Where possible, each example got the same twice."
+    elif comparison.shares:
+        _, site = next(iter(comparison.shares))
+        yield f"The function draws random numbers for each rank's examples, {site.where}."
     if alone.guide.nudged:
         yield "Matrices that start at zero, such as lora_B, got small values, so that no gradient hides."
     if alone.calmed:
         yield "The optimizer's eps was raised to the gradient's size, so that it doesn't amplify rounding."
-
-
-def _stepped(trace: Trace) -> Trace:
-    if not trace.steps:
-        raise ConfigError(
-            "verify saw no optimizer step, so it has nothing to compare. "
-            "Train with a torch.optim optimizer, and call its step() at least once."
-        )
-    return trace
 
 
 def _check_arguments(

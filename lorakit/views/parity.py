@@ -14,6 +14,7 @@ from lorakit.views.view import View
 _LABELS = {
     "initial": "first weights",
     "input": "inputs",
+    "noise": "random numbers",
     "dropout": "dropout masks",
     "gradient": "gradients",
     "loss": "loss",

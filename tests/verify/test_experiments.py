@@ -1,10 +1,13 @@
 """verify on an Experiment: every layout and precision passes, and a model that can't be split doesn't."""
 
+import gc
+
 import pytest
 import torch
 import toy
 from tiny_models import tiny_model
 from torch import nn
+from toy_experiment import toy_experiment
 
 import lorakit as lk
 
@@ -68,6 +71,71 @@ def test_batch_norm_that_sees_only_its_ranks_examples_is_caught():
     assert (found.step, found.kind) == (1, "gradient") and "BatchNorm" in found.cause
 
 
+def linears():
+    return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+
+
+def points_experiment(loss, **settings):
+    rows = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
+    return lk.Experiment(linears, rows, loss=loss, lora=None, **{"layout": lk.Layout(shard=2)} | settings)
+
+
+def test_one_process_recomputes_and_takes_no_more_examples_at_once_than_a_rank(tmp_path):
+    def loss(model, x):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
+            output = model(x)
+        with open(tmp_path / str(lk.world_size()), "a") as file:
+            print(len(x), kept.count((4, 4)), file=file)
+        return output.square().mean()
+
+    def seen(recompute):
+        assert lk.verify(points_experiment(loss, batch_size=6, layout=layout(recompute)), device="cpu")
+        found = [set((tmp_path / ranks).read_text().splitlines()) for ranks in "12"]
+        for file in tmp_path.iterdir():
+            file.unlink()
+        return found
+
+    def layout(recompute):
+        return lk.Layout(replicate=2, recompute=recompute)
+
+    # Without recomputation the second layer keeps its weight for backward.
+    assert seen(recompute=True) == [{"3 0"}] * 2 and seen(recompute=False) == [{"3 1"}] * 2
+
+
+def contrastive(gathers):
+    def loss(model, x):
+        everyones = [torch.empty_like(x) for _ in range(lk.world_size())]
+        torch.distributed.all_gather(everyones, x)
+        return (model(x) @ (torch.cat(everyones) if gathers else x).T).logsumexp(1).mean()
+
+    return loss
+
+
+@pytest.mark.parametrize("batch_size", [2, 8])
+@pytest.mark.parametrize("gathers", [True, False])
+def test_loss_that_spans_examples_is_judged_by_the_whole_batch(gathers, batch_size):
+    assert (
+        lk.verify(points_experiment(contrastive(gathers), batch_size=batch_size), device="cpu").ok == gathers
+    )
+
+
+def test_mismatch_stands_with_a_remark_if_the_whole_batch_does_not_fit():
+    def loss(model, x):
+        if len(x) > 4:
+            raise torch.OutOfMemoryError
+        return contrastive(False)(model, x)
+
+    parity = lk.verify(points_experiment(loss), device="cpu", steps=1)
+    assert not parity and "The whole batch didn't fit" in repr(parity)
+
+
+def test_models_own_token_mean_is_told_to_return_a_sum_and_a_count():
+    exp = word_problems(lk.bundled("tiny-decoder"), loss=lambda model, batch: model(**batch).loss)
+    found = lk.verify(exp.replace(layout=lk.Layout(replicate=2)), device="cpu", steps=1).first_mismatch
+    assert "(sum, count)" in found.cause and "BatchNorm" not in found.cause and "random" not in found.cause
+
+
 def test_tiny_llama_under_fsdp2_and_tensor_parallelism(tmp_path):
     exp = word_problems(tiny_model("llama", tmp_path), layout=lk.Layout(shard=2, tensor=2))
     parity = lk.verify(exp, device="cpu")
@@ -97,3 +165,13 @@ def test_smollm2(layout):
     parity = lk.verify(exp, device="cpu")
     assert parity, parity
     assert (parity.data.kind == "gradient").sum() == 3 * 30 * 7 * 2
+
+
+def test_ranks_keep_nothing_of_what_was_verified(two_ranks):
+    def models():
+        gc.collect()
+        return sum(type(each).__name__.endswith("Toy") for each in gc.get_objects())
+
+    before = two_ranks.run(models)
+    assert lk.verify(toy_experiment(), device="cpu")
+    assert two_ranks.run(models) == before
