@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -26,6 +27,20 @@ def uniform_factor(shape: tuple[int, ...], generator: torch.Generator) -> Tensor
     return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-bound, bound, generator=generator)
 
 
+@contextmanager
+def shadowed(layer: nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
+    """For a while the layer's code finds these values under those names. Its parameters stay as they are."""
+    attributes = vars(layer)
+    before = {name: attributes[name] for name in values if name in attributes}
+    try:
+        attributes.update(values)
+        yield
+    finally:
+        for name in values:
+            attributes.pop(name, None)
+        attributes.update(before)
+
+
 class Adapted(nn.Module):
     """A layer with an adapter. A subclass is mixed into the layer's own class, so no name changes.
 
@@ -41,6 +56,8 @@ class Adapted(nn.Module):
     lora_on: bool
     #: The base weights that the adapter changes.
     lora_weights: tuple[str, ...] = ("weight",)
+    #: Whether the model was seen to use such a weight without calling the layer.
+    lora_read_elsewhere = False
 
     @property
     def is_dora(self) -> bool:
@@ -101,7 +118,7 @@ def _blank(kind: type, base: type) -> Any:
 def mix_in(module: nn.Module, kind: type[Kind]) -> Kind:
     """Make `module` a layer of this kind, in place. It has no factors until `add_factors`."""
     layer: Any = module
-    layer.__class__ = _mixed_class(kind, type(layer))
+    layer.__class__ = _mixed_class(kind, type(layer))  # type: ignore[arg-type]
     layer.lora_on = True
     return layer
 

@@ -1,9 +1,10 @@
 """What to adapt, and how."""
 
+import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
 
 from lorakit.checks import Settings, plain_numbers, require_choice, require_count, require_number
 from lorakit.errors import ConfigError
@@ -17,7 +18,8 @@ class LoRA(Settings):
     a string is a full regex, and `"all-linear"` is every linear layer but a transformers model's head.
     `alpha` defaults to `rank`. `rank_pattern` and `alpha_pattern` map a regex for the end of a name to
     other values. `rslora` scales by `alpha / sqrt(rank)`, `dora` also learns each output's magnitude,
-    and `also_train` names modules that train whole. First values depend on `seed` and the layer's name.
+    and `also_train` names modules that train whole. `experts` adapts a mixture's fused experts too.
+    First values depend on `seed` and the layer's name.
     """
 
     rank: int = 8
@@ -32,6 +34,7 @@ class LoRA(Settings):
     rslora: bool = False
     dora: bool = False
     also_train: Sequence[str] = ()
+    experts: bool = False
 
     def __post_init__(self) -> None:
         plain_numbers(self)
@@ -45,11 +48,17 @@ class LoRA(Settings):
         require_count("LoRA's seed", self.seed, 0)
         require_choice("rslora", self.rslora, (False, True))
         require_choice("dora", self.dora, (False, True))
+        require_choice("experts", self.experts, (False, True))
+        if self.experts and (self.dora or self.dropout):
+            raise ConfigError(
+                "an expert's adapter is added to its weight, so as in PEFT it can have neither dropout nor "
+                "DoRA. Leave those out, or leave out experts=True."
+            )
         if isinstance(self.also_train, str):
             vars(self)["also_train"] = (self.also_train,)
         for name in ("targets", "exclude", "also_train"):
             vars(self)[name] = _names(name, getattr(self, name))
-        if not self.targets:
+        if not (self.targets or self.experts):
             raise ConfigError("LoRA's targets are empty. Name some layers, or use 'all-linear'.")
         for pattern in (self.targets, self.exclude, *self.rank_pattern, *self.alpha_pattern):
             _check_regex(pattern)
@@ -62,14 +71,47 @@ class LoRA(Settings):
         return alpha / (math.sqrt(self.rank_for(layer)) if self.rslora else self.rank_for(layer))
 
 
-def matches(name: str, selector: str | Sequence[str]) -> bool:
+@dataclass(frozen=True, kw_only=True)
+class AdapterPlan(LoRA):
+    """A LoRA for one model, with what only a stored adapter or an experiment asks for."""
+
+    #: Whether a list of `targets` has whole names, which then don't match the ends of others.
+    whole_names: bool = False
+    #: The whole names of the parameters to adapt, in place of all fused experts.
+    parameters: Sequence[str] = ()
+    #: For an embedding or a head, the tokens whose rows train.
+    token_rows: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    #: Whether modules that train whole go on sharing their tied weights.
+    keep_tied: bool = False
+    #: "all-linear" takes only layers whose names start like this.
+    within: str = ""
+
+    @staticmethod
+    def of(lora: LoRA) -> "AdapterPlan":
+        if not isinstance(lora, LoRA):
+            raise ConfigError(f"adapters are described by an lk.LoRA, not by {lora!r:.80}.")
+        return AdapterPlan(**{entry.name: getattr(lora, entry.name) for entry in fields(lora)})
+
+
+def suffixes(name: str) -> list[str]:
+    """The name itself, and each end of it that follows a dot."""
+    parts = name.split(".")
+    return [".".join(parts[start:]) for start in range(len(parts))]
+
+
+def matches(name: str, selector: str | Collection[str]) -> bool:
     if isinstance(selector, str):
         return re.fullmatch(selector, name) is not None
-    return any(name == suffix or name.endswith(f".{suffix}") for suffix in selector)
+    return any(suffix in selector for suffix in suffixes(name))
 
 
 def ends_like(name: str, pattern: str) -> bool:
-    return re.fullmatch(rf"(.*\.)?({pattern})", name) is not None
+    return _ending(pattern).fullmatch(name) is not None
+
+
+@functools.lru_cache(maxsize=16384)  # An adapter may have more patterns than `re` remembers.
+def _ending(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?({pattern})")
 
 
 def _lookup(patterns: Mapping[str, float], layer: str, default: float) -> float:

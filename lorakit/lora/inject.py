@@ -1,18 +1,24 @@
-"""Find the layers that a LoRA names, and adapt them."""
+"""Give a model its adapters, and freeze the rest."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from lorakit.errors import ConfigError, nearest, some
+from lorakit.errors import ConfigError
 from lorakit.lora.base_buffers import watch_buffers
-from lorakit.lora.config import LoRA, ends_like, matches
-from lorakit.lora.layers import AdaptedConv1D, AdaptedLinear, adapt, adapted_layers, kind_of, seed_for
+from lorakit.lora.config import AdapterPlan, LoRA
+from lorakit.lora.experts import adapt_parameters
+from lorakit.lora.layers import adapt, adapted_layers, seed_for
+from lorakit.lora.names import bare_path, parameter_owners
+from lorakit.lora.outside_reads import watch_reads
+from lorakit.lora.targets import Targets
+from lorakit.lora.token_rows import adapt_rows, token_layers
 from lorakit.parallel import guards
 from lorakit.parallel.forward_parameters import forward_parameters
+from lorakit.parallel.model_tensors import unwrap
 from lorakit.parallel.state import is_distributed
 
 
@@ -20,7 +26,7 @@ from lorakit.parallel.state import is_distributed
 class Injection:
     """What `inject` did to a model, kept on it for saving and loading."""
 
-    lora: LoRA
+    lora: AdapterPlan
     #: The modules that train whole.
     whole: list[str]
     #: Groups of names that were one tensor until `also_train` gave some of them their own.
@@ -31,6 +37,12 @@ class Injection:
 
 def injection(model: nn.Module) -> Injection | None:
     return vars(model).get("_lorakit_injection")
+
+
+def injected_root(model: nn.Module) -> nn.Module:
+    """The module that `inject` was called on, if `model` is DDP's or another wrapper around it."""
+    inner = unwrap(model)
+    return next(module for module in model.modules() if injection(module) or module is inner)
 
 
 def inject(model: nn.Module, lora: LoRA) -> int:
@@ -46,110 +58,68 @@ def inject(model: nn.Module, lora: LoRA) -> int:
         )
     if adapted_layers(model):
         raise ConfigError("this model already has adapters. Build it anew, or lk.merge them first.")
-    modules = dict(model.named_modules())
-    whole = [name for name in modules if matches(name, lora.also_train)]
-    _require_each_matches("also_train entry", lora.also_train, modules)
-    targets = _targets(model, lora, whole)
+    plan = AdapterPlan.of(lora)
+    targets = Targets(model, plan)
+    parameters: dict[str, dict[str, tuple[int, float]]] = defaultdict(dict)
+    for name in targets.parameters:
+        path, _, leaf = name.rpartition(".")
+        parameters[path][leaf] = plan.rank_for(bare_path(name)), plan.scale_for(bare_path(name))
+    rows = token_layers(model, plan.token_rows)
+    _require_one_kind_each(model, [*targets.layers, *parameters, *targets.whole], rows)
 
     model.requires_grad_(False)
     guards.mark(model.parameters(), "frozen")
-    untied = _train_whole(model, whole)
-    for name in targets:
+    untied = _train_whole(model, targets.whole, plan.keep_tied)
+    for path in targets.layers:
         adapt(
-            modules[name],
-            rank=lora.rank_for(name),
-            scale=lora.scale_for(name),
-            dropout=lora.dropout,
-            dora=lora.dora,
-            seed=seed_for(lora.seed, name),
+            model.get_submodule(path),
+            rank=plan.rank_for(bare_path(path)),
+            scale=plan.scale_for(bare_path(path)),
+            dropout=plan.dropout,
+            dora=plan.dora,
+            seed=seed_for(plan.seed, path),
         )
-    for module in modules.values():
+    for path, settings in parameters.items():
+        adapt_parameters(model.get_submodule(path), settings, seed_for(plan.seed, path))
+    adapt_rows(rows)
+    for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             # Its fused inference path reads the weights directly, unless it sees a hook.
             forward_parameters(module)
     watch_buffers(model)
+    watch_reads(model)
     guards.refuse_meta_forward(model)
-    vars(model)["_lorakit_injection"] = Injection(lora, whole, untied)
-    return len(targets)
+    vars(model)["_lorakit_injection"] = Injection(plan, targets.whole, untied)
+    return len(targets.layers) + len(parameters)
 
 
-def _targets(model: nn.Module, lora: LoRA, whole: list[str]) -> list[str]:
-    modules = dict(model.named_modules())
-    adaptable = [name for name, module in modules.items() if kind_of(module)]
-    if isinstance(lora.targets, str) and lora.targets.lower() == "all-linear":
-        head = _head(model)
-        linears = (AdaptedLinear, AdaptedConv1D)
-        names = [n for n in adaptable if kind_of(modules[n]) in linears and modules[n] is not head]
-    else:
-        _require_each_matches("target", lora.targets, modules, hints=adaptable)
-        names = [name for name in modules if matches(name, lora.targets)]
-    inside_whole = tuple(f"{name}." for name in whole)
-    names = [
-        name
-        for name in names
-        if not (lora.exclude and matches(name, lora.exclude)) and not f"{name}.".startswith(inside_whole)
-    ]
-    if not names:
-        raise ConfigError(
-            f"no layer is left to adapt for targets={lora.targets!r}. Check `exclude` and `also_train`; "
-            f"the layers that can take an adapter are: {some(adaptable) or 'none'}."
-        )
-    for name in names:
-        _require_adaptable(name, modules[name], modules[name.rpartition(".")[0]])
-    for pattern in (*lora.rank_pattern, *lora.alpha_pattern):
-        if not any(ends_like(name, pattern) for name in names):
-            raise ConfigError(f"no target matches the pattern {pattern!r}. Nearest: {_hint(pattern, names)}.")
-    return names
+def _require_one_kind_each(model: nn.Module, paths: list[str], rows: Collection[nn.Module]) -> None:
+    for path in paths:
+        if any(module in rows for module in model.get_submodule(path).modules()):
+            raise ConfigError(
+                f"the added tokens' rows train in {path}, which can't also be a target, or train whole while "
+                "the weight that it is tied to doesn't. Leave it out, or name both the embedding and the "
+                "head in also_train."
+            )
 
 
-def _head(model: nn.Module) -> nn.Module | None:
-    if not hasattr(model, "base_model_prefix"):
-        return None
-    output = model.get_output_embeddings()  # type: ignore[operator]
-    return output if output is not None else getattr(model, "score", getattr(model, "classifier", None))
-
-
-def _require_each_matches(
-    what: str, selector: str | Iterable[str], names: Iterable[str], hints: Iterable[str] | None = None
-) -> None:
-    for wanted in [selector] if isinstance(selector, str) else selector:
-        if not any(matches(name, wanted if isinstance(selector, str) else [wanted]) for name in names):
-            message = f"no layer matches {what} {wanted!r}. Nearest: {_hint(wanted, hints or names)}."
-            if isinstance(selector, str):
-                message += " A string is a regex for the whole name; plain names go in a list."
-            raise ConfigError(message)
-
-
-def _hint(wanted: str, names: Iterable[str]) -> str:
-    parts = wanted.count(".") + 1
-    return nearest(wanted, (".".join(name.split(".")[-parts:]) for name in names if name))
-
-
-def _require_adaptable(name: str, module: nn.Module, parent: nn.Module) -> None:
-    if kind_of(module) is None:
-        reason = f"it is a {type(module).__name__}, not a linear, embedding or convolution layer"
-    elif isinstance(parent, nn.MultiheadAttention):
-        reason = "nn.MultiheadAttention reads its weight without calling it, so an adapter would do nothing"
-    elif getattr(module, "groups", 1) != 1:
-        reason = "it is a grouped convolution"
-    else:
-        return
-    raise ConfigError(f"can't adapt {name!r}: {reason}. Narrow `targets`, or add it to `exclude`.")
-
-
-def _train_whole(model: nn.Module, whole: list[str]) -> list[list[str]]:
-    """Make these modules trainable in fp32. As in PEFT, a tied weight gets its own copy."""
-    names_of = defaultdict(list)
+def _train_whole(model: nn.Module, whole: list[str], keep_tied: bool) -> list[list[str]]:
+    """Make these modules trainable in fp32. As in PEFT, a tied weight gets its own copy by default."""
+    names_of: dict[Tensor, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names_of[parameter].append(name)
-    untied = []
-    for module in {inner for name in whole for inner in model.get_submodule(name).modules()}:
+    owners, untied = parameter_owners(model), []
+    modules = {inner for name in whole for inner in model.get_submodule(name).modules()}
+    for module in modules:
         for name, parameter in list(module.named_parameters(recurse=False)):
             if not parameter.is_floating_point():
                 continue
+            stays_tied = keep_tied and all(owner in modules for owner, _ in owners[parameter])
+            is_copied = len(owners[parameter]) > 1 and not stays_tied
             if parameter.dtype != torch.float32:
-                forward_parameters(module).dtype = parameter.dtype
-            if len(names_of[parameter]) > 1:
+                for owner in [module] if is_copied else [owner for owner, _ in owners[parameter]]:
+                    forward_parameters(owner).dtype = parameter.dtype
+            if is_copied:
                 untied.append(names_of[parameter])
                 setattr(module, name, nn.Parameter(parameter.detach().to(torch.float32, copy=True)))
             else:

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from lorakit.compat.modules import convolve_as
 from lorakit.compat.tensors import reshape_new
-from lorakit.lora.adapted import Adapted, add_factors, mix_in, uniform_factor
+from lorakit.lora.adapted import Adapted as Adapted
+from lorakit.lora.adapted import add_factors, mix_in, uniform_factor
 from lorakit.lora.adapted import seed_for as seed_for
 from lorakit.parallel import shards
 from lorakit.parallel.layer_weights import Factor, adapter_factors, base_weight

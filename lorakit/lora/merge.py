@@ -1,15 +1,19 @@
 """Fold adapters into the weights beneath them."""
 
-from collections import Counter
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
+from lorakit.compat.modules import parameter_slots
 from lorakit.errors import ConfigError
-from lorakit.lora.adapted import remove_adapter
-from lorakit.lora.inject import injection
-from lorakit.lora.layers import adapted_layers
-from lorakit.parallel import shards
+from lorakit.lora.adapted import Adapted, remove_adapter
+from lorakit.lora.base_buffers import stop_watching_buffers
+from lorakit.lora.inject import injected_root, injection
+from lorakit.lora.layers import LowRank, adapted_layers
+from lorakit.lora.names import parameter_owners
+from lorakit.lora.probe import uses_weight_plainly
+from lorakit.parallel import guards, shards
 from lorakit.parallel.layer_weights import base_weight
 from lorakit.parallel.model_tensors import reshard
 from lorakit.parallel.state import is_distributed
@@ -21,35 +25,92 @@ def merge(model: Model) -> Model:
     """Add each adapter into its layer's weight, in place, and return the model. Its outputs stay the same.
 
     An ordinary model loses its adapters. A parallelized one keeps them, reset to add nothing, because
-    its layout is fixed. A tied weight gets its own copy first, so its other user doesn't change.
+    its layout is fixed. A tied weight gets its own copy first, so its other user doesn't change. A merge
+    that would change the outputs is refused with the reason, and changes nothing.
     """
     layers = adapted_layers(model)
     if not layers:
         raise ConfigError("this model has no adapters to merge. Call lk.inject or lk.load_adapter first.")
     reshard(model)
-    uses: Counter[object] = Counter(
-        parameter for _, parameter in model.named_parameters(remove_duplicate=False)
-    )
-    tied = [name for name, layer in layers.items() if uses[layer.weight] > 1]
-    distributed = is_distributed(model)
+    if any(parameter.is_meta for layer in layers.values() for parameter in layer.parameters()):
+        raise ConfigError("this model is on meta, with no values to merge. Call lk.load_weights first.")
+    for path, layer in layers.items():
+        require_mergeable(path, layer)
+    tied, distributed = weights_to_untie(model), is_distributed(model)
     if tied and distributed:
         raise ConfigError(
-            f"{tied[0]} shares its weight, and a parallelized model can't be untied. "
+            f"{tied[0][0]} shares its weight, and a parallelized model can't be untied. "
             "Save the adapter, load it into an unsharded model and merge there."
         )
-    for name, layer in layers.items():
-        if name in tied:
-            layer.weight = nn.Parameter(base_weight(layer).dense().detach().clone(), requires_grad=False)
-        base_weight(layer).load(model, layer.merged_weight())
+    untie(model, tied)
+    for layer in layers.values():
+        for name in layer.lora_weights if _has_stored_weights(layer) else ():
+            merged = layer.merged_weight(name)
+            base_weight(layer, name).make_dense()
+            base_weight(layer, name).load(model, merged)
         if distributed:
             for factor, parameter in layer.factors().items():
                 shards.fill(parameter, layer.first_value(factor))
         else:
             remove_adapter(layer)
-    injected = injection(model)
-    config = getattr(model, "config", None)
-    if (tied or (injected and injected.untied)) and hasattr(config, "tie_word_embeddings"):
-        config.tie_word_embeddings = False  # type: ignore[union-attr]
     if not distributed:
-        vars(model).pop("_lorakit_injection", None)
+        vars(injected_root(model)).pop("_lorakit_injection", None)
+        stop_watching_buffers(model)
+        guards.unmark(model.parameters())
     return model
+
+
+def require_mergeable(path: str, layer: Adapted) -> None:
+    """An adapter that changes nothing yet can always be merged. Call it on every rank."""
+    if not _has_stored_weights(layer):
+        reason = (
+            "its weight is computed by a parametrisation, such as weight_norm, which would undo the merge"
+        )
+    elif layer.lora_read_elsewhere:
+        reason = "the model also reads its weight without calling it, and that code would see the merge"
+    elif isinstance(layer, LowRank) and not uses_weight_plainly(layer):
+        reason = (
+            f"{layer.base_class.__name__} does more with its weight than multiply, and the adapter doesn't"
+        )
+    else:
+        return
+    for name in layer.lora_weights:
+        if not torch.allclose(layer.merged_weight(name), base_weight(layer, name).gathered().float(), 1e-6):
+            raise ConfigError(
+                f"can't merge {path or 'the model'} and keep the outputs: {reason}. "
+                "Use the adapter unmerged, or train one that has this layer in `exclude`."
+            )
+
+
+def weights_to_untie(model: nn.Module) -> list[tuple[str, str]]:
+    """The layers and weights that are tied to one which a merge changes differently, or not at all."""
+    owners = parameter_owners(model)
+
+    def has_same_adapter(layer: Adapted, other: nn.Module) -> bool:
+        return isinstance(other, Adapted) and set(other.factors().values()) == set(layer.factors().values())
+
+    return [
+        (path, name)
+        for path, layer in adapted_layers(model).items()
+        for name in layer.lora_weights
+        if name in parameter_slots(layer)
+        and not all(has_same_adapter(layer, other) for other, _ in owners[getattr(layer, name)])
+    ]
+
+
+def untie(model: nn.Module, weights: list[tuple[str, str]]) -> None:
+    """Give these weights their own copies, and have a transformers model's config say so."""
+    for path, name in weights:
+        layer = model.get_submodule(path)
+        setattr(layer, name, nn.Parameter(getattr(layer, name).detach().clone(), requires_grad=False))
+    injected = injection(injected_root(model))
+    if weights or (injected and injected.untied):
+        for module in model.modules():
+            config: Any = vars(module).get("config")
+            if getattr(config, "tie_word_embeddings", False):
+                config.tie_word_embeddings = False
+
+
+def _has_stored_weights(layer: Adapted) -> bool:
+    slots = parameter_slots(layer)
+    return all(part in slots for name in layer.lora_weights for part in base_weight(layer, name).names)

@@ -1,0 +1,119 @@
+"""Notice where a model computes with an adapted layer's weight without calling the layer.
+
+That code doesn't see the adapter, but would see a merge. So a model's first forward in each mode is watched:
+for its length the layers have a subclass that hands such code a stand-in, which notes when it is used.
+"""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from itertools import islice
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorakit.compat.modules import WRAPPED_MODULE_NAMES
+from lorakit.compat.tensors import is_dtensor, map_tensors, tensors_in
+from lorakit.lora.adapted import Adapted
+from lorakit.lora.layers import adapted_layers
+
+_ATTRIBUTE = "_lorakit_outside_reads"
+_COMPILED = WRAPPED_MODULE_NAMES[-1]
+
+
+class ReadWatch:
+    """Hooks on the root. They set `lora_read_elsewhere` on a layer."""
+
+    def __init__(self) -> None:
+        self.watched_modes: set[bool] = set()
+        #: While a forward is watched: the frame that runs it, and each layer's usual class.
+        self.frame: FrameType | None = None
+        self.classes: dict[Adapted, type] = {}
+
+    def start(self, model: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling() or model.training in self.watched_modes or self.is_running():
+            return
+        self.stop()
+        if any(_COMPILED in name for name, _ in model.named_modules()):  # It would all be compiled twice.
+            self.watched_modes.add(model.training)
+            return
+        self.frame = next(frame for frame in _callers() if frame.f_globals is not globals())
+        self.classes = {layer: type(layer) for layer in adapted_layers(model).values()}
+        for layer, kind in self.classes.items():
+            layer.__class__ = _watching(kind)
+            vars(layer)[_ATTRIBUTE] = self
+
+    def finish(self, model: nn.Module, args: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling() and self.frame is not None:
+            self.watched_modes.add(model.training)
+            self.stop()
+
+    def is_running(self) -> bool:
+        """An exception ends a forward without `finish`."""
+        return self.frame is not None and self.frame in _callers()
+
+    def stop(self) -> None:
+        for layer, kind in self.classes.items():
+            layer.__class__ = kind
+            del vars(layer)[_ATTRIBUTE]
+        self.frame, self.classes = None, {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.stop()
+        return vars(self)
+
+
+def watch_reads(model: nn.Module) -> None:
+    if _ATTRIBUTE + "_root" not in vars(model):
+        watch = vars(model)[_ATTRIBUTE + "_root"] = ReadWatch()
+        model.register_forward_pre_hook(watch.start)
+        model.register_forward_hook(watch.finish, always_call=True)
+    vars(model)[_ATTRIBUTE + "_root"].watched_modes.clear()
+
+
+@functools.lru_cache(maxsize=64)
+def _watching(kind: type) -> type:
+    def __getattr__(layer: Any, name: str) -> Any:
+        value = kind.__getattr__(layer, name)  # type: ignore[attr-defined]
+        if torch.compiler.is_compiling() or name not in layer.lora_weights or is_dtensor(value):
+            return value
+        # Without this frame, which would then hold itself, and so its callers' tensors.
+        watch, (reader, *outer) = vars(layer)[_ATTRIBUTE], islice(_callers(), 1, None)
+        if watch.frame not in (reader, *outer):
+            watch.stop()
+            return value
+        is_own = any(f.f_code is Adapted.forward.__code__ and f.f_locals["self"] is layer for f in outer)
+        if is_own or reader.f_globals.get("__name__", "").startswith(("torch.", "lorakit.")):
+            return value
+        stand_in = value.detach().as_subclass(WeightStandIn)
+        stand_in.layer, stand_in.weight = layer, value
+        return stand_in
+
+    return type(kind.__name__, (kind,), {"__getattr__": __getattr__, "__module__": kind.__module__})
+
+
+class WeightStandIn(Tensor):
+    """Asking for its shape, dtype or device isn't a use, and neither is making a tensor like it."""
+
+    layer: Adapted
+    weight: Tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        used = args[:1] if name in ("to", "type_as") else (args, kwargs)
+        stand_ins = [tensor for tensor in tensors_in(used) if isinstance(tensor, cls)]
+        args, kwargs = map_tensors(lambda t: t.weight if isinstance(t, cls) else t, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        if tensors_in(result) and not (name.startswith("new_") or name.endswith("_like")):
+            for stand_in in stand_ins:
+                stand_in.layer.lora_read_elsewhere = True
+        return result
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame and (frame := frame.f_back):
+        yield frame

@@ -1,0 +1,106 @@
+"""Some tokens' rows of an embedding and a head, which train while the other rows stay frozen.
+
+They are PEFT's `trainable_token_indices`: a small parameter, `lora_tokens`, stands in for those rows.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorakit.errors import ConfigError
+from lorakit.lora.adapted import Adapted, add_factors, mix_in, shadowed
+from lorakit.lora.names import parameter_owners
+from lorakit.parallel import shards
+from lorakit.parallel.layer_weights import Factor, base_weight
+
+
+class AdaptedRows(Adapted):
+    """The layer runs twice, on its own weight and on `lora_tokens`, so neither is copied into the other."""
+
+    lora_tokens: Tensor
+    lora_token_ids: tuple[int, ...]
+    #: The tokens that this rank holds: all, unless tensor parallelism splits the vocabulary.
+    lora_span: range
+
+    @property
+    def peft_base(self) -> str:
+        return "token_adapter.base_layer."
+
+    def first_value(self, factor: str) -> Tensor:
+        return base_weight(self).gathered()[list(self.lora_token_ids)].float()
+
+    def merged_weight(self, name: str = "weight") -> Tensor:
+        weight = base_weight(self).gathered().float()
+        weight[list(self.lora_token_ids)] = shards.full_tensor(self.lora_tokens)
+        return weight
+
+    def lookup(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        return _lookup(self.lora_token_ids, self.lora_span, device)
+
+
+class EmbeddingRows(AdaptedRows):
+    def split_inputs(self, columns: slice, width: int, all_reduce: Callable[[Tensor], Tensor]) -> None:
+        self.lora_span = range(columns.start, columns.stop)
+
+    def adapted_forward(self, input: Tensor) -> Tensor:
+        output, rows = self.base_forward(input), self.lookup(input.device)[0][input]
+        table = self.lora_tokens.to(base_weight(self).dense().dtype)
+        with shadowed(self, {"weight": table, "padding_idx": None}):
+            return torch.where(rows[..., None] >= 0, self.base_forward(rows.clamp(min=0)), output)
+
+
+class HeadRows(AdaptedRows):
+    def split_outputs(self, columns: slice) -> None:
+        self.lora_span = range(columns.start, columns.stop)
+
+    def adapted_forward(self, input: Tensor) -> Tensor:
+        _, tokens, rows = self.lookup(input.device)
+        output, bias = self.base_forward(input), getattr(self, "bias", None)
+        weight = self.lora_tokens[rows].to(base_weight(self).dense().dtype)
+        with shadowed(self, {"weight": weight, "bias": None if bias is None else bias[tokens]}):
+            return output.index_copy_(-1, tokens, self.base_forward(input))
+
+
+@functools.lru_cache(maxsize=16)
+def _lookup(ids: tuple[int, ...], span: range, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """For each token in `span`, its row in `lora_tokens` or -1. Then those that have one, and their rows."""
+    with torch.inference_mode(False), torch.device("cpu"):  # Training may use what an evaluation cached.
+        rows = torch.tensor([row for row, token in enumerate(ids) if token in span], dtype=torch.long)
+        tokens = torch.tensor(ids)[rows] - span.start
+        table = torch.full((len(span),), -1).index_copy(0, tokens, rows)
+        return table.to(device), tokens.to(device), rows.to(device)
+
+
+def token_layers(model: nn.Module, rows: Mapping[str, Sequence[int]]) -> dict[nn.Module, tuple[int, ...]]:
+    """The tokens of each named layer, and of each layer that is tied to one and isn't named itself."""
+    owners = parameter_owners(model) if rows else {}
+    layers = {model.get_submodule(path): tuple(ids) for path, ids in rows.items()}
+    for path, ids in rows.items():
+        layer = model.get_submodule(path)
+        if not isinstance(layer, nn.Embedding | nn.Linear) or base_weight(layer).names != ("weight",):
+            raise ConfigError(f"tokens' rows can't train in {path}: it is no plain embedding or head.")
+        if not all(0 <= token < len(layer.weight) for token in ids):
+            raise ConfigError(
+                f"the adapter has a row for token {max(ids)}, but {path} has {len(layer.weight)} rows. "
+                "Grow it first, with the same lk.Pretrained(..., add_tokens=) or resize_token_embeddings."
+            )
+        for twin, _ in owners[layer.weight]:
+            layers.setdefault(twin, tuple(ids))
+    return layers
+
+
+def adapt_rows(layers: Mapping[nn.Module, tuple[int, ...]]) -> None:
+    """Layers that share their weight and their tokens share the new parameter too."""
+    made: dict[Any, Tensor] = {}
+    for module, ids in layers.items():
+        is_embedding = isinstance(module, nn.Embedding)
+        layer = mix_in(module, EmbeddingRows if is_embedding else HeadRows)
+        vocabulary, width = base_weight(layer).shape
+        layer.lora_token_ids, layer.lora_span = ids, range(vocabulary)
+        key = "token_adapter.trainable_tokens_delta"
+        factor = Factor((len(ids), width), "outputs" if is_embedding else "inputs", 1, key)
+        add_factors(layer, {"lora_tokens": factor})
+        layer.lora_tokens = made.setdefault((id(layer.weight), ids), layer.lora_tokens)

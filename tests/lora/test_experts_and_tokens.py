@@ -1,0 +1,177 @@
+"""Adapters on fused experts and on tokens' rows, and others from the wild, with PEFT as the oracle."""
+
+import causal_families
+import diffusers
+import peft
+import pytest
+import torch
+import toy
+import transformers
+from tiny_models import tiny_model
+
+import lorakit as lk
+from lorakit.runs.preflight import preflight
+
+TOKENS = torch.tensor([[5, 6, 260, 8, 9, 261, 11, 12]])
+TEXTS = lk.Data([{"text": text} for text in ("One, two.", "Three!", "Four by four.", "Five")], text="text")
+SETTINGS = {"steps": 2, "batch_size": 4, "optimizer": "sgd", "lr": 0.5}
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def logits(model, tokens=TOKENS):
+    with torch.no_grad():
+        return model.eval()(input_ids=tokens).logits
+
+
+def disturbed(model):
+    torch.manual_seed(1)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    return model
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_experts_adapters_train_sharded_and_open_in_peft(family, train, tmp_path):
+    base = tmp_path / "base"
+    theirs = causal_families.save_family(family, base)
+    experiment = lk.Experiment(base, TEXTS, lora=lk.LoRA(2, alpha=4, experts=True), **SETTINGS)
+    alone, run = train(experiment, "alone"), train(experiment.replace(layout=lk.Layout(shard=2)))
+    toy.assert_matches(run.adapter(), alone.adapter(), 1e-5)
+    assert all(value.any() for name, value in run.adapter().items() if "experts" in name and "lora_B" in name)
+    ours = logits(run.model())
+    toy.assert_matches(logits(peft.PeftModel.from_pretrained(theirs, run.export(tmp_path / "a"))), ours, 1e-5)
+    toy.assert_matches(logits(load(run.export(tmp_path / "merged", merge=True))), ours, 1e-5)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_pefts_target_parameters_load(family, tmp_path):
+    base = causal_families.save_family(family, tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=["gate_up_proj", "down_proj"])
+    theirs = disturbed(peft.get_peft_model(base, config))
+    theirs.save_pretrained(tmp_path / "adapter")
+    lk.load_adapter(ours := load(tmp_path / "base"), tmp_path / "adapter")
+    toy.assert_matches(logits(ours), logits(theirs), 1e-5)
+
+
+def test_experts_without_adapters_get_a_note(tmp_path):
+    causal_families.save_family("mixtral", tmp_path)
+
+    def notes(lora):
+        return " ".join(preflight(lk.Experiment(tmp_path, TEXTS, lora=lora)).notes)
+
+    assert "experts aren't adapted" in notes(lk.LoRA())
+    assert "experts" not in notes(lk.LoRA(experts=True))
+
+
+def test_routers_loss_counts_when_the_config_asks(train, tmp_path):
+    theirs = causal_families.save_family("mixtral", tmp_path / "base")
+    base = lk.Pretrained(tmp_path / "base", output_router_logits=True, router_aux_loss_coef=0.5)
+    experiment = lk.Experiment(base, TEXTS, **SETTINGS)
+    prepared = preflight(experiment)
+    batch = prepared.task.collate([prepared.train[index] for index in range(4)])
+    theirs.router_aux_loss_coef = 0.5
+    expected = theirs(**batch, output_router_logits=True).loss.item()
+    assert expected > theirs(**batch).loss.item() + 0.1
+    toy.assert_matches(train(experiment).metrics.loss[0].item(), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("is_tied", "layout"),
+    [(True, lk.Layout(shard=2)), (False, lk.Layout(replicate=2)), (True, lk.Layout(tensor=2))],
+)
+def test_added_tokens_train_alone_and_travel_in_the_adapter(is_tied, layout, train, tmp_path):
+    base = tiny_model("llama", tmp_path / "base", tie_word_embeddings=is_tied, vocab_size=261)
+    rows = lk.Data([{"q": "Agreed?", "a": "<yes>"}, {"q": "No?", "a": "<no>"}] * 2, prompt="q", response="a")
+    model = lk.Pretrained(base, add_tokens=["<yes>", "<no>"])
+    run = train(lk.Experiment(model, rows, layout=layout, steps=60, batch_size=4, lr=0.02))
+    assert run.generate(["Agreed?", "No?"], max_new_tokens=1) == ["<yes>", "<no>"]
+    assert run.generate("Agreed?", max_new_tokens=1, skip_special_tokens=True) == ""
+
+    tokens = torch.tensor([[5, 261, 7, 262]])
+    ours, folder = logits(run.model(), tokens), run.export(tmp_path / "adapter")
+    assert transformers.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("<no>") == 262
+    toy.assert_matches(logits(peft.AutoPeftModelForCausalLM.from_pretrained(folder), tokens), ours, 1e-4)
+    lk.load_adapter(again := load(base), folder)
+    toy.assert_matches(logits(again, tokens), ours, 1e-4)
+    merged = load(run.export(tmp_path / "merged", merge=True))
+    toy.assert_matches(logits(merged, tokens), ours, 1e-4)
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        toy.assert_equal(merged.state_dict()[name][:261], load(base).state_dict()[name])
+
+
+def test_token_that_the_frozen_head_cannot_tell_apart_gets_a_note(tmp_path):
+    base = tiny_model("qwen2", tmp_path)
+    rows = lk.Data([{"q": "One?", "a": "Two."}], prompt="q", response="a")
+    assert not preflight(lk.Experiment(base, rows)).notes
+    model = load(base)
+    model.lm_head.weight.data[3:5] = 0.01
+    model.save_pretrained(base)
+    assert "add_tokens=['<|im_end|>']" in " ".join(preflight(lk.Experiment(base, rows)).notes)
+    assert not preflight(lk.Experiment(lk.Pretrained(base, add_tokens=["<|im_end|>"]), rows)).notes
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {"trainable_token_indices": [260, 265]},
+        {"target_modules": ["q_proj", "embed_tokens"]},
+    ],
+    ids=lambda options: "+".join(options),
+)
+@pytest.mark.filterwarnings("ignore")
+def test_pefts_adapter_on_grown_embeddings_loads(options, is_tied, tmp_path):
+    base = tiny_model("llama", tmp_path / "base", tie_word_embeddings=is_tied)
+
+    def grown():
+        torch.manual_seed(0)
+        model = load(base)
+        model.resize_token_embeddings(266, mean_resizing=False)
+        return model
+
+    theirs = disturbed(
+        peft.get_peft_model(grown(), peft.LoraConfig(**{"target_modules": ["q_proj"]} | options))
+    )
+    theirs.save_pretrained(tmp_path / "adapter")
+    lk.load_adapter(ours := grown(), tmp_path / "adapter")
+    tokens = torch.tensor([[5, 260, 265, 8]])
+    toy.assert_matches(logits(ours, tokens), logits(theirs, tokens), 1e-5)
+
+
+def unet():
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
+    sizes = {"cross_attention_dim": 8, "attention_head_dim": 2, "layers_per_block": 1, "norm_num_groups": 2}
+    return diffusers.UNet2DConditionModel(8, block_out_channels=[8], **blocks, **sizes).eval()
+
+
+def denoised(model):
+    with torch.no_grad():
+        return model(torch.linspace(-1, 1, 256).view(1, 4, 8, 8), 1, torch.eye(2, 8)[None]).sample
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_diffusers_reads_our_adapter_in_a_model_and_a_pipeline_and_we_read_its(tmp_path):
+    lk.inject(ours := unet(), lk.LoRA(4, alpha=8, targets=["to_q", "to_out.0"]))
+    lk.save_adapter(disturbed(ours), tmp_path / "ours")
+    assert not torch.allclose(denoised(ours), denoised(unet()), atol=1e-4)
+
+    (theirs := unet()).load_lora_adapter(
+        tmp_path / "ours", weight_name="pytorch_lora_weights.safetensors", prefix="unet"
+    )
+    toy.assert_matches(denoised(theirs), denoised(ours), 1e-5)
+    absent = dict.fromkeys(("vae", "text_encoder", "tokenizer", "safety_checker", "feature_extractor"))
+    scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    pipeline = diffusers.StableDiffusionPipeline(unet=unet(), scheduler=scheduler, **absent)
+    pipeline.load_lora_weights(tmp_path / "ours", weight_name="pytorch_lora_weights.safetensors")
+    toy.assert_matches(denoised(pipeline.unet), denoised(ours), 1e-5)
+
+    theirs.save_lora_adapter(tmp_path / "theirs", adapter_name=theirs.active_adapters()[0])
+    lk.load_adapter(back := unet(), tmp_path / "theirs")
+    toy.assert_matches(denoised(back), denoised(ours), 1e-5)
