@@ -66,6 +66,11 @@ def is_cache(value: object) -> bool:
     return type(value).__module__ == "transformers.cache_utils"
 
 
+def cache_keyword(model: nn.Module) -> str:
+    """What this release calls the key-value cache, in arguments and in outputs."""
+    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
+
+
 def own_initialisers(module: nn.Module) -> list[Callable[[], object]]:
     """The methods that give a module its first values. torch's attention and a few others hide theirs."""
     reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))

@@ -2,22 +2,22 @@
 
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
 from lorakit.errors import ConfigError
-from lorakit.tasks.cross_entropy import (
-    balances_routers,
-    labelled_cross_entropy,
-    loss_with_routers,
-    summed_cross_entropy,
-)
+from lorakit.tasks.cross_entropy import balances_routers
 from lorakit.tasks.generating import GeneratingTask
-from lorakit.tasks.packing import enable_packing, pack, takes_packed
+from lorakit.tasks.head import call_with_deferred_logits, enable_chunking, label_logprobs
+from lorakit.tasks.lean_blocks import make_lean
+from lorakit.tasks.packed_rows import PackedRows
+from lorakit.tasks.packing import draws_noise, enable_packing, packed_arguments, takes_packed
 from lorakit.tasks.task import IGNORE, Encoded, RowStatus
-from lorakit.tasks.text_task import Batch, to_model
+from lorakit.tasks.text_task import Batch, pad, to_model
 from lorakit.tasks.tokenizer import ModelText
-from lorakit.weights.architecture import is_multimodal
+from lorakit.tasks.transfer import on_host, to_device
+from lorakit.weights.architecture import is_multimodal, sees_ahead
 
 
 class CausalTask(GeneratingTask):
@@ -30,10 +30,16 @@ class CausalTask(GeneratingTask):
         name = text.model.name
         if text.config.is_encoder_decoder:
             raise ConfigError(f"{name} is an encoder-decoder model. Give it Data(prompt=, response=).")
+        if sees_ahead(text.config):
+            raise ConfigError(
+                f"in {name} a token sees those that follow it, so it can't learn to predict them. "
+                "Pick another model, or give a loss= and a dataset of your own."
+            )
         if text.model.model_class or is_multimodal(text.config):
             return
         # transformers builds BERT as a language model too, in which each token sees the one that it predicts.
-        if text.offers("AutoModelForMaskedLM") and not getattr(text.config, "is_decoder", False):
+        is_decoder = any(getattr(text.config, word, False) for word in ("is_decoder", "causal"))
+        if text.offers("AutoModelForMaskedLM") and not is_decoder:
             raise ConfigError(
                 f"{name} is an encoder, and can't write text. Use Data(text=, label=), or a decoder."
             )
@@ -44,22 +50,39 @@ class CausalTask(GeneratingTask):
 
     def attach(self, model: nn.Module) -> None:
         enable_packing(model)
+        enable_chunking(model)
+        make_lean(model)
+
+    def packs(self, model: nn.Module) -> bool:
+        """Whether this task's loss is computed with no padding."""
+        return self.user.loss is None and takes_packed(model) and not balances_routers(model)
 
     def model_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, float]:
+        count = float((on_host(batch["labels"])[:, 1:] != IGNORE).sum())
         if balances_routers(model):
-            return loss_with_routers(model, batch, batch["labels"][:, 1:])
-        if takes_packed(model):
-            arguments, labels = pack(batch)
-            return summed_cross_entropy(model(**arguments, use_cache=False).logits.squeeze(0), labels)
-        output = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False)
-        return labelled_cross_entropy(output.logits[:, :-1], batch["labels"][:, 1:])
+            return _loss_with_routers(model, batch) * count, count
+        return -self.token_logprobs(model, batch).sum(), count
 
     def token_logprobs(self, model: nn.Module, batch: Batch) -> Tensor:
         """For a right-padded batch: each label's fp32 log-probability where the label is, and 0 elsewhere."""
-        output = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False)
-        logits = output.logits[:, :-1].float().transpose(1, 2)
-        losses = functional.cross_entropy(logits, batch["labels"][:, 1:], reduction="none")
-        return functional.pad(-losses, (1, 0))
+        labels, device = on_host(batch["labels"]), batch["labels"].device
+        rows, columns = np.nonzero(labels[:, 1:] != IGNORE)
+        if takes_packed(model) and not balances_routers(model):
+            packed = PackedRows(_needed_tokens(batch, rows, columns), device, share=not draws_noise(model))
+            arguments = packed_arguments(packed)
+            places = pad(packed.places, 0).numpy()[rows, columns]
+        else:
+            arguments = {name: batch[name] for name in ("input_ids", "attention_mask")}
+            places = rows * labels.shape[1] + columns
+        # Labels inside a shared prefix are the same prediction for all its rows.
+        pairs, inverse = np.unique([places, labels[rows, columns + 1]], axis=1, return_inverse=True)
+        logprobs = call_with_deferred_logits(
+            model, {**arguments, "use_cache": False}, lambda output: label_logprobs(output.logits, *pairs)
+        )
+        sources = np.zeros(labels.shape, np.int64)
+        sources[rows, columns + 1] = 1 + inverse.ravel()
+        after_zero = functional.pad(logprobs, (1, 0))
+        return after_zero.index_select(0, to_device(sources.ravel(), logprobs.device)).view(labels.shape)
 
     def continuations(self, model: Any, prompts: list[list[int]], options: dict[str, Any]) -> Tensor:
         width, context = max(map(len, prompts)), self.text.context
@@ -79,3 +102,29 @@ class CausalTask(GeneratingTask):
         return Encoded(
             inputs[: self.max_length], labels, RowStatus.CUT if len(inputs) > len(labels) else RowStatus.WHOLE
         )
+
+
+def _needed_tokens(batch: Batch, rows: np.ndarray, columns: np.ndarray) -> list[np.ndarray]:
+    """Each row's tokens, up to the last one that predicts a label."""
+    lengths = on_host(batch["attention_mask"]).sum(1)
+    needed = np.zeros_like(lengths)
+    np.maximum.at(needed, rows, columns + 1)
+    # Some rotary embeddings follow the longest row's length.
+    needed[lengths.argmax()] = lengths.max()
+    return [row[:length] for row, length in zip(on_host(batch["input_ids"]), needed, strict=True)]
+
+
+def _loss_with_routers(model: Any, batch: Batch) -> Tensor:
+    """The mean loss with the routers' added by the model itself, since each family weighs them in its way."""
+    labels = on_host(batch["labels"])
+    rows, columns = np.nonzero(labels[:, 1:] != IGNORE)
+
+    def mean_loss(logits: Tensor, *_: Any, **__: Any) -> Tensor:
+        logprobs = label_logprobs(logits, rows * labels.shape[1] + columns, labels[rows, columns + 1])
+        return -logprobs.sum() / max(len(rows), 1)
+
+    stock, model.loss_function = model.loss_function, mean_loss
+    try:
+        return call_with_deferred_logits(model, {**batch, "use_cache": False}, lambda output: output.loss)
+    finally:
+        model.loss_function = stock

@@ -1,101 +1,136 @@
-"""A batch as one row with no padding, whose examples are attended to one by one."""
+"""Which models take packed rows, and how transformers is made to pass them on to attention."""
 
-from itertools import groupby
+import re
+import sys
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch import Tensor, nn
 
 from lorakit.compat.transformers_models import attention_name, set_attention_name
 from lorakit.compat.versions import require_fit
-from lorakit.tasks.task import IGNORE
+from lorakit.tasks.attention import by_stretches, packed_attention
+from lorakit.tasks.packed_rows import PackedRows, Stretch
+from lorakit.tasks.transfer import to_device
 
-ATTENTION = "lorakit_packed"
+#: Our name for each of transformers' kinds of attention, to which the calls that aren't packed go.
+_ATTENTION = {"sdpa": "lorakit_packed", "eager": "lorakit_packed_eager"}
 
-#: Models whose tokens meet only in plain causal attention. The tests hold each to its padded answer.
-PACKABLE = ("gemma", "gemma3_text", "gpt2", "granite", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3")
+#: Families whose tokens meet only in causal attention. The tests hold each to its padded answer.
+PACKABLE = frozenset(
+    """
+    afmoe apertus apertus1p5_text arcee aria_text axk1 beam biogpt bitnet codegen cohere cohere2 cohere2_moe
+    ctrl cwm deepseek_v2 deepseek_v3 diffllama dory emu3_text_model ergo ernie4_5 ernie4_5_moe exaone
+    exaone4 exaone_moe flex_olmo flint fuyu gemma gemma2 gemma3 gemma3_text gemma3n_text gemma4 gemma4_text
+    gemma4_unified gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite got_ocr2 gpt2 gpt_bigcode gpt_neox
+    gpt_oss gptj granite granite_swa granitemoe granitemoe_swa granitemoeshared helium hunyuan_v1_dense
+    hunyuan_v1_moe hy_v3 hyperclovax internlm3 iquestcoder jais2 jetmoe kolibri1 laguna llama mellum
+    mimo_v2_flash minicpm3 minicpm5_moe minimax_m2 ministral ministral3 mistral mixtral mllama_text_model
+    modernbert-decoder moss_transcribe_diarize nanochat olmo olmo2 olmo3 olmoe opt param2moe persimmon phi
+    phi3 phi4_multimodal qwen2 qwen3 qwen3_moe sarvam_mla sarvam_moe seed_oss smollm3 solar_open starcoder2
+    vaultgemma youtu
+    """.split()  # noqa: SIM905
+)
+_NOISE = re.compile(r"(?!summary_|classifier_).*(drop|jitter|noise).*")
+_NOISY = "_lorakit_noisy_modules"
 
 
 def enable_packing(model: Any) -> None:
-    """Let the model take packed batches, if that is safe. Its other calls go to SDPA as before."""
+    """Let the model take packed rows, if that is exact. Its other calls are answered as before."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    config = model.config
+    config = model.config.get_text_config()
     is_stock = any(kind.__module__.startswith("transformers.models.") for kind in type(model).__mro__)
-    is_causal = getattr(config, "is_causal", True) and not getattr(
-        config, "use_bidirectional_attention", False
-    )
-    if is_stock and is_causal and config.model_type in PACKABLE and attention_name(config) == "sdpa":
-        AttentionInterface.register(ATTENTION, _attention)
-        AttentionMaskInterface.register(ATTENTION, AttentionMaskInterface()["sdpa"])
-        set_attention_name(config, ATTENTION)
+    is_causal = getattr(config, "is_causal", True) and getattr(
+        config, "use_bidirectional_attention", None
+    ) in (None, False, "vision")
+    is_known = is_stock and {config.model_type, model.config.model_type} <= PACKABLE
+    only_attends = set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+    plain = attention_name(config) or ""
+    if is_known and is_causal and only_attends and plain in _ATTENTION:
+        AttentionInterface.register(_ATTENTION[plain], partial(_attention, plain))
+        AttentionMaskInterface.register(_ATTENTION[plain], AttentionMaskInterface()[plain])
+        set_attention_name(config, _ATTENTION[plain])
+        vars(model)[_NOISY] = [module for module in model.modules() if _is_noisy(module)]
 
 
 def takes_packed(model: Any) -> bool:
-    return attention_name(model.config) == ATTENTION
+    return _NOISY in vars(model) and attention_name(model.config.get_text_config()) in _ATTENTION.values()
 
 
-def pack(batch: dict[str, Tensor]) -> tuple[dict[str, Any], Tensor]:
-    """A right-padded batch as a model's packed arguments, and labels for the logits that it returns."""
-    lengths, order = batch["attention_mask"].sum(1).sort(stable=True)
-    real = batch["attention_mask"][order].bool()
-    next_labels = torch.nn.functional.pad(batch["labels"][order, 1:], (0, 1), value=IGNORE)[real]
-    labelled = (next_labels != IGNORE).nonzero()[:, 0]
-    if not len(labelled):  # the head still runs, since other ranks wait for it
-        labelled = labelled.new_zeros(1)
-    arguments = {
-        "input_ids": batch["input_ids"][order][real][None],
-        "position_ids": (real.cumsum(1) - 1)[real][None],
+def draws_noise(model: Any) -> bool:
+    """Whether two rows that start alike would get different activations for that start."""
+    return any(module.training for module in vars(model)[_NOISY])
+
+
+def _is_noisy(module: nn.Module) -> bool:
+    if isinstance(module, nn.Dropout):
+        return module.p > 0
+    settings = vars(module)
+    if "config" in settings and not hasattr(module, "base_model_prefix"):  # A layer may read its rate there.
+        settings = settings | vars(settings["config"])
+    return any(isinstance(rate, float) and rate > 0 and _NOISE.match(name) for name, rate in settings.items())
+
+
+def packed_arguments(packed: PackedRows) -> dict[str, Any]:
+    return {
+        "input_ids": to_device(packed.tokens[None], packed.device),
+        "position_ids": to_device(packed.positions[None], packed.device),
         # transformers takes a 4-D mask as ready-made, and so builds none of (tokens, tokens).
-        "attention_mask": real.new_ones(1, 1, 1, 1),
-        "logits_to_keep": labelled,
+        "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=packed.device),
         # An argument and not state, so that a recomputed block sees it again.
-        "packed_lengths": tuple(lengths.tolist()),
+        "packed_rows": packed,
     }
-    return arguments, next_labels[labelled]
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
-) -> tuple[Tensor, None]:
-    lengths = options.get("packed_lengths")
-    if lengths is None:
-        from transformers import AttentionInterface
-
-        # If a model dropped the lengths on the way here, every token would see every other.
+    plain: str,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    packed = options.pop("packed_rows", None)
+    if packed is None:
+        # If a model dropped the rows on the way here, every token would see every other.
         is_packed = attention_mask is not None and attention_mask.shape[-1] == 1 < key.shape[2]
         require_fit(not is_packed, "packing", "transformers")
-        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
-    # Examples of one length go together, which spares short ones a call each.
-    runs = [(length, len(list(run))) for length, run in groupby(lengths)]
-    sizes = [length * count for length, count in runs]
-    # A CPU's low-precision attention is slower than its fp32.
-    dtype = torch.float32 if query.is_cpu else value.dtype
-    splits = [states.squeeze(0).transpose(0, 1).to(dtype).split(sizes) for states in (query, key, value)]
-    outputs = []
-    with torch.autocast(query.device.type, enabled=False):
-        for (length, count), *parts in zip(runs, *splits, strict=True):
-            states = [part.unflatten(0, (count, length)).transpose(1, 2) for part in parts]
-            outputs.append(_attend(*states, options=options).transpose(1, 2).flatten(0, 1))
-    return torch.cat(outputs)[None].to(value.dtype), None
+        return _plain_attention(plain, module, query, key, value, attention_mask, **options)
+    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    states = (query, key, value)
+    window = options.get("sliding_window")
+    if plain == "sdpa":
+        scale, dropout = options.get("scaling"), options.get("dropout", 0.0)
+        return packed_attention(packed, *states, scale=scale, window=window, dropout=dropout)[None], None
+
+    def attend(stretch: Stretch, *parts: Tensor) -> Tensor:
+        # Only the family's own function knows its capped scores, or its sinks.
+        mask = packed.mask(stretch, window, query.dtype)[None, None]
+        return _plain_attention(plain, module, *parts, mask, **options)[0].transpose(1, 2)
+
+    return by_stretches(packed, *states, attend=attend)[None], None
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, *, options: dict[str, Any]) -> Tensor:
-    length, window, mask = query.shape[2], options.get("sliding_window"), None
-    if window is not None and window < length:
-        mask = query.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+def _plain_attention(
+    plain: str, module: Any, *arguments: Any, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    from transformers import AttentionInterface
+
+    if plain == "eager":
+        return sys.modules[type(module).forward.__module__].eager_attention_forward(
+            module, *arguments, **options
+        )
+    query, key, value, mask = arguments
     groups = query.shape[1] // key.shape[1]
-    # On a GPU only flash attention shares heads itself; without it torch would hold (tokens, tokens) scores.
-    if groups > 1 and not query.is_cpu and (mask is not None or query.dtype == torch.float32):
+    is_grouped = groups > 1 and mask is None and query.shape[2] > 1 and key.shape[3] == value.shape[3] <= 256
+    if is_grouped and query.is_cuda and not _has_flash_attention(value):
+        # transformers would leave these heads grouped, and torch would then hold all the scores.
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    return scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        attn_mask=mask,
-        dropout_p=options.get("dropout", 0.0),
-        is_causal=mask is None,
-        scale=options.get("scaling"),
-        enable_gqa=query.shape[1] != key.shape[1],
-    )
+    return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
+
+
+def _has_flash_attention(value: Tensor) -> bool:
+    return value.dtype != torch.float32 and torch.cuda.get_device_capability(value.device) >= (8, 0)

@@ -1,16 +1,19 @@
 """A step's examples, divided among the data ranks and cut into micro-batches."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lorakit.compat.tensors import map_tensors
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
 from lorakit.parallel.loader import epoch_order, split_evenly
-from lorakit.tasks.task import Examples, Task
+from lorakit.tasks.causal import CausalTask
+from lorakit.tasks.task import IGNORE, Examples, Task
+from lorakit.tasks.transfer import to_device
 from lorakit.train.experiment import Experiment
 
 
@@ -29,16 +32,54 @@ def step_indices(experiment: Experiment, examples: int, step: int) -> list[int]:
 
 
 def micro_batches(
-    indices: Sequence[int], sizes: Sequence[int], layout: Layout, max_rows: int | None
+    indices: Sequence[int],
+    sizes: Sequence[int],
+    layout: Layout,
+    max_rows: int | None,
+    *,
+    padded: bool = False,
 ) -> list[MicroBatch]:
-    """This rank's part of a global batch. Every rank gets the same number of micro-batches."""
-    by_rank = _balanced(sizes, layout.data_size())
-    count = math.ceil(max(map(len, by_rank)) / max_rows) if max_rows else 1
-    cuts = (split_evenly(by_rank[layout.data_rank()], count, number) for number in range(count))
+    """This rank's part of a global batch. Every rank gets the same number of micro-batches.
+
+    Examples that are `padded` go with others of like length. Otherwise the ranks get about the same tokens.
+    """
+    ranks, rank = layout.data_size(), layout.data_rank()
+    count = math.ceil(len(sizes) / (ranks * max_rows)) if max_rows else 1
+    if padded and count > 1 and min(sizes) < max(sizes):
+        cuts = _sorted_cuts(sizes, ranks, rank, count)
+    else:
+        mine = _balanced(sizes, ranks)[rank]
+        cuts = [split_evenly(mine, count, number) for number in range(count)]
     dummy = MicroBatch([indices[sizes.index(min(sizes))]], tokens=0, weight=0)
     return [
         MicroBatch([indices[i] for i in cut], sum(sizes[i] for i in cut)) if cut else dummy for cut in cuts
     ]
+
+
+def grouped_micro_batches(examples: Sequence[Any], layout: Layout, max_rows: int) -> list[MicroBatch]:
+    """Like `micro_batches`, but responses to one prompt stay together, so that it is computed once."""
+    by_prompt: dict[bytes, list[int]] = defaultdict(list)
+    for index, example in enumerate(examples):
+        by_prompt[example["input_ids"][: (example["labels"] != IGNORE).argmax()].tobytes()].append(index)
+    size = min(max_rows, math.ceil(len(examples) / layout.data_size())) if len(by_prompt) == 1 else max_rows
+    groups = [
+        rows[start : start + size] for rows in by_prompt.values() for start in range(0, len(rows), size)
+    ]
+    sizes = [sum(len(examples[index]["input_ids"]) for index in group) for group in groups]
+    parts = micro_batches(range(len(groups)), sizes, layout, max(max_rows // max(map(len, groups)), 1))
+    return [part._replace(indices=[index for at in part.indices for index in groups[at]]) for part in parts]
+
+
+def pads(task: Task, model: nn.Module) -> bool:
+    """Whether the task's loss computes a micro-batch's padding too."""
+    return not (isinstance(task, CausalTask) and task.packs(model))
+
+
+def _sorted_cuts(sizes: Sequence[int], ranks: int, rank: int, count: int) -> list[list[int]]:
+    """The longest come first, which shows at once if they don't fit. Ranks take turns at the longer cut."""
+    order = sorted(range(len(sizes)), key=lambda position: -sizes[position])
+    turns = (number * ranks + (ranks - 1 - rank if number % 2 else rank) for number in range(count))
+    return [split_evenly(order, count * ranks, turn) for turn in turns]
 
 
 def _balanced(sizes: Sequence[int], ranks: int) -> list[list[int]]:
@@ -70,4 +111,4 @@ def load_batch(task: Task, examples: Examples, indices: Sequence[int]) -> Any:
 
 
 def _to_device(tensor: Tensor) -> Tensor:
-    return tensor.to(process.device(), non_blocking=True)
+    return to_device(tensor, process.device())

@@ -11,7 +11,8 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import lorakit as lk
 from lorakit.compat import versions
-from lorakit.tasks.packing import enable_packing, pack
+from lorakit.tasks.packed_rows import PackedRows
+from lorakit.tasks.packing import enable_packing, packed_arguments
 
 
 def test_untried_versions_get_one_warning(monkeypatch):
@@ -106,8 +107,7 @@ def test_packing_is_refused_when_the_lengths_no_longer_reach_attention(tmp_path)
 
     model = AutoModelForCausalLM.from_pretrained(tiny_model("llama", tmp_path))
     enable_packing(model)
-    tokens = torch.tensor([[3, 4, 5]])
-    arguments, _ = pack({"input_ids": tokens, "labels": tokens, "attention_mask": torch.ones_like(tokens)})
-    del arguments["packed_lengths"]
+    arguments = packed_arguments(PackedRows([torch.arange(3, 6).numpy()], model.device, share=True))
+    del arguments["packed_rows"]
     with pytest.raises(lk.ConfigError, match="packing relies on internals"):
         model(**arguments, use_cache=False)
