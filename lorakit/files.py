@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import glob
 import hashlib
 import json
 import os
@@ -24,6 +25,15 @@ _CLOCK_TICK_SECONDS = 2
 _PACKAGE = Path(__file__).parent
 # A checkout keeps them beside the package, a wheel inside it.
 ROOT = _PACKAGE / "_files" if (_PACKAGE / "_files").is_dir() else _PACKAGE.parent
+
+
+class FileList(tuple[str, ...]):
+    """Paths that are one source of rows. A plain list may be the rows themselves."""
+
+
+def names_files(path: StrPath) -> bool:
+    """Whether it exists, or is a glob that matches something."""
+    return os.path.exists(path) or any(glob.iglob(os.fspath(path), recursive=True))
 
 
 def bundled(name: str) -> Path:

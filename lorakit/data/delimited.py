@@ -32,8 +32,7 @@ def read_delimited(
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     header = _find_header(file, wanted, delimiter)
     names, width, place = header.names, header.width, f"{file.path}, line {header.line}"
-    columns = wanted or [name.strip() for name in names if name.strip()]
-    positions = {column: names.index(find_column(column, names, place)) for column in columns}
+    positions = column_positions(wanted, names, place)
     if quoted is None:
         quoted = header.delimiter != "\t" or _tabs_are_quoted(file, header)
     for line, cells in _records(file, header, quoted):
@@ -47,6 +46,15 @@ def read_delimited(
             )
         else:
             yield Row(line, {column: cells[position] for column, position in positions.items()})
+
+
+def column_positions(wanted: Sequence[str], names: list[str], place: str) -> dict[str, int]:
+    """Where each column is in a header: those `wanted` by the names given, the others by their own."""
+    found = {column: names.index(find_column(column, names, place)) for column in wanted}
+    others = {name.strip(): at for at, name in enumerate(names) if name.strip() and at not in found.values()}
+    if not wanted:
+        return {name: names.index(find_column(name, names, place)) for name in others}
+    return found | {name: at for name, at in others.items() if name not in found}
 
 
 def _find_header(file: TextFile, wanted: Sequence[str], delimiter: str | None) -> _Header:

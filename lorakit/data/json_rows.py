@@ -3,15 +3,18 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice, repeat
+from itertools import accumulate, islice, pairwise, repeat
 from typing import Any
 
 from lorakit.data.text_file import TextFile
+from lorakit.errors import DataError
 from lorakit.tasks.cells import Decimal
 from lorakit.tasks.columns import Row, plain
+from lorakit.tasks.messages import MAX_NESTING
 
-MAX_NESTING = 32
-
+#: A list of rows, unlike JSON Lines, is held whole.
+MAX_DOCUMENT_CHARACTERS = 1_000_000_000
+_LINES_TO_TELL, _END_CHARACTERS = 8, 1000
 _DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
 _GAP = re.compile(r"[\s,]*")
 
@@ -26,8 +29,27 @@ def read_json_rows(file: TextFile, wanted: Sequence[str]) -> Iterator[Row]:
 
 
 def _is_json_lines(file: TextFile) -> bool:
-    first = list(islice(filter(None, map(str.strip, file.pieces())), 2))
-    return len(first) == 2 and first[0][0] + first[0][-1] in ("{}", "[]") and first[1][0] in "{["
+    """Whether an object stands alone on one of its first lines, and isn't the last of a list.
+
+    So a bad first line doesn't make a file of many lines be read whole.
+    """
+    lines = (line for line in _ends_of_lines(file) if line.strip())
+    first = [(line[0], line.strip()[0], line.strip()[-1]) for line in islice(lines, _LINES_TO_TELL)]
+    if len(first) > 1 and first[0][1] + first[0][2] in ("{}", "[]") and first[1][1] in "{[":
+        return True
+    is_whole = [start + end == "{}" for start, _, end in first]
+    return any(one and other for one, other in pairwise(is_whole))
+
+
+def _ends_of_lines(file: TextFile) -> Iterator[str]:
+    """Each line, without the middle of a very long one."""
+    line = ""
+    for piece in file.pieces():
+        line = line[:_END_CHARACTERS] + piece[:_END_CHARACTERS] + piece[-_END_CHARACTERS:]
+        if piece.endswith("\n"):
+            yield line
+            line = ""
+    yield line
 
 
 def _values_by_line(file: TextFile) -> Iterator[tuple[int, Any]]:
@@ -36,7 +58,7 @@ def _values_by_line(file: TextFile) -> Iterator[tuple[int, Any]]:
 
 
 def _document(file: TextFile, wanted: Sequence[str]) -> Iterator[tuple[int, Any]]:
-    text = "".join(file.pieces()).rstrip()
+    text = _whole_text(file)
     if opening := re.match(r"\s*\[", text):
         if text.endswith("]"):
             yield from _values(file, text[:-1], opening.end(), 1)
@@ -50,6 +72,19 @@ def _document(file: TextFile, wanted: Sequence[str]) -> Iterator[tuple[int, Any]
             yield from ((line, row) for row, line in zip(value[key], lines, strict=False))
         else:
             yield from ((line, row) for row in _rows_of_columns(value) or [value])
+
+
+def _whole_text(file: TextFile) -> str:
+    fix = "Save it as JSON Lines, with an object on each line."
+    sizes = accumulate(map(len, file.pieces()))
+    if any(size > MAX_DOCUMENT_CHARACTERS for size in sizes):
+        raise DataError(
+            f"{file.path} is one JSON text over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters. {fix}"
+        )
+    try:
+        return "".join(file.pieces()).rstrip()
+    except MemoryError:
+        raise DataError(f"{file.path} is one JSON text, which doesn't fit in memory. {fix}") from None
 
 
 def _key_of_rows(value: dict[str, Any], wanted: Sequence[str]) -> str | None:

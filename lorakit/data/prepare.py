@@ -17,7 +17,7 @@ from lorakit.data.store import StoredExamples
 from lorakit.errors import ConfigError, DataError
 from lorakit.tasks.generating import GeneratingTask
 from lorakit.tasks.own import BatchFunction, Metrics, OwnTask, UserFunctions, auto_class_of
-from lorakit.tasks.table import choose_task
+from lorakit.tasks.table import choose_task, optional_roles
 from lorakit.tasks.task import Examples, Prepared, RowStatus, Task
 from lorakit.tasks.text_task import TextTask
 from lorakit.tasks.tokenizer import model_text
@@ -40,7 +40,8 @@ def prepare(
     if model is not None and data.roles and data.collate is None:
         text = model_text(model)
         max_length = min(data.max_length or text.default_length, text.context or 10**9)
-        return _prepare_text(data, choose_task(data.roles, text)(model, data.roles, max_length, user))
+        task = choose_task(data.roles, text)(model, data.roles, max_length, user, data.template_options)
+        return _prepare_text(data, task)
     if loss is None:
         raise ConfigError(_why_a_loss_is_needed(data, model))
     auto_class = Task.auto_class if model is None else auto_class_of(model_text(model).config)
@@ -54,11 +55,14 @@ def eval_examples(task: Task, data: Any, *, notes: list[str] | None = None) -> E
     """
     data = data if isinstance(data, DataSettings) else DataSettings(data)
     if not isinstance(task, TextTask):
-        train, held_out = _own_datasets(data)
+        train, held_out = _own_datasets(data, [] if notes is None else notes)
         return _limited(data, train) if held_out is None else held_out
     data = data if data.roles else replace(data, **task.roles)  # type: ignore[arg-type]
-    if data.roles.keys() != task.roles.keys():
-        raise ConfigError(f"this run needs data with {' and '.join(f'{role}=' for role in task.roles)}.")
+    needed = [role for role in task.roles if role not in optional_roles()]
+    if data.roles.keys() - {*task.optional, *task.roles} or not data.roles.keys() >= set(needed):
+        raise ConfigError(f"this run needs data with {' and '.join(f'{role}=' for role in needed)}.")
+    if data.template_options and data.template_options != task.template_options:
+        raise ConfigError(f"this run's template_options are {task.template_options}. Leave them out here.")
     if isinstance(data.eval, float):
         report = _split(data, _row_report(task, data, data.train))[1]
     else:
@@ -76,7 +80,11 @@ def _prepare_text(data: DataSettings, task: TextTask) -> Prepared:
     if data.eval is not None and "eval" not in sides:
         sides["eval"] = _row_report(task, data, data.eval)
     held_out = _sampled(data, sides["eval"]) if "eval" in sides else None
-    notes = [note for report in sides.values() for note in report.notes()] + task.notes()
+    notes = list(dict.fromkeys(note for report in sides.values() for note in report.notes())) + task.notes()
+    if task.template_options and not task.text.tokenizer.chat_template:
+        notes.append(f"template_options go unused, since {task.model.name} has no chat template.")
+    if not isinstance(data.eval, float | None):
+        notes += sides["train"].source.overlap_notes(sides["eval"].source)
     # The digest covers the usable rows in order, so the split is told by their ranks among those.
     store = sides["train"].store
     chosen = np.isin(np.flatnonzero(store.table["status"] <= RowStatus.CUT), train.rows)
@@ -111,12 +119,13 @@ def _sampled(data: DataSettings, report: RowReport) -> StoredExamples:
 
 
 def _prepare_own(data: DataSettings, task: OwnTask, seed: int) -> Prepared:
-    train, held_out = _own_datasets(data)
+    notes: list[str] = []
+    train, held_out = _own_datasets(data, notes)
     sides = {"train": train} if held_out is None else {"train": train, "eval": held_out}
     counts = {name: {"rows": len(side), "examples": len(side)} for name, side in sides.items()}
     found = {name: examples_fingerprint(side, seed) for name, side in sides.items()}
     gaps = "; or ".join(found["train"].gaps)
-    notes = [f"A resume can miss a change to this dataset: it doesn't check {gaps}."] if gaps else []
+    notes += [f"A resume can miss a change to this dataset: it doesn't check {gaps}."] if gaps else []
     return Prepared(
         task,
         train,
@@ -129,11 +138,12 @@ def _prepare_own(data: DataSettings, task: OwnTask, seed: int) -> Prepared:
     )
 
 
-def _own_datasets(data: DataSettings) -> tuple[Examples, Examples | None]:
+def _own_datasets(data: DataSettings, notes: list[str]) -> tuple[Examples, Examples | None]:
     def dataset(origin: Any, title: str) -> Any:
         source = data.source(origin, title)
         if data.roles or is_file(origin) or is_frame(origin):
             origin = [row.cells for row in source if row.cells]
+            notes.extend(source.notes(source.file_notes))
         if not len(origin):
             raise DataError(f"{source.name} has no rows.")
         return origin

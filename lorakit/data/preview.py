@@ -74,8 +74,13 @@ def preview(data: DataSettings, model: StrPath | Pretrained, rows: int) -> Previ
     model = model if isinstance(model, Pretrained) else Pretrained(model)
     prepared = prepare(replace(data, collate=None), model=model)
     assert isinstance(prepared.task, TextTask)
-    examples = [_tokens(prepared.task, prepared.train[i]) for i in range(min(rows, len(prepared.train)))]
+    examples = [_all_tokens(prepared.task, prepared.train[i]) for i in range(min(rows, len(prepared.train)))]
     return Preview(examples, prepared.notes, prepared.counts)
+
+
+def _all_tokens(task: TextTask, example: dict[str, Any]) -> list[Token]:
+    first, *others = (_tokens(task, sequence) for sequence in task.sequences(example))
+    return first + [token for other in others for token in (Token("\n… is preferred to …\n", False), *other)]
 
 
 def _tokens(task: TextTask, example: dict[str, Any]) -> list[Token]:

@@ -1,13 +1,16 @@
 """Which rows can be used, and a plain account of those that were cut or left out."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from lorakit.data.sources import Source
 from lorakit.data.store import Store, StoredExamples
-from lorakit.errors import DataError, some
+from lorakit.errors import DataError
 from lorakit.tasks.task import RowStatus
+
+_MOST_REMARKS = 20
 
 
 @dataclass(frozen=True)
@@ -44,13 +47,31 @@ class RowReport:
             f"cut at {limit} tokens": self._with(RowStatus.CUT),
             f"left out for having no labelled token within {limit}": self._with(RowStatus.UNLABELLED),
         }
-        return [self._note(event, rows) for event, rows in events.items() if len(rows)]
+        notes = [self._note(event, rows) for event, rows in events.items() if len(rows)]
+        return self.source.notes(self.store.file_notes) + notes + self._remarks()
+
+    def _remarks(self) -> list[str]:
+        rows = self._with(RowStatus.WHOLE, RowStatus.CUT, RowStatus.UNLABELLED)
+        kinds, having = self.store.table["remarks"][rows], defaultdict(list)
+        for kind in np.unique(kinds).tolist():
+            for remark in self.store.remarks[kind]:
+                having[remark].append(kind)
+        notes = []
+        for remark in list(having)[:_MOST_REMARKS]:
+            found = rows[np.isin(kinds, having[remark])]
+            notes.append(f"In {self._share(found)} ({self._places(found)}), {remark}.")
+        if len(having) > _MOST_REMARKS:
+            notes.append(f"{len(having) - _MOST_REMARKS:,} more notes on {self.source.name} aren't shown.")
+        return notes
 
     def _note(self, event: str, rows: np.ndarray) -> str:
-        verb, plural = ("was", "") if len(rows) == 1 else ("were", "s")
-        places = f"{self.source.unit}{plural} {some(map(str, self.store.table['number'][rows].tolist()))}"
-        share = f"{len(rows):,} of {len(self.rows):,} {self.side}rows"
-        return f"{share} in {self.source.name} {verb} {event} ({places})."
+        return f"{self._share(rows)} {'was' if len(rows) == 1 else 'were'} {event} ({self._places(rows)})."
+
+    def _share(self, rows: np.ndarray) -> str:
+        return f"{len(rows):,} of {len(self.rows):,} {self.side}rows in {self.source.name}"
+
+    def _places(self, rows: np.ndarray) -> str:
+        return self.source.places(self.store.table["number"][rows[:4]].tolist(), len(rows))
 
     def _with(self, *statuses: RowStatus) -> np.ndarray:
         return self.rows[np.isin(self.store.table["status"][self.rows], statuses)]

@@ -1,6 +1,7 @@
 """What to train on: where the rows are, and what their columns mean."""
 
 import codecs
+import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
@@ -9,11 +10,23 @@ from typing import Any
 import numpy as np
 
 from lorakit.checks import Settings, require_choice, require_count
-from lorakit.data.sources import Source, is_file, is_frame
+from lorakit.data.file_sets import lists_files
+from lorakit.data.sources import Source, is_frame
+from lorakit.data.wanted import Wanted
 from lorakit.errors import ConfigError, DataError
+from lorakit.files import FileList
 from lorakit.tasks.cells import as_text
+from lorakit.tasks.chat import default_columns
 from lorakit.tasks.columns import Template
-from lorakit.tasks.table import Columns, cell_readers, tasks_taking
+from lorakit.tasks.table import Columns, cell_readers, optional_roles, tasks_taking
+
+# Keywords of apply_chat_template that aren't the template's.
+_NOT_TEMPLATE_OPTIONS = frozenset(
+    """
+    conversation conversations messages chat_template add_generation_prompt continue_final_message tokenize
+    padding truncation max_length return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs
+    """.split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,6 +36,7 @@ class DataSettings(Columns, Settings):
     train: Any
     eval: Any = None
     _: KW_ONLY
+    template_options: Mapping[str, Any] | None = None
     max_length: int | None = None
     eval_limit: int | None = None
     split_seed: int = 0
@@ -35,17 +49,23 @@ class DataSettings(Columns, Settings):
         self._check_sources()
         self._check_columns()
         self._check_options()
+        if self.template_options is not None:
+            self._check_template_options()
 
     def source(self, origin: Any, title: str = "the training data") -> Source:
         """`origin`, read with these columns and options."""
-        columns: dict[str, Callable[[Any], Any]] = {}
+        wanted = Wanted(accounts_for_others=bool(self.prompt or self.messages))
         readers = cell_readers(self.roles)
         for role, spec in self.roles.items():
-            if role in readers:
+            columns = wanted.optional if role in optional_roles() else wanted.required
+            if spec and role in readers:
                 columns.setdefault(spec, readers[role])
-            else:
+            elif spec:
                 columns.update(dict.fromkeys(Template(spec).columns, as_text))
-        return Source(origin, columns, title, self.encoding, self.delimiter, self.quoted)
+        for role, names in default_columns(self.roles).items():
+            read = cell_readers({role: role}).get(role, as_text)
+            wanted.unnamed.update({name: read for name in names if name not in wanted.required})
+        return Source(origin, wanted, title, self.encoding, self.delimiter, self.quoted)
 
     def split(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The indices to train on and to hold out, among `count` rows of `train`."""
@@ -68,8 +88,10 @@ class DataSettings(Columns, Settings):
             raise ConfigError(f"eval must be a source, or a fraction such as 0.1, not {self.eval!r}.")
         for name in ("train",) if self.eval is None or isinstance(self.eval, float) else ("train", "eval"):
             source = getattr(self, name)
-            if is_file(source):
+            if isinstance(source, str | os.PathLike):
                 object.__setattr__(self, name, os.fspath(source))
+            elif self.roles and lists_files(source):  # with no columns, paths may be a dataset's examples
+                object.__setattr__(self, name, FileList(map(os.fspath, source)))
             elif isinstance(source, Mapping):
                 raise ConfigError(
                     f"{name} is a {type(source).__name__}. Pick one split of it, as in dataset['train'], "
@@ -83,7 +105,7 @@ class DataSettings(Columns, Settings):
 
     def _check_columns(self) -> None:
         for role, spec in self.roles.items():
-            if not isinstance(spec, str) or not spec.strip():
+            if not isinstance(spec, str) or not (spec.strip() or (spec == "" and role in optional_roles())):
                 raise ConfigError(f"{role} must be a column's name, not {spec!r}.")
         if self.roles:
             tasks_taking(self.roles)
@@ -103,6 +125,25 @@ class DataSettings(Columns, Settings):
             codecs.lookup(self.encoding or "utf-8")
         except (LookupError, TypeError):
             raise ConfigError(f"there is no encoding {self.encoding!r}. Try one such as 'cp1251'.") from None
+
+    def _check_template_options(self) -> None:
+        options = self.template_options
+        if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
+            raise ConfigError(
+                f'template_options must be a dict such as {{"enable_thinking": False}}, not {options!r}.'
+            )
+        if options and not (self.prompt or self.messages):
+            raise ConfigError(
+                "template_options are for a chat template. Name messages=, or prompt= and response=."
+            )
+        if reserved := sorted(options.keys() & _NOT_TEMPLATE_OPTIONS):
+            raise ConfigError(
+                f"template_options can't set {reserved[0]}, which isn't the template's. Leave it out."
+            )
+        try:  # a copy, as run.json will hold it
+            object.__setattr__(self, "template_options", json.loads(json.dumps(dict(options))))
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"template_options must hold only what JSON can: {error}.") from None
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, DataSettings):
@@ -129,5 +170,5 @@ def _same(first: Any, second: Any) -> bool:
 
 
 def _brief(value: Any) -> str:
-    in_memory = hasattr(value, "__len__") and not isinstance(value, str)
+    in_memory = hasattr(value, "__len__") and not isinstance(value, str | FileList | dict)
     return f"<{type(value).__name__} of {len(value):,} rows>" if in_memory else repr(value)

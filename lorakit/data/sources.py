@@ -1,27 +1,33 @@
-"""Rows from a file, a list, a DataFrame or a `datasets.Dataset`, with the columns that the user named."""
+"""Rows from files, a list, a DataFrame or a `datasets.Dataset`, with the columns that the user named."""
 
 import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+from lorakit.data.arrow_rows import dataset_rows, frame_rows, parquet_rows
 from lorakit.data.delimited import read_delimited
+from lorakit.data.file_sets import BINARY, JSON, TEXT, FileSet, find_files, format_of
 from lorakit.data.json_rows import read_json_rows
 from lorakit.data.text_file import TextFile
-from lorakit.errors import DataError, nearest
-from lorakit.files import sha256
-from lorakit.tasks.columns import Row, find_column, plain
+from lorakit.data.wanted import Wanted
+from lorakit.data.workbook import workbook_rows
+from lorakit.errors import DataError, some
+from lorakit.files import FileList, sha256
+from lorakit.tasks.columns import Row, plain
 
-_SUFFIXES = (".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", ".parquet", ".txt", ".text", ".md")
+#: A row's number is its line, plus this much for each file before its own.
+_PER_FILE = 1 << 40
 
 
 def is_file(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike)
+    """Whether it names files: one, a folder, a glob or a list."""
+    return isinstance(source, str | os.PathLike | FileList)
 
 
 def is_frame(source: Any) -> bool:
@@ -30,84 +36,106 @@ def is_frame(source: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """Something that holds rows. `columns` maps each one wanted to what reads its cells; none means all."""
+    """Something that holds rows."""
 
     origin: Any
-    columns: Mapping[str, Callable[[Any], Any]]
+    wanted: Wanted
     title: str = "the data"
     encoding: str | None = None
     delimiter: str | None = None
     quoted: bool | None = None
+    #: What reading has found to say so far: a file's index, and the rest of a sentence about it.
+    file_notes: set[tuple[int, str]] = field(default_factory=set)
 
     @property
     def name(self) -> str:
+        if isinstance(self.origin, FileList):
+            return some(self.origin, 2)
         return os.fspath(self.origin) if is_file(self.origin) else self.title
 
-    @property
-    def unit(self) -> str:
-        """What a row's number counts."""
-        return "line" if is_file(self.origin) and not self.name.lower().endswith(".parquet") else "row"
+    @cached_property
+    def files(self) -> FileSet:
+        if not is_file(self.origin):
+            return FileSet([], [])
+        names = self.origin if isinstance(self.origin, FileList) else [os.fspath(self.origin)]
+        return find_files(names, any_suffix=bool(self.delimiter))
 
     def place(self, number: int) -> str:
-        return f"{self.name}, {self.unit} {number}"
+        name, unit, line = self._locate(number)
+        return f"{name}, {unit} {line}"
+
+    def places(self, numbers: list[int], count: int) -> str:
+        """Where the first few of `count` rows are."""
+        found = [self._locate(number) for number in numbers]
+        more = f" and {count - len(numbers)} more" if count > len(numbers) else ""
+        if len(self.files.paths) > 1:
+            return ", ".join(f"{os.path.basename(name)} {unit} {line}" for name, unit, line in found) + more
+        return f"{found[0][1]}{'s' if count > 1 else ''} {', '.join(str(line) for *_, line in found)}{more}"
+
+    def notes(self, file_notes: Iterable[tuple[int, str]]) -> list[str]:
+        about_files = [f"{self.files.paths[index]} {note}" for index, note in sorted(file_notes)]
+        more = [f"There are such notes on {len(about_files) - 4} more files."] if len(about_files) > 4 else []
+        return self.files.notes + about_files[:4] + more
+
+    def overlap_notes(self, held_out: "Source") -> list[str]:
+        """Of a folder, a glob or a list that takes in a held-out file along with others."""
+        theirs = {path.resolve() for path in held_out.files.paths}
+        both = [str(path) for path in self.files.paths if path.resolve() in theirs]
+        is_slip = both and len(self.files.paths) > 1
+        return [f"The held-out {some(both)} is also trained on, as part of {self.name}."] if is_slip else []
 
     def __iter__(self) -> Iterator[Row]:
+        wanted = self.wanted
         try:
-            for row in self._file_rows() if is_file(self.origin) else self._memory_rows():
-                yield self._select(row) if self.columns and row.cells else row
+            for row in self._rows_of_files() if is_file(self.origin) else self._memory_rows():
+                yield wanted.select(row, self.place) if wanted.required and row.cells else row
         except OSError as error:
             raise DataError(f"can't read {self.name}: {error.strerror or error}.") from error
+        if missing := sorted(wanted.optional.keys() - wanted.seen):
+            raise DataError(
+                f"no row of {self.name} has a column {missing[0]!r}. Check its name, or leave it out."
+            )
 
     def digest(self) -> str:
         """Changes whenever the rows might."""
         if not is_file(self.origin):
-            digest = hashlib.sha256()
+            digest = hashlib.sha256(repr(getattr(self.origin, "features", None)).encode())
             for row in self:
                 digest.update(json.dumps(row, default=str).encode())
             return digest.hexdigest()
-        path = self._path()
-        status = path.stat()
-        # A small file can be written twice within one tick of the clock, and is cheap to read again.
-        hash_file = _hash_file if status.st_size > 1 << 24 else _hash_file.__wrapped__
-        content = hash_file(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        return repr((content, path.suffix.lower(), self.encoding, self.delimiter, self.quoted))
+        files = [(_content_digest(path), format_of(path)) for path in self.files.paths]
+        return repr((files, self.encoding, self.delimiter, self.quoted))
 
-    def _select(self, row: Row) -> Row:
-        cells = {}
-        for column, read in self.columns.items():
-            key = column if column in row.cells else find_column(column, row.cells, self.place(row.number))
-            try:
-                cells[column] = read(row.cells[key])
-            except DataError as error:
-                raise DataError(f"{self.place(row.number)}, column {column!r}: {error}") from None
-        return Row(row.number, cells)
+    def _locate(self, number: int) -> tuple[str, str, int]:
+        """A row's file or source, what its number counts there, and that number."""
+        if not is_file(self.origin):
+            return self.title, "row", number
+        index, line = divmod(number, _PER_FILE)
+        path = self.files.paths[index]
+        return str(path), "row" if format_of(path) in BINARY else "line", line
 
-    def _path(self) -> Path:
-        path = Path(os.path.expanduser(self.origin))
-        if os.path.isdir(path):
-            raise DataError(f"{path} is a folder. Name one file in it.")
-        if not os.path.isfile(path):
-            beside = (
-                os.listdir(path.parent) if os.access(path.parent, os.R_OK) and path.parent.is_dir() else []
+    def _rows_of_files(self) -> Iterator[Row]:
+        for index, path in enumerate(self.files.paths):
+            rows = self._file_rows(index, path)
+            yield from (Row(index * _PER_FILE + row.number, row.cells) for row in rows) if index else rows
+
+    def _file_rows(self, index: int, path: Path) -> Iterator[Row]:
+        def note(text: str) -> None:
+            self.file_notes.add((index, text))
+
+        suffix, wanted = format_of(path), list(self.wanted.required)
+        if suffix in BINARY:
+            if path.suffix.lower() == ".gz":
+                raise DataError(f"{path} is packed twice over. Unpack it to a {suffix} file.")
+            return (
+                parquet_rows(path, self.wanted) if suffix == ".parquet" else workbook_rows(path, wanted, note)
             )
-            raise DataError(f"there is no file {path.absolute()}. Nearest: {nearest(path.name, beside)}.")
-        if not os.access(path, os.R_OK):
-            raise DataError(f"can't read {path}: permission denied.")
-        if path.suffix.lower() not in _SUFFIXES and not self.delimiter:
-            raise DataError(
-                f"can't tell the format of {path} from its name. Save it as one of {', '.join(_SUFFIXES)}, "
-                "or pass a DataFrame."
-            )
-        return path
-
-    def _file_rows(self) -> Iterator[Row]:
-        path, wanted = self._path(), list(self.columns)
-        file, suffix = TextFile(path, self.encoding), path.suffix.lower()
-        if suffix == ".parquet":
-            return _parquet_rows(path, wanted)
-        if suffix in (".json", ".jsonl", ".ndjson"):
+        file = TextFile(path, self.encoding)
+        if guess := file.encoding_note():
+            note(guess)
+        if suffix in JSON:
             return read_json_rows(file, wanted)
-        if suffix in (".txt", ".text", ".md") and len(wanted) < 2 and not self.delimiter:
+        if suffix in TEXT and len(wanted) < 2 and not self.delimiter:
             column, top = wanted[0] if wanted else "text", next(file.lines(), "")
             # Excel's "Unicode text" is a table in a .txt file.
             if "\t" not in top or plain(column) not in map(plain, top.split("\t")):
@@ -116,40 +144,28 @@ class Source:
         return read_delimited(file, wanted, self.delimiter, self.quoted)
 
     def _memory_rows(self) -> Iterator[Row]:
-        rows = self.origin
+        rows, required = self.origin, self.wanted.required
         if is_frame(rows):
-            names = [find_column(name, rows.columns, self.name) for name in self.columns] or list(
-                rows.columns
-            )
-            cells = rows[names].astype(object).where(rows[names].notna(), None)
-            rows = (dict(zip(names, row, strict=True)) for row in cells.itertuples(index=False, name=None))
-        elif hasattr(rows, "select_columns"):  # a datasets.Dataset decodes every column that it keeps
-            names = [find_column(name, rows.column_names, self.name) for name in self.columns]
-            rows = rows.select_columns(names or rows.column_names).with_format(None)
-        else:
-            rows = map(rows.__getitem__, range(len(rows)))
-        for index, row in enumerate(rows):
-            if isinstance(row, str) and len(self.columns) == 1:
-                row = dict.fromkeys(self.columns, row)
+            yield from frame_rows(rows, self.wanted, self.name)
+            return
+        if hasattr(rows, "select_columns"):
+            yield from dataset_rows(rows, self.wanted, self.name)
+            return
+        for index, row in enumerate(map(rows.__getitem__, range(len(rows)))):
+            if len(required) == 1 and isinstance(row, str | list):  # a text, or a chat
+                row = dict.fromkeys(required, row)
             if not isinstance(row, Mapping):
                 raise DataError(f"{self.place(index)}: it is a {type(row).__name__}. Make each row a dict.")
             yield Row(index, dict(row))
 
 
-@lru_cache(maxsize=64)
+def _content_digest(path: Path) -> str:
+    status = path.stat()
+    # A small file can be written twice within one tick of the clock, and is cheap to read again.
+    hash_file = _hash_file if status.st_size > 1 << 24 else _hash_file.__wrapped__
+    return hash_file(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=1024)
 def _hash_file(path: Path, stamp: tuple[int, ...]) -> str:
     return sha256(path)
-
-
-def _parquet_rows(path: Path, wanted: list[str]) -> Iterator[Row]:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise DataError(f"reading {path} needs pyarrow. Install it with `pip install pyarrow`.") from None
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            names = [find_column(name, file.schema_arrow.names, str(path)) for name in wanted]
-            batches = file.iter_batches(batch_size=1024, columns=names or None)
-            yield from map(Row._make, enumerate(row for batch in batches for row in batch.to_pylist()))
-    except pyarrow.ArrowException as error:
-        raise DataError(f"can't read {path} as Parquet: {error} Export it again.") from error

@@ -7,7 +7,7 @@ footer's length.
 import hashlib
 import json
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,24 +18,34 @@ from lorakit.errors import DataError
 from lorakit.files import replacing
 from lorakit.tasks.task import IGNORE, Encoded, RowStatus
 
-_ENTRY = np.dtype([(name, np.int64) for name in ("start", "inputs", "labels", "status", "number")])
+_ENTRY = np.dtype([(name, np.int64) for name in ("start", "inputs", "labels", "status", "number", "remarks")])
 
 
-def write_store(path: Path, rows: Iterable[tuple[int, Encoded]], task: dict[str, Any]) -> None:
-    """Stream numbered rows to `path`, which appears whole or not at all."""
+def write_store(
+    path: Path,
+    rows: Iterable[tuple[int, Encoded]],
+    task: dict[str, Any],
+    file_notes: Collection[tuple[int, str]] = (),
+) -> None:
+    """Stream numbered rows to `path`, which appears whole or not at all. `file_notes` may grow meanwhile."""
     table, digest, start = array("q"), hashlib.sha256(), 0
     labelled: set[int] = set()
+    kinds: dict[tuple[str, ...], int] = {(): 0}
     with replacing(path) as draft, draft.open("wb") as stream:
-        for number, (inputs, labels, status) in rows:
+        for number, (inputs, labels, status, remarks) in rows:
             tokens = array("i", [*inputs, *labels])
-            table.extend((start, len(inputs), len(labels), status, number))
+            kind = kinds.setdefault(remarks, len(kinds))
+            table.extend((start, len(inputs), len(labels), status, number, kind))
             stream.write(tokens)
             if status <= RowStatus.CUT:
                 digest.update(tokens.tobytes() + b"%d,%d;" % (len(inputs), len(labels)))
-                labelled.update(labels)
+                if len(labels) > 1:  # one alone is a class or a score
+                    labelled.update(labels)
             start += len(tokens)
         summary = {"tokens": start, "digest": digest.hexdigest(), "labelled": sorted(labelled - {IGNORE})}
-        footer = json.dumps({**summary, "task": task}).encode()
+        footer = json.dumps(
+            {**summary, "task": task, "remarks": list(kinds), "file_notes": list(file_notes)}
+        ).encode()
         stream.write(table)
         stream.write(footer + len(footer).to_bytes(8, "little"))
 
@@ -54,7 +64,10 @@ class Store:
         self.path, self.content = path, content
         self.digest: str = footer["digest"]
         self.task: dict[str, Any] = footer["task"]
-        #: Every value that is a label somewhere.
+        #: Each set of remarks that a row has. The table holds its index.
+        self.remarks: list[list[str]] = footer["remarks"]
+        self.file_notes: list[tuple[int, str]] = footer["file_notes"]
+        #: Every token that is a label somewhere.
         self.labelled: list[int] = footer["labelled"]
         self.tokens = content[: 4 * footer["tokens"]].view(np.int32)
         self.table = content[4 * footer["tokens"] : end].view(_ENTRY)
@@ -83,10 +96,13 @@ class StoredExamples:
     def __getstate__(self) -> dict[str, Any]:
         return {"store": self.store, "rows": self.rows.astype(np.uint32)}
 
+    def longest(self) -> int:
+        return int(self.store.table["inputs"][self.rows].max())
+
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        start, inputs, labels, _, _ = self.store.table[self.rows[index]].item()
+        start, inputs, labels, *_ = self.store.table[self.rows[index]].item()
         tokens = self.store.tokens[start : start + inputs + labels].astype(np.int64)
         return {"input_ids": tokens[:inputs], "labels": tokens[inputs:]}

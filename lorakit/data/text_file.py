@@ -1,27 +1,30 @@
-"""A text file's lines, whatever its encoding and line ends."""
+"""A text file's lines, whatever its encoding and line ends, and gzipped or not."""
 
 import codecs
-import re
+import gzip
+import io
+import math
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
+from charset_normalizer import from_bytes
+
+from lorakit.data.packed import check_unpacked
 from lorakit.errors import DataError
 
 MAX_LINE_CHARACTERS = 16_000_000
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+_USUAL = ["utf_8", "utf_16", "cp1252"]
+#: For text with zero bytes. Nearly any bytes would pass for UTF-16 with no byte order mark.
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")
-# Western text has its accents between plain letters. Long runs mean another alphabet.
-_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|(?:[\x80-\x84\x86-\x90\x98-\x9f][\x80-\xff]){2}")
-_UTF8_CHARACTER = re.compile(rb"[\xc2\xc3][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}|\xf0[\x80-\xbf]{3}")
+_BLOCK_BYTES = 1 << 18
+_NAME_IT = "Save the file as UTF-8, or name its encoding with Data(encoding=)."
 
 
 @dataclass(frozen=True)
@@ -45,60 +48,95 @@ class TextFile:
 
     def pieces(self) -> Iterator[str]:
         """Each line, or a line over the limit in several pieces."""
-        with self.path.open(encoding=self.encoding) as stream:
-            for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
-                if "\0" in line:
-                    raise self.error(
-                        number, "it holds a zero byte, so it isn't text. Save the file as UTF-8."
-                    )
-                # Files that were joined have marks in the middle; DOS ended a file with Ctrl-Z.
-                yield line.lstrip("\ufeff").removesuffix("\x1a")
+        with self._open() as raw, io.TextIOWrapper(raw, self.encoding) as stream:
+            try:
+                for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
+                    if "\0" in line:
+                        raise self.error(number, f"it holds a zero byte, so it isn't text. {_NAME_IT}")
+                    # Files that were joined have marks in the middle; DOS ended a file with Ctrl-Z.
+                    yield line.lstrip("\ufeff").removesuffix("\x1a")
+            except UnicodeError:
+                name = self.encoding.upper().replace("_", "-")
+                raise self.error(self._undecodable_line(), f"it isn't valid {name}. {_NAME_IT}") from None
 
     @cached_property
     def encoding(self) -> str:
-        with self.path.open("rb") as stream:
-            head = stream.read(4096)
-        if head.startswith(_ARCHIVES):
-            raise DataError(f"{self.path} is an archive or a workbook. Unpack it, or save it as CSV.")
-        known = self.given_encoding or _evident_encoding(head)
-        line = self._first_undecodable_line(known or "utf-8")
-        if line is None:
-            return known or "utf-8"
-        if known is None and self._looks_western() and self._first_undecodable_line("cp1252") is None:
-            return "cp1252"
-        raise self.error(
-            line,
-            f"it isn't valid {known or 'UTF-8, and the file does not look like Windows-1252'}. "
-            "Save the file as UTF-8, or name its encoding with Data(encoding=).",
+        sample = self._sample()
+        if self.given_encoding:
+            return self.given_encoding
+        is_wide = sample.count(0) > 1  # One alone is a slip in a line, and is reported there.
+        # With no threshold, since data may be as odd as it likes.
+        options: Any = {"threshold": math.inf, "preemptive_behaviour": False}
+        fitting = [
+            match.encoding
+            for match in from_bytes(sample, cp_isolation=_WIDE if is_wide else _USUAL, **options)
+        ]
+        # It can rank Windows-1252 first for short UTF-8 with a symbol in it, such as the euro sign.
+        return fitting[0] if fitting and "utf_8" not in fitting else "utf_8"
+
+    def encoding_note(self) -> str | None:
+        """What to say if the encoding is a guess, which only one that isn't Unicode is."""
+        if self.given_encoding or self.encoding != "cp1252":
+            return None
+        number, line = next(((at, line) for at, line in enumerate(self.lines(), 1) if not line.isascii()))
+        accent = next(at for at, character in enumerate(line) if not character.isascii())
+        shown = line[max(accent - 30, 0) : accent + 50].strip()
+        return (
+            f"isn't Unicode, and is read as Windows-1252, so line {number} has {shown!r}. "
+            "If that looks wrong, name its encoding with Data(encoding=)."
         )
 
-    def _blocks(self) -> Iterator[bytes]:
-        with self.path.open("rb") as stream:
-            yield from iter(partial(stream.read, 1 << 20), b"")
-
-    def _looks_western(self) -> bool:
-        return not any(
-            _NOT_WESTERN.search(block) or _UTF8_CHARACTER.search(block) for block in self._blocks()
-        )
-
-    def _first_undecodable_line(self, encoding: str) -> int | None:
-        decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        if self.path.suffix.lower() != ".gz":
+            with self.path.open("rb") as stream:
+                yield stream
+            return
         try:
-            for block in self._blocks():
-                line += decoder.decode(block).count("\n")
-            decoder.decode(b"", final=True)
+            with _Unpacked(self.path) as stream:
+                yield stream
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise DataError(f"can't unpack {self.path}: {error}. Fetch or pack it again.") from error
+
+    def _sample(self) -> bytes:
+        """The first block that isn't ASCII, which is all that can tell encodings apart."""
+        with self._open() as stream:
+            block = head = stream.read(_BLOCK_BYTES)
+            if head.startswith(_ARCHIVES):
+                raise DataError(f"{self.path} is an archive or a workbook. Unpack it, or correct its suffix.")
+            while block and block.isascii() and b"\0" not in block:
+                block = stream.read(_BLOCK_BYTES)
+            sample = bytearray(block)
+            while (
+                not sample[-2:].isascii() and len(sample) < MAX_LINE_CHARACTERS and (more := stream.read(4))
+            ):
+                sample += more  # On to the end of a character.
+        return bytes(sample) or head
+
+    def _undecodable_line(self) -> int:
+        decoder, line = codecs.getincrementaldecoder(self.encoding)(), 1
+        try:
+            with self._open() as stream:
+                for block in iter(partial(stream.read, _BLOCK_BYTES), b""):
+                    line += decoder.decode(block).count("\n")
         except UnicodeDecodeError as error:
             return line + error.object[: error.start].count(b"\n")
-        except UnicodeError:  # UTF-16 was named, and the file has no byte order mark
-            return line
-        return None
+        except UnicodeError:  # UTF-16 was named, and the file has no byte order mark.
+            pass
+        return line
 
 
-def _evident_encoding(head: bytes) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 16, 4 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
+class _Unpacked(gzip.GzipFile):
+    """A gzip file that is refused as soon as it has given too much."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._check = partial(check_unpacked, path, packed=path.stat().st_size)
+
+    def read(self, size: int | None = -1) -> bytes:
+        self._check(self.tell())
+        return super().read(size)
+
+    def read1(self, size: int = -1) -> bytes:
+        self._check(self.tell())
+        return super().read1(size)

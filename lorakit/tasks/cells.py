@@ -1,23 +1,18 @@
-"""One cell's value as text, a label or a conversation. A `DataError` from here lacks only the place."""
+"""One cell's value as text, a label or a score. A `DataError` from here lacks only the place."""
 
 import json
 import math
+import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lorakit.errors import DataError
-from lorakit.tasks.columns import plain
 
 MAX_CELL_CHARACTERS = 1_000_000
-MAX_MESSAGES = 500
+_MAX_SCORE = 1e18  # its square fits in fp32
 
 Label = str | int
-Messages = list[dict[str, Any]]
-
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
-_KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
 
 
 class Decimal(float):
@@ -30,14 +25,28 @@ class Decimal(float):
         return self.spelling
 
 
+class ClassName(str):
+    """A label from a `ClassLabel` column: its name, its number there, and all the column's names."""
+
+    number: int
+    names: Sequence[str]
+
+
+def class_names(names: Sequence[str]) -> dict[int, ClassName]:
+    labels = {number: ClassName(name) for number, name in enumerate(names)}
+    for number, label in labels.items():
+        label.number, label.names = number, names
+    return labels
+
+
 def as_text(value: Any) -> str:
     """Text as it is, a number as it was written, and a missing value as no text."""
     if not isinstance(value, str):
-        value = _python(value)
+        value = as_python(value)
         if isinstance(value, Mapping | list | tuple | bytes):
             raise DataError(f"it holds a {type(value).__name__}, not text. Name a column of text.")
         return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
-    _check_size(len(value))
+    check_size(len(value))
     if not value.isascii():
         try:
             value.encode()
@@ -48,56 +57,51 @@ def as_text(value: Any) -> str:
     return value
 
 
-def as_label(value: Any) -> Label:
+def as_labels(value: Any) -> Label | list[Label]:
+    """One label, or a list of them."""
+    value = as_python(value)
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=str)
+    if isinstance(value, list | tuple):
+        return [label for label in map(_as_label, value) if label != ""]
+    return _as_label(value)
+
+
+def _as_label(value: Any) -> Label:
     """A whole number or a truth value as it is, anything else as text."""
-    value = _python(value)
+    value = as_python(value)
     if isinstance(value, float) and value.is_integer():  # pandas' integers, once one is missing
         return int(value)
-    return value if isinstance(value, int) else as_text(value).strip()
+    if isinstance(value, Mapping | list | tuple):
+        raise DataError(f"a label is a {type(value).__name__}. Give one label, or a flat list of labels.")
+    return value if isinstance(value, int | ClassName) else as_text(value).strip()
 
 
-def as_messages(value: Any) -> Messages:
-    """A conversation in the `role`/`content` spelling. A CSV cell holds it as JSON."""
-    value = _python(value)
-    if isinstance(value, str):
-        try:
-            value = json.loads(as_text(value).strip() or "[]")
-        except (json.JSONDecodeError, RecursionError):
-            raise DataError("it holds text, not a JSON list of messages. For plain text use text=.") from None
-    if value is None:
-        return []
-    if not isinstance(value, list | tuple):
-        raise DataError(f"it holds a {type(value).__name__}. Give a list of messages.")
-    if len(value) > MAX_MESSAGES:
-        raise DataError(f"it holds {len(value):,} messages, and the limit is {MAX_MESSAGES}. Split it.")
-    messages = [_as_message(message, number) for number, message in enumerate(value, 1)]
-    _check_size(sum(len(message["content"]) for message in messages))
-    return messages
+def as_score(value: Any) -> float | str:
+    """A number, or no text if it is missing."""
+    text = as_text(value).strip().replace("\u2212", "-")
+    if not text:
+        return ""
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
+        raise DataError(
+            f"the comma in {text!r} may mark decimals or thousands. Write it with a point or none."
+        )
+    try:
+        score = float(text.replace(",", "."))
+    except ValueError:
+        raise DataError(f"{text!r:.40} isn't a number. Correct it, or use label= for classes.") from None
+    if not abs(score) < _MAX_SCORE:
+        raise DataError(f"{text!r:.40} can't be learnt as a score. Correct it, or leave the cell empty.")
+    return score
 
 
-def _as_message(given: Any, number: int) -> dict[str, Any]:
-    fields = given.items() if isinstance(given, Mapping) else ()
-    # Arrow gives every message the keys of all the others, filled with None.
-    message = {_KEYS.get(plain(key), str(key)): _python(value) for key, value in fields if value is not None}
-    has_content = "tool_calls" in message or any(_KEYS.get(plain(key)) == "content" for key, _ in fields)
-    if "role" not in message or not has_content:
-        raise DataError(f"message {number} needs the keys 'role' and 'content', or 'from' and 'value'.")
-    role = _ROLES.get(plain(str(message["role"])), plain(str(message["role"])))
-    if role not in _KNOWN_ROLES:
-        raise DataError(f"message {number} has the role {role!r}. Use one of {', '.join(_KNOWN_ROLES)}.")
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
-        content = "".join(as_text(part["text"]) for part in content)
-    return {**message, "role": role, "content": as_text(content)}
-
-
-def _python(value: Any) -> Any:
+def as_python(value: Any) -> Any:
     """NumPy's values as Python's, and NaN as None."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def _check_size(characters: int) -> None:
+def check_size(characters: int) -> None:
     if characters > MAX_CELL_CHARACTERS:
         raise DataError(
             f"it holds {characters:,} characters, and the limit is {MAX_CELL_CHARACTERS:,}. "

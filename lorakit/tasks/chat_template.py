@@ -1,15 +1,14 @@
-"""Conversations as a model's chat template writes them, and where the assistant speaks in that text.
+"""A model's chat template as a function from messages to text, the same on every day."""
 
-Few templates mark the assistant's turns, so they are found by writing the conversation up to each.
-"""
-
-import os
-from bisect import bisect_left, bisect_right
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from lorakit.errors import ConfigError, DataError
-from lorakit.tasks.cells import Messages
-from lorakit.tasks.task import IGNORE
+from lorakit.tasks.messages import Messages, Tools
+from lorakit.tasks.tokenizer import ModelText
 
 #: For a model that has no template of its own.
 PLAIN_TEMPLATE = (
@@ -17,77 +16,83 @@ PLAIN_TEMPLATE = (
     "{{ message.content }}{{ eos_token if message.role == 'assistant' }}{% endfor %}"
     "{{ '\nassistant:\n' if add_generation_prompt }}"
 )
-_PLACEHOLDER = "\ue000answer\ue000"
+#: The day that a template is told it is. Llama 3's own falls back on this one.
+TODAY = datetime(2024, 7, 26)
+#: Tags around reasoning that a template doesn't recognise, and so doesn't cut out. `write` restores them.
+KEPT_OPEN, KEPT_CLOSE = "<think\ue000>", "</think\ue000>"
+
+_EMPTY_REASONING = re.compile(rf"(<think>\s*)?</think>\s*(?={KEPT_OPEN})|<think>\s*(?={KEPT_OPEN})")
 
 
 class ChatTemplate:
-    """A tokenizer's template, or the plain one."""
+    """A tokenizer's template, or the plain one, with the user's `template_options`."""
 
-    def __init__(self, tokenizer: Any, start_ids: list[int]) -> None:
+    def __init__(self, text: ModelText, options: Mapping[str, Any]) -> None:
+        self.tokenizer = tokenizer = text.tokenizer
         if not tokenizer.is_fast:
             raise ConfigError("chat needs a fast tokenizer. Name one with lk.Pretrained(..., tokenizer=).")
-        self.tokenizer = tokenizer
-        plain = {"chat_template": PLAIN_TEMPLATE, "start": tokenizer.decode(start_ids)}
-        self.options = {} if tokenizer.chat_template else plain
+        self.options = dict(options)
+        if tokenizer.chat_template:  # a tokenizer may have one template for chats with tools
+            sources = [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])]
+        else:
+            sources = [PLAIN_TEMPLATE] * 2
+            self.options["start"] = tokenizer.decode(text.start_ids)
+        self.writes_date = any("strftime_now" in source for source in sources)
+        self.sources = list(map(_with_fixed_date, sources))
+        #: Some templates for images take even text only as a list of parts.
+        self.takes_parts = False
 
-    def write(self, messages: Messages, *, prompt: bool = False) -> str:
+    def write(self, messages: Messages, tools: Tools | None = None, *, prompt: bool = False) -> str:
         """The conversation's text; with `prompt`, up to where the assistant's next turn starts."""
+        if self.takes_parts:
+            messages = [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=prompt, **self.options
+            text = self.tokenizer.apply_chat_template(
+                messages,
+                tools=tools or None,  # for an empty list, Llama's template still announces tools
+                chat_template=self.sources[bool(tools)],
+                tokenize=False,
+                add_generation_prompt=prompt,
+                **self.options,
             )
         except Exception as error:  # a template is a program, and raises what it likes
-            raise DataError(f"the model's chat template refuses these messages: {error}") from error
-
-    def encode(self, conversations: list[Messages]) -> list[tuple[list[int], list[int]]]:
-        """Each conversation's tokens, and labels for those of the assistant's turns."""
-        texts = [self.write(messages) for messages in conversations]
-        tokens = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        encoded = []
-        for messages, text, ids, offsets in zip(
-            conversations, texts, tokens["input_ids"], tokens["offset_mapping"], strict=True
-        ):
-            labels = [IGNORE] * len(ids)
-            for turn, message in enumerate(messages):
-                if message["role"] == "assistant" and (message["content"].strip() or "tool_calls" in message):
-                    start, end = self._span(messages, turn, text)
-                    first = bisect_right(offsets, start, key=lambda offset: offset[1])
-                    last = bisect_left(offsets, end, key=lambda offset: offset[0])
-                    labels[first:last] = ids[first:last]
-            encoded.append((ids, labels))
-        return encoded
-
-    def end_of_turn(self) -> list[int]:
-        """The special token that closes an assistant's turn, if there is one."""
-        example = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _PLACEHOLDER}]
-        closing = self._closing(self.write(example).partition(_PLACEHOLDER)[2])
-        ids = self.tokenizer.encode(closing, add_special_tokens=False)
-        return [token for token in ids if token in self.tokenizer.added_tokens_decoder][-1:]
-
-    def _span(self, messages: Messages, turn: int, text: str) -> tuple[int, int]:
-        """Where in `text` an assistant's turn starts, and where what closes it ends."""
-        before = self.write(messages[:turn], prompt=True) if turn else None
-        through = text if turn == len(messages) - 1 else self.write(messages[: turn + 1])
-        start = len(before) if before is not None and text.startswith(before) else None
-        end = len(through) if text.startswith(through) else None
-        if start is not None and end is not None:
-            return start, end
-        # The template writes the last turn in a way of its own, so look for this one in place.
-        marked = [*messages[:turn], {"role": "assistant", "content": _PLACEHOLDER}, *messages[turn + 1 :]]
-        head, found, tail = self.write(marked).partition(_PLACEHOLDER)
-        if not found or not text.endswith(tail):
             raise DataError(
-                f"can't find message {turn + 1} in what the chat template writes. Use another template."
-            )
-        if start is None:
-            start = len(os.path.commonprefix([head, text]))  # noqa: RUF071 (text, not paths)
-        return start, len(text) - len(tail) + len(self._closing(tail)) if end is None else end
+                f"the model's chat template refuses these messages: {str(error).rstrip('.')}. "
+                "Change them, or name another with lk.Pretrained(..., chat_template=)."
+            ) from error
+        if KEPT_CLOSE in text:
+            text = _EMPTY_REASONING.sub("", text).replace(KEPT_OPEN, "<think>")
+            text = text.replace(KEPT_CLOSE, "</think>")
+        return text
 
-    def _closing(self, tail: str) -> str:
-        """What follows an answer, through the special token that comes next and the space after it."""
-        rest = tail.lstrip()
-        tokens = [
-            token for token in self.tokenizer.get_added_vocab() if token.strip() and rest.startswith(token)
-        ]
-        rest = rest.removeprefix(max(tokens, key=len, default="")).lstrip()
-        return tail[: len(tail) - len(rest)]
+    def attempt(self, messages: Messages, tools: Tools | None = None, *, prompt: bool = False) -> str:
+        """What `write` gives, or nothing if the template refuses."""
+        try:
+            return self.write(messages, tools, prompt=prompt)
+        except DataError:
+            return ""
+
+    @cached_property
+    def variables(self) -> set[str]:
+        """The names that the template reads from outside."""
+        import jinja2.meta
+
+        # Without transformers' own tag, which reads nothing.
+        sources = (re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", source) for source in self.sources)
+        environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+        try:
+            trees = [environment.parse(source) for source in set(sources)]
+            return set().union(*map(jinja2.meta.find_undeclared_variables, trees))
+        except jinja2.TemplateError as error:
+            raise ConfigError(
+                f"the chat template is broken: {error} Name another with lk.Pretrained(..., chat_template=)."
+            ) from error
+
+
+def _with_fixed_date(source: str) -> str:
+    """The template, with a `strftime_now` of its own. transformers lets no function be passed in."""
+    if "strftime_now" not in source:
+        return source
+    codes = sorted(set(re.findall(r"%-?[aAbBcdDeFHIjmMpSTuwxXyYzZ]", source)))
+    filters = "".join(f" | replace({code!r}, {TODAY.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source

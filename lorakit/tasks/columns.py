@@ -15,6 +15,8 @@ class Row(NamedTuple):
 
     number: int
     cells: dict[str, Any]
+    #: A clause for each thing in it that wasn't read.
+    remarks: tuple[str, ...] = ()
 
 
 @lru_cache(maxsize=4096)
@@ -56,6 +58,6 @@ class Template:
 
     def fill(self, cells: Mapping[str, str]) -> str:
         """The text for a row, or nothing if all its columns are blank."""
-        if not any(cells[column].strip() for column in self.columns):
+        if not any(cells.get(column, "").strip() for column in self.columns):
             return ""
-        return "".join(literal + (cells[column] if column else "") for literal, column in self.parts)
+        return "".join(literal + cells.get(column or "", "") for literal, column in self.parts)

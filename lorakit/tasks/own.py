@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from lorakit.errors import ConfigError, DataError
 from lorakit.tasks.task import Task
 
-#: `fn(model, batch)` returns the mean over the batch's examples, or `(sum, count)`.
+#: `fn(model, batch)` returns `(sum, count)`, or a mean in which every example of the batch counts alike.
 BatchFunction = Callable[[nn.Module, Any], Any]
 Metrics = Mapping[str, BatchFunction] | BatchFunction
 

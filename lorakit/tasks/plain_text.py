@@ -1,10 +1,18 @@
 """Rows as a decoder's tokens, with no chat template: plain text, or a prompt and its response."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from torch import nn
 
 from lorakit.errors import ConfigError
 from lorakit.tasks.causal import CausalTask
-from lorakit.tasks.cells import as_messages, as_text
+from lorakit.tasks.cells import as_text
+from lorakit.tasks.chat import Chat
+from lorakit.tasks.columns import Row
+from lorakit.tasks.conversation import holds_messages
+from lorakit.tasks.generating import Asked
+from lorakit.tasks.messages import as_messages
 from lorakit.tasks.task import IGNORE, Encoded
 
 
@@ -14,35 +22,62 @@ class LanguageModelling(CausalTask):
     kind = "text"
     takes = (("text",),)
 
+    def notes(self) -> list[str]:
+        return self.text.end_notes()
+
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
-        text = self.text
-        texts = [
-            text.start_ids + ids + text.end_ids[:1] for ids in text.encode([row["text"] for row in rows])
-        ]
-        return [self.truncated(ids, ids) for ids in texts]
+        text, texts = self.text, [row["text"] for row in rows]
+        framed = (
+            text.started(ids) + text.ending(each) for each, ids in zip(texts, text.encode(texts), strict=True)
+        )
+        return [self.truncated(ids, ids) for ids in framed]
 
     def encode_prompt(self, prompt: Any) -> list[int]:
         # A string is the start of a text, so it goes through no template.
         start = as_text(prompt) if isinstance(prompt, str) else self.fill("text", prompt)
-        return self.text.start_ids + self.text.encode([start])[0] or self.text.end_ids[:1]
+        return self.text.started(self.text.encode([start])[0]) or self.text.end_ids[:1]
 
 
 class Instruction(CausalTask):
-    """For a model with no chat template: prompt, newline, response, end token. Loss from the response on."""
+    """For a model with no chat template: prompt, newline, response, end token. Loss from the response on.
+
+    Lists of messages need their roles, so they are written as a chat is for such a model.
+    """
 
     kind = "instruction"
     takes = (("prompt", "response"),)
+    #: Whether the training rows are lists of messages, by the first of them.
+    conversational = False
+
+    @property
+    def chat(self) -> Chat:
+        return Chat(self.model, self.roles, self.max_length, self.user)
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | ({"conversational": True} if self.conversational else {})
+
+    def study(self, rows: Iterable[Row]) -> None:
+        cells = next((row.cells for row in rows if row.cells), {})
+        first = {role: cells.get(self.roles.get(role, ""), "") for role in ("prompt", "response")}
+        self.conversational = holds_messages(first)
+
+    def adopt(self, description: Mapping[str, Any]) -> None:
+        super().adopt(description)
+        self.conversational = description.get("conversational", False)
+
+    def notes(self) -> list[str]:
+        return self.chat.notes() if self.conversational else self.text.end_notes()
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
-        # Encoded apart, so that a prompt has the same tokens here as when it is answered.
-        prompts, end = self._prompts([row["prompt"] for row in rows]), self.text.end_ids[:1]
-        responses = self.text.encode([row["response"] for row in rows])
-        return [
-            self.truncated(prompt + response + end, [IGNORE] * len(prompt) + response + end)
-            for prompt, response in zip(prompts, responses, strict=True)
-        ]
+        is_chat = [self.conversational or holds_messages(row) for row in rows]
+        chats = [row for row, chosen in zip(rows, is_chat, strict=True) if chosen]
+        pairs = [row for row, chosen in zip(rows, is_chat, strict=True) if not chosen]
+        encoded = iter(self._encode_pairs(pairs)), iter(self.chat.encode(chats) if chats else ())
+        return [next(encoded[chosen]) for chosen in is_chat]
 
     def encode_prompt(self, prompt: Any) -> list[int]:
+        if self.conversational:
+            return self.chat.encode_prompt(prompt)
         if isinstance(prompt, list):
             messages = as_messages(prompt)
             if [message["role"] for message in messages] != ["user"]:
@@ -50,6 +85,30 @@ class Instruction(CausalTask):
             prompt = messages[0]["content"]
         return self._prompts([self.fill("prompt", prompt)])[0]
 
+    def asked(self, row: Mapping[str, Any], cells: Mapping[str, Any]) -> Asked:
+        return self.chat.asked(row, cells) if self.conversational else super().asked(row, cells)
+
+    def stop_ids(self) -> list[int]:
+        return self.chat.stop_ids() if self.conversational else super().stop_ids()
+
+    def generate(self, model: nn.Module, prompts: Sequence[Any], **options: Any) -> list[str]:
+        if not self.conversational:
+            return super().generate(model, prompts, **options)
+        chat = self.chat
+        chat.trained_tokens = self.trained_tokens
+        return chat.generate(model, prompts, **options)
+
+    def _encode_pairs(self, rows: list[dict[str, Any]]) -> list[Encoded]:
+        # Encoded apart, so that a prompt has the same tokens here as when it is answered.
+        text, responses = self.text, [row["response"] for row in rows]
+        answers = (
+            ids + text.ending(each) for each, ids in zip(responses, text.encode(responses), strict=True)
+        )
+        return [
+            self.truncated(prompt + answer, [IGNORE] * len(prompt) + answer)
+            for prompt, answer in zip(self._prompts([row["prompt"] for row in rows]), answers, strict=True)
+        ]
+
     def _prompts(self, prompts: list[str]) -> list[list[int]]:
         text = self.text
-        return [text.start_ids + ids for ids in text.encode([prompt + "\n" for prompt in prompts])]
+        return [text.started(ids) for ids in text.encode([prompt + "\n" for prompt in prompts])]

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lorakit.errors import DataError
 from lorakit.tasks.cross_entropy import balances_routers, labelled_cross_entropy, loss_with_routers
 from lorakit.tasks.generating import GeneratingTask
+from lorakit.tasks.messages import Messages
 from lorakit.tasks.task import Encoded, Examples, RowStatus
 from lorakit.tasks.text_task import Batch, to_model
 from lorakit.tasks.tokenizer import ModelText
@@ -25,8 +27,8 @@ class Seq2Seq(GeneratingTask):
         return bool(text.config.is_encoder_decoder)
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
-        prompts = self.text.encode_within([row["prompt"] for row in rows], self.max_length)
-        responses = self.text.encode_within([row["response"] for row in rows], self.max_length)
+        prompts = self.text.encode_within([_text_of(row["prompt"]) for row in rows], self.max_length)
+        responses = self.text.encode_within([_text_of(row["response"]) for row in rows], self.max_length)
         return [
             Encoded(prompt, response, RowStatus.CUT if prompt_cut or response_cut else RowStatus.WHOLE)
             for (prompt, prompt_cut), (response, response_cut) in zip(prompts, responses, strict=True)
@@ -36,7 +38,7 @@ class Seq2Seq(GeneratingTask):
         return labels
 
     def sizes(self, examples: Examples, indices: Sequence[int]) -> list[int]:
-        return [sum(map(len, examples[index].values())) for index in indices]
+        return [len(each["input_ids"]) + len(each["labels"]) for each in map(examples.__getitem__, indices)]
 
     def model_loss(self, model: Any, batch: Batch) -> tuple[Tensor, float]:
         if balances_routers(model):
@@ -69,3 +71,13 @@ class Seq2Seq(GeneratingTask):
             return shift(labels=labels)
         start = torch.full_like(labels[:, :1], self.text.config.decoder_start_token_id)
         return torch.cat([start, labels[:, :-1].where(labels[:, :-1] >= 0, self.pad_id)], 1)
+
+
+def _text_of(cell: str | Messages) -> str:
+    if isinstance(cell, str):
+        return cell
+    if len(cell) > 1 or len(cell[0]) > 2:
+        raise DataError(
+            "an encoder-decoder model takes text, not a chat. Join the messages, or use a decoder."
+        )
+    return cell[0]["content"]

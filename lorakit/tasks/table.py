@@ -7,8 +7,11 @@ from typing import Any
 from lorakit.errors import CheckpointError, ConfigError
 from lorakit.tasks.chat import Chat
 from lorakit.tasks.classification import Classification
+from lorakit.tasks.messages import as_text_or_messages
 from lorakit.tasks.own import BatchFunction, Metrics, OwnTask, UserFunctions
 from lorakit.tasks.plain_text import Instruction, LanguageModelling
+from lorakit.tasks.preference import Preference
+from lorakit.tasks.regression import Regression
 from lorakit.tasks.seq2seq import Seq2Seq
 from lorakit.tasks.task import Task
 from lorakit.tasks.text_task import TextTask
@@ -16,7 +19,15 @@ from lorakit.tasks.tokenizer import ModelText
 from lorakit.weights.pretrained import Pretrained
 
 #: The first that takes the columns and suits the model is chosen.
-TASKS: list[type[TextTask]] = [LanguageModelling, Classification, Seq2Seq, Chat, Instruction]
+TASKS: list[type[TextTask]] = [
+    LanguageModelling,
+    Classification,
+    Regression,
+    Seq2Seq,
+    Chat,
+    Instruction,
+    Preference,
+]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -28,6 +39,11 @@ class Columns:
     prompt: str | None = None
     response: str | None = None
     messages: str | None = None
+    score: str | None = None
+    tools: str | None = None
+    system: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
 
     @property
     def roles(self) -> dict[str, str]:
@@ -37,7 +53,7 @@ class Columns:
 
 
 def tasks_taking(roles: Mapping[str, str]) -> list[type[TextTask]]:
-    found = [task for task in TASKS if set(roles) in map(set, task.takes)]
+    found = [task for task in TASKS if set(roles) - set(task.optional) in map(set, task.takes)]
     if not found:
         *others, last = dict.fromkeys(_spelled(taken) for task in TASKS for taken in task.takes)
         raise ConfigError(f"no task takes {_spelled(roles)}. Name {', '.join(others)}, or {last}.")
@@ -46,7 +62,16 @@ def tasks_taking(roles: Mapping[str, str]) -> list[type[TextTask]]:
 
 def cell_readers(roles: Mapping[str, str]) -> dict[str, Callable[[Any], Any]]:
     """What reads the cells of each role that isn't text. The other roles are templates over text columns."""
-    return {role: task.readers[role] for task in TASKS for role in roles if role in task.readers}
+    readers = {role: task.readers[role] for task in TASKS for role in roles if role in task.readers}
+    return {
+        role: read
+        for role, read in readers.items()
+        if read is not as_text_or_messages or "{" not in roles[role]
+    }
+
+
+def optional_roles() -> set[str]:
+    return {role for task in TASKS for role in task.optional}
 
 
 def choose_task(roles: Mapping[str, str], text: ModelText) -> type[TextTask]:
@@ -70,7 +95,8 @@ def restore_task(
     kinds = {task.kind: task for task in TASKS}
     if kind not in kinds or model is None:
         raise CheckpointError(f"can't restore a task of kind {kind!r} with the model {model!r}.")
-    task = kinds[kind](model, dict(description["columns"]), description["max_length"], user)
+    options = description.get("template_options")
+    task = kinds[kind](model, dict(description["columns"]), description["max_length"], user, options)
     task.adopt(description)
     return task
 

@@ -25,11 +25,12 @@ class RowStatus(IntEnum):
 
 
 class Encoded(NamedTuple):
-    """A row as tokens."""
+    """A row as tokens. Each of the `remarks` is a clause on what else became of it, for a note."""
 
     inputs: Sequence[int] = ()
     labels: Sequence[int] = ()
     status: RowStatus = RowStatus.EMPTY
+    remarks: tuple[str, ...] = ()
 
 
 class Examples(Protocol):
@@ -49,6 +50,8 @@ class Task(ABC):
 
     #: The transformers class that builds a pretrained model for this task.
     auto_class: str = "AutoModel"
+    #: Whether the base's own dropout is on in a step.
+    base_dropout = True
 
     def describe(self) -> dict[str, Any]:
         """What `restore_task` needs to make this task again with no data at hand, as JSON."""
@@ -64,6 +67,16 @@ class Task(ABC):
     def attach(self, model: nn.Module) -> None:  # noqa: B027
         """Called on each rank once the model has its weights and before the first batch."""
 
+    def begin(self, model: nn.Module, experiment: Any) -> None:  # noqa: B027
+        """Called on each rank before a run's steps, or an evaluation, with the `Experiment`."""
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """What it has computed in the steps so far, which a checkpoint keeps. The same on every rank."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:  # noqa: B027
+        """Take back a `state_dict`."""
+
     def sizes(self, examples: Examples, indices: Sequence[int]) -> list[int]:
         """The unpadded tokens in each of these examples, or 1 each where that has no meaning."""
         return [1] * len(indices)
@@ -76,18 +89,25 @@ class Task(ABC):
     def loss(self, model: nn.Module, batch: Any, rows: int) -> tuple[Tensor, float]:
         """The summed loss of a batch of `rows` examples, and the count of what was summed."""
 
+    def after_backward(self) -> None:  # noqa: B027
+        """Called on each rank once a step's gradients are synced. An error here prevents the update."""
+
     def measure(self, model: nn.Module, batch: Any, rows: int) -> dict[str, tuple[float, float]]:
         """Evaluation's metrics for a batch, each as (sum, count). Always has `loss`."""
         total, count = self.loss(model, batch, rows)
         return {"loss": (float(total), float(count))}
+
+    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+        """Evaluation's results, from the mean over all examples of each thing that `measure` gave."""
+        return means
 
     def generate(self, model: nn.Module, prompts: Sequence[Any], **options: Any) -> list[str]:
         """Answers to prompts, formatted as in training. Every rank calls it with the same prompts."""
         raise ConfigError("generate needs a run that trained on text, prompts or messages.")
 
     def predict(self, model: nn.Module, texts: Sequence[str]) -> list[Any]:
-        """Labels for texts. Every rank calls it with the same texts."""
-        raise ConfigError("predict needs a run that trained on Data(text=, label=).")
+        """Labels or scores for texts. Every rank calls it with the same texts."""
+        raise ConfigError("predict needs a run that trained on Data(text=, label=) or score=.")
 
 
 @dataclass(frozen=True)
@@ -108,3 +128,5 @@ class Prepared:
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
     eval_fingerprint: str | None = None
     sampled_fingerprint: str | None = None
+    #: Held-out rows to answer, as `train/grading.py` has them.
+    questions: Sequence[Any] = ()

@@ -36,12 +36,20 @@ class TextTask(Task):
     kind: ClassVar[str]
     #: Each set of columns that picks it.
     takes: ClassVar[Sequence[tuple[str, ...]]]
+    #: The roles that it takes beside those, and that a row may leave empty.
+    optional: ClassVar[Sequence[str]] = ()
     #: What reads the cells of those roles that aren't text.
     readers: ClassVar[Mapping[str, Callable[[Any], Any]]] = {}
 
     def __init__(
-        self, model: Pretrained, roles: dict[str, str], max_length: int, user: UserFunctions
+        self,
+        model: Pretrained,
+        roles: dict[str, str],
+        max_length: int,
+        user: UserFunctions,
+        template_options: Mapping[str, Any] | None = None,
     ) -> None:
+        self.template_options = dict(template_options or {})
         self.model = model
         self.roles = roles
         self.max_length = max_length
@@ -63,7 +71,8 @@ class TextTask(Task):
         return model_text(self.model)
 
     def describe(self) -> dict[str, Any]:
-        return {"kind": self.kind, "columns": self.roles, "max_length": self.max_length}
+        options = {"template_options": self.template_options} if self.template_options else {}
+        return {"kind": self.kind, "columns": self.roles, "max_length": self.max_length, **options}
 
     def study(self, rows: Iterable[Row]) -> None:
         """Learn from the training rows what encoding them needs."""
@@ -75,13 +84,21 @@ class TextTask(Task):
         """What the user should know about how their rows were understood."""
         return []
 
+    def is_filled(self, row: Mapping[str, Any]) -> bool:
+        """Whether a row has all that `encode` needs."""
+        return all(value not in ("", []) or role in self.optional for role, value in row.items())
+
     @abstractmethod
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
-        """Tokens for rows that hold a value for each role, none of them empty."""
+        """Tokens for rows that hold a value for each role, and are filled."""
 
     @abstractmethod
     def model_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, float]:
         """The task's own summed loss, and its count."""
+
+    def sequences(self, example: dict[str, Any]) -> list[dict[str, Any]]:
+        """The model's inputs that an example stands for, each with its labels."""
+        return [example]
 
     def target(self, labels: list[int]) -> str | list[int] | None:
         """For a preview: the answer as text or as tokens, or None if the labels line up with the inputs."""

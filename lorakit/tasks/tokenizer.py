@@ -33,7 +33,7 @@ class ModelText:
             backend.no_padding()
         rules = backend.to_str() if backend is not None else sorted(tokenizer.get_vocab().items())
         settings = (tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.truncation_side)
-        model = (self.config.id2label, self.end_id, self.vocabulary_size)
+        model = (self.config.id2label, self.end_ids, self.vocabulary_size)
         return hashlib.sha256(repr((type(tokenizer).__name__, rules, settings, model)).encode()).hexdigest()
 
     @property
@@ -76,6 +76,33 @@ class ModelText:
         marked, bare = self.encode(["a"], special=True)[0], self.encode(["a"])[0]
         return marked[: marked.index(bare[0])] if bare and bare[0] in marked else []
 
+    def started(self, ids: list[int]) -> list[int]:
+        """A text's tokens after the start tokens, unless it has those already."""
+        start = self.start_ids
+        return ids if ids[: len(start)] == start else start + ids
+
+    def ending(self, text: str) -> list[int]:
+        """The end token to put after a text, unless it has one already."""
+        return [] if text.rstrip().endswith(self._end_texts) else self.end_ids[:1]
+
+    def end_notes(self) -> list[str]:
+        note = (
+            f"{self.model.name} has no end token, so it can't learn to stop. "
+            "Name one with lk.Pretrained(..., eos_token_id=)."
+        )
+        return [] if self.end_ids else [note]
+
+    @cached_property
+    def _end_texts(self) -> tuple[str, ...]:
+        return tuple(self.tokenizer.decode([token]) for token in self.end_ids if token in self.special_ids)
+
+    @cached_property
+    def _frame(self) -> tuple[str, str]:
+        """The special tokens that the tokenizer puts before and after a text, as text."""
+        marked, bare = self.encode(["a"], special=True)[0], self.encode(["a"])[0]
+        start = len(self.start_ids)
+        return self.tokenizer.decode(marked[:start]), self.tokenizer.decode(marked[start + len(bare) :])
+
     @cached_property
     def special_ids(self) -> set[int]:
         added = self.tokenizer.added_tokens_decoder
@@ -92,17 +119,39 @@ class ModelText:
     def encode(self, texts: list[str], *, special: bool = False, **options: Any) -> list[list[int]]:
         if not texts:
             return []
+        if not special and not options and self.tokenizer.is_fast:
+            return [each.ids for each in self._backend().encode_batch_fast(texts, add_special_tokens=False)]
         options |= {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
         return self.tokenizer(texts, add_special_tokens=special, **options)["input_ids"]
 
+    def encode_with_offsets(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        """Each text's tokens, and the characters that each stands for."""
+        encodings = self._backend().encode_batch(texts, add_special_tokens=False)
+        return [(each.ids, each.offsets) for each in encodings]
+
     def encode_within(self, texts: list[str], max_length: int) -> list[tuple[list[int], bool]]:
         """Each text between its special tokens, which survive a cut, and whether it was cut."""
+        texts = list(map(self._unframed, texts))
         return [
             (ids, False)
             if len(ids) <= max_length
             else (self.encode([text], special=True, truncation=True, max_length=max_length)[0], True)
             for text, ids in zip(texts, self.encode(texts, special=True), strict=True)
         ]
+
+    def _unframed(self, text: str) -> str:
+        before, after = self._frame
+        if before and text.startswith(before):
+            text = text.removeprefix(before)
+        return text.rstrip().removesuffix(after) if after and text.rstrip().endswith(after) else text
+
+    def _backend(self) -> Any:
+        """The Rust tokenizer. transformers' wrapping of each result costs as much as tokenising does."""
+        backend = self.tokenizer.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = self.tokenizer.split_special_tokens
+        return backend
 
 
 def model_text(model: Pretrained) -> ModelText:

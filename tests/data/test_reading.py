@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -166,10 +167,10 @@ def test_tsv_that_reads_both_ways_asks_which(read):
     assert len(read("a.tsv", content, quoted=True)) == 1
 
 
-def test_another_alphabet_is_not_mistaken_for_windows_1252(read):
+def test_another_alphabet_is_not_read_as_windows_1252_in_silence(read, capsys):
     content = "text,label\nпривет,a\n".encode("cp1251")  # noqa: RUF001
-    with pytest.raises(lk.DataError, match=r"line 2.*encoding="):
-        read("a.csv", content)
+    read("a.csv", content)
+    assert re.search(r"Windows-1252, so line 2 has 'ïðèâåò,a'.*encoding=", capsys.readouterr().out)
     assert read("a.csv", content, encoding="cp1251")[0]["text"] == "привет"
 
 
@@ -191,11 +192,12 @@ GOOD = '{"text": "a", "label": "b"}\n'
         ("a.csv", 'text,label\na,b\n"c,d\ne,f\n', "line 3: a quote"),
         ("a.csv", "Title\ntxt,label\na,b\n", "line 2: there is no column 'text', only 'txt', 'label'"),
         ("a.csv", "text,text,label\na,b,c\n", "line 1: .* could each be"),
-        ("a.csv", "text,label\né,a\n".encode() + b"\xe9,b\n", "line 3: it isn't valid UTF-8"),
+        ("a.csv", "text,label\né,a\n".encode() + b"\x81,b\n", "line 3: it isn't valid UTF-8"),
         ("a.csv", "text,label\n", "has no rows"),
         ("a.csv", "", "no header"),
         ("a.csv", b"PK\x03\x04", "workbook"),
-        ("a.xlsx", "", "format"),
+        ("a.xlsx", "", "workbook"),
+        ("a.ods", "", "format"),
         ("a.parquet", "text", "Parquet|pyarrow"),
         ("a.jsonl", GOOD * 2 + '{"text": "a', "line 3: it isn't JSON"),
         ("a.jsonl", GOOD + '\n{"text": "a"}', "line 3: there is no column 'label'"),

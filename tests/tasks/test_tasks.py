@@ -286,4 +286,4 @@ def test_answer_shows_the_special_tokens_that_were_trained(tiny, monkeypatch, sk
     task = restore_task(described, model=tiny("llama"))
     written = task.text.encode(["<s><|im_start|>a<|im_end|></s>b"])
     monkeypatch.setattr(task, "continuations", lambda *_: torch.tensor(written))
-    assert task.generate(None, ["Hi"], skip_special_tokens=skip) == [expected]
+    assert task.generate(torch.nn.Identity(), ["Hi"], skip_special_tokens=skip) == [expected]
