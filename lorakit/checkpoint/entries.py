@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lorakit.checkpoint.optimizer import optimized_parameters, state_by_name, state_by_position
-from lorakit.checkpoint.reading import StoredTensor, read_part
+from lorakit.checkpoint.reading import CheckpointTensor, read_part
 from lorakit.compat.fsdp1 import fsdp1_pieces
 from lorakit.compat.tensors import is_dtensor
 from lorakit.ema.ema import EMA
@@ -116,7 +116,7 @@ class Staging:
         if isinstance(saved, list):
             likes = like if isinstance(like, list) and len(like) == len(saved) else [None] * len(saved)
             return [self.fit(entry, other, where) for entry, other in zip(saved, likes, strict=True)]
-        if is_dtensor(like) and isinstance(saved, Tensor | StoredTensor):
+        if is_dtensor(like) and isinstance(saved, Tensor | CheckpointTensor):
             self._require_shape(where, saved, like)
         return read_part(saved, like)
 
@@ -203,7 +203,7 @@ class Staging:
             )
 
     def _require_shape(self, where: str, saved: Any, like: Tensor) -> None:
-        shape = tuple(saved.shape) if isinstance(saved, Tensor | StoredTensor) else None
+        shape = tuple(saved.shape) if isinstance(saved, Tensor | CheckpointTensor) else None
         if shape != tuple(like.shape):
             raise CheckpointError(
                 f"{where} has shape {shape} in {self.source}, but {tuple(like.shape)} here. "

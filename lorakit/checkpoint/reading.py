@@ -40,7 +40,7 @@ def read(path: Path, *, share: slice = slice(None)) -> dict[str, Any]:
 
 
 @dataclass
-class StoredTensor:
+class CheckpointTensor:
     """A tensor in a checkpoint folder. Indexing it with a slice per dimension reads only that region."""
 
     reader: dcp.FileSystemReader
@@ -120,7 +120,7 @@ def _read_folder(folder: Path, share: slice) -> Any:
 def _entry(reader: dcp.FileSystemReader, name: str, metadata: dcp.Metadata) -> Any:
     entry = metadata.state_dict_metadata[name]
     if isinstance(entry, dcp.TensorStorageMetadata):
-        return StoredTensor(reader, name, entry)
+        return CheckpointTensor(reader, name, entry)
     index, zero, receiver = MetadataIndex(name), torch.Size([0]), _Receiver()
     item = dcp.ReadItem(LoadItemType.BYTE_IO, index, zero, index, zero, zero)
     reader.read_data(dcp.LoadPlan([item]), receiver).wait()
@@ -167,7 +167,7 @@ def read_part(saved: Any, like: Tensor | None) -> Any:
         return [read_part(entry, None) for entry in saved]
     if isinstance(saved, dict):
         return {key: read_part(entry, None) for key, entry in saved.items()}
-    if not isinstance(saved, Tensor | StoredTensor):
+    if not isinstance(saved, Tensor | CheckpointTensor):
         return saved
     if is_dtensor(saved):
         saved = shards.full_tensor(saved)

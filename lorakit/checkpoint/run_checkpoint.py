@@ -4,13 +4,14 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
 from lorakit.checkpoint.sealed import Draft, damage
-from lorakit.errors import CheckpointError
+from lorakit.errors import CheckpointError, ConfigError, some
 from lorakit.files import (
     read_json,
     read_tensors,
@@ -76,8 +77,11 @@ class Checkpoint:
         folder, form = self.path / ("ema" if which == "ema" else ""), self.adapter_format
         return form.read(folder) if form else read_tensors(folder / _MODEL_FILE)
 
+    def has(self, group: str) -> bool:
+        return (self.path / f"{group}.safetensors").exists()
+
     def tensors(self, group: str) -> dict[str, Tensor]:
-        """One group of the training state: "optimizer", "random", "buffers" or "averages"."""
+        """One group of the training state: "optimizer", "random", "buffers", "averages" or "task"."""
         return read_tensors(self.path / f"{group}.safetensors")
 
 
@@ -96,8 +100,23 @@ def checkpoints(run: Path) -> list[Checkpoint]:
 
 def checkpoint_folders(run: Path) -> list[Path]:
     """All that lorakit made under `checkpoints/`. Anything else there is the user's."""
-    hidden = [*run.glob("checkpoints/.draft"), *run.glob("checkpoints/.damaged-step-*")]
+    patterns = (".draft", ".damaged-step-*", ".rewound-step-*")
+    hidden = [path for pattern in patterns for path in (run / "checkpoints").glob(pattern)]
     return [checkpoint.path for checkpoint in checkpoints(run)] + hidden
+
+
+def checkpoint_at(run: Path, step: object) -> Checkpoint:
+    """The checkpoint of a step, checked to be whole."""
+    saved = {checkpoint.step: checkpoint for checkpoint in checkpoints(run)}
+    if isinstance(step, bool) or not isinstance(step, Integral) or int(step) not in saved:
+        raise ConfigError(
+            f"{run} has no checkpoint of step {step!r}, only of {some(map(str, saved), 12) or 'none'}. "
+            "save_every and keep decide which there are."
+        )
+    checkpoint = saved[int(step)]
+    _refuse_newer_format(checkpoint)
+    checkpoint.check()
+    return checkpoint
 
 
 def last_good(run: Path) -> tuple[Checkpoint | None, list[str]]:
@@ -118,8 +137,8 @@ def last_good(run: Path) -> tuple[Checkpoint | None, list[str]]:
     return None, []
 
 
-def write_checkpoint(run: Path, step: int, fill: Callable[[Path], None], keep: int | None) -> None:
-    """Have `fill` write a draft, seal it, give it its name, and only then drop old checkpoints."""
+def write_checkpoint(run: Path, step: int, fill: Callable[[Path], None]) -> None:
+    """Have `fill` write a draft, seal it, and give it its name."""
     draft = Draft(run / "checkpoints" / ".draft", run / "checkpoints" / f"step-{step:08d}")
     with writing(draft.final):
         draft.begin()
@@ -131,20 +150,28 @@ def write_checkpoint(run: Path, step: int, fill: Callable[[Path], None], keep: i
         finally:
             draft.discard()
         sync_to_disk(run)
-        for old in checkpoints(run)[:-keep] if keep else []:
-            # Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
-            if not old.foreign_files():
-                shutil.rmtree(old.path.rename(draft.path))
 
 
-def set_aside_after(run: Path, step: int) -> None:
-    """Move the damaged checkpoints beyond `step` out of a resumed run's way."""
-    for checkpoint in checkpoints(run):
+def delete_old(run: Path, keep: int | None, *, spared: int | None = None) -> None:
+    """Leave the last `keep` checkpoints, that of the step `spared`, and any that hold a user's files."""
+    for old in checkpoints(run)[:-keep] if keep else []:
+        if old.step != spared and not old.foreign_files():
+            with writing(old.path):
+                # Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
+                shutil.rmtree(draft := old.path.with_name(".draft"), ignore_errors=True)
+                shutil.rmtree(old.path.rename(draft))
+
+
+def set_aside_after(run: Path, step: int, *, reason: Literal["damaged", "rewound"] = "damaged") -> list[Path]:
+    """Move the checkpoints beyond `step` out of the way of a run that goes on from there."""
+    moved = []
+    for checkpoint in reversed(checkpoints(run)):
         if checkpoint.step > step:
-            aside = checkpoint.path.with_name(f".damaged-{checkpoint.path.name}")
+            aside = checkpoint.path.with_name(f".{reason}-{checkpoint.path.name}")
             with writing(aside):
                 shutil.rmtree(aside, ignore_errors=True)
-                checkpoint.path.rename(aside)
+                moved.append(checkpoint.path.rename(aside))
+    return moved
 
 
 def _refuse_newer_format(checkpoint: Checkpoint) -> None:

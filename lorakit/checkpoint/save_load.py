@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lorakit.checkpoint import writing as files
 from lorakit.checkpoint.entries import Staging, entries_of, frozen_names, is_stateful
-from lorakit.checkpoint.reading import StoredTensor, read
+from lorakit.checkpoint.reading import CheckpointTensor, read
 from lorakit.checkpoint.writing import HEADER, Key, dotted
 from lorakit.errors import CheckpointError, ConfigError, nearest, some
 from lorakit.files import StrPath
@@ -99,7 +99,7 @@ def consolidate(path: StrPath, file: StrPath) -> None:
     """Turn the sharded checkpoint at `path` into the one `file` that `full=True` writes. Needs no ranks."""
     leaves = files.flatten(read(_resolve(path)))
     for key, leaf in leaves.items():
-        if isinstance(leaf, StoredTensor):
+        if isinstance(leaf, CheckpointTensor):
             leaves[key] = leaf[tuple(slice(0, size) for size in leaf.shape)]
     files.write_file(_resolve(file), files.unflatten(leaves))
 
@@ -157,7 +157,7 @@ def _describe_foreign(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The tree and the header that `save` would have written for a checkpoint that it didn't write."""
     models = [name for name, value in state.items() if isinstance(value, nn.Module)]
-    tensors = (Tensor, StoredTensor)
+    tensors = (Tensor, CheckpointTensor)
     is_raw = len(models) == 1 and (models[0] not in saved or isinstance(saved[models[0]], tensors))
     if is_raw and any(isinstance(entry, tensors) for entry in saved.values()):
         saved = {models[0]: saved}

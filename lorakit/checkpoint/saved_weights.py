@@ -1,7 +1,7 @@
 """The weights that a run saved, and putting them into a model that is checked to be the same."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
@@ -10,12 +10,17 @@ from lorakit.checkpoint.snapshots import rebuilt_average
 from lorakit.ema.posthoc import PostHoc
 from lorakit.errors import CheckpointError, ConfigError, some
 from lorakit.lora.base_buffers import remember_buffers
-from lorakit.lora.peft_files import adapter_format
+from lorakit.lora.names import tensors_by_name
+from lorakit.lora.peft_files import adapter_format, note_outside_reads
+from lorakit.lora.peft_format import AdapterFormat
+from lorakit.lora.stored import PREFIX
+from lorakit.lora.updates import with_rank
 from lorakit.parallel import shards
 from lorakit.parallel.model_tensors import reshard, trainable
 
 #: "live", "ema", "base", or a post-hoc average.
 Weights = str | PostHoc
+_NORM_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
 
 
 @dataclass(frozen=True)
@@ -24,9 +29,28 @@ class SavedWeights:
 
     checkpoint: Checkpoint
     which: Weights = "live"
+    #: To keep only so many of each update's singular values.
+    rank: int | None = None
 
     def tensors(self) -> dict[str, Tensor]:
         """Whole, by name."""
+        form, tensors = self.checkpoint.adapter_format, self._stored()
+        return with_rank(form, tensors, self.rank, keep_shapes=True)[1] if form and self.rank else tensors
+
+    def as_adapter(self) -> tuple[AdapterFormat, dict[str, Tensor]]:
+        """What an adapter's files hold. This needs no model: the checkpoint knows PEFT's keys."""
+        form, tensors = self.checkpoint.adapter_format, self._stored()
+        assert form is not None
+        if form.version == 1:  # Its adapter left out a batch norm's statistics.
+            buffers = self.checkpoint.tensors("buffers")
+            moved = {name: value for name, value in buffers.items() if name.endswith(_NORM_STATISTICS)}
+            form, tensors = (
+                replace(form, keys={name: PREFIX + name for name in moved} | form.keys),
+                moved | tensors,
+            )
+        return with_rank(form, tensors, self.rank) if self.rank else (form, tensors)
+
+    def _stored(self) -> dict[str, Tensor]:
         checkpoint = self.checkpoint
         if isinstance(self.which, PostHoc):
             return checkpoint.weights() | rebuilt_average(checkpoint, self.which.sigma_rel)
@@ -38,6 +62,8 @@ class SavedWeights:
         _require_same_model(model, self.checkpoint, base_digest)
         remember_buffers(model)
         _set_weights(model, self.checkpoint.tensors("buffers") | self.tensors())
+        if form := self.checkpoint.adapter_format:
+            note_outside_reads(model, form.read_elsewhere)
 
 
 def _require_same_model(model: nn.Module, checkpoint: Checkpoint, base_digest: str) -> None:
@@ -69,7 +95,7 @@ def _require_same_model(model: nn.Module, checkpoint: Checkpoint, base_digest: s
 
 def _set_weights(model: nn.Module, wholes: Mapping[str, Tensor]) -> None:
     reshard(model)
-    current = model.state_dict()
+    current = tensors_by_name(model)
     if unknown := [name for name in wholes if name not in current]:
         raise CheckpointError(f"the model has no place for the checkpoint's {some(unknown)}.")
     for name, whole in wholes.items():

@@ -5,28 +5,29 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lorakit.errors import ConfigError
-from lorakit.lora.config import LoRA
 from lorakit.lora.inject import inject
-from lorakit.lora.peft_files import described_lora, load_adapter
+from lorakit.lora.peft_files import load_adapter
+from lorakit.lora.peft_format import AdapterFormat
 from lorakit.parallel import process
 from lorakit.parallel.materialize import assign
 from lorakit.parallel.model_tensors import frozen
 from lorakit.parallel.parallelize import parallelize
 from lorakit.parallel.precision import resolve_precision, set_precision
 from lorakit.parallel.randomness import seed_everything
+from lorakit.tasks.generating import GeneratingTask
 from lorakit.tasks.task import Task
 from lorakit.tasks.tokenizer import model_text
-from lorakit.train.base_weights import load_notes, load_terms, new_modules, quantize_base, weight_source
+from lorakit.train.adapter_plan import adapter_plan
+from lorakit.train.base_weights import load_notes, load_terms, quantize_base, weight_source
 from lorakit.train.experiment import Experiment
 from lorakit.weights.architecture import class_for, forget_quantisation, from_config, require_readable
 from lorakit.weights.meta import empty_model, init_weights
@@ -40,26 +41,22 @@ def precision_of(experiment: Experiment) -> str:
     return resolve_precision(experiment.precision, pretrained=experiment.pretrained is not None)
 
 
-def adapted_model(experiment: Experiment, task: Task, *, shapes_only: bool = False) -> nn.Module:
+def adapted_model(
+    experiment: Experiment, task: Task, *, shapes_only: bool = False, made_for: AdapterFormat | None = None
+) -> nn.Module:
     """The model with its adapters. One that has weights to stream is on meta.
 
-    With `shapes_only` all of it is on meta, and no weights are looked for.
+    With `shapes_only` all of it is on meta, and no weights are looked for. `made_for` is the format of a
+    checkpoint that is to be loaded into it.
     """
     model = _bare_model(experiment, task, shapes_only)
     source = weight_source(experiment)
     if isinstance(source, str | Pretrained | Mapping) and not shapes_only:
         untie_what_differs(model, open_source(source))  # type: ignore[arg-type]
     if experiment.lora is not None:
-        _adapt(model, experiment, task, experiment.lora)
+        inject(model, adapter_plan(experiment, task, model, made_for))
     quantize_base(experiment, model, shapes_only=shapes_only)
     return model
-
-
-def _adapt(model: nn.Module, experiment: Experiment, task: Task, lora: LoRA) -> None:
-    if experiment.adapter:
-        stored = described_lora(model, Path(experiment.adapter).expanduser())
-        lora = stored if experiment.takes_lora_from_adapter else lora
-    inject(model, replace(lora, also_train=(*lora.also_train, *new_modules(experiment, task, model))))
 
 
 def build_model(
@@ -69,12 +66,14 @@ def build_model(
     parallel: bool = True,
     untrained: bool = False,
     base: dict[str, Tensor] | None = None,
+    made_for: AdapterFormat | None = None,
+    after_each: Callable[[Tensor], None] | None = None,
 ) -> nn.Module:
     """The model before its first step. `base` has this rank's parts of frozen weights that are at hand.
 
-    `untrained` leaves out the values of a starting adapter.
+    `untrained` leaves out the values of a starting adapter. `after_each` gets each tensor once it is loaded.
     """
-    model = adapted_model(experiment, task)
+    model = adapted_model(experiment, task, made_for=made_for)
     if parallel:
         parallelize(model, experiment.layout, precision=precision_of(experiment))
     else:
@@ -82,6 +81,8 @@ def build_model(
         # On the ranks, the task alone decides how to generate.
         if experiment.pretrained and hasattr(model, "generation_config"):
             model.generation_config = generation_config(experiment.pretrained) or model.generation_config
+            if isinstance(task, GeneratingTask):
+                task.add_stops(model.generation_config)
     source = weight_source(experiment)
     if source is None:
         init_weights(model, seed=experiment.seed)
@@ -94,7 +95,7 @@ def build_model(
                 assign(model, parameters[name], base[name], copy=False)
             del base[name]
         terms = replace(load_terms(experiment, task, model), filled=reused)
-        report = stream(model, source, terms, seed=experiment.seed)
+        report = stream(model, source, terms, seed=experiment.seed, after_each=after_each)
         if experiment.pretrained is None and process.rank() == 0:  # A pretrained model's come from preflight.
             for note in load_notes(experiment, task, model, report):
                 warnings.warn(note, stacklevel=2)

@@ -54,9 +54,11 @@ class Shards(View):
                     (*head, tuple(part["shape"]), part["bytes"], tuple(part["start"]), part["dtype"], *others)
                 )
         columns = "name rank trainable placements shape local_shape bytes start dtype"
-        return pd.DataFrame(
+        table = pd.DataFrame(
             rows, columns=[*columns.split(), "gradient_bytes", "optimizer_bytes", "ema_bytes"]
         )
+        kinds = {name: p["quantized"]["kind"] for name, p in self._parameters.items() if "quantized" in p}
+        return table.assign(quantized=table["name"].map(kinds).fillna("")) if kinds else table
 
     def controls(self) -> list[Control]:
         parameters = self._parameters.values()
@@ -88,6 +90,16 @@ class Shards(View):
         if empty:
             who = f"Rank {empty[0]} holds" if len(empty) == 1 else f"Ranks {some(empty, 8)} hold"
             notes.append(f"{who} none of this tensor: it runs out before every rank has had a share.")
+        if packed := {
+            p["quantized"]["weight"]: p["quantized"] for p in self._parameters.values() if "quantized" in p
+        }:
+            layers = names.brief(
+                list(dict.fromkeys(names.fold(name.removesuffix(".weight"))[0] for name in packed))
+            )
+            kinds = "/".join(sorted({weight["kind"] for weight in packed.values()}))
+            notes.append(
+                f"{len(packed)} weights are 4-bit ({kinds}), as codes and scales: {some(layers, 8)}."
+            )
         if any(len(holders) > 1 for holders in _holders(parts).values()):
             notes.append("Stripes mark a part of which several ranks each hold a copy.")
         return notes

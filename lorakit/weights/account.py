@@ -55,7 +55,7 @@ class LoadAccount:
         self.targets = state | {n: torch.empty(w.shape, device="meta") for n, w in self.packed.items()}
         injected = injection(model)
         self.filled = {*terms.filled, *(injected.loaded if injected else ())}
-        self.filled |= {name for name in self.packed if self.filled.issuperset(self._parts(name))}
+        self.filled |= {name for name in self.packed if self.filled.issuperset(self.parts(name))}
         self._twins = {name: group for group in (injected.untied if injected else ()) for name in group}
         self._buffers = {name for name, _ in model.named_buffers()}
         self._narrow: dict[str, torch.dtype] = {}
@@ -78,8 +78,8 @@ class LoadAccount:
         report, optional = self.report, self.terms.optional
         self._refuse_unread_quantisation()
         present = {self.targets[name] for name in report.source_names}
-        parts = {part for name in self.packed for part in self._parts(name)}
-        has_parts = {name for name in self.packed if report.source_names.keys() >= set(self._parts(name))}
+        parts = {part for name in self.packed for part in self.parts(name)}
+        has_parts = {name for name in self.packed if report.source_names.keys() >= set(self.parts(name))}
         unneeded = factor_names(self.model) | self.filled | parts | has_parts
         report.missing = [
             n for n, tensor in self.targets.items() if tensor not in present and n not in unneeded
@@ -90,8 +90,10 @@ class LoadAccount:
             raise MissingKeyError(f"the weights lack {some(absent)}.{unused} {self.terms.advice}")
         return report
 
-    def _parts(self, name: str) -> list[str]:
-        weight = self.packed[name]
+    def parts(self, name: str) -> list[str]:
+        """The names of the tensors that hold this one: itself, unless it is packed."""
+        if (weight := self.packed.get(name)) is None:
+            return [name]
         return [name.removesuffix(weight.name) + part for part in weight.names]
 
     def _is_spare(self, name: str) -> bool:

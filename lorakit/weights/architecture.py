@@ -71,7 +71,9 @@ def from_config(config: Any, class_name: str, *, trust_remote_code: bool = False
 
 def stored_quantisation(config: Any) -> dict[str, Any]:
     """How the config says that its checkpoint is quantised. Empty if it isn't."""
-    stored = next(filter(None, (settings.get("quantization_config") for settings in _settings(config))), {})
+    stored: Any = next(
+        filter(None, (settings.get("quantization_config") for settings in _settings(config))), {}
+    )
     return stored if isinstance(stored, dict) else stored.to_dict()
 
 

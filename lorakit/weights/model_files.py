@@ -1,5 +1,6 @@
 """A pretrained model's files, in its folder or on the hub."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -68,3 +69,10 @@ def generation_config(model: Pretrained) -> Any:
         return None
     with explaining(f"the generation settings of {model.name!r}"):
         return GenerationConfig.from_pretrained(file.parent)
+
+
+def copy_processor_files(model: Pretrained, folder: Path) -> None:
+    """The settings for images and sound, without which a server won't start a multimodal model."""
+    for name in ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"):
+        if file := ModelFiles(model).find(name):
+            shutil.copyfile(file, folder / name)

@@ -72,6 +72,10 @@ class Pretrained(Settings):
         """Whether the model may have more rows for tokens than its checkpoint has."""
         return bool(self.add_tokens) or "vocab_size" in self.config
 
+    def changed(self, **options: Any) -> "Pretrained":
+        kept = {name: value for name, value in vars(self).items() if name != "config"}
+        return Pretrained(**kept | options, **self.config)
+
     def load_config(self) -> Any:
         from transformers import AutoConfig
 

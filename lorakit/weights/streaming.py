@@ -1,7 +1,7 @@
 """Stream weights into a model, so that no rank holds more than its slices and one tensor."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -43,8 +43,15 @@ def load_weights(
         return stream(model, source, LoadTerms(rename, optional=() if strict else None, advice=advice))
 
 
-def stream(model: nn.Module, source: Source, terms: LoadTerms, *, seed: int = 0) -> LoadReport:
-    """`load_weights`, on any terms."""
+def stream(
+    model: nn.Module,
+    source: Source,
+    terms: LoadTerms,
+    *,
+    seed: int = 0,
+    after_each: Callable[[Tensor], None] | None = None,
+) -> LoadReport:
+    """`load_weights`, on any terms. `after_each` gets each of the model's tensors once it is loaded."""
     reshard(model)
     tensors = open_source(source)
     if isinstance(tensors, Mapping):
@@ -57,6 +64,8 @@ def stream(model: nn.Module, source: Source, terms: LoadTerms, *, seed: int = 0)
         remember_base_value(model, name, value)
         if name not in account.filled:
             _load_once(account, name, value, loaded)
+            for part in account.parts(name) if after_each else ():
+                after_each(account.targets[part])  # type: ignore[misc]
         del value  # Before an iterator makes the next one.
     report = account.close()
     initialise(model, seed)
