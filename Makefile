@@ -44,6 +44,7 @@ WITH_GPUS = OMP_WAIT_POLICY=passive $(BIN)/python tests/pretend_gpu
 
 test-gpu: setup
 	$(WITH_GPUS) 2 $(BIN)/pytest -m "gpu and not full"
+	$(WITH_GPUS) 2 $(BIN)/pytest --nbmake notebooks/02_lora.ipynb notebooks/03_ddp.ipynb
 
 QUICK := data/test_reading ema/test_ema lora/test_inject parallel/test_gradients parallel/test_layouts \
 	ranks/test_failures ranks/test_jobs runs/test_formats train/test_toml train/test_train verify/test_bugs \
@@ -59,6 +60,6 @@ test-full: test
 
 bench: setup
 	$(BIN)/pip install --quiet torch==$(TORCH) lightning
-	for name in launch throughput training ema views data; do \
+	for name in launch throughput sharing memory training ema views data; do \
 		$(BIN)/python benchmarks/$$name.py --device $(DEVICE) || exit; \
 	done

@@ -18,6 +18,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.command(options)
     except lk.LorakitError as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            from lorakit.parallel.process import note_failure
+
+            note_failure()
         return 1
     except KeyboardInterrupt:
         return 130
@@ -28,6 +32,13 @@ def _demo(options: argparse.Namespace) -> None:
     from lorakit.runs.demo import demo
 
     demo(options.out)
+
+
+def _check(options: argparse.Namespace) -> None:
+    from lorakit.verify.machine import check_machine
+
+    if not check_machine(options.device):
+        raise lk.LorakitError("something on this machine doesn't work: see the table.")
 
 
 def _lab(options: argparse.Namespace) -> None:
@@ -68,7 +79,10 @@ def _report(options: argparse.Namespace) -> None:
 def _export(options: argparse.Namespace) -> None:
     experiment = lk.Experiment.load(options.experiment) if options.experiment else None
     weights = options.weights if options.sigma_rel is None else lk.PostHoc(options.sigma_rel)
-    print(lk.Run(options.run, experiment=experiment).export(options.folder, weights, merge=options.merge))
+    run = lk.Run(options.run, experiment=experiment)
+    if options.step is not None:
+        run = run.at(int(options.step) if options.step.isdecimal() else options.step)
+    print(run.export(options.folder, weights, merge=options.merge, dtype=options.dtype, rank=options.rank))
 
 
 def _consolidate(options: argparse.Namespace) -> None:
@@ -88,6 +102,9 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = command("demo", _demo, "adapt the bundled model on 2 FSDP2 ranks, with no network or GPU")
     demo.add_argument("--out", help="the run's folder (default: a new one under runs/)")
+
+    check = command("check", _check, "try this machine's devices, and say what works")
+    check.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
 
     lab = command("lab", _lab, "copy the course to a folder, keeping your edits, and open it")
     lab.add_argument("folder", nargs="?", default="lorakit-course", help="default: %(default)s")
@@ -113,6 +130,9 @@ def _parser() -> argparse.ArgumentParser:
     which.add_argument("--weights", choices=("live", "ema", "base"), default="live")
     which.add_argument("--sigma-rel", type=float, help="export the post-hoc EMA of this width")
     export.add_argument("--merge", action="store_true", help="fold the adapter into the base")
+    export.add_argument("--step", help="a saved step, or best (default: the last)")
+    export.add_argument("--dtype", choices=("base", "fp32", "bf16", "fp16"), help="of a whole model")
+    export.add_argument("--rank", type=int, help="keep this many of each update's singular values")
     export.add_argument("--experiment", help="the TOML file, if the model is built by a function")
 
     consolidate = command("consolidate", _consolidate, "turn a sharded checkpoint of lk.save into one file")

@@ -92,8 +92,8 @@ def build(layout=None, *, lora=LORA, precision=None):
     if lora is not None:
         lk.inject(model, lora)
     if layout is not None:
-        lk.parallelize(model, layout, precision=precision)
-    lk.load_weights(model, WEIGHTS)
+        lk.parallelize(model, layout, precision=precision, device="cpu")
+    lk.load_weights(model, WEIGHTS, device="cpu")  # The lessons' batches are on the CPU.
     return model
 
 

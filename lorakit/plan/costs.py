@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from lorakit.lora.layers import Adapted
 from lorakit.parallel import shards
 from lorakit.parallel.blocks import has_forward
+from lorakit.parallel.layer_weights import packed_weights
 from lorakit.parallel.layout import Layout, uses_fsdp
 from lorakit.parallel.precision import compute_dtypes
 from lorakit.parallel.tensor_plan import TensorStyle, split_dim
@@ -70,7 +71,7 @@ class Workload:
         taken: set[Tensor] = set()
         dtypes = compute_dtypes(self.model, self.precision)
 
-        def weight(p: Tensor) -> Weight:
+        def weight(p: Any) -> Weight:
             gathered = dtypes.get(p, p.dtype).itemsize
             return Weight(tuple(p.shape), p.element_size(), p.requires_grad, dims.get(p), gathered)
 
@@ -87,6 +88,11 @@ class Workload:
     @cached_property
     def parents(self) -> dict[nn.Module, nn.Module]:
         return {child: parent for parent in self.model.modules() for child in parent.children()}
+
+    @cached_property
+    def decoded_bytes(self) -> int:
+        """What the largest 4-bit weight takes while it is decoded: about two copies in fp32."""
+        return 2 * _FP32 * max((math.prod(w.shape) for w in packed_weights(self.model).values()), default=0)
 
     @cached_property
     def buffer_bytes(self) -> int:
@@ -119,6 +125,10 @@ class Costs:
                 held["ema", place] += size if work.ema else 0
         held["activations", "gpu"], held["scratch", "gpu"] = self._estimates
         return held
+
+    def peak(self) -> int:
+        """The bytes on the fullest rank's GPU."""
+        return sum(size for (_, place), size in self.memory().items() if place == "gpu")
 
     def traffic(self) -> list[Exchange]:
         """A step's collectives, those of a purpose, kind and axis added up. Flags and counts are left out."""
@@ -186,8 +196,11 @@ class Costs:
             if layout.recompute and inside:
                 kept = outside + rows * sum(s.input_bytes for s in work.trace.blocks if s.has_backward)
             # Backward needs about as much again as the block that it is in, which may be computed anew too.
-            scratch += max(inside, default=0) * (2 if layout.recompute else 1)
-            scratch += rows * work.trace.output_bytes  # The loss keeps the logits.
+            in_block = max(inside, default=0) * (2 if layout.recompute else 1) + work.decoded_bytes
+            if work.trace.head is None:
+                scratch += in_block + rows * work.trace.output_bytes  # The loss keeps the logits.
+            else:  # The head's tiles are gone by the time that backward reaches a block.
+                scratch += max(in_block, work.trace.head.peak(rows, self.tensor))
         if self.ranks > self.tensor:
             scratch += self._unmanaged_gradients()  # DDP's buckets, or the one flat all-reduce.
         if self.shard > 1 or layout.cpu_offload:

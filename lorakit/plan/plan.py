@@ -17,14 +17,12 @@ from lorakit.errors import ConfigError
 from lorakit.lora.config import LoRA
 from lorakit.lora.layers import factor_names
 from lorakit.parallel import process
-from lorakit.parallel.blocks import find_blocks
 from lorakit.parallel.layout import Layout
 from lorakit.parallel.loader import require_batch_fits
-from lorakit.parallel.precision import PRECISIONS, set_precision
+from lorakit.parallel.precision import PRECISIONS
 from lorakit.parallel.randomness import own_random_state
-from lorakit.parallel.tensor_plan import TensorStyle, plan_layers
 from lorakit.plan.costs import MOMENTS, Costs, Workload
-from lorakit.plan.trace import ForwardTrace, trace
+from lorakit.plan.workload import largest_micro_batch, tensor_styles, workload
 from lorakit.tasks.own import OwnTask, UserFunctions
 from lorakit.tasks.task import Task
 from lorakit.tasks.tokenizer import model_text
@@ -36,7 +34,6 @@ from lorakit.weights.pretrained import Pretrained
 
 #: Memory in GB, as the makers state it.
 _GPUS = {"T4": 16, "L4": 24, "A10": 24, "A100-40GB": 40, "L40S": 48, "A100": 80, "H100": 80, "H200": 141}
-_LENGTH = 2048
 
 
 def plan(
@@ -48,7 +45,7 @@ def plan(
     ranks: int | None = None,
     per_machine: int = 8,
     batch_size: int | None = None,
-    micro_batch_size: int | None = None,
+    micro_batch_size: int | str | None = None,
     length: int | None = None,
     example: Any = None,
     precision: str = "auto",
@@ -61,7 +58,8 @@ def plan(
       an `nn.Module`. `lora=None` trains everything.
     - `gpu`: a name such as `"A100"`, or its memory in GB. There are `per_machine` in a machine.
       `ranks` is needed only where a size of `layout` is `"auto"`.
-    - `batch_size` is global, one example per rank by default. `micro_batch_size` is per rank.
+    - `batch_size` is global, one example per rank by default. `micro_batch_size` is per rank, or `"auto"`
+      for the largest that fits.
     - `length`: tokens in an example, 2,048 or the model's limit by default. For a model that doesn't read
       tokens, `example` is its input for a batch of one: a tensor, a tuple or a dict of arguments.
     - `precision`, `optimizer` and `ema` are as in an `Experiment`; `"auto"` is bf16 for transformers' models.
@@ -71,7 +69,7 @@ def plan(
     counts = {
         "ranks": ranks,
         "batch_size": batch_size,
-        "micro_batch_size": micro_batch_size,
+        "micro_batch_size": None if micro_batch_size == "auto" else micro_batch_size,
         "length": length,
     }
     _check_arguments(lora, layout, counts, per_machine, precision, optimizer)
@@ -86,15 +84,20 @@ def plan(
     parameters = sum(tensor.numel() for name, tensor in module.named_parameters() if name not in factors)
     if precision == "auto":
         precision = "fp32" if callable(model) else "bf16"
-    # Autocast doesn't reach meta tensors, so the trace stands in for it.
-    set_precision(module, "fp32" if precision == "bf16-mixed" else precision)
-    blocks = find_blocks(module, layout.blocks)
-    styles = plan_layers(module, layout.tensor_plan, tensor) if tensor > 1 else _styles(module, layout, 1)
-    traced, remark = _trace(module, blocks, styles, example, length, precision)
-    adapted = lora is not None
-    work = Workload(
-        module, blocks, styles, traced, adapted, precision, optimizer, bool(ema), batch_size, micro_batch_size
+    work, remark = workload(
+        module,
+        layout,
+        precision=precision,
+        example=example,
+        length=length,
+        adapted=lora is not None,
+        optimizer=optimizer,
+        ema=bool(ema),
+        batch_size=batch_size,
+        micro_batch_size=None if isinstance(micro_batch_size, str) else micro_batch_size,
     )
+    if micro_batch_size == "auto":
+        work = replace(work, micro_batch_size=largest_micro_batch(work, layout, USABLE * gpu_bytes) or 1)
 
     costs = Costs(work, layout)
     others = [Costs(work, other) for other in _alternatives(work, layout, per_machine)]
@@ -116,7 +119,7 @@ def plan(
 def _check_arguments(
     lora: object,
     layout: object,
-    counts: Mapping[str, int | None],
+    counts: Mapping[str, object],
     per_machine: int,
     precision: str,
     optimizer: str,
@@ -168,10 +171,7 @@ def _meta_model(model: Any, lora: LoRA | None) -> nn.Module:
         raise ConfigError(f"model must be a name, a transformers config or a function, not {model!r:.80}.")
     task = OwnTask(UserFunctions(), None, class_name)
     with process.using_device("cpu"), own_random_state(0):
-        module = adapted_model(Experiment(model, (), lora=lora), task, shapes_only=True)
-    if hasattr(getattr(module, "config", None), "use_cache"):
-        module.config.use_cache = False  # type: ignore[union-attr, assignment]
-    return module.train()
+        return adapted_model(Experiment(model, (), lora=lora), task, shapes_only=True)
 
 
 def _on_meta(config: Any) -> nn.Module:
@@ -192,50 +192,12 @@ def _class_name(config: Any) -> str:
     return "AutoModelForCausalLM" if is_causal else "AutoModel"
 
 
-def _styles(model: nn.Module, layout: Layout, tensor: int) -> dict[nn.Module, TensorStyle]:
-    """The split layers, or none if the model can't be split over so many ranks."""
-    try:
-        return plan_layers(model, layout.tensor_plan, tensor)
-    except ConfigError:
-        return {}
-
-
-def _trace(
-    model: nn.Module,
-    blocks: list[nn.Module],
-    styles: Mapping[nn.Module, TensorStyle],
-    example: Any,
-    length: int | None,
-    precision: str,
-) -> tuple[ForwardTrace | None, str]:
-    """The trace if there can be one, and a sentence on it."""
-    left_out = "Warning: activations are left out, in memory and in traffic"
-    given, what = example is not None, "the example given"
-    if not given:
-        if getattr(model, "main_input_name", None) != "input_ids":
-            return None, f"{left_out}. Pass example=, the model's input for a batch of one."
-        config: Any = model.config
-        length = length or min(_LENGTH, getattr(config, "max_position_embeddings", None) or _LENGTH)
-        tokens, what = torch.zeros(1, length, dtype=torch.long), f"examples of {length:,} tokens"
-        example = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if config.is_encoder_decoder else {})
-    try:
-        traced = trace(model, blocks, styles, example, precision=precision)
-    except Exception as error:
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-        if given:
-            raise ConfigError(
-                f"the model can't run example= on meta tensors: {reason}. Check its shape, or leave it out."
-            ) from error
-        return None, f"{left_out}, because this model can't run without values ({reason:.100})."
-    return traced, f"Activations and scratch are estimates, for {what} and fused attention."
-
-
 def _alternatives(work: Workload, layout: Layout, per_machine: int) -> Iterator[Layout]:
     """Each way to arrange as many ranks, with the same options. Tensor groups stay inside a machine."""
     ranks = layout.ranks or 1
     sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
     for tensor in sizes:
-        possible = tensor == 1 or (per_machine % tensor == 0 and _styles(work.model, layout, tensor))
+        possible = tensor == 1 or (per_machine % tensor == 0 and tensor_styles(work.model, layout, tensor))
         if tensor == layout.tensor or (possible and work.batch_size >= ranks // tensor):
             for shard in (size for size in sizes if ranks // tensor % size == 0):
                 yield replace(layout, replicate=ranks // tensor // shard, shard=shard, tensor=tensor)
@@ -259,7 +221,7 @@ def _traffic(costs: Costs, per_machine: int) -> pd.DataFrame:
 
 
 def _summary(costs: Costs, per_machine: int, gpu_bytes: int) -> dict[str, Any]:
-    memory = sum(size for (_, place), size in costs.memory().items() if place == "gpu")
+    memory = costs.peak()
     sent = [(costs.sent(x), costs.leaves_machine(x.axis, per_machine)) for x in costs.traffic()]
     return {
         "replicate": costs.replicate,

@@ -15,6 +15,9 @@ from lorakit.compat.tensors import map_tensors, tensors_in
 from lorakit.parallel import guards
 from lorakit.parallel.precision import compute_dtypes
 from lorakit.parallel.tensor_plan import TensorStyle
+from lorakit.tasks.head import DeferredLogits, call_with_deferred_logits, enable_chunking
+from lorakit.tasks.lean_blocks import make_lean
+from lorakit.tasks.tiled_head import GPU_TILE
 
 _AUTOCAST = (functional.linear, torch.addmm, torch.conv1d, torch.conv2d, torch.conv3d)
 
@@ -52,10 +55,27 @@ class Segment:
 
 
 @dataclass
+class TiledHead:
+    """A decoder's head, which makes its logits a tile at a time, for one example."""
+
+    tokens: int
+    width: int
+    vocabulary: int
+    element: int
+
+    def peak(self, rows: int, tensor: int) -> int:
+        """Two copies of the hidden states, their derivative in fp32, and two tiles."""
+        tokens = rows * self.tokens
+        tile = min(tokens * self.vocabulary // tensor, GPU_TILE[1])
+        return tokens * self.width * (2 * self.element + 4) + 2 * tile * 4
+
+
+@dataclass
 class ForwardTrace:
     outside: Segment
     blocks: list[Segment]
     output_bytes: int = 0
+    head: TiledHead | None = None
 
 
 def trace(
@@ -65,8 +85,12 @@ def trace(
     example: Any,
     *,
     precision: str,
+    as_decoder: bool = False,
 ) -> ForwardTrace:
-    """Follow `model`, which is on meta, through a batch of one `example`."""
+    """Follow `model`, which is on meta, through a batch of one `example`, perhaps as a decoder's task."""
+    if as_decoder:
+        enable_chunking(model)
+        make_lean(model)
     guards.allow_forward(model)
     tracer = _Tracer(model, precision)
     example = map_tensors(lambda tensor: tensor.to("meta"), example)
@@ -79,7 +103,9 @@ def trace(
             hooks.enter_context(layer.register_forward_hook(partial(tracer.leave_layer, style)))
         saving = torch.autograd.graph.saved_tensors_hooks(tracer.save, lambda kept: kept)
         with torch.enable_grad(), saving, tracer:
-            if isinstance(example, Mapping):
+            if as_decoder:
+                output = call_with_deferred_logits(model, example, tracer.note_head)
+            elif isinstance(example, Mapping):
                 output = model(**example)
             else:
                 output = model(*example) if isinstance(example, tuple) else model(example)
@@ -114,7 +140,7 @@ class _Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is functional.scaled_dot_product_attention and len(args) >= 3:
+        if getattr(func, "__name__", "") == "scaled_dot_product_attention" and len(args) >= 3:
             return _FusedAttention.apply(*(map(self._narrow, args[:3]) if self._autocast else args[:3]))
         if func is Tensor.__bool__ and args[0].is_meta:
             return True  # transformers asks questions such as "is all of this one sequence?".
@@ -148,6 +174,16 @@ class _Tracer(TorchFunctionMode):
             segment.split += storage.nbytes()
         else:
             segment.whole += storage.nbytes()
+
+    def note_head(self, output: Any) -> Tensor:
+        logits = output.logits
+        if not isinstance(logits, DeferredLogits):
+            return logits
+        hidden = logits.call.hidden
+        self.found.head = TiledHead(
+            hidden.shape[-2], hidden.shape[-1], logits.shape[-1], hidden.element_size()
+        )
+        return hidden
 
     def enter_block(self, block: nn.Module, args: Any) -> None:
         self._open.append(Segment(block, input_bytes=sum(tensor.nbytes for tensor in tensors_in(args)[:1])))

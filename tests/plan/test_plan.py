@@ -70,7 +70,9 @@ def test_folder_pretrained_and_config_give_the_same_plan():
 )
 def test_activations_are_within_a_quarter_of_those_measured(two_ranks, tmp_path, layout, precision):
     folder, settings = lk.bundled("tiny-decoder"), {"batch_size": 4, "precision": precision}
-    data = lk.Data([{"text": "Meet Eva on April the tenth, 1998. " * 9}] * 4, text="text", max_length=48)
+    data = lk.Data(
+        [{"text": f"{n} Eva on April the tenth, 1998. " * 9} for n in range(4)], text="text", max_length=48
+    )
     exp = lk.Experiment(folder, data, layout=layout, steps=1, **settings)
     measured = first_rank(lk.train(exp, tmp_path / "run", device="cpu").memory())
     predicted = first_rank(lk.plan(folder, exp.lora, layout, length=48, **settings))

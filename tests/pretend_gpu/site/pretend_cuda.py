@@ -200,8 +200,8 @@ _CUDA = {
     "memory_reserved": lambda *_: _number("allocated"),
     "max_memory_allocated": lambda *_: _number("peak_allocated"),
     "reset_peak_memory_stats": lambda *_: _shim.reset_peak(),
-    "get_rng_state": lambda *_: _generator.get_state(),
-    "set_rng_state": lambda state, *_: _generator.set_state(state),
+    "get_rng_state": lambda *_, **__: _generator.get_state(),
+    "set_rng_state": lambda state, *_, **__: _generator.set_state(state),
     "manual_seed": _generator.manual_seed,
     "manual_seed_all": _generator.manual_seed,
     "seed": _generator.seed,
@@ -223,6 +223,24 @@ def _init_with_gloo(backend=None, *args, **kwargs):
     return _init_process_group(backend and backend.replace("nccl", "gloo"), *args, **kwargs)
 
 
+def _attend(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+    """Fused, as a GPU's is. Left to itself, torch would hold the matrix of scores on this device."""
+    if (
+        not query.is_cuda
+        or torch.is_autocast_enabled()
+        or dropout_p
+        or query.ndim != 4
+        or query.shape[1::2] != value.shape[1::2]
+    ):
+        return _stock_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    if attn_mask is not None and (attn_mask.dtype != query.dtype or attn_mask.requires_grad):
+        return _stock_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return fused(query, key, value, is_causal=is_causal, attn_mask=attn_mask, scale=options.get("scale"))[0]
+
+
+_stock_attention = torch.nn.functional.scaled_dot_product_attention
+torch.nn.functional.scaled_dot_product_attention = _attend
 vars(torch.cuda).update(_CUDA)
 torch.accelerator.current_stream = lambda *_: _stream
 torch.UntypedStorage.resize_ = _resize
