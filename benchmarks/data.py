@@ -1,6 +1,6 @@
-"""Time and memory to prepare a file of many rows: python benchmarks/data.py [--rows 100000 1000000]
+"""CPU seconds and memory to prepare short rows, beside `datasets.map` as TRL's SFTTrainer calls it.
 
-Each size runs in a process of its own, with an empty cache, on prompts and responses from the bundled task.
+Each measurement has a process of its own and an empty cache, and pays for its imports beforehand.
 """
 
 import argparse
@@ -8,67 +8,104 @@ import itertools
 import json
 import multiprocessing
 import os
-import pickle
 import resource
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
+
+import contenders
+from contenders import MODEL, Result, ratios, spread
 
 import lorakit as lk
 
+KINDS = {
+    "plain": (MODEL, {"text": "text"}),
+    "instruction": (MODEL, {"prompt": "prompt", "response": "completion"}),
+    "chat": (f"{MODEL}-Instruct", {"messages": "messages"}),
+}
 
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e6 if sys.platform == "darwin" else 1e6 / 1024
+
+def write_rows(file, kind, count):
+    originals = itertools.cycle(
+        map(json.loads, (lk.bundled("task") / "train.jsonl").read_text().splitlines())
     )
+    with file.open("w") as stream:
+        for number, row in zip(range(count), originals, strict=False):
+            prompt, response = f"{number:07}: {row['prompt']}", row["response"]
+            messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+            forms = {
+                "text": f"{prompt} {response}",
+                "prompt": prompt,
+                "completion": response,
+                "messages": messages,
+            }
+            print(json.dumps({column: forms[column] for column in KINDS[kind][1].values()}), file=stream)
 
 
-def measure(rows: int, model_name: str) -> dict[str, str]:
+def with_lorakit(kind, folder):
     from lorakit.data.prepare import prepare
 
+    os.environ["LORAKIT_CACHE"] = folder
+    return lambda file: prepare(lk.Data(file, **KINDS[kind][1]), model=lk.Pretrained(KINDS[kind][0]))
+
+
+def with_trl(kind, folder):
+    import datasets
+    import transformers
+    import trl
+
+    datasets.disable_progress_bars()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    tokenizer = transformers.AutoTokenizer.from_pretrained(KINDS[kind][0])
+    config = transformers.AutoConfig.from_pretrained(
+        MODEL, num_hidden_layers=1, hidden_size=18, intermediate_size=8
+    )
+    model, settings = (
+        transformers.AutoModelForCausalLM.from_config(config),
+        trl.SFTConfig(folder, use_cpu=True, bf16=False),
+    )
+
+    def prepare(file):
+        rows = datasets.Dataset.from_json(str(file), cache_dir=folder)
+        trl.SFTTrainer(model, args=settings, train_dataset=rows, processing_class=tokenizer)
+
+    return prepare
+
+
+def measure(contender, kind, rows):
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["LORAKIT_CACHE"] = folder
-        sample, file = lk.bundled("task") / "train.jsonl", Path(folder, "rows.jsonl")
-        originals = itertools.cycle(map(json.loads, sample.read_text().splitlines()))
-        with file.open("w") as stream:
-            for number, row in zip(range(rows), originals, strict=False):
-                print(json.dumps({**row, "prompt": f"{number:07}: {row['prompt']}"}), file=stream)
-
-        def timed(source: Path):
-            wall, cpu = time.perf_counter(), time.process_time()
-            prepared = prepare(
-                lk.Data(source, prompt="prompt", response="response"), model=lk.Pretrained(model_name)
-            )
-            return prepared, f"{time.perf_counter() - wall:.2f} s ({time.process_time() - cpu:.2f} CPU)"
-
-        timed(sample)  # pays for the imports and the tokenizer
-        idle = peak_megabytes()
-        prepared, first = timed(file)
-        return {
-            "rows": f"{rows:,}",
-            "file": f"{file.stat().st_size / 1e6:.0f} MB",
-            "tokens": f"{prepared.counts['train']['tokens']:,}",
-            "first time": first,
-            "extra peak memory": f"{peak_megabytes() - idle:.0f} MB",
-            "again": timed(file)[1],
-            "cache file": f"{prepared.train.store.path.stat().st_size / 1e6:.0f} MB",
-            "sent to a rank": f"{len(pickle.dumps(prepared)) / 1e6:.1f} MB",
-        }
+        prepare, few, many = contender(kind, folder), Path(folder, "few.jsonl"), Path(folder, "many.jsonl")
+        write_rows(few, kind, 10)
+        write_rows(many, kind, rows)
+        prepare(few)
+        idle, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
+        prepare(many)
+        return Result(
+            time.process_time() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - idle) * 1024
+        )
 
 
-def main() -> None:
+def in_new_process(*args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *args).result()
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--model", default=str(lk.bundled("tiny-decoder")), help="whose tokenizer to use")
+    parser.add_argument("--rows", type=int, default=20_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="*", help="lorakit or TRL")
     parser.add_argument("--device", help="ignored: data is prepared on the CPU")
-    arguments = parser.parse_args()
-    for index, rows in enumerate(arguments.rows):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            figures = pool.submit(measure, rows, arguments.model).result()
-        for cells in ([figures, ["---"] * len(figures)] if index == 0 else []) + [figures.values()]:
-            print(f"| {' | '.join(cells)} |", flush=True)
+    options, table = parser.parse_args(), []
+    for kind in KINDS:
+        sides = {"lorakit": with_lorakit, "TRL": with_trl}
+        runs = {name: partial(in_new_process, side, kind, options.rows) for name, side in sides.items()}
+        us, *peers = contenders.take_turns(runs, options).values()
+        seconds = spread((each.seconds * 1e6 / options.rows for each in us), "{:.0f}")
+        table.append([kind, seconds, f"{us[0].peak / 1e6:.0f} MB", *(ratios(us, theirs) for theirs in peers)])
+    contenders.print_table(["rows", "CPU seconds a million", "extra memory", "of TRL's time"], table)
 
 
 if __name__ == "__main__":

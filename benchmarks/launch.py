@@ -3,7 +3,7 @@
     python benchmarks/launch.py [--device cuda] [--rounds 5]
 
 Every launcher runs the same FSDP2 step of a tiny model on 2 ranks of one thread each. A round measures each
-contender once, in turn, and the table holds medians.
+contender in turn. A cell is timed by the client, from sending it until the kernel is idle.
 """
 
 import argparse
@@ -13,13 +13,15 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import contenders
 from real_kernel import Kernel
 
-WARM_CELLS_PER_ROUND = 3
+WARM_CELLS_PER_ROUND = 5
 
 STEP = """
 import os, time, torch, torch.distributed as dist
@@ -103,6 +105,12 @@ def spawn_seconds(step):
         return python(str(script))
 
 
+def cell_seconds(kernel, code):
+    began = time.perf_counter()
+    kernel.run(code)
+    return time.perf_counter() - began
+
+
 def measure(device, rounds):
     step = f"DEVICE = {device!r}\n{STEP}"
     seconds = defaultdict(list)
@@ -117,30 +125,31 @@ def measure(device, rounds):
             seconds["spawn"].append(spawn_seconds(step))
             with Kernel() as ours:
                 ours.run(step + LORAKIT)
-                seconds["first"].append(ours.value("timed(cell)"))
-                for _ in range(WARM_CELLS_PER_ROUND):
-                    for name, kernel in {"warm": ours, **peers}.items():
-                        seconds[name].append(kernel.value("timed(cell)"))
-                seconds["crash"].append(ours.value("timed(crash_then_cell)"))
+                seconds["first"].append(cell_seconds(ours, "cell()"))
+                for name, kernel in {"warm": ours, **peers}.items():
+                    cells = [cell_seconds(kernel, "cell()") for _ in range(WARM_CELLS_PER_ROUND)]
+                    seconds[name].append(statistics.median(cells))
+                seconds["crash"].append(cell_seconds(ours, "crash_then_cell()"))
             seconds["torch"].append(import_seconds("import torch"))
             seconds["lorakit"].append(import_seconds("import lorakit"))
             seconds["launch"].append(import_seconds("from lorakit import launch"))
-    return {name: statistics.median(values) for name, values in seconds.items()}
+    return seconds
 
 
 def print_table(seconds):
-    rows = [("warm cell", "warm", name, name, 0.2) for name in PEERS if name in seconds]
+    rows = [("warm cell", "warm", name, name) for name in PEERS if name in seconds]
     rows += [
-        ("first launch in a new kernel", "first", "`mp.spawn` from a script", "spawn", 1),
-        ("a crash, and the next cell", "crash", "our first launch", "first", 0.2),
-        ("`import lorakit`", "lorakit", "`import torch`", "torch", 1.1),
-        ("`from lorakit import launch`", "launch", "`import torch`", "torch", 1.1),
+        ("first launch in a new kernel", "first", "`mp.spawn` from a script", "spawn"),
+        ("a crash, and the next cell", "crash", "our first launch", "first"),
+        ("`import lorakit`", "lorakit", "`import torch`", "torch"),
+        ("`from lorakit import launch`", "launch", "`import torch`", "torch"),
     ]
-    print("| what | lorakit (s) | against | its time (s) | ratio | target |")
-    print("| --- | ---: | --- | ---: | ---: | ---: |")
-    for what, ours, label, theirs, target in rows:
-        times = f"{seconds[ours]:.3f} | {label} | {seconds[theirs]:.3f}"
-        print(f"| {what} | {times} | {seconds[ours] / seconds[theirs]:.3f} | at most {target} |")
+    table = []
+    for what, ours, label, theirs in rows:
+        times = [f"{statistics.median(seconds[side]):.3f} s" for side in (ours, theirs)]
+        ratio = contenders.spread(a / b for a, b in zip(seconds[ours], seconds[theirs], strict=True))
+        table.append([what, times[0], label, times[1], ratio])
+    contenders.print_table(["what", "lorakit", "against", "its time", "ratio"], table)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,173 @@
+"""Training runs of lorakit, PEFT and TRL, each on new processes and all timed in the same way.
+
+A hook on the optimizer notes when each step ends, so the time between two notes is all of a step, its batch
+and its logging too. The first step is left out. The peers get none of lorakit's tuning unless a row says so.
+"""
+
+import argparse
+import json
+import os
+import socket
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+import lorakit as lk
+
+MODEL, RANK, RANKS = "HuggingFaceTB/SmolLM2-135M", 16, 2
+#: What lorakit's ranks set for themselves: glibc keeps freed memory.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+
+
+class Result(NamedTuple):
+    #: Of the timed steps, and of all ranks together.
+    seconds: float
+    peak: int
+
+
+def arguments(description, *, steps=3):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, default=os.environ.get("LORAKIT_REAL_DATA", "../shared/data"))
+    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--steps", type=int, default=steps)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="*", help="the rows to measure")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    return parser.parse_args()
+
+
+def clock():
+    if lk.device().type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_bytes():
+    if lk.device().type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def timed_optimizer(folder, parameters):
+    def note(*_):
+        with Path(folder, f"steps-{dist.get_rank()}").open("a") as stream:
+            print(json.dumps([clock(), peak_bytes()]), file=stream)
+
+    optimizer = torch.optim.AdamW(parameters, lr=2e-4, weight_decay=0, fused=True)
+    optimizer.register_step_post_hook(note)
+    return optimizer
+
+
+def result_in(folder):
+    notes = [list(map(json.loads, file.read_text().splitlines())) for file in Path(folder).glob("steps-*")]
+    return Result(max(own[-1][0] - own[0][0] for own in notes), sum(max(p for _, p in own) for own in notes))
+
+
+def ours(model, data, layout, options, **settings):
+    with lk.Ranks(layout.ranks, device=options.device) as ranks, tempfile.TemporaryDirectory() as folder:
+        settings = {
+            "steps": options.steps,
+            "shuffle": False,
+            "precision": "fp32",
+            "lora": lk.LoRA(RANK),
+        } | settings
+        optimizer = partial(timed_optimizer, folder)
+        experiment = lk.Experiment(model, data, layout=layout, optimizer=optimizer, **settings)
+        lk.train(experiment, Path(folder, "run"), ranks=ranks, quiet=True)
+        return result_in(folder)
+
+
+def peer(train, options, *args, environment=()):
+    """`train(folder, options, *args)` on new processes that have a group, as under torchrun."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, address | dict(environment)):
+        mp.spawn(_peer_rank, (train, folder, options, args), nprocs=RANKS)
+        return result_in(folder)
+
+
+def _peer_rank(rank, train, folder, options, args):
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS)
+    )
+    torch.set_num_threads(1)
+    if options.device == "cuda":
+        torch.cuda.set_device(rank)
+    dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
+    train(folder, options, *args)
+    dist.destroy_process_group()
+
+
+def with_peft(name):
+    import peft
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return peft.get_peft_model(
+        base, peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear")
+    ).train()
+
+
+def train_with_trl(folder, options, kind, name, rows, batch_size):
+    """`kind` is "SFT" or "DPO". Recomputation is off, which is faster. Packing would need flash attention."""
+    import datasets
+    import trl
+
+    datasets.disable_progress_bars()
+    model = with_peft(name)
+    settings = getattr(trl, f"{kind}Config")(
+        folder,
+        max_steps=options.steps,
+        per_device_train_batch_size=batch_size // RANKS,
+        train_sampling_strategy="sequential",
+        gradient_checkpointing=False,
+        ddp_find_unused_parameters=False,
+        max_length=None,
+        use_cpu=options.device == "cpu",
+        bf16=False,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    optimizer = timed_optimizer(
+        folder, [parameter for parameter in model.parameters() if parameter.requires_grad]
+    )
+    dataset = datasets.Dataset.from_list(rows[: options.steps * batch_size])
+    trainer = getattr(trl, f"{kind}Trainer")(
+        model, args=settings, train_dataset=dataset, optimizers=(optimizer, None)
+    )
+    trainer.log = lambda *_, **__: None
+    trainer.train()
+
+
+def take_turns(contenders, options):
+    """Each contender's result in each round."""
+    results = {name: [] for name in contenders if not options.only or name in options.only}
+    for _ in range(options.rounds):
+        for name, rounds in results.items():
+            rounds.append(contenders[name]())
+    return results
+
+
+def spread(values, form="{:.2f}x"):
+    """The median, and the least and the most."""
+    values = list(values)
+    return "{} ({} to {})".format(*(form.format(pick(values)) for pick in (statistics.median, min, max)))
+
+
+def ratios(above, below, field="seconds"):
+    return spread(getattr(a, field) / getattr(b, field) for a, b in zip(above, below, strict=True))
+
+
+def print_table(header, rows):
+    for cells in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(cells)} |", flush=True)
