@@ -39,10 +39,12 @@ if TYPE_CHECKING:
     from lorakit.runs.run import Run
     from lorakit.runs.sweep import compare, sweep
     from lorakit.runs.train import train
+    from lorakit.runs.trainer import Trainer
     from lorakit.train.experiment import Experiment
     from lorakit.verify.verify import Parity, verify
     from lorakit.weights.meta import empty_model, init_weights
     from lorakit.weights.pretrained import Pretrained
+    from lorakit.weights.quantize import quantize
     from lorakit.weights.streaming import load_weights
 
 __version__ = "0.1.0"
@@ -74,10 +76,12 @@ _HOMES = {
     "runs.run": "Run",
     "runs.sweep": "compare sweep",
     "runs.train": "train",
+    "runs.trainer": "Trainer",
     "train.experiment": "Experiment",
     "verify.verify": "Parity verify",
     "weights.meta": "empty_model init_weights",
     "weights.pretrained": "Pretrained",
+    "weights.quantize": "quantize",
     "weights.streaming": "load_weights",
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names.split()}

@@ -1,14 +1,41 @@
 """Checks of the settings that users give."""
 
+import functools
+import inspect
 from collections.abc import Iterable
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
-from lorakit.errors import ConfigError
+from lorakit.errors import ConfigError, nearest
+
+Kind = TypeVar("Kind", bound=type)
 
 
 class Settings:
     """A frozen dataclass whose fields are written to TOML files and to run.json, each under its name."""
+
+
+class UnknownSetting(ConfigError, TypeError):
+    """Also the TypeError that Python raises for an unknown keyword."""
+
+
+def require_known(owner: str, given: Iterable[str], known: Iterable[str]) -> None:
+    names = list(known)
+    if unknown := [name for name in given if name not in names]:
+        raise UnknownSetting(f"{owner} has no setting {unknown[0]!r}. Nearest: {nearest(unknown[0], names)}.")
+
+
+def suggesting_names(kind: Kind) -> Kind:
+    """Make a class answer a misspelt keyword with the nearest ones."""
+    init, known = vars(kind)["__init__"], inspect.signature(kind).parameters
+
+    @functools.wraps(init)
+    def checked(self: object, *args: Any, **options: Any) -> None:
+        require_known(kind.__name__, options, known)
+        init(self, *args, **options)
+
+    kind.__init__ = checked  # type: ignore[misc]
+    return kind
 
 
 def plain_numbers(settings: object) -> None:

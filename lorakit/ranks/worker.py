@@ -20,7 +20,7 @@ from lorakit.compat import versions
 from lorakit.compat.process_groups import forget_collectives, forget_meshes, group_names, mesh_group_names
 from lorakit.parallel import layout
 from lorakit.parallel.process import LONG_WAIT, backend_for
-from lorakit.parallel.spare_memory import drop_spares, spares
+from lorakit.parallel.spare_memory import drop_spares, park_resident, spares
 from lorakit.ranks import modules, process_state, stalls
 from lorakit.ranks.channel import Channel
 from lorakit.ranks.failures import RemoteError
@@ -106,12 +106,17 @@ class _Worker:
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
         modules.note_loaded(started)
-        if self.config.device == "cuda":  # Before the answer, since another pool's job may come next.
+        # A resident's next call would need the same memory again, and a collection takes longer than a step.
+        releases = "resident" not in spares
+        if (
+            releases and self.config.device == "cuda"
+        ):  # Before the answer, since another pool's job may come next.
             process_state.release_memory()
         groups = (*stalls.collective_status(), dist.get_pg_count(), self._group_is_spoiled())
         self.requests.send(JobOutcome(result, *groups, has_spares=bool(spares)))
         del request, result
-        process_state.release_memory()
+        if releases:
+            process_state.release_memory()
 
     def _attempt(self, request: JobRequest) -> Serialized | RemoteError:
         pid = os.getpid()
@@ -125,6 +130,8 @@ class _Worker:
                 self.running = request.number
                 self._on_interrupt()  # In case it came early.
                 function, *args = request.call.load()
+                if not hasattr(function, "keeps_resident"):
+                    park_resident()
                 if self.config.device == "cuda" and not may_use_spares(function):
                     drop_spares()
                 return serialize({"The result": function(*args)}, back=True)

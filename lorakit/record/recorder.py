@@ -145,11 +145,6 @@ class Recorder:
         self._write("evals", {"step": step, "weights": str(weights)} | numbers)
         self._step_hooks.restart_clock()
 
-    def evaluated(self, step: int) -> list[str]:
-        """The weights for which this step's evaluation is in the log. Call it on every rank."""
-        rows = process.on_first_rank(lambda: self.folder.rows("evals"))
-        return [row["weights"] for row in rows if row["step"] == step]
-
     @property
     def should_stop(self) -> bool:
         """Like `stop_requested`, but it may wait one quick step, so that the views have the last one."""

@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lorakit.files import writing
+from lorakit.files import replacing, writing
 
 Row = dict[str, Any]
-NAMES = ("metrics", "evals", "shards", "gradients", "values", "drift", "memory", "timeline")
+NAMES = ("metrics", "evals", "samples", "shards", "gradients", "values", "drift", "memory", "timeline")
 _STEP = re.compile(rb'\{"step": (\d+)[,}]')
 
 
@@ -32,6 +32,12 @@ class Log:
             self.file.parent.mkdir(exist_ok=True)
             with open(self.file, "a", encoding="utf-8") as stream:
                 stream.write("".join(json.dumps(row) + "\n" for row in rows))
+
+    def drop_after(self, step: int) -> None:
+        kept = [row for row in self.rows() if row["step"] <= step]
+        if len(kept) < len(self._rows):
+            with replacing(self.file) as draft:
+                draft.write_text("".join(json.dumps(row) + "\n" for row in kept), encoding="utf-8")
 
     def rows(self) -> list[Row]:
         """All rows so far. The list is this reader's own, and grows with later calls."""

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lorakit.data.prepare import prepare
+from lorakit.data.questions import questions
 from lorakit.errors import ConfigError
 from lorakit.lora.peft_files import check_adapter
 from lorakit.parallel import process
@@ -21,6 +22,7 @@ from lorakit.parallel.loader import require_batch_fits
 from lorakit.parallel.tensor_plan import plan_layers, split_share
 from lorakit.ranks.pool import already_on_ranks
 from lorakit.tasks.task import Prepared, Task
+from lorakit.train.adapter_plan import adapter_notes
 from lorakit.train.base_weights import four_bit_notes, load_notes, load_terms, weight_source
 from lorakit.train.build import adapted_model
 from lorakit.train.experiment import Experiment
@@ -57,10 +59,12 @@ def preflight(experiment: Experiment, ranks: int | None = None) -> Prepared:
         metrics=experiment.metrics,
         seed=experiment.seed,
     )
-    if experiment.eval_every and prepared.eval is None:
-        raise ConfigError(
-            "eval_every needs held-out data. Pass lk.Data(..., eval=), or leave eval_every out."
-        )
+    for name in ("eval_every", "best", "patience"):
+        if getattr(experiment, name) and prepared.eval is None:
+            raise ConfigError(f"{name} needs held-out data. Pass lk.Data(..., eval=), or leave {name} out.")
+    if experiment.goal and not experiment.eval_every:
+        prepared.notes.append("With no eval_every only the last step is evaluated, so that is the best one.")
+    prepared = replace(prepared, questions=questions(experiment, prepared.task, prepared.eval))
     if pretrained is not None:  # A user's function may do anything, so it runs only on the ranks.
         model = adapted_model(experiment, prepared.task)
         require_gradients_reach(model)
@@ -71,6 +75,7 @@ def preflight(experiment: Experiment, ranks: int | None = None) -> Prepared:
         if experiment.adapter:
             check_adapter(model, Path(experiment.adapter).expanduser())
         notes += [*_model_notes(experiment, prepared.task, model), *four_bit_notes(experiment, model)]
+        notes += adapter_notes(experiment, prepared.task, model)
         prepared = replace(prepared, notes=[*prepared.notes, *notes])
     source = weight_source(experiment)
     if isinstance(source, str | Pretrained):

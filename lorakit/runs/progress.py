@@ -3,44 +3,53 @@
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from lorakit.runs.folder import RunFolder
 from lorakit.views.dashboard import Dashboard
 
 Callback = Callable[[dict[str, Any]], object]
+in_callback = ContextVar("in_callback", default=False)
 
 
 class RunProgress:
     """Reads what the ranks log. Callbacks run here, not on a rank, so they may hold anything."""
 
-    def __init__(self, folder: RunFolder, callbacks: Sequence[Callback], after_step: int) -> None:
+    def __init__(
+        self, folder: RunFolder, callbacks: Sequence[Callback], after_step: int, *, quiet: bool = False
+    ) -> None:
         self._callbacks, self._after_step = list(callbacks), after_step
         info = folder.info()
-        self._every, self._last_step = info["experiment"]["eval_every"], info["steps"]
-        self._dashboard = Dashboard(folder)
+        self._folder, self._settings, self._last_step = folder, info["experiment"], info["steps"]
+        self._dashboard = None if quiet else Dashboard(folder)
         self._metrics, self._evals = folder.log("metrics"), folder.log("evals")
         self._metrics_seen = self._evals_seen = 0
         self._waiting: deque[dict[str, Any]] = deque()
         self._evaluations: dict[int, dict[str, Any]] = defaultdict(dict)
 
     def refresh(self) -> None:
-        self._dashboard.refresh()
+        if self._dashboard:
+            self._dashboard.refresh()
         self._deliver(final=False)
 
     def close(self) -> None:
         self._deliver(final=True)
-        self._dashboard.close()
+        if self._dashboard:
+            self._dashboard.close()
 
     def _deliver(self, *, final: bool) -> None:
         if not self._callbacks:
             return
         self._read_new_rows()
-        # A step's evaluation comes after its row, and is certainly in once the next row is.
-        while self._waiting and (final or len(self._waiting) > 1 or not self._evaluates(self._waiting[0])):
+        # A step's checkpoint and evaluation come after its row, and are certainly in once the next row is.
+        while self._waiting and (
+            final or len(self._waiting) > 1 or not self._has_more_coming(self._waiting[0])
+        ):
             row = self._waiting.popleft()
             row = row | self._evaluations.pop(row["step"], {})
             for callback in list(self._callbacks):
+                inside = in_callback.set(True)
                 try:
                     callback(dict(row))
                 except Exception as error:
@@ -49,6 +58,8 @@ class RunProgress:
                         f"A callback raised {error!r} at step {row['step']}. The run goes on without it."
                     )
                     warnings.warn(message, stacklevel=2)
+                finally:
+                    in_callback.reset(inside)
 
     def _read_new_rows(self) -> None:
         metrics, evals = self._metrics.rows(), self._evals.rows()
@@ -61,5 +72,7 @@ class RunProgress:
             self._evaluations[found["step"]] |= numbers
         self._metrics_seen, self._evals_seen = len(metrics), len(evals)
 
-    def _evaluates(self, row: dict[str, Any]) -> bool:
-        return row["step"] == self._last_step or bool(self._every and row["step"] % self._every == 0)
+    def _has_more_coming(self, row: dict[str, Any]) -> bool:
+        intervals = filter(None, (self._settings["eval_every"], self._settings["save_every"]))
+        is_due = row["step"] == self._last_step or any(row["step"] % every == 0 for every in intervals)
+        return is_due or self._folder.stop_requested()

@@ -28,7 +28,9 @@ class Change(NamedTuple):
 
 def provenance(experiment: Experiment) -> dict[str, Any]:
     """The "made_from" entry of run.json. The ranks add a digest of the frozen weights to each checkpoint."""
-    functions = {name: getattr(experiment, name) for name in ("model", "loss", "metrics", "optimizer")}
+    functions = {
+        name: getattr(experiment, name) for name in ("model", "loss", "metrics", "optimizer", "grade")
+    }
     functions["collate"] = getattr(experiment.data, "collate", None)
     pretrained = experiment.pretrained
     return {

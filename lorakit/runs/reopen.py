@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lorakit.checkpoint.run_checkpoint import last_good
+from lorakit.checkpoint.run_checkpoint import checkpoint_at, checkpoints, last_good
 from lorakit.checkpoint.saved_weights import SavedWeights, Weights
 from lorakit.data.data import Data
 from lorakit.data.fingerprint import examples_fingerprint
@@ -23,6 +23,7 @@ from lorakit.runs.run_info import takes_lora_from_adapter
 from lorakit.tasks.table import restore_task
 from lorakit.tasks.task import Examples, Task
 from lorakit.tasks.tokenizer import model_text
+from lorakit.train.best import Best
 from lorakit.train.experiment import Experiment
 from lorakit.train.settings import flattened, from_plain, is_placeholder
 from lorakit.weights.architecture import is_multimodal
@@ -33,11 +34,25 @@ _RUNS_THE_MODEL = ("model", "loss", "metrics", "weights", "data.collate")
 
 def stored_experiment(folder: RunFolder) -> Experiment:
     """The experiment in run.json, unless running its model would take code."""
+    settings = _stored_settings(folder, _RUNS_THE_MODEL) | {"optimizer": "adamw"}
+    if is_placeholder(settings.get("grade")):  # Evaluations then go without that metric.
+        del settings["grade"]
+    return from_plain(Experiment, settings)
+
+
+def stored_model(folder: RunFolder) -> Pretrained | None:
+    """Only its model, which may be had where the rest would take code."""
+    return from_plain(
+        Experiment, {"model": _stored_settings(folder, ("model",))["model"], "data": ()}
+    ).pretrained
+
+
+def _stored_settings(folder: RunFolder, wanted: tuple[str, ...]) -> dict[str, Any]:
     info = folder.info()
     if "experiment" not in info:
         raise ConfigError("this run was recorded from a loop of your own, so it has views but no model.")
     settings, flat = info["experiment"], flattened(info["experiment"])
-    needed = [name for name in flat if name.startswith(_RUNS_THE_MODEL) and is_placeholder(flat[name])]
+    needed = [name for name in flat if name.startswith(wanted) and is_placeholder(flat[name])]
     # Whether to trust a model's code is the reader's decision, not the folder's.
     needed += [name for name in flat if name.endswith("trust_remote_code") and flat[name]]
     if needed:
@@ -51,7 +66,7 @@ def stored_experiment(folder: RunFolder) -> Experiment:
         model = settings["model"]
         options = {"name": model} if isinstance(model, str) else model
         settings["model"] = options | {"revision": revision}
-    return from_plain(Experiment, settings | {"optimizer": "adamw"})
+    return settings
 
 
 def with_trained_class(info: Mapping[str, Any], experiment: Experiment) -> Experiment:
@@ -66,8 +81,7 @@ def with_trained_class(info: Mapping[str, Any], experiment: Experiment) -> Exper
         name = "AutoModelForCausalLM"
     if name is None:
         return experiment
-    options = {key: value for key, value in vars(pretrained).items() if key != "config"}
-    return experiment.replace(model=Pretrained(**options | {"model_class": name}, **pretrained.config))
+    return experiment.replace(model=pretrained.changed(model_class=name))
 
 
 def layout_here(layout: Layout, trained_on: int, ranks: Ranks | None, device: str) -> Layout:
@@ -94,19 +108,21 @@ def stored_task(folder: RunFolder, experiment: Experiment) -> Task:
     )
 
 
-def saved_weights(folder: RunFolder, weights: Weights) -> SavedWeights | None:
-    """These weights at the last checkpoint, or None for the base model's."""
+def saved_weights(folder: RunFolder, weights: Weights, step: int | None = None) -> SavedWeights | None:
+    """These weights at a checkpoint, by default the last, or None for the base model's."""
     if not isinstance(weights, PostHoc) and weights not in ("live", "ema", "base"):
         raise ConfigError(f"weights must be 'live', 'ema', 'base' or lk.PostHoc(...), not {weights!r}.")
     if weights == "base":
         return None
+    if step is not None:
+        return SavedWeights(checkpoint_at(folder.path, step), weights)
     checkpoint, notes = last_good(folder.path)
     if checkpoint is None:
         raise CheckpointError(
             f"{folder.path} has no checkpoint (it is {folder.status()[0]}). "
             "lk.train saves one at the end, at a stop, and each save_every steps."
         )
-    status, last_step = folder.status()[0], folder.info()["steps"]
+    status, last_step = folder.status()[0], folder.log("metrics").last().get("step", 0)
     if status == "running":
         notes.append(f"The run is still going, so this uses its checkpoint of step {checkpoint.step}.")
     elif status == "finished" and checkpoint.step < last_step and not notes:
@@ -116,6 +132,22 @@ def saved_weights(folder: RunFolder, weights: Weights) -> SavedWeights | None:
     for note in notes:
         print(note)
     return SavedWeights(checkpoint, weights)
+
+
+def best_step(folder: RunFolder) -> int:
+    """By the run's `best=`, or else by the least held-out loss, among the steps that are saved."""
+    goal, rows = folder.info().get("experiment", {}).get("best") or "min loss", folder.rows("evals")
+    best, overall = (
+        Best.of(goal, rows, among=steps) for steps in ([c.step for c in checkpoints(folder.path)], None)
+    )
+    if best.step is None:
+        raise ConfigError(
+            f"{folder.path} has no checkpoint with an evaluation's {best.metric}. "
+            'Train with held-out data, eval_every= and best="min loss".'
+        )
+    if overall.step != best.step:
+        print(f"Step {overall.step} had the best {best.metric}, but isn't saved. This is step {best.step}.")
+    return best.step
 
 
 def check_unchanged(folder: RunFolder, experiment: Experiment, *, for_base: bool) -> None:

@@ -1,32 +1,44 @@
 """A run folder, opened: its metrics, its views and its trained model."""
 
+import copy
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from lorakit.checkpoint.run_checkpoint import checkpoint_at, checkpoints
 from lorakit.checkpoint.saved_weights import SavedWeights, Weights
+from lorakit.checks import require_count
+from lorakit.data.questions import questions
 from lorakit.ema.posthoc import PostHoc
 from lorakit.errors import ConfigError, LorakitError, RankError
 from lorakit.files import StrPath
+from lorakit.parallel import process
 from lorakit.parallel.model_tensors import trainable
-from lorakit.ranks.pool import Ranks
+from lorakit.ranks.pool import Ranks, already_on_ranks
+from lorakit.ranks.sharing import make_room
 from lorakit.ranks.warm import warm_ranks
 from lorakit.runs import reopen
-from lorakit.runs.export import export_adapter, export_model, whole_model
+from lorakit.runs.export import export_adapter, export_model, untrained_adapter, whole_model
 from lorakit.runs.folder import RunFolder
+from lorakit.runs.model_card import write_model_card
 from lorakit.runs.preflight import for_ranks, rank_count
+from lorakit.runs.progress import in_callback
+from lorakit.runs.prompts import listed_prompts, listed_texts
 from lorakit.runs.signals import counting_signals
 from lorakit.runs.writer import RunWriter, recover
+from lorakit.tasks.table import restore_task
 from lorakit.tasks.task import Task
 from lorakit.train import evaluation
 from lorakit.train.experiment import Experiment
+from lorakit.train.grading import evaluate_and_grade
 from lorakit.train.settings import with_paths_from
 from lorakit.train.warm_model import warm_model
 from lorakit.views import run_views
@@ -53,8 +65,9 @@ class Run:
     """A run folder, live or finished. Opening it starts no ranks and runs no code from it.
 
     Wherever `weights` is taken, it is `"live"`, `"ema"`, `"base"` or `lk.PostHoc(sigma_rel)`, at the
-    last checkpoint. If the experiment held functions, pass it as `experiment=` to run the model; its
-    layout is then the one used. `ranks` or `device` say where; by default, where it trained if possible.
+    last checkpoint or the one that `at` picked. If the experiment held functions, pass it as
+    `experiment=` to run the model; its layout is then the one used. `ranks` or `device` say where; by
+    default, where it trained if possible.
     """
 
     def __init__(
@@ -72,6 +85,7 @@ class Run:
         self._directory = Path.cwd()  # Where the experiment's relative paths start.
         self._outcome: Future[None] | None = None
         self._writer: RunWriter | None = None
+        self._step: int | None = None  # The checkpoint that results come from, if not the last.
 
     @property
     def path(self) -> Path:
@@ -95,6 +109,24 @@ class Run:
         """A row per evaluation during training: step, weights, loss and the other metrics."""
         return run_views.evals(self._existing())
 
+    @property
+    def samples(self) -> "pd.DataFrame":
+        """A row per answer that `Experiment(samples=)` asked for: step, prompt, answer, expected."""
+        return run_views.samples(self._existing())
+
+    @property
+    def checkpoints(self) -> list[int]:
+        """The steps that are saved."""
+        return [checkpoint.step for checkpoint in checkpoints(self._existing().path)]
+
+    def at(self, step: int | str) -> "Run":
+        """The same run, with every result taken from the checkpoint of `step`, or from the `"best"` one."""
+        moved = copy.copy(self)
+        moved._step = checkpoint_at(
+            self.path, reopen.best_step(self._existing()) if step == "best" else step
+        ).step
+        return moved
+
     def wait(self, timeout: float | None = None) -> "Run":
         """Wait for the run to end, and return it. The caller of `train(wait=False)` gets its error here."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
@@ -117,23 +149,30 @@ class Run:
 
     def adapter(self, weights: Weights = "live") -> dict[str, Tensor]:
         """The trained parameters, as whole tensors by name."""
-        saved = reopen.saved_weights(self._existing(), weights)
+        saved = self._saved(weights)
         if saved is None:
             return {
-                name: parameter.detach().cpu() for name, parameter in trainable(self.model(weights)).items()
+                name: parameter.detach().cpu()
+                for name, parameter in trainable(self.model(weights, device="cpu")).items()
             }
         tensors = saved.tensors()
         return {name: tensors[name].clone() for name in saved.checkpoint.state["trainable"]}
 
-    def model(self, weights: Weights = "live") -> nn.Module:
-        """The whole model in this process, with its adapters, in eval mode."""
-        return whole_model(*self._reopen(weights))
+    def model(self, weights: Weights = "live", *, device: str | None = None) -> nn.Module:
+        """The whole model in this process, with its adapters, in eval mode, on `device` or the run's."""
+        with process.using_device(device or ("cpu" if self._device_type() == "cpu" else "auto")):
+            if process.device().type == "cuda":
+                make_room()
+            return whole_model(*self._reopen(weights))
 
     def evaluate(self, data: Any = None, weights: Weights = "live") -> dict[str, float]:
         """`loss`, `examples` and the other metrics, on the held-out data or on other rows like it."""
         experiment, task, saved = self._reopen_for_ranks(weights)
         examples = reopen.held_out(self._folder, experiment, task, data)
-        return self._on_ranks(experiment, task, saved, evaluation.evaluate, for_ranks(experiment), examples)
+        asked = questions(experiment, task, examples, data) if experiment.grade else []
+        return self._on_ranks(
+            experiment, task, saved, evaluate_and_grade, for_ranks(experiment), examples, asked
+        )
 
     def generate(self, prompt: Any, *, weights: Weights = "live", seed: int = 0, **options: Any) -> Any:
         """The answer to a prompt, formatted as in training, or a list of answers to a list of prompts.
@@ -141,31 +180,52 @@ class Run:
         A prompt is a string, a dict of a template's columns, or a list of chat messages. `options` such
         as `max_new_tokens` and `do_sample` go to transformers. Decoding is greedy by default.
         """
-        is_one = isinstance(prompt, str | Mapping) or _is_conversation(prompts := list(prompt))
-        prompts = [prompt] if is_one else prompts
+        prompts, is_one = listed_prompts(prompt)
         answers = self._on_ranks(
             *self._reopen_for_ranks(weights), evaluation.generate, prompts, seed, options
         )
         return answers[0] if is_one else answers
 
     def predict(self, texts: Any, *, weights: Weights = "live") -> Any:
-        """The label of each text, spelled as in the data, or the one label of one text."""
-        is_one = isinstance(texts, str | Mapping)
-        labels = self._on_ranks(
-            *self._reopen_for_ranks(weights), evaluation.predict, [texts] if is_one else list(texts)
-        )
+        """The label, labels or score of each text, as the data has them. For one text, just its own."""
+        texts, is_one = listed_texts(texts)
+        labels = self._on_ranks(*self._reopen_for_ranks(weights), evaluation.predict, texts)
         return labels[0] if is_one else labels
 
-    def export(self, folder: StrPath, weights: Weights = "live", *, merge: bool = False) -> Path:
-        """Write an adapter that PEFT loads. With `merge`, or after full fine-tuning, write a whole model."""
-        path, saved = (
-            Path(folder).expanduser(),
-            None if merge else reopen.saved_weights(self._existing(), weights),
-        )
-        if saved is not None and saved.checkpoint.adapter_format is not None:
-            export_adapter(saved, path)
+    def export(
+        self,
+        folder: StrPath,
+        weights: Weights = "live",
+        *,
+        merge: bool = False,
+        dtype: str | torch.dtype | None = None,
+        rank: int | None = None,
+    ) -> Path:
+        """Write an adapter that PEFT loads. With `merge`, or after full fine-tuning, write a whole model.
+
+        `dtype` is a whole model's: by default the run's, or `"base"` for its checkpoint's, or one such as
+        `"bf16"`. `rank` keeps only that many of each update's largest singular values.
+        """
+        path, info = Path(folder).expanduser(), self._existing().info()
+        has_adapters = "experiment" in info and info["experiment"]["lora"] is not None
+        is_adapter = has_adapters and not merge
+        if rank is not None:
+            require_count("rank", rank)
+            if not has_adapters or weights == "base":
+                raise ConfigError("rank= cuts trained adapters, and these weights have none. Leave it out.")
+        if is_adapter and dtype is not None:
+            raise ConfigError("dtype= is for a whole model, and an adapter stays fp32. Pass merge=True too.")
+        if is_adapter and (saved := self._saved(weights)):
+            saved = replace(saved, rank=rank)
+            export_adapter(*saved.as_adapter(), path, self._task_for_export())
         else:
-            export_model(*self._reopen(weights), path, merge)
+            experiment, task, saved = self._reopen(weights)
+            saved = saved and replace(saved, rank=rank)
+            if is_adapter:
+                export_adapter(*untrained_adapter(experiment, task), path, task)
+            else:
+                export_model(experiment, task, saved, path, dtype)
+        process.on_first_rank(lambda: write_model_card(path, self._folder, saved, is_adapter=is_adapter))
         return path
 
     def report(self, file: StrPath) -> Path:
@@ -205,7 +265,8 @@ class Run:
 
     def __repr__(self) -> str:
         is_gone = not (self._folder.holds_run() or self._never_started())
-        return f"<Run {str(self.path)!r}: {'its folder is gone' if is_gone else self.status}>"
+        at = "" if self._step is None else f" at step {self._step}"
+        return f"<Run {str(self.path)!r}{at}: {'its folder is gone' if is_gone else self.status}>"
 
     def _never_started(self) -> bool:
         """Whether a background run failed before its first step. It then left no run of its own."""
@@ -219,16 +280,39 @@ class Run:
     def _is_going(self) -> bool:
         return self.status == "running" if self._outcome is None else not self._outcome.done()
 
+    def _saved(self, weights: Weights) -> SavedWeights | None:
+        return reopen.saved_weights(self._existing(), weights, self._step)
+
+    def _task_for_export(self) -> Task | None:
+        """An adapter can be exported with no base at hand, and then goes without its tokenizer."""
+        if self._folder.info()["task"]["kind"] == "own":
+            return None
+        try:
+            model = (
+                self._experiment_here().pretrained if self._experiment else reopen.stored_model(self._folder)
+            )
+            return restore_task(self._folder.info()["task"], model=model)
+        except ConfigError as error:
+            print(f"The adapter goes without a tokenizer and stop tokens, since {error}")
+            return None
+
     def _reopen(self, weights: Weights) -> tuple[Experiment, Task, SavedWeights | None]:
         experiment = reopen.with_trained_class(self._folder.info(), self._experiment_here())
         reopen.check_unchanged(self._folder, experiment, for_base=weights == "base")
-        saved = reopen.saved_weights(self._folder, weights)
+        saved = self._saved(weights)
+        if experiment.micro_batch_size == "auto":
+            experiment = experiment.replace(micro_batch_size=self._folder.info().get("micro_batch_size"))
         if saved is not None:  # "auto" may have meant another precision where it trained.
             experiment = experiment.replace(precision=saved.checkpoint.state["precision"])
         return experiment, reopen.stored_task(self._folder, experiment), saved
 
     def _reopen_for_ranks(self, weights: Weights) -> tuple[Experiment, Task, SavedWeights | None]:
         """If the ranks are still training, the checkpoint is chosen only once they are free."""
+        if in_callback.get() and (already_on_ranks() or self._ranks_for(self._experiment_here()).is_busy):
+            raise ConfigError(
+                "a callback can't get a result from the ranks, which are busy with the run. To look between "
+                "steps use lk.Trainer, or set eval_every= and samples=."
+            )
         if self.status == "running" and (ranks := self._ranks_for(self._experiment_here())).is_busy:
             print("The ranks are busy. This waits for them, and then uses the run's latest checkpoint.")
             ranks.run(int)
@@ -272,9 +356,3 @@ def _with_model(
 ) -> Any:
     with warm_model(experiment, task, saved or "base") as warm:
         return use(warm.model, task, *args)
-
-
-def _is_conversation(items: list[Any]) -> bool:
-    if not items:
-        raise ConfigError("there is no prompt to answer: the list is empty.")
-    return all(isinstance(item, Mapping) and ("role" in item or "from" in item) for item in items)

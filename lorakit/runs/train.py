@@ -11,11 +11,12 @@ from typing import Any
 from lorakit.errors import ConfigError
 from lorakit.files import StrPath
 from lorakit.parallel import process
+from lorakit.plan.fit import advising_on_memory, micro_batch_size
 from lorakit.ranks.job import Job
 from lorakit.ranks.pool import Ranks, already_on_ranks
 from lorakit.ranks.process_state import keep_freed_memory
 from lorakit.ranks.warm import warm_ranks
-from lorakit.record.recorder import Recorder
+from lorakit.record.loop_recorder import LoopRecorder
 from lorakit.runs.folder import RunFolder
 from lorakit.runs.preflight import for_ranks, preflight, rank_count
 from lorakit.runs.progress import Callback, RunProgress
@@ -27,7 +28,7 @@ from lorakit.runs.signals import counting_signals
 from lorakit.runs.writer import RunWriter, check_writable, new_folder
 from lorakit.tasks.task import Prepared
 from lorakit.train.experiment import Experiment
-from lorakit.train.loop import fit, train_state
+from lorakit.train.loop import Loop, train_state
 
 _REFRESH_SECONDS = 0.1
 
@@ -42,6 +43,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     callbacks: Sequence[Callback] = (),
+    quiet: bool = False,
 ) -> Run:
     """Train `exp` into the folder `out` (by default a new one under runs/), and return the `Run`.
 
@@ -49,19 +51,13 @@ def train(
     called on. With `wait=False` it returns at once. A folder that holds a run needs `resume=True` or
     `overwrite=True`. An interrupt finishes the step, saves and returns a stopped run; a second one
     stops at once. Each callback gets each step's metrics as a dict, with `eval_loss` and the like
-    where the step was evaluated.
+    where the step was evaluated. `quiet` shows no progress.
     """
-    _check_arguments(exp, out, ranks, resume, callbacks)
-    if resume and out is not None and RunFolder(out).holds_run():
-        exp = with_trained_class(RunFolder(out).info(), exp)
-    supervisor = _Supervisor(out, resume, overwrite, callbacks)
+    check_arguments(exp, out, ranks, resume, callbacks)
+    supervisor = Supervisor(out, resume, overwrite, callbacks, quiet)
     if already_on_ranks():
-        return _train_in_place(exp, supervisor, device)
-    count = ranks.size if ranks else rank_count(exp.layout, device)
-    device = ranks.device if ranks else process.choose_device(device, count)
-    if out is not None:
-        check_writable(RunFolder(out), resume=resume, overwrite=overwrite)
-    prepared = preflight(exp, count)
+        return _train_in_place(_as_it_trained(exp, out, resume), supervisor, device)
+    exp, prepared, count, device = ready_to_train(exp, out, ranks, device, resume, overwrite)
     with supervisor.resources:
         folder, start = supervisor.open(run_info(exp, prepared, count, device))
         job = (ranks or warm_ranks(count, device)).submit(
@@ -77,17 +73,45 @@ def train(
     return run
 
 
+def ready_to_train(
+    exp: Experiment, out: StrPath | None, ranks: Ranks | None, device: str, resume: bool, overwrite: bool
+) -> tuple[Experiment, Prepared, int, str]:
+    """The experiment, its examples, how many ranks it takes, and their device."""
+    exp = _as_it_trained(exp, out, resume)
+    count = ranks.size if ranks else rank_count(exp.layout, device)
+    device = ranks.device if ranks else process.choose_device(device, count)
+    if out is not None:
+        check_writable(RunFolder(out), resume=resume, overwrite=overwrite)
+    return exp, preflight(exp, count), count, device
+
+
+def _as_it_trained(exp: Experiment, out: StrPath | None, resume: bool) -> Experiment:
+    if resume and out is not None and RunFolder(out).holds_run():
+        return with_trained_class(RunFolder(out).info(), exp)
+    return exp
+
+
+def fitted(experiment: Experiment, prepared: Prepared, folder: RunFolder) -> Experiment:
+    """On every rank: the experiment with a number for its micro-batches, which later evaluations use too."""
+    size = micro_batch_size(experiment, prepared)
+    if experiment.micro_batch_size == "auto":
+        process.on_first_rank(lambda: folder.update_info(micro_batch_size=size))
+    return experiment.replace(micro_batch_size=size)
+
+
 def _fit_on_rank(experiment: Experiment, prepared: Prepared, folder: RunFolder, start: ResumePoint) -> str:
     """The job that every rank runs. Returns the run's outcome."""
     done = start.checkpoint.step if start.checkpoint else 0
+    experiment = fitted(experiment, prepared, folder)
     # torchrun passes an interrupt on to its ranks; lorakit's own never see one.
     stop_signals = [signal.SIGTERM, signal.SIGINT] if process.under_torchrun() else [signal.SIGTERM]
     with (
         counting_signals(stop_signals, raise_at=2) as received,
+        advising_on_memory(experiment, prepared),
         train_state(experiment, prepared, start.checkpoint) as state,
     ):
         state.last_step = start.last_step
-        log = Recorder(
+        log = LoopRecorder(
             folder,
             state.model,
             state.optimizer,
@@ -97,10 +121,16 @@ def _fit_on_rank(experiment: Experiment, prepared: Prepared, folder: RunFolder, 
             signals=received,
         )
         with log:
-            return "finished" if fit(state, folder.path, done, log) else "stopped"
+            loop = Loop(state, folder.path, done, log, prepared.questions)
+            if start.drops_held_rate:
+                state.schedule.held_rate = None
+            outcome = loop.run_until(state.last_step)
+    if outcome == "out of patience" and process.rank() == 0:
+        print(loop.patience_note())
+    return "stopped" if outcome == "stopped" else "finished"
 
 
-class _Supervisor:
+class Supervisor:
     """The caller's side of a run, which may go on in a background thread.
 
     `open` takes the folder and starts the display, and puts both on `resources`. `supervise` follows the
@@ -108,12 +138,13 @@ class _Supervisor:
     """
 
     def __init__(
-        self, out: StrPath | None, resume: bool, overwrite: bool, callbacks: Sequence[Callback]
+        self, out: StrPath | None, resume: bool, overwrite: bool, callbacks: Sequence[Callback], quiet: bool
     ) -> None:
+        self.quiet = quiet
         self.out, self.resume, self.overwrite, self.callbacks = out, resume, overwrite, callbacks
         self.resources = ExitStack()
 
-    def open(self, info: dict[str, Any]) -> tuple[RunFolder, ResumePoint]:
+    def open(self, info: dict[str, Any], *, may_pass_end: bool = False) -> tuple[RunFolder, ResumePoint]:
         """The folder, and where to start."""
         folder = RunFolder(new_folder() if self.out is None else self.out)
         # Entered first, so that the display's last look comes after the final status is written.
@@ -122,12 +153,12 @@ class _Supervisor:
         self.resources.enter_context(self.writer)
         start = ResumePoint(None, info["steps"], [])
         if self.resume and folder.holds_run():
-            start = resume_point(folder, info)
+            start = resume_point(folder, info, may_pass_end=may_pass_end)
         done = start.checkpoint.step if start.checkpoint else 0
         self.writer.begin(info | {"steps": start.last_step}, after_step=done)
         for note in (*info["notes"], *start.notes):
             print(note)
-        self.progress = RunProgress(folder, self.callbacks, done)
+        self.progress = RunProgress(folder, self.callbacks, done, quiet=self.quiet)
         closing.callback(self.progress.close)
         return folder, start
 
@@ -150,7 +181,7 @@ class _Supervisor:
                 self.writer.outcome = job.result()[0]
 
 
-def _train_in_place(exp: Experiment, supervisor: _Supervisor, device: str) -> Run:
+def _train_in_place(exp: Experiment, supervisor: Supervisor, device: str) -> Run:
     process.join_torchrun(device)
     keep_freed_memory()
 
@@ -158,7 +189,8 @@ def _train_in_place(exp: Experiment, supervisor: _Supervisor, device: str) -> Ru
         preflight(exp)
 
     process.on_first_rank(fill_caches)  # The others then find the download and the tokens there.
-    prepared = preflight(exp)
+    with process.outwaiting_the_slowest():  # A machine that shares no disk with rank 0 downloads for itself.
+        prepared = preflight(exp)
     with supervisor.resources:
         info = run_info(exp, prepared, process.world_size(), process.device().type)
         folder, start = process.on_first_rank(lambda: supervisor.open(info))
@@ -193,7 +225,7 @@ def _in_background(work: Callable[[], None]) -> Future[None]:
     return outcome
 
 
-def _check_arguments(exp: object, out: object, ranks: object, resume: bool, callbacks: Any) -> None:
+def check_arguments(exp: object, out: object, ranks: object, resume: bool, callbacks: Any) -> None:
     if not isinstance(exp, Experiment):
         raise ConfigError(f"train takes an lk.Experiment, not {exp!r:.80}. Read a file with Experiment.load.")
     if not isinstance(ranks, Ranks | None):

@@ -38,6 +38,8 @@ class RunWriter:
         self.outcome = "finished"
         #: Whether the run failed before a good step, and the folder is as it was.
         self.was_undone = False
+        #: Whether an earlier run also comes back if this one ends well, but with no step.
+        self.needs_a_step = False
         self._earlier = EarlierRun(folder)
         self._held = ExitStack()
         self._has_begun = self._is_new = False
@@ -69,7 +71,9 @@ class RunWriter:
         with self._held:
             if self._has_begun and not (self.folder.path / ".lock").exists():
                 raise CheckpointError(f"{self.folder.path} is gone: it was deleted or moved during the run.")
-            if error is None:
+            if error is None and self.needs_a_step and self._earlier.is_pending:
+                self._earlier.bring_back()
+            elif error is None:
                 self._earlier.drop()
                 self._set_status(self.outcome)
             else:

@@ -13,18 +13,22 @@ from torch import nn
 from lorakit.parallel import process
 from lorakit.parallel.fsdp import staying_gathered
 from lorakit.parallel.randomness import own_random_state
+from lorakit.tasks.preference import Preference
 from lorakit.tasks.task import Examples, Task
-from lorakit.train.batches import load_batch, micro_batches
+from lorakit.train.batches import load_batch, micro_batches, pads
 from lorakit.train.experiment import Experiment
+from lorakit.train.references import fill_references
 
 
 @contextmanager
 def inference(model: nn.Module, seed: int) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
-    with torch.no_grad(), own_random_state(seed), staying_gathered(model.eval()):
-        yield
-    for module, training in modes.items():
-        module.training = training
+    try:
+        with torch.no_grad(), own_random_state(seed), staying_gathered(model.eval()):
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def evaluate(
@@ -40,15 +44,18 @@ def evaluate(
     sizes = task.sizes(examples, range(len(examples)))
     # Examples of like length waste little on padding.
     order = sorted(range(len(examples)), key=sizes.__getitem__)
+    padded = pads(task, model)
+    if isinstance(task, Preference):
+        task = task.for_evaluation()
+        fill_references(model, task, experiment, examples, order)
     sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     with inference(model, experiment.seed + layout.data_rank()):
         for start in range(0, len(order), experiment.batch_size):
             if give_up():
                 return {}
             indices = order[start : start + experiment.batch_size]
-            for part in micro_batches(
-                indices, [sizes[i] for i in indices], layout, experiment.micro_batch_size
-            ):
+            lengths = [sizes[i] for i in indices]
+            for part in micro_batches(indices, lengths, layout, experiment.micro_batch_size, padded=padded):
                 measured = task.measure(model, load_batch(task, examples, part.indices), len(part.indices))
                 if part.weight:
                     for name, pair in measured.items():
@@ -58,7 +65,7 @@ def evaluate(
         for name, summed in theirs.items():
             totals[name] += summed
     means = {name: float(total / count) if count else math.nan for name, (total, count) in totals.items()}
-    return means | {"examples": len(examples)}
+    return task.summarise(means) | {"examples": len(examples)}
 
 
 def generate(

@@ -1,28 +1,32 @@
 """The one loop: steps, with evaluations, checkpoints and a clean stop around them."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
-from lorakit.checkpoint.run_checkpoint import Checkpoint, set_aside_after
+from lorakit.checkpoint.run_checkpoint import Checkpoint, checkpoints, delete_old, set_aside_after
 from lorakit.checkpoint.snapshots import drop_snapshots_after, is_snapshot_step, save_snapshot
-from lorakit.errors import LorakitError
+from lorakit.errors import ConfigError, LorakitError
 from lorakit.parallel import process
 from lorakit.tasks.task import Prepared
+from lorakit.train.best import Best
 from lorakit.train.evaluation import evaluate
 from lorakit.train.experiment import Experiment
+from lorakit.train.grading import Question, answer, graded, sample_rows
 from lorakit.train.save_restore import restore_state, save_state
-from lorakit.train.step import TrainState
+from lorakit.train.step import GlobalBatch, TrainState
 from lorakit.train.warm_model import warm_model
+
+Outcome = Literal["finished", "stopped", "out of patience"]
 
 
 class StepLog(Protocol):
     """The loop's hook to the tools: where its numbers go, and who decides that it stops.
 
-    `lk.record`'s recorder is one. Every rank makes the same calls, and gets the same answers.
+    `record/loop_recorder.py` has the one in use. Every rank makes the same calls, and gets the same answers.
     """
 
     @property
@@ -34,8 +38,16 @@ class StepLog(Protocol):
 
     def evaluation(self, step: int, weights: str, metrics: Mapping[str, float]) -> None: ...
 
-    def evaluated(self, step: int) -> list[str]:
-        """The weights for which the log has this step's evaluation."""
+    def samples(self, step: int, rows: Sequence[Mapping[str, str]]) -> None: ...
+
+    def evaluations(self) -> list[dict[str, Any]]:
+        """The evaluations that the log has so far."""
+
+    def start_step(self) -> None:
+        """The coming step is timed from here."""
+
+    def measure_next(self) -> None:
+        """Sample the coming step for the views."""
 
     def poll_stop(self) -> bool:
         """Between steps: whether any rank has been asked to stop."""
@@ -46,52 +58,149 @@ def train_state(
     experiment: Experiment, prepared: Prepared, start: Checkpoint | None = None
 ) -> Iterator[TrainState]:
     """The state before the first step, or as a checkpoint left it. `train` and `verify` both begin here."""
-    with warm_model(experiment, prepared.task) as warm:
+    with warm_model(experiment, prepared.task, resuming=start) as warm:
         state = TrainState(experiment, prepared, warm.model, warm.base_digest)
         if start is not None:
             restore_state(state, start)
         yield state
 
 
-def fit(state: TrainState, run: Path, done: int, log: StepLog) -> bool:
-    """Take the steps after step `done`, on every rank. Returns whether the run reached its end."""
-    experiment, last = state.experiment, state.last_step
-    # Only now is it certain that the run goes on, and that what lies beyond its start is in the way.
-    process.on_first_rank(partial(set_aside_after, run, done))
-    if state.averages:
-        process.on_first_rank(partial(drop_snapshots_after, run, state.averages.steps))
-    if done:  # A kill may have come between that checkpoint and its evaluation.
-        _evaluate_if_due(state, done, log, known=log.evaluated(done))
-    for step in range(done + 1, last + 1):
-        result = state.step(step)
-        row = log(loss=result.loss, count=result.count, tokens=result.tokens)
+class Loop:
+    """Takes steps, and after each does what is due: a snapshot, a checkpoint, an evaluation.
+
+    `lk.train` calls `run_until` once. A `Trainer` keeps one loop, and calls it again and again. Every rank
+    makes the same calls.
+    """
+
+    def __init__(
+        self, state: TrainState, run: Path, done: int, log: StepLog, questions: Sequence[Question] = ()
+    ) -> None:
+        self.state, self.run, self.log, self.questions = state, run, log, questions
+        #: The last step that was taken.
+        self.done = done
+        self._check_goal()
+        # Only now is it certain that the run goes on, and that what lies beyond its start is in the way.
+        saved = process.on_first_rank(self._clear_the_way)
+        self.is_saved = done in saved
+        evaluations, goal = log.evaluations(), state.experiment.goal
+        self._evaluated = {row["weights"] for row in evaluations if row["step"] == done}
+        self.best = Best.of(goal, evaluations, among=saved) if goal else None
+
+    def run_until(self, last: int, *, past_patience: bool = False) -> Outcome:
+        """Take the experiment's steps up to `last`; with `past_patience`, even if that ran out before."""
+        self.evaluate_if_due()  # A kill or a stop may have come between a step and its evaluation.
+        if self._exhausts_patience(self.best) and not past_patience and self.done < last:
+            return "out of patience"
+        while self.done < last:
+            self.step()
+            if self.log.should_stop and self.done < last:
+                return "stopped"
+            if self.evaluate_if_due() and self._exhausts_patience(self.best) and self.done < last:
+                return "out of patience"
+        return "finished"
+
+    def step(self, batch: GlobalBatch | None = None) -> dict[str, Any]:
+        """One step, and its metrics. Its evaluation is a call of its own."""
+        state, step = self.state, self.done + 1
+        if self.best and self._is_evaluation_due(step) and self._exhausts_patience(self.best.after(step, {})):
+            self.log.measure_next()  # It may be the last step, which the views show.
+        self.log.start_step()
+        result = state.step(step, batch)
+        self.done, self.is_saved, self._evaluated = step, False, set()
+        row = self.log(loss=result.loss, count=result.count, tokens=result.tokens)
         _require_finite("loss", row["loss"], step)
-        if result.updated:  # Under fp16 an overflow in the gradients only skips the step.
+        if result.updated or not state.scaler.enabled:  # Under fp16 an overflow only skips the step.
             _require_finite("gradient", row["grad_norm"], step)
-        if state.averages and is_snapshot_step(step, last, experiment.ema_snapshots or 0):
-            save_snapshot(run, state.averages)
-        if log.should_stop or _is_due(step, experiment.save_every, last):
-            save_state(state, run, step)
-        if log.should_stop and step < last:
+        if state.averages and is_snapshot_step(step, state.last_step, state.experiment.ema_snapshots or 0):
+            save_snapshot(self.run, state.averages)
+        if self.log.should_stop or _is_due(step, state.experiment.save_every, state.last_step):
+            self.save()
+        return row
+
+    def patience_note(self) -> str:
+        assert self.best is not None
+        return (
+            f"No new best {self.best.metric} in {self.best.evaluations_since} evaluations, so the run ends "
+            f"at step {self.done}. The best is step {self.best.step}."
+        )
+
+    def save(self) -> None:
+        if not self.is_saved:
+            save_state(self.state, self.run, self.done)
+            self.is_saved = True
+            self._delete_old()
+
+    def evaluate_if_due(self) -> bool:
+        """Returns whether the step that was just taken is one to evaluate."""
+        if not self._is_evaluation_due(self.done):
             return False
-        _evaluate_if_due(state, step, log, known=[])
-    return True
+        if "live" not in self._evaluated:
+            self._evaluate("live")
+        if self.state.ema and "ema" not in self._evaluated:
+            with self.state.ema.apply():
+                self._evaluate("ema")
+        return True
 
+    def _evaluate(self, weights: str) -> None:
+        state, experiment = self.state, self.state.experiment
+        assert state.held_out is not None
+        metrics = evaluate(state.model, state.task, experiment, state.held_out, give_up=self.log.poll_stop)
+        if not metrics:
+            return
+        shown = experiment.samples if weights == "live" else 0
+        asked = self.questions if experiment.grade else self.questions[:shown]
+        answers = answer(state.model, state.task, asked)
+        try:
+            metrics |= graded(experiment, asked, answers)
+        except ConfigError:
+            if weights == "live":  # A slip in the user's function must not cost the steps so far.
+                self.save()
+            raise
+        best = self.best.after(self.done, metrics) if self.best and weights == "live" else None
+        # Saved before it is logged, so that the log never names a best step that has no checkpoint.
+        if best and (best.step == self.done or self._exhausts_patience(best)):
+            self.save()
+        self.log.evaluation(self.done, weights, metrics)
+        self.log.samples(self.done, sample_rows(asked[:shown], answers[:shown]))
+        self._evaluated.add(weights)
+        if best:
+            self.best = best
+            self._delete_old()
 
-def _evaluate_if_due(state: TrainState, step: int, log: StepLog, known: list[str]) -> None:
-    if state.held_out is None or not _is_due(step, state.experiment.eval_every, state.last_step):
-        return
-    choices: dict[str, Any] = (
-        {"live": nullcontext, "ema": state.ema.apply} if state.ema else {"live": nullcontext}
-    )
-    for weights, applied in choices.items():
-        if weights not in known:
-            with applied():
-                metrics = evaluate(
-                    state.model, state.task, state.experiment, state.held_out, give_up=log.poll_stop
-                )
-            if metrics:
-                log.evaluation(step, weights, metrics)
+    def _is_evaluation_due(self, step: int) -> bool:
+        state = self.state
+        has_data = state.held_out is not None
+        return has_data and step > 0 and _is_due(step, state.experiment.eval_every, state.last_step)
+
+    def _exhausts_patience(self, best: Best | None) -> bool:
+        patience = self.state.experiment.patience
+        return best is not None and patience is not None and best.evaluations_since >= patience
+
+    def _delete_old(self) -> None:
+        spared = self.best.step if self.best else None
+        process.on_first_rank(partial(delete_old, self.run, self.state.experiment.keep, spared=spared))
+
+    def _clear_the_way(self) -> list[int]:
+        """Returns the steps that have a checkpoint."""
+        set_aside_after(self.run, self.done)
+        if self.state.averages:
+            drop_snapshots_after(self.run, self.state.averages.steps)
+        return [checkpoint.step for checkpoint in checkpoints(self.run)]
+
+    def _check_goal(self) -> None:
+        """Two held-out examples show which metrics there are, before any step is spent."""
+        state, experiment = self.state, self.state.experiment
+        metric = Best(experiment.goal or "min loss").metric
+        if metric == "loss" or state.held_out is None:
+            return
+        few = [state.held_out[index] for index in range(min(2, len(state.held_out)))]
+        names = list(evaluate(state.model, state.task, experiment, few))
+        if experiment.grade:
+            names.append("grade")
+        if metric not in names:
+            raise ConfigError(
+                f"best={experiment.best!r} names no metric of this run. It has: {', '.join(names)}."
+            )
 
 
 def _is_due(step: int, every: int | None, last: int) -> bool:

@@ -16,6 +16,7 @@ from lorakit.checkpoint.snapshots import stored_snapshots
 from lorakit.errors import LorakitError, some
 from lorakit.files import write_json, write_tensors
 from lorakit.lora.inject import injection
+from lorakit.lora.names import tensors_by_name
 from lorakit.lora.peft_files import adapter_format
 from lorakit.parallel import process, shards
 from lorakit.parallel.model_tensors import reshard, trainable
@@ -23,12 +24,12 @@ from lorakit.train.build import precision_of
 from lorakit.train.step import TrainState
 
 
-def save_state(state: TrainState, run: Path, step: int) -> None:
-    """Call it on every rank. Rank 0 writes, and a failure reaches all."""
+def save_state(state: TrainState, run: Path, step: int, *, into: Path | None = None) -> None:
+    """Call it on every rank. Rank 0 writes into the run, or another folder, and a failure reaches all."""
     model = state.model
     reshard(model)
     form = adapter_format(model) if injection(model) else None
-    current, parameters = model.state_dict(), trainable(model)
+    current, parameters = tensors_by_name(model), trainable(model)
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in current}
     live = _on_first_rank({name: current[name] for name in (form.keys if form else parameters | buffers)})
     averaged = _on_first_rank(state.ema.state_dict()["shadow"]) if state.ema else None
@@ -42,6 +43,8 @@ def save_state(state: TrainState, run: Path, step: int) -> None:
     }
     if state.averages:
         groups["averages"] = state.averages.snapshot()
+    if computed := state.task.state_dict():
+        groups["task"] = computed
     numbers = _numbers(state, step) | {
         "optimizer": {key: value for key, value in optimizer.items() if not isinstance(value, Tensor)},
         "snapshots": sorted(stored_snapshots(run)),
@@ -59,13 +62,15 @@ def save_state(state: TrainState, run: Path, step: int) -> None:
             write_tensors(draft / f"{group}.safetensors", tensors)
         write_json(draft / "state.json", numbers)
 
-    process.on_first_rank(lambda: write_checkpoint(run, step, fill, state.experiment.keep))
+    process.on_first_rank(lambda: write_checkpoint(into or run, step, fill))
 
 
 def restore_state(state: TrainState, checkpoint: Checkpoint) -> None:
     numbers = checkpoint.state
     SavedWeights(checkpoint).load_into(state.model, state.base_digest)
     _restore_optimizer(state, checkpoint.tensors("optimizer") | numbers["optimizer"])
+    state.schedule.held_rate = numbers["scheduler"].get("held_rate")
+    state.task.load_state_dict(checkpoint.tensors("task") if checkpoint.has("task") else {})
     if numbers["scaler"]:
         state.scaler.load_state_dict(numbers["scaler"])
     if state.ema:
@@ -93,7 +98,8 @@ def _numbers(state: TrainState, step: int) -> dict[str, Any]:
             "schedule": experiment.schedule,
             "warmup": experiment.warmup,
             "steps": state.last_step,
-            "peak_rates": state.peak_rates,
+            "peak_rates": state.schedule.peak_rates,
+            "held_rate": state.schedule.held_rate,
         },
         "scaler": state.scaler.state_dict() if state.scaler.enabled else None,
         "ema_steps": state.ema.steps if state.ema else None,

@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from lorakit.checks import Settings
+from lorakit.checks import Settings, require_known
 from lorakit.data.data import Data
-from lorakit.errors import ConfigError, nearest
+from lorakit.errors import ConfigError
+from lorakit.files import FileList, names_files
 from lorakit.lora.config import LoRA
 from lorakit.parallel.layout import Layout
 from lorakit.weights.pretrained import Pretrained
@@ -45,6 +46,8 @@ def to_plain(experiment: Settings, special: Callable[[str, Any], Any]) -> dict[s
             value = _written_fields(value)
         elif field in PATHS and isinstance(value, str | os.PathLike):
             return special(field, os.fspath(value))
+        elif isinstance(value, FileList):
+            return [special(field, path) for path in value]
         elif field in (*PATHS, "data") and not isinstance(value, float | None):
             return special(field, value)
         if isinstance(value, Mapping):
@@ -84,7 +87,7 @@ def with_paths_from(directory: Path, experiment: Made) -> Made:
     """The experiment with its relative paths taken from `directory`."""
 
     def special(field: str, value: Any) -> Any:
-        return str(directory / value) if isinstance(value, str) and (directory / value).exists() else value
+        return str(directory / value) if isinstance(value, str) and names_files(directory / value) else value
 
     settings = to_plain(experiment, special)
     del settings["lora"]  # It holds no path, and must stay marked if it is the default.
@@ -97,7 +100,7 @@ def describe(experiment: Settings) -> dict[str, Any]:
     def special(field: str, value: Any) -> str:
         if isinstance(value, str):
             path = os.path.expanduser(value)
-            return os.path.abspath(path) if os.path.exists(path) else value
+            return os.path.abspath(path) if names_files(path) else value
         return f"<function {function_name(value)}>" if callable(value) else IN_MEMORY
 
     return to_plain(experiment, special)
@@ -161,10 +164,7 @@ def from_plain(experiment_class: type[Made], settings: Mapping[str, Any]) -> Mad
 
 def _build(kind: Any, given: Mapping[str, Any]) -> Any:
     entries = {entry.name: entry for entry in dataclasses.fields(kind)}
-    if unknown := [name for name in given if name not in entries]:
-        raise ConfigError(
-            f"{kind.__name__} has no setting {unknown[0]!r}. Nearest: {nearest(unknown[0], entries)}."
-        )
+    require_known(kind.__name__, given, entries)
     for name, entry in entries.items():
         if name not in given and entry.default is entry.default_factory is dataclasses.MISSING:
             raise ConfigError(f"{kind.__name__} needs the setting {name!r}.")

@@ -2,26 +2,39 @@
 
 import math
 import random
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from lorakit.ema.ema import EMA
 from lorakit.ema.posthoc import PowerAverages
-from lorakit.errors import ConfigError
-from lorakit.lora.layers import seed_for
+from lorakit.lora.layers import AdapterDropout, seed_for
 from lorakit.parallel.fsdp import explaining_freed_weights
 from lorakit.parallel.gradients import clip_gradients, no_sync, sync_gradients
 from lorakit.parallel.model_tensors import trainable
 from lorakit.parallel.scaler import GradScaler
-from lorakit.tasks.task import Prepared
-from lorakit.train.batches import load_batch, micro_batches, step_indices
+from lorakit.parallel.shards import add_up
+from lorakit.tasks.task import Examples, Prepared, Task
+from lorakit.train.batches import MicroBatch, load_batch, micro_batches, pads, step_indices
 from lorakit.train.build import precision_of
 from lorakit.train.experiment import Experiment
+from lorakit.train.optimizer import Schedule, make_optimizer
+from lorakit.train.references import fill_references
+
+
+class GlobalBatch(NamedTuple):
+    """What a step trains on: this rank's micro-batches of some examples, and all ranks' tokens."""
+
+    task: Task
+    examples: Examples
+    indices: list[int]
+    parts: list[MicroBatch]
+    tokens: int
 
 
 @dataclass
@@ -33,7 +46,7 @@ class StepResult:
     count: float = 0.0
     tokens: int = 0
     indices: list[int] = field(default_factory=list)
-    #: False if an fp16 overflow made all ranks skip the update.
+    #: False if an fp16 overflow or a NaN made all ranks skip the update.
     updated: bool = True
 
 
@@ -53,9 +66,8 @@ class TrainState:
         self.last_step = experiment.last_step(len(self.examples))
         self.base_digest = base_digest
         self.model = _in_training_mode(model)
-        self.optimizer = _optimizer(experiment, list(trainable(model).values()))
-        rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.peak_rates = [None if lr is None else float(lr) for lr in rates]
+        self.optimizer = make_optimizer(experiment, trainable(model))
+        self.schedule = Schedule(experiment, self.optimizer)
         self.scaler = GradScaler(enabled=precision_of(experiment) == "fp16")
         self.ema = None if experiment.ema is None else EMA(model, experiment.ema)
         self.averages = PowerAverages(model) if experiment.ema_snapshots else None
@@ -65,13 +77,20 @@ class TrainState:
         # Masks differ between data ranks, and agree inside a tensor group.
         torch.manual_seed(seed_for(self.experiment.seed, step, self.layout.data_rank()))
 
-    def step(self, number: int) -> StepResult:
-        self._set_rates(number)
+    def step(self, number: int, batch: GlobalBatch | None = None) -> StepResult:
+        """Train on the experiment's batch of this number, or on the one given."""
+        self.schedule.set_rates(number, self.last_step)
         self._seed_dataset(number)
-        result = self._accumulate_gradients(number)
+        if batch is None:
+            indices = step_indices(self.experiment, len(self.examples), number)
+            batch = self.batch_of(self.examples, indices, self.experiment.micro_batch_size)
+        fill_references(self.model, batch.task, self.experiment, batch.examples, batch.indices)
+        with nullcontext() if batch.task.base_dropout else _without_base_dropout(self.model):
+            result = self._accumulate_gradients(batch)
         self.scaler.unscale_(self.optimizer)
-        clip_gradients(self.model, max_norm=self.experiment.max_grad_norm)
-        result.updated = self.scaler.step(self.optimizer)
+        norm = clip_gradients(self.model, max_norm=self.experiment.max_grad_norm)
+        # The scaler skips an overflow itself. Without one, a NaN must not reach the weights either.
+        result.updated = (self.scaler.enabled or math.isfinite(norm)) and self.scaler.step(self.optimizer)
         self.scaler.update()
         self.model.zero_grad()
         for average in (self.ema, self.averages):
@@ -79,10 +98,10 @@ class TrainState:
                 average.update()
         return result
 
-    def _set_rates(self, number: int) -> None:
-        for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
-            if peak is not None:  # Adafactor may set its own.
-                group["lr"] = peak * rate(self.experiment, number, self.last_step)
+    def batch_of(self, examples: Examples, indices: list[int], max_rows: int | None) -> GlobalBatch:
+        sizes = self.task.sizes(examples, indices)
+        parts = micro_batches(indices, sizes, self.layout, max_rows, padded=pads(self.task, self.model))
+        return GlobalBatch(self.task, examples, indices, parts, sum(sizes))
 
     def _seed_dataset(self, number: int) -> None:
         # A dataset's own randomness follows the step, so a resume repeats it.
@@ -90,39 +109,29 @@ class TrainState:
         random.seed(seed)
         np.random.seed(seed % 2**32)
 
-    def _accumulate_gradients(self, number: int) -> StepResult:
+    def _accumulate_gradients(self, batch: GlobalBatch) -> StepResult:
         """Leave the gradient of the step's mean loss on every rank."""
-        experiment, model = self.experiment, self.model
-        indices = step_indices(experiment, len(self.examples), number)
-        sizes = self.task.sizes(self.examples, indices)
-        parts = micro_batches(indices, sizes, self.layout, experiment.micro_batch_size)
+        experiment, model, task, parts = self.experiment, self.model, batch.task, batch.parts
         # The global count is known only after the forwards. Until then this keeps fp16 gradients in range.
-        estimated_count = max(sum(sizes), 1)
+        estimated_count = max(batch.tokens, 1)
         # Deferring FSDP2's reduction keeps whole gradients, which only adapters can afford.
         may_defer_sync = experiment.lora is not None or self.layout.shard == 1
-        result = StepResult()
+        result, losses, counts = StepResult(), [], []
         for position, part in enumerate(parts, start=1):
             with no_sync(model) if may_defer_sync and position < len(parts) else nullcontext():
-                batch = load_batch(self.task, self.examples, part.indices)
-                total, count = self.task.loss(model, batch, len(part.indices))
+                inputs = load_batch(task, batch.examples, part.indices)
+                total, count = task.loss(model, inputs, len(part.indices))
                 with explaining_freed_weights():
                     self.scaler.scale(total * (part.weight / estimated_count)).backward()
             if part.weight:
-                result.loss += total.item()
-                result.count += float(count)
+                losses.append(total.detach())
+                counts.append(count)
                 result.tokens += part.tokens
                 result.indices += part.indices
+        result.loss, result.count = add_up(losses), add_up(counts)
         sync_gradients(model, count=result.count / estimated_count)
+        task.after_backward()
         return result
-
-
-def rate(experiment: Experiment, step: int, last_step: int) -> float:
-    """The share of the peak learning rate. No step gets zero: decay would reach it after the last."""
-    if step <= experiment.warmup:
-        return step / experiment.warmup
-    progress = (step - 1 - experiment.warmup) / max(last_step - experiment.warmup, 1)
-    shares = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return shares[experiment.schedule]
 
 
 def _in_training_mode(model: nn.Module) -> nn.Module:
@@ -135,15 +144,15 @@ def _in_training_mode(model: nn.Module) -> nn.Module:
     return model
 
 
-def _optimizer(experiment: Experiment, parameters: list[torch.Tensor]) -> Optimizer:
-    if not parameters:
-        raise ConfigError("the model has no trainable parameter. Give it lora=, or unfreeze some.")
-    lr, decay = experiment.lr, experiment.weight_decay
-    if experiment.optimizer == "adamw":
-        return torch.optim.AdamW(parameters, lr=lr, weight_decay=decay, fused=True)
-    if isinstance(experiment.optimizer, str):
-        return torch.optim.SGD(parameters, lr=lr, weight_decay=decay, foreach=True)
-    made = experiment.optimizer(parameters)
-    if not isinstance(made, Optimizer):
-        raise ConfigError(f"the optimizer function must return a torch optimizer, but returned {made!r:.80}.")
-    return made
+@contextmanager
+def _without_base_dropout(model: nn.Module) -> Iterator[None]:
+    """Noise would pass for a change in log-probabilities. The dropout that `LoRA` was given stays on."""
+    inside = (module for child in model.children() for module in child.modules())
+    switched = [module for module in inside if module.training and not isinstance(module, AdapterDropout)]
+    try:
+        for module in switched:
+            module.training = False
+        yield
+    finally:
+        for module in switched:
+            module.training = True

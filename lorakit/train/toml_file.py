@@ -13,13 +13,13 @@ import tomli_w
 
 from lorakit.checks import Settings
 from lorakit.errors import ConfigError
-from lorakit.files import StrPath, replacing
+from lorakit.files import StrPath, names_files, replacing
 from lorakit.train.settings import PATHS, Made, from_plain, leaves_lora_to_adapter, to_plain
 
 # TOML has no None. These two aren't None by default, so they say it with `false`.
 _SWITCHED_OFF = ("lora", "max_grad_norm")
 _FILES = (*PATHS, "model.chat_template")
-_FUNCTIONS = re.compile(r"model|optimizer|loss|metrics(\..*)?|data\.collate")
+_FUNCTIONS = re.compile(r"model|optimizer|loss|grade|metrics(\..*)?|data\.collate")
 _REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
 
@@ -28,7 +28,7 @@ def save(experiment: Settings, file: StrPath) -> None:
 
     def special(field: str, value: Any) -> str:
         if isinstance(value, str):
-            is_relative = not os.path.isabs(value) and os.path.exists(value)
+            is_relative = not os.path.isabs(value) and names_files(value)
             return os.path.relpath(value, path.parent) if is_relative else value
         if callable(value):
             return _reference(field, value)
@@ -60,10 +60,12 @@ def load(experiment_class: type[Made], file: StrPath) -> Made:
     def revived(field: str, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: revived(f"{field}.{key}".lstrip("."), inner) for key, inner in value.items()}
+        if isinstance(value, list) and field in _FILES:
+            return [revived(field, inner) for inner in value]
         if isinstance(value, str) and _FUNCTIONS.fullmatch(field) and _REFERENCE.fullmatch(value):
             return _imported(value, path.parent)
         is_relative_path = field in _FILES and isinstance(value, str) and not os.path.isabs(value)
-        if is_relative_path and os.path.exists(path.parent / value):
+        if is_relative_path and names_files(path.parent / value):
             beside = os.path.abspath(path.parent / value)
             return os.path.relpath(beside) if Path(beside).is_relative_to(Path.cwd()) else beside
         return None if value is False and field in _SWITCHED_OFF else value
@@ -106,7 +108,7 @@ def _without_unset(table: Mapping[str, Any], free_form: bool = False) -> dict[st
         if free_form and (value is None or (isinstance(value, list) and None in value)):
             raise ConfigError(f"TOML can't hold the None in {name!r}. Leave that entry out.")
         if isinstance(value, Mapping):
-            value = _without_unset(value, free_form or name in ("metadata", "config"))
+            value = _without_unset(value, free_form or name in ("metadata", "config", "template_options"))
         if free_form or value not in (None, {}):
             kept[name] = value
     return kept

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
+from lorakit.checkpoint.run_checkpoint import Checkpoint
 from lorakit.checkpoint.saved_weights import SavedWeights
 from lorakit.compat.cpu_matmul import fp32_matmuls
 from lorakit.compat.tensors import local_tensor
@@ -17,6 +19,7 @@ from lorakit.parallel import process
 from lorakit.parallel.model_tensors import frozen, reshard
 from lorakit.parallel.spare_memory import drop_spares, spares
 from lorakit.tasks.task import Task
+from lorakit.tasks.text_task import TextTask
 from lorakit.train.base_digest import base_digest
 from lorakit.train.build import build_model, precision_of
 from lorakit.train.experiment import Experiment
@@ -43,7 +46,10 @@ class WarmModel:
 
 @contextmanager
 def warm_model(
-    experiment: Experiment, task: Task, weights: SavedWeights | Literal["first", "base"] = "first"
+    experiment: Experiment,
+    task: Task,
+    weights: SavedWeights | Literal["first", "base"] = "first",
+    resuming: Checkpoint | None = None,
 ) -> Iterator[WarmModel]:
     """The experiment's model with saved weights, with its `"first"` ones, or as the `"base"` alone."""
     wanted = _identity(weights, experiment)
@@ -61,18 +67,33 @@ def warm_model(
         if warm is not None:
             base, warm = {name: local_tensor(tensor) for name, tensor in frozen(warm.model).items()}, None
             gc.collect()  # Hooks tie a model into cycles.
-        model = build_model(experiment, task, untrained=weights == "base", base=base)
+        checkpoint = weights.checkpoint if isinstance(weights, SavedWeights) else resuming
+        made_for = checkpoint.adapter_format if checkpoint else None
+        model = build_model(experiment, task, untrained=weights == "base", base=base, made_for=made_for)
         task.attach(model)
         warm = WarmModel(model, base_digest(model), base_key, model_key)
     if isinstance(weights, SavedWeights) and warm.holds != wanted:
         weights.load_into(warm.model, warm.base_digest)
     warm.holds = wanted
-    with fp32_matmuls(precision_of(experiment), process.device()):
+    task.begin(warm.model, experiment)
+    with chosen_kernels(experiment, task):
         yield warm
     reshard(warm.model)
     warm.model.zero_grad()
     if base_key is not None:
         spares["model"] = warm
+
+
+@contextmanager
+def chosen_kernels(experiment: Experiment, task: Task) -> Iterator[None]:
+    """cuDNN's attention builds a plan for each new length, which with text is nearly every step."""
+    uses_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(uses_cudnn and not isinstance(task, TextTask))
+    try:
+        with fp32_matmuls(precision_of(experiment), process.device()):
+            yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(uses_cudnn)
 
 
 def _identity(weights: SavedWeights | str, experiment: Experiment) -> Any:

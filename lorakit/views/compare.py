@@ -28,6 +28,7 @@ class RunComparison(View):
         self.nothing = "" if self._folders else "There are no runs to compare."
         self._metrics = [tables.metrics(folder) for folder in self._folders]
         self._evals = [tables.evals(folder) for folder in self._folders]
+        self._answers = [_latest_answer(folder) for folder in self._folders]
         self._statuses = [
             f.status() if f.holds_run() else ("failed", "it never started") for f in self._folders
         ]
@@ -46,6 +47,8 @@ class RunComparison(View):
             for weights, prefix in (("live", "eval"), ("ema", "ema")):
                 for _, last in evals[evals["weights"] == weights].tail(1).iterrows():
                     row |= {f"{prefix}_{key}": last.get(key, math.nan) for key in self._qualities}
+            if answer := self._answers[index]:
+                row |= {"prompt": answer["prompt"], "answer": answer["answer"]}
             timed = metrics.iloc[1:] if len(metrics) > 1 else metrics  # The first step warms everything up.
             row["tokens_per_second"] = timed["tokens"].sum(min_count=1) / max(timed["seconds"].sum(), 1e-9)
             peaks = [rank["peak"] for sample in folder.rows("memory") for rank in sample["ranks"]]
@@ -75,6 +78,11 @@ class RunComparison(View):
             for folder, (status, reason) in zip(self._folders, self._statuses, strict=True)
             if status == "failed"
         ][:5]
+        for folder, answer in zip(self._folders[:8], self._answers, strict=False):
+            if answer:
+                notes.append(
+                    f"{folder.path.name} answers {answer['prompt']!r:.70} with {answer['answer']!r:.140}"
+                )
         if len(self._folders) > _MOST_RUNS or len(self._settings) > _MOST_SETTINGS:
             notes.append("Not all runs or differing settings fit here; `.data` has them all.")
         return notes
@@ -148,6 +156,12 @@ class RunComparison(View):
 
 def compare(folders: Sequence[RunFolder]) -> View:
     return RunComparison(folders)
+
+
+def _latest_answer(folder: RunFolder) -> dict[str, Any] | None:
+    """To the first held-out prompt."""
+    rows = folder.rows("samples")
+    return next((row for row in rows if row["step"] == rows[-1]["step"]), None)
 
 
 def _lower_is_better(column: str) -> bool:

@@ -121,6 +121,7 @@ class _Widgets:
 
         # A reader of its own, since tabs draw from other threads.
         self._folder, self._metrics = folder, folder.log("metrics")
+        self._views = run_views.views_of(folder)
         self._lock = threading.RLock()
         self._steps: int | None = None
         self._cell_thread = threading.current_thread()
@@ -134,9 +135,7 @@ class _Widgets:
         )
         self._hint = ipywidgets.Label("Interrupt the kernel to stop and save")
         self._stop.on_click(self._ask_to_stop)
-        self._tabs = ipywidgets.ToggleButtons(
-            options=["loss", *run_views.VIEWS], style={"button_width": "auto"}
-        )
+        self._tabs = ipywidgets.ToggleButtons(options=["loss", *self._views], style={"button_width": "auto"})
         self._tabs.observe(lambda _: self._draw(), names="value")
         self._controls = {tab: widgets.Controls(self._redraw) for tab in self._tabs.options}
         top = ipywidgets.HBox([self._bar, self._line, self._hint, self._stop], layout={"grid_gap": "8px"})
@@ -193,7 +192,7 @@ class _Widgets:
         if self._tabs.value == "loss":
             metrics = tables.metrics_table(self._metrics.rows())
             return Curves(metrics, tables.evals(self._folder), self._steps, tables.unit(self._folder))
-        return run_views.VIEWS[self._tabs.value](self._folder)
+        return self._views[self._tabs.value](self._folder)
 
     def _draw(self) -> None:
         with self._lock:

@@ -39,7 +39,7 @@ def write_report(folder: RunFolder, file: StrPath) -> Path:
         _table("Results", info.get("results")),
         _picture("Loss", Curves(metrics, evals, info.get("steps"), tables.unit(folder))),
         _table("Last evaluation", {row.pop("weights"): row for row in folder.rows("evals")}),
-        *(_picture(name.capitalize(), view(folder)) for name, view in run_views.VIEWS.items()),
+        *(_picture(name.capitalize(), view(folder)) for name, view in run_views.views_of(folder).items()),
         _table("Settings", info.get("experiment")),
         _table("Versions", info.get("versions")),
     ]

@@ -3,15 +3,27 @@
 from collections.abc import Callable
 
 from lorakit.runs.folder import RunFolder
+from lorakit.views.answers import Answers
 from lorakit.views.drift import Drift
 from lorakit.views.gradients import Gradients
 from lorakit.views.memory import Memory
 from lorakit.views.shards import Shards
-from lorakit.views.tables import evals, metrics
+from lorakit.views.tables import evals, metrics, samples
 from lorakit.views.timeline import Timeline
 from lorakit.views.view import View
 
-__all__ = ["VIEWS", "drift", "evals", "gradients", "memory", "metrics", "shards", "timeline"]
+__all__ = [
+    "VIEWS",
+    "drift",
+    "evals",
+    "gradients",
+    "memory",
+    "metrics",
+    "samples",
+    "shards",
+    "timeline",
+    "views_of",
+]
 
 
 def shards(folder: RunFolder) -> View:
@@ -43,3 +55,9 @@ def _unless_off(name: str, view: View, folder: RunFolder) -> View:
 VIEWS: dict[str, Callable[[RunFolder], View]] = {
     view.__name__: view for view in (shards, gradients, drift, timeline, memory)
 }
+
+
+def views_of(folder: RunFolder) -> dict[str, Callable[[RunFolder], View]]:
+    """Those of every run, and the answers if this one asks for some."""
+    has_samples = folder.holds_run() and folder.info().get("experiment", {}).get("samples")
+    return VIEWS | ({"samples": Answers} if has_samples else {})

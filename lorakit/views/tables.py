@@ -30,3 +30,8 @@ def evals(folder: RunFolder) -> pd.DataFrame:
     """A row per evaluation of the live or the EMA weights."""
     rows = folder.rows("evals")
     return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["step", "weights", "loss"])
+
+
+def samples(folder: RunFolder) -> pd.DataFrame:
+    """A row per answer to a held-out prompt."""
+    return pd.DataFrame(folder.rows("samples"), columns=["step", "prompt", "answer", "expected"])

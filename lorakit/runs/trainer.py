@@ -1,0 +1,312 @@
+"""`Trainer`: a run that cells drive, a few steps at a time."""
+
+import atexit
+import math
+import signal
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+
+from lorakit.checkpoint.run_checkpoint import checkpoint_at, last_good, set_aside_after
+from lorakit.checks import require_choice, require_count, require_number, require_seed
+from lorakit.data.prepare import eval_examples
+from lorakit.data.questions import questions
+from lorakit.errors import ConfigError
+from lorakit.files import StrPath
+from lorakit.lora.layers import seed_for
+from lorakit.ranks.pool import Ranks, already_on_ranks
+from lorakit.ranks.warm import warm_ranks
+from lorakit.runs import given_rows, logs, session
+from lorakit.runs.earlier_run import EarlierRun, delete
+from lorakit.runs.folder import RunFolder
+from lorakit.runs.preflight import for_ranks
+from lorakit.runs.prompts import listed_prompts, listed_texts
+from lorakit.runs.resume import ResumePoint
+from lorakit.runs.run import Run, lorakit_errors_as_themselves
+from lorakit.runs.run_info import run_info
+from lorakit.runs.signals import counting_signals
+from lorakit.runs.train import Supervisor, check_arguments, fitted, ready_to_train
+from lorakit.tasks.responses import policy_gradient
+from lorakit.tasks.sampling import Rollout
+from lorakit.train import evaluation
+from lorakit.train.experiment import Experiment
+from lorakit.train.grading import evaluate_and_grade
+from lorakit.views.tables import metrics_table
+
+_POLL_SECONDS = 0.1
+#: How long the dashboard goes on looking after a call, since it draws only now and then.
+_AFTERGLOW_SECONDS = 8
+_open: dict[Path, "Trainer"] = {}
+
+
+class Trainer:
+    """Keeps an experiment's model, optimizer and EMA alive on the ranks, while cells drive them.
+
+        with lk.Trainer(exp, "runs/live") as trainer:
+            trainer.train(20)
+            trainer.generate("...")
+
+    The arguments are those of `train`, and so are the step and the run folder, which `.run` opens. `weights`
+    is `"live"`, `"ema"` or `"base"`. An interrupt or a bad argument keeps the trainer's state. If the ranks
+    die, the next call says so and goes on from the last save.
+    """
+
+    def __init__(
+        self,
+        exp: Experiment,
+        out: StrPath | None = None,
+        *,
+        device: str = "auto",
+        ranks: Ranks | None = None,
+        resume: bool = False,
+        overwrite: bool = False,
+        quiet: bool = False,
+    ) -> None:
+        check_arguments(exp, out, ranks, resume, ())
+        if already_on_ranks():
+            raise ConfigError("a Trainer drives ranks of its own. Under torchrun or %%ranks, use lk.train.")
+        if out is not None and (resume or overwrite) and (earlier := _open.get(RunFolder(out).path)):
+            earlier.close()  # The cell that made it is being run again.
+        exp, self._prepared, count, device = ready_to_train(exp, out, ranks, device, resume, overwrite)
+        self._experiment, self._key, self._samples_drawn = exp, uuid.uuid4().hex, 0
+        self._ranks: Callable[[], Ranks] = lambda: (
+            ranks if ranks and not ranks.closed else warm_ranks(count, device)
+        )
+        self._supervisor = supervisor = Supervisor(out, resume, overwrite, (), quiet)
+        self._watched_until, self._closed = 0.0, threading.Event()
+        with supervisor.resources:
+            self._folder, start = supervisor.open(
+                run_info(exp, self._prepared, count, device), may_pass_end=True
+            )
+            supervisor.writer.needs_a_step = True
+            self._last_step, self._metrics = start.last_step, self._folder.log("metrics")
+            size = self._run(_micro_batch_size, for_ranks(exp), self._prepared, self._folder)
+            self._experiment = exp.replace(micro_batch_size=size)
+            self._open_session(start)
+            supervisor.resources = supervisor.resources.pop_all()
+        #: The run so far. Its views are up to date, and its results come from the last save.
+        self.run = Run(self._folder.path, experiment=exp, ranks=ranks, device=device)
+        self._watcher = threading.Thread(target=self._watch, name="lorakit-trainer", daemon=True)
+        self._watcher.start()
+        _open[self._folder.path] = self
+        atexit.register(self.close)
+
+    def train(self, steps: int | None = None, lr: float | None = None) -> pd.DataFrame:
+        """Take the experiment's next `steps`, by default up to its end, and return their metrics.
+
+        `lr` replaces the schedule from here on. However a run is cut into calls, it equals `lk.train`.
+        """
+        if steps is not None:
+            require_count("steps", steps, 0)
+        before, note = self._call("train", steps, _checked_rate(lr))
+        if note:
+            print(note)
+        rows = self._metrics.rows()
+        return metrics_table(rows[len(rows) - (self._done() - before) :])
+
+    def step(
+        self, rows: Any, loss: Callable[..., Any] | None = None, lr: float | None = None
+    ) -> dict[str, Any]:
+        """One optimizer step on these rows, however many, and its metrics.
+
+        Rows with the data's columns get the task's loss. Those from `sample` with an `advantage` get the
+        clipped policy-gradient loss. `loss=fn(logprobs, row)` gives a row's summed loss instead. Either sum
+        is divided by all rows' response tokens.
+        """
+        rows, task = given_rows.listed_rows(rows), self._prepared.task
+        if not (loss is None or callable(loss)):
+            raise ConfigError(f"loss must be a function of (logprobs, row), not {loss!r:.80}.")
+        has_advantages = isinstance(rows[0], Mapping) and "advantage" in rows[0]
+        if loss is None and not (has_advantages or given_rows.are_sampled(rows)):
+            return self._call("step", given_rows.data_examples(task, rows), (), None, _checked_rate(lr))
+        examples = given_rows.response_examples(task, rows, "a loss on responses")
+        if loss is None:
+            given_rows.require_advantages(rows, examples)
+        return self._call("step", examples, rows, loss or policy_gradient, _checked_rate(lr))
+
+    def sample(self, prompts: Any, n: int = 1, seed: int | None = None, **options: Any) -> pd.DataFrame:
+        """`n` answers to each prompt: `prompt, group, response, token_ids, logprobs, finished`.
+
+        It samples from the whole distribution unless `options` say otherwise. `logprobs` are the model's, at
+        temperature 1. With no `seed`, each call draws anew, and a rewind repeats the draws.
+        """
+        given_rows.require_decoder(self._prepared.task, "sample")
+        require_count("n", n)
+        prompts, weights = listed_prompts(prompts)[0], options.pop("weights", "live")
+        if seed is None:
+            seed = seed_for(self._experiment.seed, "sample", self._done(), self._samples_drawn)
+            self._samples_drawn += 1
+        require_seed(seed)
+        found = self._use(weights, session.sample_with, prompts, n, seed, options)
+        groups = [group for group in range(len(prompts)) for _ in range(n)]
+        rows = [(prompts[group], group, *rollout) for group, rollout in zip(groups, found, strict=True)]
+        return pd.DataFrame(rows, columns=["prompt", "group", *Rollout._fields])
+
+    def logprobs(self, rows: Any, weights: str = "live") -> list[list[float]]:
+        """The log-probabilities of each response's tokens, for rows from `sample` or like the data's."""
+        examples = given_rows.response_examples(self._prepared.task, given_rows.listed_rows(rows), "logprobs")
+        return self._use(weights, session.logprobs_with, examples, self._experiment.micro_batch_size)
+
+    def evaluate(self, data: Any = None, weights: str = "live") -> dict[str, float]:
+        """As `Run.evaluate`, with the weights as they are now."""
+        experiment, prepared, notes = self._experiment, self._prepared, list[str]()
+        examples = prepared.eval if data is None else eval_examples(prepared.task, data, notes=notes)
+        if examples is None:
+            raise ConfigError("this run has no held-out data. Pass some, as in evaluate('test.jsonl').")
+        for note in notes:
+            print(note)
+        asked = questions(experiment, prepared.task, examples, data) if experiment.grade else []
+        return self._use(weights, evaluate_and_grade, for_ranks(experiment), examples, asked)
+
+    def generate(self, prompt: Any, *, weights: str = "live", seed: int = 0, **options: Any) -> Any:
+        """As `Run.generate`, with the weights as they are now."""
+        prompts, is_one = listed_prompts(prompt)
+        answers = self._use(weights, evaluation.generate, prompts, seed, options)
+        return answers[0] if is_one else answers
+
+    def predict(self, texts: Any, *, weights: str = "live") -> Any:
+        """As `Run.predict`, with the weights as they are now."""
+        texts, is_one = listed_texts(texts)
+        labels = self._use(weights, evaluation.predict, texts)
+        return labels[0] if is_one else labels
+
+    def save(self) -> int:
+        """Write a checkpoint, and return its step. Step 0 needs none."""
+        return self._call("save")
+
+    def rewind(self, step: int) -> None:
+        """Go back to a saved step, or to 0, bit for bit. Later logs go; later checkpoints move aside."""
+        self._require_open()
+        checkpoint = None if step == 0 and step is not False else checkpoint_at(self._folder.path, step)
+        self._run(session.call_session, self._key, "close", False)
+        if moved := self._go_back(ResumePoint(checkpoint, self._last_step, []), "rewound"):
+            print(f"The checkpoints after step {step} are set aside, as in {moved[0]}.")
+
+    def close(self) -> None:
+        """Save, and end the run. Closing it again does nothing."""
+        self._close("finished")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close("finished" if kind is None else "stopped")
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed.is_set() else "open"
+        return f"<Trainer {str(self._folder.path)!r}: {state}, at step {self._done()}>"
+
+    def _close(self, outcome: str) -> None:
+        if self._closed.is_set():
+            return
+        is_there = self._folder.holds_run()
+        if is_there:
+            self._call("close", True)  # If saving fails, the trainer stays open and keeps its state.
+        self._closed.set()
+        self._watcher.join()
+        atexit.unregister(self.close)
+        del _open[self._folder.path]
+        self._supervisor.writer.outcome = outcome
+        self._supervisor.resources.close()
+
+    def _done(self) -> int:
+        return self._metrics.last().get("step", 0)
+
+    def _require_open(self) -> None:
+        if self._closed.is_set():
+            raise ConfigError(
+                f"this trainer is closed. Go on with lk.Trainer(exp, {str(self.run.path)!r}, resume=True)."
+            )
+
+    def _use(self, weights: str, function: Callable[..., Any], *args: Any) -> Any:
+        require_choice("weights", weights, ("live", "ema", "base"))
+        if weights == "ema" and self._experiment.ema is None:
+            raise ConfigError("this run keeps no EMA. Train with ema=0.99, or use weights='live'.")
+        return self._call("use", weights, function, *args)
+
+    def _call(self, method: str, *args: Any) -> Any:
+        self._require_open()
+        done = self._done()
+        try:
+            while (reply := self._run(session.call_session, self._key, method, *args)) is None:
+                self._reopen_session()
+            return reply[0]
+        finally:
+            if self._done() != done:
+                self._samples_drawn = 0
+
+    def _reopen_session(self) -> None:
+        """From where it was parked for another job, or else from the last save."""
+        path, place = self._folder.path, session.parking_place(self._folder)
+        checkpoint, notes = last_good(place) if place.exists() else (None, [])
+        if checkpoint is None:
+            checkpoint, notes = last_good(path)
+        step = checkpoint.step if checkpoint else 0
+        if not place.exists() or step != self._done():
+            where = f"its save at step {step}" if step else "the start, since it was never saved"
+            lost = f" Steps {step + 1} to {self._done()} are lost." if self._done() > step else ""
+            notes.append(f"The trainer's ranks were restarted, so it goes on from {where}.{lost}")
+        for note in notes:
+            print(note)
+        self._go_back(ResumePoint(checkpoint, self._last_step, []), "damaged")
+
+    def _go_back(self, start: ResumePoint, reason: Any) -> list[Path]:
+        step = start.checkpoint.step if start.checkpoint else 0
+        moved = set_aside_after(self._folder.path, step, reason=reason)
+        if step != self._done():
+            EarlierRun(self._folder).drop()
+            self._samples_drawn = 0
+            for name in logs.NAMES:
+                self._folder.log(name).drop_after(step)
+        self._open_session(start)
+        return moved
+
+    def _open_session(self, start: ResumePoint) -> None:
+        self._key = uuid.uuid4().hex
+        self._run(
+            session.open_session, self._key, for_ranks(self._experiment), self._prepared, self._folder, start
+        )
+        delete([session.parking_place(self._folder)])
+
+    def _run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Rank 0's result. An interrupt lets the job end well, and is raised then."""
+        stop = self._folder.path / "STOP"
+        delete([stop])
+        with counting_signals([signal.SIGINT]) as received, lorakit_errors_as_themselves():
+            job, self._watched_until = self._ranks().submit(function, *args), math.inf
+            try:
+                while not job.wait(_POLL_SECONDS):
+                    if len(received) > 1:
+                        job.cancel()
+                    elif received and not stop.exists():
+                        self._folder.request_stop()
+                        print(
+                            "Stopping cleanly. Interrupt again to stop at once, and risk the unsaved steps.",
+                            flush=True,
+                        )
+            finally:
+                self._watched_until = time.monotonic() + _AFTERGLOW_SECONDS
+                delete([stop])
+            if received:
+                raise KeyboardInterrupt
+            return job.result()[0]
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_POLL_SECONDS):
+            if time.monotonic() < self._watched_until:
+                self._supervisor.progress.refresh()
+
+
+def _micro_batch_size(*args: Any) -> int | None:
+    return fitted(*args).micro_batch_size
+
+
+def _checked_rate(lr: float | None) -> float | None:
+    if lr is not None:
+        require_number("lr", lr, 0)
+    return lr if lr is None else float(lr)
