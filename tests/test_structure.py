@@ -16,7 +16,7 @@ import lorakit as lk
 PACKAGE = Path(lk.__file__).parent
 TREES = {file.relative_to(PACKAGE).as_posix(): ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
 # Underscores that are public in their own library, or that belong to neither torch nor transformers.
-NOT_PRIVATE = {"_replace", "_make", "_asdict", "_exit", "_getframe", "_current_frames", "_config"}
+NOT_PRIVATE = {"_replace", "_make", "_asdict", "_fields", "_exit", "_getframe", "_current_frames", "_config"}
 
 
 def test_no_import_leads_in_a_circle():

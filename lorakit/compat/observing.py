@@ -152,17 +152,22 @@ def intercept_draws(handle: Callable[[Sampling], Tensor]) -> Iterator[None]:
         yield
 
 
+_UNSCALED = ("Add", "Sub", "Neg", "ToCopy", "View", "Reshape", "Squeeze", "Clone", "_DependOnDummy")
+
+
 def loss_divisors(loss: Tensor) -> tuple[float, float]:
     """What a loss's terms are divided by: the numbers that the code wrote, and the count of its last mean.
 
     It follows the graph from the loss down to the first reduction, so call it before backward frees that.
     """
     node: Any = loss.grad_fn
-    written = 1.0
+    written, output = 1.0, loss.output_nr
     while node is not None:
         name = node.name()
-        inputs = [each for each, _ in node.next_functions if each is not None]
-        if name.startswith(("MulBackward", "DivBackward")) and len(inputs) == 1:
+        inputs = [edge for edge in node.next_functions if edge[0] is not None]
+        if name.startswith("_DDPSink"):  # It passes all of a model's outputs through.
+            inputs = [node.next_functions[output]]
+        elif name.startswith(("MulBackward", "DivBackward")) and len(inputs) == 1:
             on_left = node.next_functions[0][0] is not None
             number = torch.as_tensor(node._saved_other if on_left else node._saved_self)
             if number.numel() != 1 or not (on_left or name.startswith("Mul")):
@@ -174,9 +179,9 @@ def loss_divisors(loss: Tensor) -> tuple[float, float]:
         elif getattr(node, "_saved_reduction", None) == 1:  # One of torch's losses, with reduction="mean".
             weight = getattr(node, "_saved_total_weight", None)
             return written, float(node._saved_target.numel() if weight is None else weight)
-        elif not name.startswith(("Add", "Sub", "Neg", "ToCopy", "View", "Reshape", "Squeeze", "Clone")):
+        elif not name.startswith(_UNSCALED):
             break
-        node = inputs[0] if inputs else None
+        node, output = inputs[0] if inputs else (None, 0)
     return written, 1.0
 
 

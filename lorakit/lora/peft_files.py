@@ -238,7 +238,8 @@ def _meta_copy(model: nn.Module) -> nn.Module:
     copies: dict[int, Any] = {
         id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()
     }
+    copies |= {id(buffer): buffer.to("meta") for buffer in model.buffers()}
     plain = (
         value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)
     )
-    return copy.deepcopy(model, copies | {id(tensor): tensor for tensor in (*model.buffers(), *plain)})
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in plain} | copies)

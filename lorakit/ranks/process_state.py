@@ -92,6 +92,11 @@ def release_memory() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
         empty_pinned_cache()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Have glibc hand back the pages of freed buffers, which it may never find a use for again."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)
 

@@ -29,6 +29,7 @@ from lorakit.lora.peft_format import (
 from lorakit.parallel import process
 from lorakit.parallel.layer_weights import packed_weights
 from lorakit.parallel.randomness import own_random_state
+from lorakit.ranks.process_state import trim_heap
 from lorakit.tasks.chat import Chat
 from lorakit.tasks.chat_template import PLAIN_TEMPLATE
 from lorakit.tasks.generating import GeneratingTask
@@ -135,6 +136,7 @@ def _spill(folder: Path, tensor: Tensor) -> None:
         file.write(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
         file.flush()
         tensor.data = torch.from_numpy(np.memmap(file, mode="r+")).view(tensor.dtype).view(tensor.shape)
+    trim_heap()
 
 
 def _cast(model: nn.Module, dtype: torch.dtype, spill: Callable[[Tensor], None]) -> None:

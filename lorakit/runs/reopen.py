@@ -40,7 +40,7 @@ def stored_experiment(folder: RunFolder) -> Experiment:
     return from_plain(Experiment, settings)
 
 
-def stored_model(folder: RunFolder) -> Pretrained | None:
+def _stored_model(folder: RunFolder) -> Pretrained | None:
     """Only its model, which may be had where the rest would take code."""
     return from_plain(
         Experiment, {"model": _stored_settings(folder, ("model",))["model"], "data": ()}
@@ -106,6 +106,19 @@ def stored_task(folder: RunFolder, experiment: Experiment) -> Task:
         metrics=experiment.metrics,
         collate=getattr(experiment.data, "collate", None),
     )
+
+
+def task_for_export(folder: RunFolder, experiment: Experiment | None) -> Task | None:
+    """An adapter can be exported with no base at hand, and then goes without its tokenizer."""
+    if folder.info()["task"]["kind"] == "own":
+        return None
+    try:
+        return restore_task(
+            folder.info()["task"], model=experiment.pretrained if experiment else _stored_model(folder)
+        )
+    except ConfigError as error:
+        print(f"The adapter goes without a tokenizer and stop tokens, since {error}")
+        return None
 
 
 def saved_weights(folder: RunFolder, weights: Weights, step: int | None = None) -> SavedWeights | None:

@@ -34,7 +34,6 @@ from lorakit.runs.progress import in_callback
 from lorakit.runs.prompts import listed_prompts, listed_texts
 from lorakit.runs.signals import counting_signals
 from lorakit.runs.writer import RunWriter, recover
-from lorakit.tasks.table import restore_task
 from lorakit.tasks.task import Task
 from lorakit.train import evaluation
 from lorakit.train.experiment import Experiment
@@ -217,7 +216,8 @@ class Run:
             raise ConfigError("dtype= is for a whole model, and an adapter stays fp32. Pass merge=True too.")
         if is_adapter and (saved := self._saved(weights)):
             saved = replace(saved, rank=rank)
-            export_adapter(*saved.as_adapter(), path, self._task_for_export())
+            task = reopen.task_for_export(self._folder, self._experiment and self._experiment_here())
+            export_adapter(*saved.as_adapter(), path, task)
         else:
             experiment, task, saved = self._reopen(weights)
             saved = saved and replace(saved, rank=rank)
@@ -282,19 +282,6 @@ class Run:
 
     def _saved(self, weights: Weights) -> SavedWeights | None:
         return reopen.saved_weights(self._existing(), weights, self._step)
-
-    def _task_for_export(self) -> Task | None:
-        """An adapter can be exported with no base at hand, and then goes without its tokenizer."""
-        if self._folder.info()["task"]["kind"] == "own":
-            return None
-        try:
-            model = (
-                self._experiment_here().pretrained if self._experiment else reopen.stored_model(self._folder)
-            )
-            return restore_task(self._folder.info()["task"], model=model)
-        except ConfigError as error:
-            print(f"The adapter goes without a tokenizer and stop tokens, since {error}")
-            return None
 
     def _reopen(self, weights: Weights) -> tuple[Experiment, Task, SavedWeights | None]:
         experiment = reopen.with_trained_class(self._folder.info(), self._experiment_here())

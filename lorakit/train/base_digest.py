@@ -26,10 +26,13 @@ def base_digest(model: nn.Module) -> str:
     narrow = next((w.dtype for w in weights.values() if w.dtype in (torch.float16, torch.bfloat16)), None)
     kept = kept_in_fp32(model, narrow or torch.float32)
     by_device: dict[torch.device, dict[str, Tensor]] = {}
+    local: dict[str, list[int]] = {}
     for name, weight in weights.items():
         counted_as = weight.to(narrow) if weight in kept and weight.is_floating_point() else weight
-        by_device.setdefault(local_tensor(weight).device, {})[name] = _sums(counted_as)
-    local: dict[str, list[int]] = {}
+        if local_tensor(weight).is_cpu:  # Small tensors that stayed would keep the heap from shrinking.
+            local[name] = _sums(counted_as).tolist()
+        else:
+            by_device.setdefault(local_tensor(weight).device, {})[name] = _sums(counted_as)
     for sums in by_device.values():  # One copy to the host for all weights.
         local |= zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)
     by_rank = process.all_gather(local)

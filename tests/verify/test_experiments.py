@@ -7,7 +7,6 @@ import torch
 import toy
 from tiny_models import tiny_model
 from torch import nn
-from toy_experiment import toy_experiment
 
 import lorakit as lk
 
