@@ -129,7 +129,7 @@ def train_with_trl(folder, options, kind, name, rows, batch_size):
         max_steps=options.steps,
         per_device_train_batch_size=batch_size // RANKS,
         train_sampling_strategy="sequential",
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         ddp_find_unused_parameters=False,
         max_length=None,
         use_cpu=options.device == "cpu",

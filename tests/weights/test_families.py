@@ -68,6 +68,18 @@ def test_every_family_trains_and_exports_or_is_refused(family, train, tmp_path):
     run = train(experiment_on(tmp_path / "base"))
     toy.assert_matches(run.metrics.loss[0].item(), their_loss(theirs, tmp_path / "base"), 1e-5)
     before, ours = logits(theirs), logits(run.model())
+    if family == "laguna":  # PEFT renames its shared experts twice, and so can't load even its own adapter.
+        own = peft.get_peft_model(
+            copy.deepcopy(theirs), peft.LoraConfig(target_modules=".*shared_experts.up_proj")
+        )
+        own.save_pretrained(tmp_path / "own")
+        with pytest.warns(UserWarning, match="missing adapter keys"):
+            peft.PeftModel.from_pretrained(theirs, tmp_path / "own")
+        merged = transformers.AutoModelForCausalLM.from_pretrained(
+            run.export(tmp_path / "merged", merge=True)
+        )
+        toy.assert_matches(logits(merged), ours, 1e-4)
+        return
     adapted = peft.PeftModel.from_pretrained(theirs, run.export(tmp_path / "adapter"))
     toy.assert_matches(logits(adapted), ours, 1e-4)
     assert (logits(adapted) - ours).norm() < (before - ours).norm() / 10
