@@ -33,7 +33,7 @@ def write_rows(file, kind, count):
     )
     with file.open("w") as stream:
         for number, row in zip(range(count), originals, strict=False):
-            prompt, response = f"{number:07}: {row['prompt']}", row["response"]
+            prompt, response = f"{number:07}: {row['prompt']}", f"It is {row['response']}."
             messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
             forms = {
                 "text": f"{prompt} {response}",
