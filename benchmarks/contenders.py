@@ -117,7 +117,7 @@ def with_peft(name):
     ).train()
 
 
-def train_with_trl(folder, options, kind, name, rows, batch_size):
+def train_with_trl(folder, options, kind, name, rows, batch_size, micro_batches=1):
     """`kind` is "SFT" or "DPO". Recomputation is off, which is faster. Packing would need flash attention."""
     import datasets
     import trl
@@ -127,7 +127,8 @@ def train_with_trl(folder, options, kind, name, rows, batch_size):
     settings = getattr(trl, f"{kind}Config")(
         folder,
         max_steps=options.steps,
-        per_device_train_batch_size=batch_size // RANKS,
+        per_device_train_batch_size=batch_size // RANKS // micro_batches,
+        gradient_accumulation_steps=micro_batches,
         train_sampling_strategy="sequential",
         activation_checkpointing=False,
         ddp_find_unused_parameters=False,

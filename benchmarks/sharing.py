@@ -40,6 +40,9 @@ def main():
     options, both = contenders.arguments(__doc__, steps=2), lk.Layout(replicate=RANKS)
     chats, chat_model = intents_as_chats(options.data), f"{MODEL}-Instruct"
     pairs = pd.read_json(options.data / "qa_preferences/train.jsonl", lines=True)
+    # The first step isn't timed, so it may as well be short.
+    chats[:16] = [row | {"prompt": row["prompt"][1:]} for row in chats[:16]]
+    pairs[:4] = pairs[:4].map(lambda text: text[:20])
     their_pairs = pairs.assign(prompt=pairs.prompt + "\n").to_dict("records")
     problems = lk.Data(options.data / "gsm8k/test.jsonl", prompt="question", response="answer")
     chat_data = lk.Data(chats, prompt="prompt", response="completion")
@@ -47,7 +50,8 @@ def main():
     results = contenders.take_turns(
         {
             "chats": lambda: ours(chat_model, chat_data, both, options, batch_size=16),
-            "chats in TRL": lambda: peer(train_with_trl, options, "SFT", chat_model, chats, 16),
+            # Two rows at a time: eight take TRL more than 11 GB a rank.
+            "chats in TRL": lambda: peer(train_with_trl, options, "SFT", chat_model, chats, 16, 4),
             "pairs": lambda: ours(MODEL, pair_data, both, options, batch_size=4),
             "pairs in TRL": lambda: peer(train_with_trl, options, "DPO", MODEL, their_pairs, 4),
             "answers": lambda: answering(lk.Layout(shard=RANKS), problems, options),

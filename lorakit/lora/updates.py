@@ -1,4 +1,4 @@
-"""What each adapter adds to its weight, from the tensors of a saved adapter, with no model at hand."""
+"""Cutting a saved adapter to a lower rank, with no model at hand."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -27,18 +27,6 @@ class Update(NamedTuple):
         (left, left_core), (right, right_core) = (torch.linalg.qr(m.double()) for m in (self.B, self.A.mT))
         u, s, vt = torch.linalg.svd(self.scale * left_core @ right_core.mT, full_matrices=False)
         return left @ u, s, vt @ right.mT
-
-    def singular_values(self) -> Tensor:
-        """A row for each expert, largest first."""
-        return self.svd()[1]
-
-
-def low_rank_updates(form: AdapterFormat, tensors: Mapping[str, Tensor]) -> dict[str, Update]:
-    """By the name of the base weight."""
-    return {
-        f"{stem}weight" if stem[-1:] != "_" else stem[:-1]: update
-        for stem, update in _updates_by_stem(form, tensors).items()
-    }
 
 
 def with_rank(

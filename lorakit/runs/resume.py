@@ -53,6 +53,10 @@ class ResumePoint(NamedTuple):
     #: Whether a new `lr` takes the place of a rate that a `Trainer` was holding.
     drops_held_rate: bool = False
 
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
 
 def resume_point(folder: RunFolder, info: Mapping[str, Any], *, may_pass_end: bool = False) -> ResumePoint:
     """From where to go on with the run in `folder`, as the one that `info` describes."""

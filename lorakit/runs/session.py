@@ -15,9 +15,9 @@ from lorakit.parallel import process
 from lorakit.parallel.randomness import random_state, set_random_state
 from lorakit.parallel.spare_memory import keeps_resident, park_resident, spares
 from lorakit.plan.fit import advising_on_memory
-from lorakit.record.loop_recorder import LoopRecorder
 from lorakit.runs.folder import RunFolder
 from lorakit.runs.resume import ResumePoint
+from lorakit.runs.train import recorder_from
 from lorakit.tasks.dealing import batch_size_for_all, on_data_ranks
 from lorakit.tasks.responses import Responses, RowLoss
 from lorakit.tasks.sampling import Rollout, sample
@@ -49,25 +49,14 @@ class Session:
     ) -> None:
         self.key, self.has_failed = key, False
         self._folder, self._prepared, self._group = folder, prepared, dist.group.WORLD
-        done = start.checkpoint.step if start.checkpoint else 0
         with (
             advising_on_memory(experiment, prepared),
             train_state(experiment, prepared, start.checkpoint) as state,
         ):
-            state.last_step = start.last_step
-            if start.drops_held_rate:
-                state.schedule.held_rate = None
-            self._log = LoopRecorder(
-                folder,
-                state.model,
-                state.optimizer,
-                ema=state.ema,
-                first_step=done + 1,
-                steps=state.last_step,
-            )
+            self._log = recorder_from(start, state, folder)
             self._log.__enter__()
             self._log.pause()
-            self.loop = Loop(state, folder.path, done, self._log, prepared.questions)
+            self.loop = Loop(state, folder.path, start.step, self._log, prepared.questions)
         self._state, self._warm = state, spares.pop("model", None)
         self._random = self._random_states()
 

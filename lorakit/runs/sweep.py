@@ -31,6 +31,7 @@ from lorakit.runs.writer import RunWriter
 from lorakit.tasks.task import Prepared
 from lorakit.train.experiment import Experiment
 from lorakit.train.settings import describe, function_name
+from lorakit.weights.pretrained import Pretrained
 
 if TYPE_CHECKING:
     from lorakit.views.view import View
@@ -104,7 +105,12 @@ def _with_values(holder: Any, values: Mapping[str, Any]) -> Any:
                 f"{holder!r:.40} has no setting {name!r} to sweep. Nearest: {nearest(name, known)}."
             )
         if inner := {k.partition(".")[2]: v for k, v in values.items() if k.startswith(f"{name}.")}:
-            changes[name] = _with_values(changes.get(name, getattr(holder, name)), inner)
+            part = changes.get(name, getattr(holder, name))
+            changes[name] = _with_values(
+                Pretrained(part) if name == "model" and isinstance(part, str) else part, inner
+            )
+    if isinstance(holder, Pretrained):
+        return holder.changed(**changes)
     return (
         holder.replace(**changes)
         if isinstance(holder, Experiment)

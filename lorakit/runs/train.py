@@ -29,6 +29,7 @@ from lorakit.runs.writer import RunWriter, check_writable, new_folder
 from lorakit.tasks.task import Prepared
 from lorakit.train.experiment import Experiment
 from lorakit.train.loop import Loop, train_state
+from lorakit.train.step import TrainState
 
 _REFRESH_SECONDS = 0.1
 
@@ -99,9 +100,26 @@ def fitted(experiment: Experiment, prepared: Prepared, folder: RunFolder) -> Exp
     return experiment.replace(micro_batch_size=size)
 
 
+def recorder_from(
+    start: ResumePoint, state: TrainState, folder: RunFolder, signals: Sequence[int] = ()
+) -> LoopRecorder:
+    """Give a restored state the schedule that `start` asks for, and make the recorder of its coming steps."""
+    state.last_step = start.last_step
+    if start.drops_held_rate:
+        state.schedule.held_rate = None
+    return LoopRecorder(
+        folder,
+        state.model,
+        state.optimizer,
+        ema=state.ema,
+        first_step=start.step + 1,
+        steps=state.last_step,
+        signals=signals,
+    )
+
+
 def _fit_on_rank(experiment: Experiment, prepared: Prepared, folder: RunFolder, start: ResumePoint) -> str:
     """The job that every rank runs. Returns the run's outcome."""
-    done = start.checkpoint.step if start.checkpoint else 0
     experiment = fitted(experiment, prepared, folder)
     # torchrun passes an interrupt on to its ranks; lorakit's own never see one.
     stop_signals = [signal.SIGTERM, signal.SIGINT] if process.under_torchrun() else [signal.SIGTERM]
@@ -110,20 +128,9 @@ def _fit_on_rank(experiment: Experiment, prepared: Prepared, folder: RunFolder, 
         advising_on_memory(experiment, prepared),
         train_state(experiment, prepared, start.checkpoint) as state,
     ):
-        state.last_step = start.last_step
-        log = LoopRecorder(
-            folder,
-            state.model,
-            state.optimizer,
-            ema=state.ema,
-            first_step=done + 1,
-            steps=state.last_step,
-            signals=received,
-        )
+        log = recorder_from(start, state, folder, received)
         with log:
-            loop = Loop(state, folder.path, done, log, prepared.questions)
-            if start.drops_held_rate:
-                state.schedule.held_rate = None
+            loop = Loop(state, folder.path, log.step, log, prepared.questions)
             outcome = loop.run_until(state.last_step)
     if outcome == "out of patience" and process.rank() == 0:
         print(loop.patience_note())
@@ -154,11 +161,10 @@ class Supervisor:
         start = ResumePoint(None, info["steps"], [])
         if self.resume and folder.holds_run():
             start = resume_point(folder, info, may_pass_end=may_pass_end)
-        done = start.checkpoint.step if start.checkpoint else 0
-        self.writer.begin(info | {"steps": start.last_step}, after_step=done)
+        self.writer.begin(info | {"steps": start.last_step}, after_step=start.step)
         for note in (*info["notes"], *start.notes):
             print(note)
-        self.progress = RunProgress(folder, self.callbacks, done, quiet=self.quiet)
+        self.progress = RunProgress(folder, self.callbacks, start.step, quiet=self.quiet)
         closing.callback(self.progress.close)
         return folder, start
 

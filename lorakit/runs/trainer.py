@@ -256,7 +256,7 @@ class Trainer:
         self._go_back(ResumePoint(checkpoint, self._last_step, []), "damaged")
 
     def _go_back(self, start: ResumePoint, reason: Any) -> list[Path]:
-        step = start.checkpoint.step if start.checkpoint else 0
+        step = start.step
         moved = set_aside_after(self._folder.path, step, reason=reason)
         if step != self._done():
             EarlierRun(self._folder).drop()

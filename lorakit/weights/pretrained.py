@@ -73,8 +73,9 @@ class Pretrained(Settings):
         return bool(self.add_tokens) or "vocab_size" in self.config
 
     def changed(self, **options: Any) -> "Pretrained":
-        kept = {name: value for name, value in vars(self).items() if name != "config"}
-        return Pretrained(**kept | options, **self.config)
+        fields = vars(self) | options
+        config = fields.pop("config")
+        return Pretrained(**fields, **config)
 
     def load_config(self) -> Any:
         from transformers import AutoConfig

@@ -149,3 +149,11 @@ def test_answers_are_shown_as_text_in_the_report_and_in_compare(tiny, train, tmp
     assert 'alt="At step 1, 0 of 1 answer matched exactly' in report and "<script>" not in report
     assert compared.data.answer[0] == run.samples.answer[0] and "answers '<script>$" in compared.text()
     assert "image/png" in compared.picture()[0]
+
+
+def test_sweep_takes_the_new_settings(tiny, tmp_path):
+    experiment = lk.Experiment(tiny("llama"), lk.Data(ROWS, prompt="q", response="a"), steps=1)
+    grid = {"model.quantize": [None, "nf4"], "lr_scales": [{"lora_B": 4}]}
+    dense, rounded = lk.sweep(experiment, grid, tmp_path, device="cpu")
+    assert "4-bit" in rounded.shards().text() and "4-bit" not in dense.shards().text()
+    assert lk.compare([dense, rounded]).data["model.quantize"].tolist()[1] == "nf4"
