@@ -29,7 +29,7 @@ HEADS = {
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(tiled_head, "_CPU_TILE", (16, 16 * 50))
+    monkeypatch.setattr(tiled_head, "CPU_TILE", (16, 16 * 50))
     monkeypatch.setattr(head, "_CPU_CHUNK", 1)
 
 
