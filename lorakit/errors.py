@@ -1,11 +1,20 @@
 """Every error that lorakit raises on purpose."""
 
 import difflib
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import TracebackType
+
+_INTERNAL = ("lorakit", "IPython", "contextlib")
 
 
 class LorakitError(Exception):
     """Base of all lorakit errors."""
+
+    def _render_traceback_(self) -> list[str]:
+        return _users_traceback(self)
 
 
 class ConfigError(LorakitError, ValueError):
@@ -33,6 +42,40 @@ class RankError(LorakitError):
         super().__init__(message)
         self.rank = rank
         self.cause = cause
+
+
+@contextmanager
+def brief_interrupt(note: str = "") -> Iterator[None]:
+    """In IPython, show an interrupt like lorakit's own errors: at the user's line."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        interrupt._render_traceback_ = partial(_users_traceback, interrupt)  # type: ignore[attr-defined]
+        if note:
+            interrupt.add_note(note)
+        raise
+
+
+def _users_traceback(error: BaseException) -> list[str]:
+    """IPython's traceback without lorakit's frames. Those of `error` itself are still there for `%debug`."""
+    earlier = error.__cause__ or error.__context__
+    while earlier is not None and earlier.__traceback__ is not None and earlier is not error:
+        earlier.__traceback__ = _outside_lorakit(earlier.__traceback__)
+        earlier = earlier.__cause__ or earlier.__context__
+    frames, formatter = (
+        _outside_lorakit(error.__traceback__),
+        sys.modules["IPython"].get_ipython().InteractiveTB,
+    )
+    return formatter.structured_traceback(type(error), error, frames, tb_offset=0)
+
+
+def _outside_lorakit(frames: TracebackType | None) -> TracebackType | None:
+    if frames is None:
+        return None
+    rest = _outside_lorakit(frames.tb_next)
+    if frames.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _INTERNAL:
+        return rest
+    return TracebackType(rest, frames.tb_frame, frames.tb_lasti, frames.tb_lineno)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

@@ -1,17 +1,22 @@
-"""Cutting a saved adapter to a lower rank, with no model at hand."""
+"""The singular values of adapters' updates: measuring them, and cutting a saved adapter to a lower rank."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from lorakit.lora.experts import by_expert
+from lorakit.lora.layers import adapted_layers
 from lorakit.lora.names import bare_path
 from lorakit.lora.peft_config import lora_of
 from lorakit.lora.peft_format import AdapterFormat
+from lorakit.parallel import shards
+from lorakit.parallel.layer_weights import base_weight
+from lorakit.parallel.model_tensors import bare_name, reshard
 
 
 class Update(NamedTuple):
@@ -27,6 +32,33 @@ class Update(NamedTuple):
         (left, left_core), (right, right_core) = (torch.linalg.qr(m.double()) for m in (self.B, self.A.mT))
         u, s, vt = torch.linalg.svd(self.scale * left_core @ right_core.mT, full_matrices=False)
         return left @ u, s, vt @ right.mT
+
+
+class Spectrum(NamedTuple):
+    """An update's singular values, largest first, and the Frobenius norm of its base weight."""
+
+    values: list[float]
+    base_norm: float
+
+
+@torch.no_grad()
+def spectra(model: nn.Module) -> dict[str, Spectrum]:
+    """By layer; for fused experts, the roots of their summed squares. Call it on every rank."""
+    reshard(model)
+    found = {}
+    for path, layer in adapted_layers(model).items():
+        factors = dict(shards.full_tensors(layer.factors()))
+        for suffix, scale in layer.scales().items():
+            name = suffix.removeprefix(".")
+            weight, prefix = base_weight(layer, name or "weight"), f"{name}_" if name else ""
+            experts = weight.shape[0] if name and len(weight.shape) == 3 else 1
+            lora_A, lora_B = (factors[f"{prefix}lora_{which}"].flatten(1) for which in "AB")
+            is_finite = lora_A.isfinite().all() and lora_B.isfinite().all()
+            update = Update(*by_expert(lora_A, lora_B, experts), scale)
+            values = update.svd()[1].norm(dim=0).tolist() if is_finite else [math.nan]
+            base_norm = torch.linalg.vector_norm(weight.gathered().flatten(1).float().norm(dim=1).double())
+            found[bare_name(path) + suffix] = Spectrum(values, base_norm.item())
+    return found
 
 
 def with_rank(

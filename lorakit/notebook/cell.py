@@ -19,6 +19,8 @@ from lorakit.parallel.process import rank
 from lorakit.ranks.serialization import Serialized, remember_source
 
 Bundle = dict[str, Any]
+#: The key of a bundle that holds one of lorakit's views. The kernel shows it, so that its controls work.
+VIEW = "lorakit/view"
 _displayed: list[Bundle] = []
 _received: set[str] = set()
 _assigned: set[str] = set()
@@ -69,6 +71,9 @@ def _shell() -> Any:
     shell = InteractiveShell.instance(config=config, display_pub_class=_Collector)
     png = shell.display_formatter.formatters["image/png"]
     png.for_type_by_name("matplotlib.figure", "Figure", functools.partial(print_figure, base64=True))
+    shell.display_formatter.ipython_display_formatter.for_type_by_name(
+        "lorakit.views.view", "View", lambda view: _displayed.append({VIEW: view, "text/plain": repr(view)})
+    )
     return shell
 
 

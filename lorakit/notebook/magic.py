@@ -33,7 +33,7 @@ def load_ipython_extension(shell: Any) -> None:
             raise error.with_traceback(None) from None
         except LorakitError as error:
             # The kernel's own frames would only show the way through this file.
-            error._render_traceback_ = functools.partial(list, [f"{type(error).__name__}: {error}"])  # type: ignore[attr-defined]
+            error._render_traceback_ = functools.partial(list, [f"{type(error).__name__}: {error}"])  # type: ignore[method-assign]
             raise
 
     shell.register_magic_function(ranks, magic_kind="cell")

@@ -9,7 +9,7 @@ from typing import Any
 
 from IPython.display import display
 
-from lorakit.notebook.cell import Bundle, Report
+from lorakit.notebook.cell import VIEW, Bundle, Report
 from lorakit.ranks.failures import name_ranks
 
 _IN_HTML = ("text/html", "image/svg+xml", "image/png", "image/jpeg")
@@ -40,6 +40,8 @@ def _group(bundles: Sequence[Bundle | None]) -> list[tuple[list[int], Bundle]]:
 
 
 def _looks(bundle: Bundle) -> Bundle:
+    if VIEW in bundle:
+        return {VIEW: bundle["text/plain"]}
     # The text beside a rich form is often just an address in memory.
     return {kind: data for kind, data in bundle.items() if kind != "text/plain"} or bundle
 
@@ -48,7 +50,7 @@ def _one_by_one(groups: list[tuple[list[int], Bundle]], size: int) -> None:
     for ranks, bundle in groups:
         if len(ranks) < size:
             print(f"[{name_ranks(ranks)}]")
-        display(bundle, raw=True)
+        display(bundle.get(VIEW, bundle), raw=VIEW not in bundle)
 
 
 def _side_by_side(groups: list[tuple[list[int], Bundle]]) -> Bundle:

@@ -14,7 +14,7 @@ class Job:
 
     def __init__(self, *, on_cancel: Callable[["Job"], None] = lambda job: None) -> None:
         self.output = Output()
-        self.cancelled = False
+        self.cancelled = self.interrupted = False
         self._on_cancel = on_cancel
         self._ended = False
         # A bare lock: an interrupt at the wrong moment can leave an Event's own lock held for good.
@@ -51,6 +51,11 @@ class Job:
             self._on_cancel(self)
             self.wait()
         return isinstance(self._error, Cancelled)
+
+    def interrupt(self) -> None:
+        """Cancel it, and print at which line each rank was."""
+        self.interrupted = True
+        self.cancel()
 
     def end(self, values: list[Any] | None = None, error: BaseException | None = None) -> None:
         """Called once, by whatever runs the job."""

@@ -60,6 +60,8 @@ class JobMonitor:
                     self._look_for_stall()
                     next_look = time.monotonic() + _LOOK_EVERY
             if self.job.cancelled:
+                if self.job.interrupted:
+                    self.job.output.note(f"interrupted.\n{stalls.describe(self.where(0.5))}")
                 self._interrupt()
                 raise Cancelled("The job was cancelled.")
             if self.died or self._raised():

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from lorakit.checks import require_count, require_number
-from lorakit.errors import ConfigError, RankError
+from lorakit.errors import ConfigError, RankError, brief_interrupt
 from lorakit.parallel import process
 from lorakit.ranks import stalls, worker
 from lorakit.ranks.dispatcher import Dispatcher
@@ -60,9 +60,10 @@ class Ranks:
         """Call `fn(*args)` on every rank and return their values in rank order. An interrupt stops it."""
         job = self.submit(fn, *args)
         try:
-            job.wait()
+            with brief_interrupt():
+                job.wait()
         except BaseException:
-            job.cancel()
+            job.interrupt()
             raise
         return job.result()
 

@@ -16,6 +16,7 @@ from lorakit.compat.collectives import check_collectives
 from lorakit.compat.observing import before_torch_clips, check_clipping
 from lorakit.compat.tensors import is_dtensor, local_tensor
 from lorakit.parallel import events, process
+from lorakit.parallel.blocks import find_blocks
 from lorakit.parallel.gradients import squared_norm
 from lorakit.parallel.model_tensors import ModelTensor
 from lorakit.record import drift, memory, shard_sizes
@@ -63,6 +64,8 @@ class StepHooks:
         self._activations = memory.Activations(model)
         self._counts_activations = False
         self._timeline = SpanTimer(self.device)
+        blocks = set(find_blocks(model))
+        self._blocks = {name: module for name, module in model.named_modules() if name and module in blocks}
         self._capture: ExitStack | None = None
         self._gradient_sizes: dict[str, Any] = {}
         self._states: list[dict[str, Any]] = [{} for _ in range(process.world_size())]
@@ -91,6 +94,7 @@ class StepHooks:
                 self._timeline.watch_collectives(
                     self._capture, self._model, name_layers=self.mesh["tensor"] > 1
                 )
+                self._timeline.watch_blocks(self._capture, self._blocks)
             self._probe.attach(self._capture)
 
     def stop_capturing(self) -> None:

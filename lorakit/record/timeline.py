@@ -63,9 +63,15 @@ class SpanTimer:
             hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), prepend=True))
             hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
 
-    def begin(self, phase: str) -> None:
+    def watch_blocks(self, hooks: ExitStack, blocks: Mapping[str, nn.Module]) -> None:
+        """A block's backward is taken to last until the next one's begins."""
+        for name, block in blocks.items():
+            hooks.enter_context(block.register_forward_pre_hook(partial(self._block_starts, name)))
+            hooks.enter_context(block.register_forward_hook(partial(self._block_ends, name)))
+
+    def begin(self, phase: str, module: str = "") -> None:
         if phase not in self._open:
-            self._open[phase] = Span(phase, self._now())
+            self._open[phase] = Span(phase, self._now(), module=module)
             self.spans.append(self._open[phase])
 
     def end(self, phase: str) -> None:
@@ -107,6 +113,22 @@ class SpanTimer:
             # Queued from a callback, the end comes after those in which DDP and FSDP2 finish reducing.
             end = partial(after_backward, partial(self.end, "backward"))
             after_backward(end)
+
+    def _block_starts(self, name: str, *_: Any) -> None:
+        if "forward" in self._open:  # Neither an evaluation nor a recomputation.
+            self.begin("block forward", name)
+
+    def _block_ends(self, name: str, _module: nn.Module, _args: Any, output: Any) -> None:
+        if "block forward" in self._open:
+            self.end("block forward")
+            if outputs := [each for each in _tensors(output) if each.grad_fn is not None]:
+                outputs[0].register_hook(partial(self._block_backward_starts, name))
+
+    def _block_backward_starts(self, name: str, _: Tensor) -> None:
+        if "block backward" not in self._open:
+            after_backward(partial(self.end, "block backward"))
+        self.end("block backward")
+        self.begin("block backward", name)
 
     def _collective_starts(self, kind: str, size: int, group: Any) -> Span:
         module, purpose = fsdp_caller() or (self._running_module(), "")

@@ -18,8 +18,9 @@ from lorakit.checkpoint.saved_weights import SavedWeights, Weights
 from lorakit.checks import require_count
 from lorakit.data.questions import questions
 from lorakit.ema.posthoc import PostHoc
-from lorakit.errors import ConfigError, LorakitError, RankError
+from lorakit.errors import ConfigError, LorakitError, RankError, brief_interrupt
 from lorakit.files import StrPath
+from lorakit.lora.updates import spectra
 from lorakit.parallel import process
 from lorakit.parallel.model_tensors import trainable
 from lorakit.ranks.pool import Ranks, already_on_ranks
@@ -28,6 +29,7 @@ from lorakit.ranks.warm import warm_ranks
 from lorakit.runs import reopen
 from lorakit.runs.export import export_adapter, export_model, untrained_adapter, whole_model
 from lorakit.runs.folder import RunFolder
+from lorakit.runs.logged_run import LoggedRun
 from lorakit.runs.model_card import write_model_card
 from lorakit.runs.preflight import for_ranks, rank_count
 from lorakit.runs.progress import in_callback
@@ -40,11 +42,9 @@ from lorakit.train.experiment import Experiment
 from lorakit.train.grading import evaluate_and_grade
 from lorakit.train.settings import with_paths_from
 from lorakit.train.warm_model import warm_model
-from lorakit.views import run_views
+from lorakit.views.progress import attending
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from lorakit.views.view import View
 
 _WIDTHS = (0.02, 0.05, 0.08, 0.12, 0.16, 0.2, 0.25)
@@ -60,7 +60,7 @@ def lorakit_errors_as_themselves() -> Iterator[None]:
         raise
 
 
-class Run:
+class Run(LoggedRun):
     """A run folder, live or finished. Opening it starts no ranks and runs no code from it.
 
     Wherever `weights` is taken, it is `"live"`, `"ema"`, `"base"` or `lk.PostHoc(sigma_rel)`, at the
@@ -99,21 +99,6 @@ class Run:
         return self._existing().status()[0]
 
     @property
-    def metrics(self) -> "pd.DataFrame":
-        """A row per finished step: step, loss, grad_norm (before clipping), lr, tokens, seconds."""
-        return run_views.metrics(self._existing())
-
-    @property
-    def evals(self) -> "pd.DataFrame":
-        """A row per evaluation during training: step, weights, loss and the other metrics."""
-        return run_views.evals(self._existing())
-
-    @property
-    def samples(self) -> "pd.DataFrame":
-        """A row per answer that `Experiment(samples=)` asked for: step, prompt, answer, expected."""
-        return run_views.samples(self._existing())
-
-    @property
     def checkpoints(self) -> list[int]:
         """The steps that are saved."""
         return [checkpoint.step for checkpoint in checkpoints(self._existing().path)]
@@ -129,7 +114,11 @@ class Run:
     def wait(self, timeout: float | None = None) -> "Run":
         """Wait for the run to end, and return it. The caller of `train(wait=False)` gets its error here."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        with counting_signals([signal.SIGTERM] if self._outcome else []) as received:
+        with (
+            counting_signals([signal.SIGTERM] if self._outcome else []) as received,
+            attending(self._folder, "waits"),
+            brief_interrupt("The wait is over. The run goes on, unless Stop was pressed."),
+        ):
             while self._is_going():
                 if received:
                     self._folder.request_stop()
@@ -228,31 +217,11 @@ class Run:
         process.on_first_rank(lambda: write_model_card(path, self._folder, saved, is_adapter=is_adapter))
         return path
 
-    def report(self, file: StrPath) -> Path:
-        """Write the settings, the curves and every view as one HTML file."""
-        from lorakit.views.report import write_report
+    def updates(self, weights: Weights = "live") -> "View":
+        """Where the adapters changed the model, and how much of their rank they use. It loads the model."""
+        from lorakit.views.updates import Updates
 
-        return write_report(self._existing(), Path(file).expanduser())
-
-    def shards(self) -> "View":
-        """Which part of each parameter each rank holds."""
-        return run_views.shards(self._existing())
-
-    def gradients(self) -> "View":
-        """Each rank's own gradient before the sync, and the common one after."""
-        return run_views.gradients(self._existing())
-
-    def drift(self) -> "View":
-        """How far the EMA is from the live weights."""
-        return run_views.drift(self._existing())
-
-    def timeline(self) -> "View":
-        """One step, a lane per rank, with each collective."""
-        return run_views.timeline(self._existing())
-
-    def memory(self) -> "View":
-        """What takes each rank's memory."""
-        return run_views.memory(self._existing())
+        return Updates(self._on_ranks(*self._reopen_for_ranks(weights), lambda model, _: spectra(model)))
 
     def ema_widths(self, widths: Sequence[float] = _WIDTHS, *, data: Any = None) -> "View":
         """Held-out loss against the width of a post-hoc EMA. Each width takes one evaluation."""

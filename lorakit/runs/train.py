@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any
 
-from lorakit.errors import ConfigError
+from lorakit.errors import ConfigError, brief_interrupt
 from lorakit.files import StrPath
 from lorakit.parallel import process
 from lorakit.plan.fit import advising_on_memory, micro_batch_size
@@ -30,6 +30,7 @@ from lorakit.tasks.task import Prepared
 from lorakit.train.experiment import Experiment
 from lorakit.train.loop import Loop, train_state
 from lorakit.train.step import TrainState
+from lorakit.views.progress import attending
 
 _REFRESH_SECONDS = 0.1
 
@@ -67,7 +68,8 @@ def train(
         supervisor.resources = supervisor.resources.pop_all()
     run = Run(folder.path, experiment=exp, ranks=ranks, device=device)
     if wait:
-        supervisor.supervise(job, [signal.SIGINT, signal.SIGTERM])
+        with attending(folder, "trains"), brief_interrupt():
+            supervisor.supervise(job, [signal.SIGINT, signal.SIGTERM])
     else:
         run._writer = supervisor.writer
         run._outcome = _in_background(lambda: supervisor.supervise(job, []))
@@ -175,6 +177,7 @@ class Supervisor:
             acknowledged = False
             while not job.wait(_REFRESH_SECONDS):
                 if received.count(signal.SIGINT) > 1:
+                    job.interrupt()
                     raise KeyboardInterrupt
                 if received and not acknowledged:
                     self.writer.folder.request_stop()

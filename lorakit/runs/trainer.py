@@ -1,10 +1,8 @@
 """`Trainer`: a run that cells drive, a few steps at a time."""
 
 import atexit
-import math
 import signal
 import threading
-import time
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,7 +14,7 @@ from lorakit.checkpoint.run_checkpoint import checkpoint_at, last_good, set_asid
 from lorakit.checks import require_choice, require_count, require_number, require_seed
 from lorakit.data.prepare import eval_examples
 from lorakit.data.questions import questions
-from lorakit.errors import ConfigError
+from lorakit.errors import ConfigError, brief_interrupt
 from lorakit.files import StrPath
 from lorakit.lora.layers import seed_for
 from lorakit.ranks.pool import Ranks, already_on_ranks
@@ -36,11 +34,10 @@ from lorakit.tasks.sampling import Rollout
 from lorakit.train import evaluation
 from lorakit.train.experiment import Experiment
 from lorakit.train.grading import evaluate_and_grade
+from lorakit.views.progress import attending
 from lorakit.views.tables import metrics_table
 
 _POLL_SECONDS = 0.1
-#: How long the dashboard goes on looking after a call, since it draws only now and then.
-_AFTERGLOW_SECONDS = 8
 _open: dict[Path, "Trainer"] = {}
 
 
@@ -78,12 +75,13 @@ class Trainer:
             ranks if ranks and not ranks.closed else warm_ranks(count, device)
         )
         self._supervisor = supervisor = Supervisor(out, resume, overwrite, (), quiet)
-        self._watched_until, self._closed = 0.0, threading.Event()
+        self._closed = threading.Event()
         with supervisor.resources:
             self._folder, start = supervisor.open(
                 run_info(exp, self._prepared, count, device), may_pass_end=True
             )
             supervisor.writer.needs_a_step = True
+            supervisor.resources.enter_context(attending(self._folder, "idles"))
             self._last_step, self._metrics = start.last_step, self._folder.log("metrics")
             size = self._run(_micro_batch_size, for_ranks(exp), self._prepared, self._folder)
             self._experiment = exp.replace(micro_batch_size=size)
@@ -277,12 +275,17 @@ class Trainer:
         """Rank 0's result. An interrupt lets the job end well, and is raised then."""
         stop = self._folder.path / "STOP"
         delete([stop])
-        with counting_signals([signal.SIGINT]) as received, lorakit_errors_as_themselves():
-            job, self._watched_until = self._ranks().submit(function, *args), math.inf
+        with (
+            counting_signals([signal.SIGINT]) as received,
+            lorakit_errors_as_themselves(),
+            attending(self._folder, "trains"),
+            brief_interrupt(),
+        ):
+            job = self._ranks().submit(function, *args)
             try:
                 while not job.wait(_POLL_SECONDS):
                     if len(received) > 1:
-                        job.cancel()
+                        job.interrupt()
                     elif received and not stop.exists():
                         self._folder.request_stop()
                         print(
@@ -290,7 +293,6 @@ class Trainer:
                             flush=True,
                         )
             finally:
-                self._watched_until = time.monotonic() + _AFTERGLOW_SECONDS
                 delete([stop])
             if received:
                 raise KeyboardInterrupt
@@ -298,8 +300,7 @@ class Trainer:
 
     def _watch(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):
-            if time.monotonic() < self._watched_until:
-                self._supervisor.progress.refresh()
+            self._supervisor.progress.refresh()
 
 
 def _micro_batch_size(*args: Any) -> int | None:

@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 import time
+import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -62,7 +63,10 @@ class RunWriter:
         delete([self.folder.path / "STOP"])
         self._has_begun = True
         self._set_status("running")
-        write_json(self.folder.path / "run.json", {"lorakit_run_format": FORMAT, **known, **info})
+        named = {
+            "id": uuid.uuid4().hex
+        }  # A resume keeps it, so a dashboard can tell its run from a later one.
+        write_json(self.folder.path / "run.json", {"lorakit_run_format": FORMAT, **named, **known, **info})
         ended = threading.Event()
         threading.Thread(target=self._beat, args=(ended,), daemon=True).start()
         self._held.callback(ended.set)

@@ -3,21 +3,21 @@
 import math
 import textwrap
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
-from matplotlib.figure import Figure
+from matplotlib.figure import FigureBase
 
 from lorakit.runs.folder import RunFolder
 from lorakit.train.settings import differences
-from lorakit.views import style, tables
-from lorakit.views.controls import Control
-from lorakit.views.curves import plot_thinned
+from lorakit.views import curves, style, tables
+from lorakit.views.answers import excerpt
+from lorakit.views.parts import Control, Key, Panel, Table
 from lorakit.views.view import View
 
-_MOST_RUNS, _MOST_SETTINGS = 24, 4
-_ROW, _TABLE_TOP = 0.24, 3.65
-_HEADINGS = {"train_loss": "train loss", "peak_bytes": "peak memory"}
+_MOST_RUNS, _MOST_SETTING_COLUMNS = 24, 3
+_HEADINGS = {"steps_done": "steps done", "train_loss": "train loss", "peak_bytes": "peak memory"}
 
 
 class RunComparison(View):
@@ -32,10 +32,9 @@ class RunComparison(View):
         self._statuses = [
             f.status() if f.holds_run() else ("failed", "it never started") for f in self._folders
         ]
-        experiments = (f.info().get("experiment") or {} if f.holds_run() else {} for f in self._folders)
-        self._settings = differences(*experiments)
-        measured = dict.fromkeys(key for table in self._evals if len(table) for key in table.columns)
-        self._qualities = [key for key in measured if key not in ("step", "weights", "examples")]
+        self._infos = [tables.info(folder) for folder in self._folders]
+        self._settings = differences(*(info.get("experiment") or {} for info in self._infos))
+        self._qualities = tables.qualities(self._evals)
 
     def table(self) -> pd.DataFrame:
         rows = []
@@ -62,15 +61,17 @@ class RunComparison(View):
         return [Control("metric", options, "accuracy" if "accuracy" in options else options[0], "buttons")]
 
     def title(self, **choices: Any) -> str:
-        runs, (column, best) = style.counted(len(self._folders), "run"), self._best(choices["metric"])
-        if best is None:
+        runs, column = style.counted(len(self._folders), "run"), self._column(choices["metric"])
+        if not self._is_comparable(column):
+            return f"{runs}, scored on different data"
+        if (best := self._best(column)) is None:
             return runs
-        differing = [f"{key}={_cell(key, values[best])}" for key, values in self._settings.items()]
-        who = ", ".join(differing) if 0 < len(differing) <= 3 else self.data["run"][best]
+        who = self._settings_of(best)
+        if not who or len(who) > 50:
+            who = style.shorten(self.data["run"][best], 50)
         what = column.replace("eval_", "held-out ").replace("train_", "training ")
         extreme = "lowest" if _lower_is_better(column) else "highest"
-        value = _cell(column, self.data[column][best])
-        return f"{runs}: {style.shorten(who, 50)} has the {extreme} {what}, {value}"
+        return f"{runs}: {who} has the {extreme} {what}, {_cell(column, self.data[column][best])}"
 
     def notes(self, **choices: Any) -> list[str]:
         notes = [
@@ -78,80 +79,100 @@ class RunComparison(View):
             for folder, (status, reason) in zip(self._folders, self._statuses, strict=True)
             if status == "failed"
         ][:5]
+        if not self._is_comparable(column := self._column(choices["metric"])):
+            rows = "training rows" if column == "train_loss" else "held-out sets"
+            notes.append(
+                f"Warning: these runs have different {rows}, or tokenise them differently, so none is named "
+                "the best. Score them on one file with run.evaluate(data)."
+            )
+        for folder, info, status, metrics in zip(
+            self._folders[:_MOST_RUNS], self._infos, self._statuses, self._metrics, strict=False
+        ):
+            if status[0] == "stopped" and info.get("steps"):
+                notes.append(
+                    f"{folder.path.name} was stopped after {len(metrics):,} of {info['steps']:,} steps."
+                )
         for folder, answer in zip(self._folders[:8], self._answers, strict=False):
             if answer:
                 notes.append(
                     f"{folder.path.name} answers {answer['prompt']!r:.70} with {answer['answer']!r:.140}"
                 )
-        if len(self._folders) > _MOST_RUNS or len(self._settings) > _MOST_SETTINGS:
-            notes.append("Not all runs or differing settings fit here; `.data` has them all.")
+        if len(self._folders) > _MOST_RUNS:
+            notes.append(f"The first {_MOST_RUNS} runs are shown; `.data` has all.")
         return notes
 
-    def height(self, **choices: Any) -> float:
-        return _TABLE_TOP + (min(len(self._folders), _MOST_RUNS) + 1) * _ROW + 0.1
-
-    def draw(self, figure: Figure, **choices: Any) -> None:
+    def panels(self, **choices: Any) -> list[Panel | Table]:
         metric = choices["metric"]
-        training = style.panel(figure, (0.85, 0.85, 4.0, 2.15), "Training loss", "step", "loss")
-        label = style.shorten(metric, 24)
-        held_out = style.panel(figure, (5.8, 0.85, 3.9, 2.15), f"Held-out {label}", "step", label)
-        drawn = []
-        for index, (metrics, evals) in enumerate(zip(self._metrics[:_MOST_RUNS], self._evals, strict=False)):
+        ends = style.spread(self.data["train_loss"].astype(float))
+        training = Panel(
+            "Training loss", f"A line for each run. They end at {ends}.", self._draw_training, 2.2
+        )
+        held_out = Panel("Held-out loss", "No run was evaluated.")
+        if self._qualities:
+            alt = f"A line for each run. {self.title(**choices)}."
+            held_out = Panel(f"Held-out {metric}", alt, partial(self._draw_held_out, metric), 2.2)
+        return [training, held_out, self._results(metric)]
+
+    def _draw_training(self, figure: FigureBase) -> None:
+        axes, drawn = style.axes(figure, "step", "loss"), []
+        for index, metrics in enumerate(self._metrics[:_MOST_RUNS]):
             smooth = metrics["loss"].rolling(max(1, len(metrics) // 40), min_periods=1, center=True).mean()
-            drawn += list(
-                plot_thinned(training, metrics["step"], smooth, **_look(index) | {"marker": ""}).get_ydata()
-            )
-            live = evals[evals["weights"] == "live"]
-            if metric in live:
-                held_out.plot(live["step"], live[metric], markevery=max(1, len(live) // 12), **_look(index))
-        style.logarithmic(training, drawn)
-        if not self._qualities:
-            held_out.set_axis_off()
-            style.write(figure, 5.8, 0.95, "No run was evaluated.", color=style.FAINT)
-        self._draw_table(figure, metric)
+            steps, losses = curves.thinned(metrics["step"], smooth)
+            curves.plot(axes, steps, losses, _key(index)._replace(marker=""))
+            drawn += list(losses)
+        style.logarithmic(axes, drawn)
 
-    def _best(self, metric: str) -> tuple[str, int | None]:
-        column = f"eval_{metric}" if f"eval_{metric}" in self.data else "train_loss"
-        values = self.data[column].where(self.data["status"] != "failed").dropna()
-        if values.empty:
-            return column, None
-        return column, int(values.idxmin() if _lower_is_better(column) else values.idxmax())
+    def _draw_held_out(self, metric: str, figure: FigureBase) -> None:
+        axes = style.axes(figure, "step", style.shorten(metric, 24))
+        for index, evals in enumerate(self._evals[:_MOST_RUNS]):
+            values = curves.evaluated(evals, "live", metric)
+            curves.plot(axes, values.index, values, _key(index), markersize=5)
+        axes.set_xlim(left=0)
 
-    def _draw_table(self, figure: Figure, metric: str) -> None:
-        table, best = self.data.head(_MOST_RUNS), self._best(metric)[1]
-        outcomes = [
-            "status",
-            "train_loss",
-            f"eval_{metric}",
-            f"ema_{metric}",
-            "tokens_per_second",
-            "peak_bytes",
-        ]
-        columns = {"run": [style.shorten(name, 24) for name in ["run", *table["run"]]]}
-        for key in list(self._settings)[:_MOST_SETTINGS]:
-            columns[key] = [
-                style.shorten(key, 18),
-                *(_cell(key, v) for v in self._settings[key][:_MOST_RUNS]),
-            ]
+    def _results(self, metric: str) -> Table:
+        table = self.data.head(_MOST_RUNS)
+        columns = [["run", *table["run"]]]
+        if len(self._settings) > _MOST_SETTING_COLUMNS:
+            columns.append(["settings", *map(self._settings_of, table.index)])
+        else:
+            for key, values in self._settings.items():
+                columns.append([key, *(_cell(key, value) for value in values[:_MOST_RUNS])])
         units = sorted({tables.unit(folder) for folder in self._folders if folder.holds_run()})
         headings = _HEADINGS | {"tokens_per_second": f"{units[0]}/s" if len(units) == 1 else "items/s"}
-        for key in (key for key in outcomes if key in table):
-            heading = headings.get(key, key.replace("eval_", "held-out ").replace("ema_", "EMA "))
-            columns[key] = [style.shorten(heading, 18), *(_cell(key, value) for value in table[key])]
-        widths = [max(map(len, cells)) + 2 for cells in columns.values()]
-        inches = min(0.1, 9.1 / sum(widths))  # For each character.
-        keys = style.panel(figure, (0.2, _TABLE_TOP, 9.6, (len(table) + 1) * _ROW), bare=True)
-        keys.set(xlim=(0, 9.6), ylim=(len(table) + 1, 0))
-        keys.hlines(range(1, len(table) + 1), 0, 9.6, color=style.GRID, linewidth=0.8)
-        for index in range(len(table)):
-            keys.plot([0, 0.2, 0.4], [index + 1.5] * 3, markevery=[1], **_look(index))
-        left = 0.75
-        for cells, width in zip(columns.values(), widths, strict=True):
-            for row, cell in enumerate(cells):
-                weight = "bold" if row == 0 or row - 1 == best else "normal"
-                look = {"size": min(9.5, inches * 112), "weight": weight, "va": "center_baseline"}
-                style.write(figure, left, _TABLE_TOP + (row + 0.5) * _ROW, cell, **look)
-            left += width * inches
+        scores = ("train_loss", f"eval_{metric}", f"ema_{metric}")
+        for key in ("status", "steps_done", *scores, "tokens_per_second", "peak_bytes"):
+            if key in table:
+                heading = headings.get(key, key.replace("eval_", "held-out ").replace("ema_", "EMA "))
+                columns.append([heading, *(_cell(key, value) for value in table[key])])
+        best = self._best(self._column(metric))
+        marks = {index + 1: _key(index) for index in table.index}
+        return Table("", list(zip(*columns, strict=True)), marks, None if best is None else best + 1)
+
+    def _settings_of(self, run: int) -> str:
+        return ", ".join(f"{key}={_cell(key, values[run])}" for key, values in self._settings.items())
+
+    def _column(self, metric: str) -> str:
+        return f"eval_{metric}" if f"eval_{metric}" in self.data else "train_loss"
+
+    def _scores(self, column: str) -> pd.Series:
+        return self.data[column].where(self.data["status"] != "failed").dropna()
+
+    def _is_comparable(self, column: str) -> bool:
+        """Whether the runs with this score got it on the same rows, as far as their folders tell."""
+        runs = self._scores(column).index
+        records = [self._infos[run].get("data") or {} for run in runs]
+        if column == "train_loss":
+            return len({record.get("fingerprint") for record in records} - {None}) <= 1
+        if all("held_out" in record for record in records):
+            return len({record["held_out"] for record in records}) <= 1
+        sizes = {self._evals[run].iloc[-1].get("examples") for run in runs}
+        return len(sizes) <= 1 and not any(key.startswith("data.") for key in self._settings)
+
+    def _best(self, column: str) -> int | None:
+        scores = self._scores(column)
+        if scores.empty or not self._is_comparable(column):
+            return None
+        return int(scores.idxmin() if _lower_is_better(column) else scores.idxmax())
 
 
 def compare(folders: Sequence[RunFolder]) -> View:
@@ -168,10 +189,8 @@ def _lower_is_better(column: str) -> bool:
     return any(word in column for word in ("loss", "error", "perplexity"))
 
 
-def _look(index: int) -> dict[str, Any]:
-    dashes = ("-", "--", ":")[index // 8 % 3]
-    look = {"color": style.rank_colour(index % 8), "marker": style.rank_marker(index), "linestyle": dashes}
-    return look | {"markersize": 4, "linewidth": 1.4}
+def _key(run: int) -> Key:
+    return Key("", style.rank_colour(run % 8), style.rank_marker(run), ("-", "--", ":")[run // 8 % 3])
 
 
 def _cell(column: str, value: Any) -> str:
@@ -179,4 +198,4 @@ def _cell(column: str, value: Any) -> str:
         return "none" if value is None else "-"
     if column == "peak_bytes":
         return style.size(value)
-    return style.number(value, digits=4) if isinstance(value, float) else style.shorten(str(value), 22)
+    return style.number(value, digits=4) if isinstance(value, float) else excerpt(str(value))

@@ -1,30 +1,37 @@
-"""The loss curve of a run, with its gradient norm and its speed."""
+"""The loss curve of a run, with its gradient norm and its speed, and the lines that other views share."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import FigureBase
 
 from lorakit.views import style
-from lorakit.views.tables import NO_STEPS
+from lorakit.views.parts import Key, Panel, Table
+from lorakit.views.tables import NO_STEPS, qualities
 from lorakit.views.view import View
 
-_POINTS = 400
-# Never a rank's colour: these lines belong to no one rank.
-HELD_OUT = {
-    "live": {"color": "#882255", "marker": "o", "markersize": 5, "label": "held out, live weights"},
-    "ema": {"color": "#332288", "marker": "D", "markersize": 4, "linestyle": "--", "label": "held out, EMA"},
-}
+_POINTS, _MARKS, _MOST_RANKS = 400, 14, 8
+HELD_OUT = {"live": Key("live weights", style.ROSE, "o", "-"), "ema": Key("EMA", style.INDIGO, "D", "--")}
 
 
 class Curves(View):
+    """`best` is the experiment's, such as "min loss"."""
+
     def __init__(
-        self, metrics: pd.DataFrame, evals: pd.DataFrame, steps: int | None = None, unit: str = "tokens"
+        self,
+        metrics: pd.DataFrame,
+        evals: pd.DataFrame,
+        steps: int | None = None,
+        unit: str = "tokens",
+        best: str | None = None,
     ) -> None:
         self._metrics, self._evals, self._steps, self._unit = metrics, evals, steps, unit
         self.nothing = NO_STEPS if metrics.empty else ""
+        self._best = _best_evaluation(evals, best)
 
     def table(self) -> pd.DataFrame:
         return self._metrics
@@ -32,36 +39,93 @@ class Curves(View):
     def title(self, **choices: Any) -> str:
         first, last = self._metrics.iloc[0], self._metrics.iloc[-1]
         now = f"{style.number(last['loss'])} at step {last['step']:,.0f}"
-        return (
-            f"Loss {now}"
-            if len(self._metrics) == 1
-            else f"Loss went from {style.number(first['loss'])} to {now}"
-        )
+        if len(self._metrics) == 1:
+            return f"Loss {now}"
+        return f"Loss went from {style.number(first['loss'])} to {now}"
 
-    def height(self, **choices: Any) -> float:
-        return 3.9
+    def notes(self, **choices: Any) -> list[str]:
+        notes = []
+        if len(broken := self._metrics["step"][~np.isfinite(self._metrics["loss"].astype(float))]):
+            notes.append(f"Warning: the loss is not finite, first at step {broken.iloc[0]:,.0f}.")
+        if self._best:
+            metric, step, value = self._best
+            notes.append(f"Best so far: held-out {metric} {style.number(value, 4)}, at step {step:,}.")
+        return notes
 
-    def draw(self, figure: Figure, **choices: Any) -> None:
-        metrics, steps = self._metrics, self._metrics["step"]
-        loss = style.panel(figure, (0.8, 0.85, 5.3, 2.55), x="step", y="loss")
-        entries = [plot_thinned(loss, steps, metrics["loss"], color=style.INK, label="training")]
-        entries += plot_held_out(loss, self._evals)
-        style.logarithmic(loss, thinned(steps, metrics["loss"])[1])
-        style.legend(figure, 0.8, 0.55, entries)
-        norm = style.panel(figure, (7.0, 0.85, 2.7, 0.9), "Gradient norm, before clipping")
-        plot_thinned(norm, steps, metrics["grad_norm"], color=style.FAINT)
+    def panels(self, **choices: Any) -> list[Panel | Table]:
+        metrics = self._metrics
+        key = [Key("training", style.INK, "", "-"), *held_out_key(self._evals, "loss", "held out, ")]
+        key += self._best_key("loss")
+        alt = f"Loss by step. {self.title()}."
+        panels: list[Panel | Table] = [Panel("", alt, self._draw_loss, 2.3, key=key, wide=True, gutter=0.7)]
         has_tokens = metrics["tokens"].notna().any()
-        unit = self._unit if has_tokens else "steps"
-        speed = style.panel(figure, (7.0, 2.5, 2.7, 0.9), f"{unit.capitalize()} a second", "step")
-        plot_thinned(
-            speed, steps, (metrics["tokens"] if has_tokens else 1) / metrics["seconds"], color=style.FAINT
-        )
-        norm.xaxis.set_major_locator(speed.xaxis.get_major_locator())
-        for axes in (norm, speed):
-            axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
-            axes.locator_params(axis="y", nbins=3)
-        for axes in (loss, norm, speed):
-            axes.set_xlim(0, max(self._steps or 0, steps.iloc[-1]) * 1.02)
+        speed = (metrics["tokens"] if has_tokens else 1) / metrics["seconds"]
+        unit = (self._unit if has_tokens else "steps").capitalize()
+        for heading, values in (
+            ("Gradient norm, before clipping", metrics["grad_norm"]),
+            (f"{unit} a second", speed),
+        ):
+            alt = f"{heading}, by step. The last is {style.number(values.iloc[-1])}."
+            panels.append(Panel(heading, alt, partial(self._draw_small, values), 1.15))
+        wanted = ("grade", "accuracy", *(self._best[:1] if self._best else ()))
+        for metric in (name for name in qualities([self._evals]) if name in wanted and name != "loss"):
+            key = held_out_key(self._evals, metric) + self._best_key(metric)
+            alt = held_out_words(self._evals, metric)
+            panels.append(
+                Panel(f"Held-out {metric}", alt, partial(self._draw_quality, metric), 1.15, key=key)
+            )
+        return panels
+
+    def _axes(self, figure: FigureBase, y: str = "") -> Axes:
+        axes = style.axes(figure, "step", y)
+        last = max(self._steps or 0, self._metrics["step"].iloc[-1])
+        axes.set_xlim(-0.01 * last, 1.02 * last)
+        return axes
+
+    def _draw_loss(self, figure: FigureBase) -> None:
+        axes, steps, loss = self._axes(figure, "loss"), self._metrics["step"], self._metrics["loss"]
+        plot_thinned(axes, steps, loss, color=style.INK)
+        plot_held_out(axes, self._evals)
+        self._mark_best(axes, "loss")
+        style.logarithmic(axes, thinned(steps, loss)[1])
+
+    def _draw_small(self, values: pd.Series, figure: FigureBase) -> None:
+        axes = self._axes(figure)
+        plot_thinned(axes, self._metrics["step"], values, color=style.FAINT)
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
+        axes.locator_params(axis="y", nbins=3)
+
+    def _draw_quality(self, metric: str, figure: FigureBase) -> None:
+        axes = self._axes(figure)
+        plot_held_out(axes, self._evals, metric)
+        self._mark_best(axes, metric)
+        axes.margins(y=0.15)
+        axes.locator_params(axis="y", nbins=3)
+
+    def _best_key(self, metric: str) -> list[Key]:
+        return [Key("best", style.STRONG, "*")] if self._best and self._best[0] == metric else []
+
+    def _mark_best(self, axes: Axes, metric: str) -> None:
+        if self._best and self._best[0] == metric:
+            axes.plot(*self._best[1:], "*", color=style.STRONG, markersize=13, markeredgewidth=0)
+
+
+def _best_evaluation(evals: pd.DataFrame, best: str | None) -> tuple[str, int, float] | None:
+    direction, _, metric = (best or "").partition(" ")
+    rows = evaluated(evals, "live", metric)
+    if rows.empty:
+        return None
+    at = rows.idxmin() if direction == "min" else rows.idxmax()
+    return metric, int(at), float(rows[at])
+
+
+def evaluated(evals: pd.DataFrame, weights: str, metric: str) -> pd.Series:
+    """A metric's finite values, by step."""
+    if metric not in evals:
+        return pd.Series(dtype=float)
+    rows = evals[evals["weights"] == weights].drop_duplicates("step", keep="last")
+    values = rows.set_index("step")[metric].astype(float)
+    return values[np.isfinite(values)]
 
 
 def thinned(steps: pd.Series, values: pd.Series) -> tuple[np.ndarray, np.ndarray]:
@@ -78,10 +142,47 @@ def plot_thinned(axes: Axes, steps: pd.Series, values: pd.Series, **look: Any) -
     return axes.plot(*thinned(steps, values), **look)[0]
 
 
-def plot_held_out(axes: Axes, evals: pd.DataFrame) -> list[Any]:
-    lines = []
-    for weights, look in HELD_OUT.items():
-        rows = evals[evals["weights"] == weights]
-        if "loss" in rows and len(rows):
-            lines += axes.plot(rows["step"], rows["loss"], markevery=max(1, len(rows) // 25), **look)  # type: ignore[arg-type]
-    return lines
+def plot(axes: Axes, steps: Any, values: Any, key: Key, **look: Any) -> None:
+    """A line as its key shows it. Of many points, only some get a marker."""
+    known = np.flatnonzero(np.isfinite(np.asarray(values, float)))
+    look = {
+        "linewidth": 1.3,
+        "markersize": 4,
+        "markevery": known[:: -(-len(known) // _MARKS) or 1].tolist(),
+    } | look
+    axes.plot(steps, values, color=key.colour, marker=key.marker, linestyle=key.line, **look)
+
+
+def plot_ranks(axes: Axes, steps: Sequence[int], by_step: Sequence[np.ndarray], step: int) -> None:
+    """A line per rank, and a dotted one at `step`. After a resume, steps may have other numbers of ranks."""
+    ranks = min(_MOST_RANKS, max(map(len, by_step)))
+    for rank, key in enumerate(style.rank_key(ranks, markers=True)):
+        values = [each[rank] if rank < len(each) else np.nan for each in by_step]
+        # Replicas lie on one line, so each rank's markers are smaller than the last one's.
+        plot(axes, steps, values, key._replace(line="-"), linewidth=1, markersize=max(2.2, 4.2 - 0.7 * rank))
+    axes.axvline(step, color=style.FAINT, linewidth=1, linestyle=":")
+
+
+def held_out_key(evals: pd.DataFrame, metric: str, prefix: str = "") -> list[Key]:
+    counts = {weights: len(evaluated(evals, weights, metric)) for weights in HELD_OUT}
+    return [
+        key._replace(label=prefix + key.label, line=key.line if counts[weights] > 1 else "")
+        for weights, key in HELD_OUT.items()
+        if counts[weights]
+    ]
+
+
+def held_out_words(evals: pd.DataFrame, metric: str) -> str:
+    found = {key.label: evaluated(evals, weights, metric) for weights, key in HELD_OUT.items()}
+    last = [
+        f"{style.number(rows.iloc[-1], 4)} for the {label} at step {rows.index[-1]:,.0f}"
+        for label, rows in found.items()
+        if len(rows)
+    ]
+    return f"Held-out {metric} is {', and '.join(last) or 'not finite'}."
+
+
+def plot_held_out(axes: Axes, evals: pd.DataFrame, metric: str = "loss") -> None:
+    for weights, key in HELD_OUT.items():
+        if len(rows := evaluated(evals, weights, metric)):
+            plot(axes, rows.index, rows, key)

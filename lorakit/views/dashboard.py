@@ -1,49 +1,18 @@
 """What a run shows while it trains: widgets in a notebook, a progress bar in a terminal."""
 
-import html
 import math
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from lorakit.runs.folder import RunFolder
-from lorakit.views import run_views, style, tables
-from lorakit.views.curves import Curves
-from lorakit.views.view import View, in_notebook
+from lorakit.views import tables
+from lorakit.views.progress import Progress, attention
+from lorakit.views.view import in_notebook
 
 _TEXT_SECONDS = 0.4
-_PICTURE_SECONDS = 1.0
-_DRAWING_SHARE = 0.1  # On a laptop the kernel shares its cores with the ranks.
 _RECENT_STEPS = 30
-
-
-@dataclass(frozen=True)
-class Progress:
-    status: str
-    reason: str
-    steps: int | None
-    recent: list[dict[str, Any]]
-    unit: str = "tokens"
-
-    @property
-    def step(self) -> int:
-        return self.recent[-1]["step"] if self.recent else 0
-
-    def figures(self) -> list[str]:
-        """Loss, speed and time left, as far as they are known."""
-        if not self.recent:
-            return []
-        timed = self.recent[1:] or self.recent  # The first step is slow: it warms everything up.
-        seconds, tokens = (sum(row.get(key) or 0 for row in timed) for key in ("seconds", "tokens"))
-        seconds = max(seconds, 1e-9)
-        done, unit = (tokens, self.unit) if tokens else (len(timed), "steps")
-        speed = f"{style.number(done / seconds)} {unit}/s"
-        figures = [f"loss {style.number(self.recent[-1]['loss'], digits=4)}", speed]
-        if self.status == "running" and self.steps and self.step < self.steps:
-            left = (self.steps - self.step) * seconds / len(timed)
-            figures.append(f"{style.duration(math.ceil(left))} left")
-        return figures
 
 
 class Dashboard:
@@ -52,33 +21,59 @@ class Dashboard:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._metrics = folder.log("metrics")
-        self._display = _Widgets(folder) if in_notebook() else _Bar()
+        self._run_id = tables.info(folder).get("id")
+        self._display: Any = _Bar()
+        self._last = self._progress()
+        if in_notebook():
+            from lorakit.views.tabs import Tabs
+
+            self._display = Tabs(folder, self._last)
         self._refreshed = -math.inf
         self._is_closed = False
         self.refresh()
 
     def refresh(self) -> None:
         """Catch up with the run. Calls that come too often return at once."""
-        if not self._is_closed and time.monotonic() - self._refreshed >= _TEXT_SECONDS:
-            self._refreshed = time.monotonic()
-            self._display.update(self._progress())
+        if not self._is_closed and time.monotonic() - self._refreshed >= _TEXT_SECONDS and self._is_there():
+            self._refreshed, self._last = time.monotonic(), self._progress()
+            self._display.update(self._last)
 
     def close(self) -> None:
-        """Show the final state. In a notebook the tabs go on working, and the picture is saved with it."""
-        if not self._is_closed:
-            self._is_closed = True
-            self._display.close(self._progress())
+        """Show the final state, which stays as it is whatever becomes of the folder."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        if self._is_there():
+            self._display.close(self._progress(), may_read=True)
+        else:
+            reason = "it left no run in its folder, or another has replaced it"
+            self._display.close(replace(self._last, status="ended", reason=reason), may_read=False)
+
+    def follow(self) -> None:
+        """Refresh it until the run ends, in the background. Of a run that has ended, it is closed at once."""
+
+        def until_it_ends() -> None:
+            while self._is_there() and self._folder.status()[0] == "running":
+                self.refresh()
+                time.sleep(_TEXT_SECONDS)
+            self.close()
+
+        if self._folder.status()[0] == "running":
+            threading.Thread(target=until_it_ends, name="lorakit-dashboard", daemon=True).start()
+        else:
+            self.close()
+
+    def _is_there(self) -> bool:
+        return self._folder.holds_run() and tables.info(self._folder).get("id") == self._run_id
 
     def _progress(self) -> Progress:
-        recent = self._metrics.rows()[-_RECENT_STEPS:]
-        if not self._folder.holds_run():
-            return Progress("failed" if self._is_closed else "running", "", None, recent)
         status, reason = self._folder.status()
-        if status == "running" and self._is_closed:  # The caller still holds the claim.
-            status = "stopped" if self._folder.stop_requested() else "ended"
+        if status == "running" and attention(self._folder) == "idles":
+            status = "idle"
         elif status == "running" and self._folder.stop_requested():
             status = "stopping"
-        return Progress(status, reason, self._folder.info().get("steps"), recent, tables.unit(self._folder))
+        steps, recent = tables.info(self._folder).get("steps"), self._metrics.rows()[-_RECENT_STEPS:]
+        return Progress(status, reason, steps, recent, tables.unit(self._folder))
 
 
 class _Bar:
@@ -102,108 +97,14 @@ class _Bar:
         self._bar.set_postfix_str(", ".join(progress.figures()), refresh=False)
         # A log file keeps every redraw, so it gets few.
         is_terminal = getattr(self._bar.fp, "isatty", bool)()
-        if is_terminal or (progress.status == "running" and time.monotonic() - self._shown > 10):
+        if (is_terminal and progress.status != "idle") or (
+            progress.status == "running" and time.monotonic() - self._shown > 10
+        ):
             self._shown = time.monotonic()
             self._bar.refresh()
 
-    def close(self, progress: Progress) -> None:
+    def close(self, progress: Progress, *, may_read: bool) -> None:
         self.update(progress)
         if self._bar is not None:
             self._bar.delay = 0
             self._bar.close()
-
-
-class _Widgets:
-    def __init__(self, folder: RunFolder) -> None:
-        import ipywidgets
-
-        from lorakit.views import widgets
-
-        # A reader of its own, since tabs draw from other threads.
-        self._folder, self._metrics = folder, folder.log("metrics")
-        self._views = run_views.views_of(folder)
-        self._lock = threading.RLock()
-        self._steps: int | None = None
-        self._cell_thread = threading.current_thread()
-        self._bar = ipywidgets.FloatProgress(max=1, layout={"width": "160px", "flex": "none"})
-        self._line = ipywidgets.HTML(layout={"flex": "1"})
-        self._stop = ipywidgets.Button(
-            description="Stop",
-            icon="stop",
-            tooltip="Finish the step, save, and stop",
-            layout={"width": "90px"},
-        )
-        self._hint = ipywidgets.Label("Interrupt the kernel to stop and save")
-        self._stop.on_click(self._ask_to_stop)
-        self._tabs = ipywidgets.ToggleButtons(options=["loss", *self._views], style={"button_width": "auto"})
-        self._tabs.observe(lambda _: self._draw(), names="value")
-        self._controls = {tab: widgets.Controls(self._redraw) for tab in self._tabs.options}
-        top = ipywidgets.HBox([self._bar, self._line, self._hint, self._stop], layout={"grid_gap": "8px"})
-        self._box = ipywidgets.VBox([top, self._tabs], layout={"max_width": "920px"})
-        self._next_picture, self._drawn_at, self._view = 0.0, self._written(), self._read_view()
-        widgets.show_widget(self._box)
-        self._picture = widgets.Picture(self._view)
-
-    def update(self, progress: Progress) -> None:
-        # A kernel that waits for the run in a cell hears no click until it is over.
-        is_busy = threading.current_thread() is self._cell_thread
-        self._offer(self._hint if is_busy else self._stop)
-        self._show_progress(progress)
-        if time.monotonic() >= self._next_picture and self._written() != self._drawn_at:
-            self._draw()
-
-    def close(self, progress: Progress) -> None:
-        self._stop.disabled = True
-        self._offer(None)
-        self._show_progress(progress)
-        self._draw()
-
-    def _offer(self, way_to_stop: Any) -> None:
-        for widget in (self._hint, self._stop):
-            widget.layout.display = None if widget is way_to_stop else "none"
-        self._tabs.disabled = way_to_stop is self._hint
-
-    def _show_progress(self, progress: Progress) -> None:
-        self._steps = progress.steps
-        step = f"step {progress.step:,}" + (f" of {progress.steps:,}" if progress.steps else "")
-        status = "starting" if progress.status == "running" and not progress.recent else progress.status
-        words = [step, *progress.figures(), *progress.reason.splitlines()[:1]]
-        self._line.value = f"<b>{html.escape(status)}</b> · {html.escape(' · '.join(words))}"
-        self._bar.value = progress.step / progress.steps if progress.steps else 0
-        self._bar.bar_style = {"finished": "success", "failed": "danger", "stopped": "warning"}.get(
-            status, ""
-        )
-
-    def _ask_to_stop(self, _: object) -> None:
-        # A click may wait for a busy kernel until the run is over.
-        if not self._stop.disabled:
-            self._stop.disabled = True
-            self._folder.request_stop()
-
-    def _written(self) -> list[int]:
-        """How far the logs are that the open tab shows."""
-        tab = self._tabs.value
-        files = (
-            self._folder.records / f"{log}.jsonl" for log in ("metrics" if tab == "loss" else tab, "evals")
-        )
-        return [file.stat().st_size if file.exists() else 0 for file in files]
-
-    def _read_view(self) -> View:
-        if self._tabs.value == "loss":
-            metrics = tables.metrics_table(self._metrics.rows())
-            return Curves(metrics, tables.evals(self._folder), self._steps, tables.unit(self._folder))
-        return self._views[self._tabs.value](self._folder)
-
-    def _draw(self) -> None:
-        with self._lock:
-            began = time.monotonic()
-            self._drawn_at, self._view = self._written(), self._read_view()
-            controls = self._controls[self._tabs.value]
-            controls.offer(self._view)
-            self._box.children = [*self._box.children[:2], controls.box]
-            self._redraw()
-            self._next_picture = began + max(_PICTURE_SECONDS, (time.monotonic() - began) / _DRAWING_SHARE)
-
-    def _redraw(self) -> None:
-        with self._lock:
-            self._picture.show(self._view, self._controls[self._tabs.value].choices)

@@ -1,21 +1,24 @@
 """How far the EMA is from the live weights, and what that does to held-out loss and to B @ A."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
+from matplotlib.figure import FigureBase
 
 from lorakit.runs.folder import RunFolder
-from lorakit.views import style, tables
-from lorakit.views.controls import Control
-from lorakit.views.curves import plot_held_out
-from lorakit.views.grid import LayerGrid
+from lorakit.views import bars, curves, style, tables
+from lorakit.views.grid import LayerGrid, Scores
+from lorakit.views.parts import Control, Key, Panel, Shortcut, Table
 from lorakit.views.view import View
 
 _ALL = "whole model"
 _NO_EMA = "This run has no EMA, so nothing drifts. Train with ema=0.99, or pass ema= to lk.record."
+_GAPS = {
+    "live_gap": curves.HELD_OUT["live"]._replace(label="live B @ A"),
+    "gap": curves.HELD_OUT["ema"]._replace(label="EMA(B) @ EMA(A)"),
+}
 
 
 class Drift(View):
@@ -66,39 +69,37 @@ class Drift(View):
         return f"Step {row['step']:,}: the EMA trails {what} by {style.number(100 * share)}% of their norm"
 
     def notes(self, **choices: Any) -> list[str]:
+        worst = self._grid.listed("Furthest from their EMA", self._scores(choices["step"]))
+        notes = [worst] if worst else []
         gaps = self._gaps.loc[choices["step"]] if choices["step"] in self._gaps.index else None
-        if gaps is None or gaps.isna().any():
-            return []
-        return [
-            "Averaging the factors is not averaging their product: EMA(B) @ EMA(A) is "
-            f"{style.number(gaps['gap'])}% from the average of B @ A, and the live B @ A is "
-            f"{style.number(gaps['live_gap'])}% from it."
-        ]
+        if gaps is not None and not gaps.isna().any():
+            notes.append(
+                "Averaging the factors is not averaging their product: EMA(B) @ EMA(A) is "
+                f"{style.number(gaps['gap'])}% from the average of B @ A, and the live B @ A is "
+                f"{style.number(gaps['live_gap'])}% from it."
+            )
+        return notes
 
-    def height(self, **choices: Any) -> float:
-        return 4.15 + self._grid.height
+    def shortcuts(self, **choices: Any) -> list[Shortcut]:
+        return self._grid.shortcuts(self._scores(choices["step"]))
 
-    def draw(self, figure: Figure, **choices: Any) -> None:
+    def key(self, **choices: Any) -> list[Key]:
+        return style.rank_key(len(self._rows[choices["step"]]["distance"]), markers=True)
+
+    def panels(self, **choices: Any) -> list[Panel | Table]:
         step, name = choices["step"], choices["name"]
-        row, steps, tensors = self._rows[step], self.controls()[0].options, self._tensors(name)
-        style.legend(figure, 0.2, 0.5, style.rank_entries(len(row["distance"]), markers=True))
-        title = f"On each rank's shard: {style.shorten(name, 27)}"
-        axes = style.panel(figure, (0.85, 1.15, 4.1, 1.6), title, "step", "L2 distance")
-        series = [np.linalg.norm(self._rows[at]["distance"][:, tensors], axis=1) for at in steps]
-        for rank in range(min(8, max(map(len, series)))):
-            points = [each[rank] if rank < len(each) else np.nan for each in series]
-            look = {"color": style.rank_colour(rank), "marker": style.rank_marker(rank)}
-            # Replicas lie on one line, so each rank's markers are smaller than the last one's.
-            axes.plot(steps, points, linewidth=1, markersize=max(2, 4.5 - 0.8 * rank), **look)  # type: ignore[arg-type]
-        axes.axvline(step, color=style.FAINT, linewidth=1, linestyle=":")
-        axes.set_ylim(bottom=0)
-        if all(len(each) > 1 and np.ptp(each) <= 0.02 * axes.get_ylim()[1] for each in series):
-            axes.set_xlabel("step (the ranks' lines overlap)")
-        relative = _ratio(*(np.linalg.norm(row[key], axis=0) for key in ("distance", "norm")))
-        chosen = None if name == _ALL else self._names.index(name)
-        self._grid.draw(figure, 3.65, "In each tensor, as % of its norm", 100 * relative, chosen)
-        self._draw_held_out(figure)
-        self._draw_gaps(figure)
+        distances = np.linalg.norm(self._rows[step]["distance"][:, self._tensors(name)], axis=1)
+        alt = f"Each rank's distance from its EMA, by step. At step {step:,}: {style.spread(distances)}."
+        return [
+            Panel(
+                f"On each rank's shard: {style.shorten(name, 40)}",
+                alt,
+                partial(self._draw_history, step, name),
+            ),
+            self._held_out_panel(),
+            self._grid.panel("In each tensor, as % of its norm", self._scores(step), name),
+            self._gaps_panel(),
+        ]
 
     @cached_property
     def _grid(self) -> LayerGrid:
@@ -112,39 +113,64 @@ class Drift(View):
     def _tensors(self, name: str) -> Any:
         return slice(None) if name == _ALL else [self._names.index(name)]
 
-    def _draw_held_out(self, figure: Figure) -> None:
-        box = (6.3, 1.15, 3.4, 1.6)
-        if self._evals.empty or "loss" not in self._evals:
-            style.panel(figure, box, "Held-out loss", bare=True)
-            style.write(
-                figure,
-                6.3,
-                1.25,
-                "Not measured. Give Data an eval set,\nand set eval_every.",
-                color=style.FAINT,
-            )
-            return
-        axes = style.panel(figure, box, "Held-out loss", "step", "loss")
-        lines = plot_held_out(axes, self._evals)
-        for line in lines:
-            line.set_label(line.get_label().removeprefix("held out, ").removesuffix(" weights"))
-        style.logarithmic(axes, self._evals["loss"])
-        style.legend(figure, 8.1, 0.9, lines)
+    def _scores(self, step: int) -> Scores:
+        relative = _ratio(*(np.linalg.norm(self._rows[step][key], axis=0) for key in ("distance", "norm")))
+        faults = dict.fromkeys(np.flatnonzero(np.isnan(relative)).tolist(), "not finite")
+        return Scores(100 * relative, "{}%", faults=faults)
 
-    def _draw_gaps(self, figure: Figure) -> None:
-        box, title = (6.3, 3.85, 3.4, self._grid.height - 0.2), "Distance from the average of B @ A"
-        style.write(figure, 6.3, 3.55, title, size=10.5, weight="bold", va="baseline")
+    def _draw_history(self, step: int, name: str, figure: FigureBase) -> None:
+        steps, tensors = self.controls()[0].options, self._tensors(name)
+        series = [np.linalg.norm(self._rows[at]["distance"][:, tensors], axis=1) for at in steps]
+        top = np.nan_to_num(np.concatenate(series)).max()
+        overlap = all(len(each) > 1 and np.ptp(each) <= 0.02 * top for each in series)
+        axes = style.axes(figure, "step (the ranks' lines overlap)" if overlap else "step", "L2 distance")
+        curves.plot_ranks(axes, steps, series, step)
+        axes.set_ylim(0, 1.08 * top or 1)
+
+    def _held_out_panel(self) -> Panel:
+        losses = {
+            key: curves.evaluated(self._evals, weights, "loss") for weights, key in curves.HELD_OUT.items()
+        }
+        steps = {step for rows in losses.values() for step in rows.index}
+        if not steps:
+            return Panel("Held-out loss", "Not measured yet. It takes an eval set in Data, and eval_every.")
+        alt = curves.held_out_words(self._evals, "loss")
+        if len(steps) > 1:
+            return Panel(
+                "Held-out loss", alt, self._draw_held_out, key=curves.held_out_key(self._evals, "loss")
+            )
+        groups = [
+            (key.label, [bars.Bar(loss, style.number(loss, 4), key.colour)])
+            for key, rows in losses.items()
+            for loss in rows
+        ]
+        heading = f"Held-out loss, measured once, at step {min(steps):,.0f}"
+        return Panel(heading, alt, partial(bars.draw, groups), bars.height(groups))
+
+    def _draw_held_out(self, figure: FigureBase) -> None:
+        axes = style.axes(figure, "step", "loss")
+        curves.plot_held_out(axes, self._evals)
+        style.logarithmic(axes, self._evals["loss"])
+
+    def _gaps_panel(self) -> Panel:
+        heading = "Distance from the average of B @ A"
         if self._gaps.empty:
-            style.write(figure, 6.3, 3.75, "This model has no LoRA factors.", color=style.FAINT)
-            return
-        axes = style.panel(figure, box, x="step", y="%, median layer")
-        look = {"marker": "o", "markersize": 2.5, "linewidth": 1.3}
+            return Panel(heading, "This model has no LoRA factors.")
+        last = " and ".join(
+            f"{style.number(self._gaps[gap].iloc[-1])}% for {key.label}" for gap, key in _GAPS.items()
+        )
+        alt = f"{heading}, by step. It ends at {last}."
+        return Panel(
+            heading, alt, self._draw_gaps, max(1.45, self._grid.height - 0.2), key=list(_GAPS.values())
+        )
+
+    def _draw_gaps(self, figure: FigureBase) -> None:
+        axes = style.axes(figure, "step", "%, median layer")
         # Until A has moved the gap is only rounding, which would take up most of a log axis.
         gaps = self._gaps.where(self._gaps > 1e-3)
-        lines = axes.plot(gaps["live_gap"], color="#882255", label="live B @ A", **look)  # type: ignore[arg-type]
-        lines += axes.plot(gaps["gap"], "--", color="#332288", label="EMA(B) @ EMA(A)", **look)  # type: ignore[arg-type]
+        for column, key in _GAPS.items():
+            curves.plot(axes, gaps.index, gaps[column], key, markersize=3)
         style.logarithmic(axes, gaps.to_numpy().ravel())
-        style.legend(figure, 6.3, 3.64, lines)
 
 
 def _ratio(distance: Any, norm: Any) -> np.ndarray:

@@ -1,20 +1,17 @@
 """Each rank's own gradient before the sync, and the common one after it."""
 
 import base64
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from lorakit.errors import some
 from lorakit.runs.folder import RunFolder
-from lorakit.runs.logs import Log
-from lorakit.views import style
-from lorakit.views.controls import Control
-from lorakit.views.grid import LayerGrid
-from lorakit.views.tables import NO_STEPS
+from lorakit.views import gradient_plots, style, tables
+from lorakit.views.grid import LayerGrid, Scores
+from lorakit.views.parts import Control, Key, Panel, Shortcut, Table
 from lorakit.views.view import View
 
 _ALL = "whole model"
@@ -27,13 +24,14 @@ class Gradients(View):
 
     def __init__(self, folder: RunFolder) -> None:
         rows = folder.rows("gradients")
-        self._folder = folder
+        self._values = tables.FrozenLog(folder.log("values").file)
+        self._batch = (tables.info(folder).get("experiment") or {}).get("batch_size")
         self._names = rows[-1]["names"] if rows else []
-        self._rows = {row["step"]: row | {key: np.array(row[key], float) for key in _NUMBERS} for row in rows}
-        self.nothing = "" if rows else NO_STEPS
+        self._rows = {row["step"]: _as_arrays(row) for row in rows}
+        self.nothing = "" if rows else tables.NO_STEPS
 
     def table(self) -> pd.DataFrame:
-        tables = []
+        found = []
         for step, row in self._rows.items():
             ranks, tensors = row["cosine"].shape
             keys = {
@@ -41,9 +39,9 @@ class Gradients(View):
                 "name": np.repeat(row["names"], ranks),
                 "rank": np.tile(range(ranks), tensors),
             }
-            tables.append(pd.DataFrame(keys | {key: row[key].T.ravel() for key in _NUMBERS}))
+            found.append(pd.DataFrame(keys | {key: row[key].T.ravel() for key in _NUMBERS}))
         empty = pd.DataFrame(columns=["step", "name", "rank", *_NUMBERS])
-        return pd.concat(tables, ignore_index=True) if tables else empty
+        return pd.concat(found, ignore_index=True) if found else empty
 
     def controls(self) -> list[Control]:
         steps = [step for step, row in self._rows.items() if row["names"] == self._names]
@@ -55,9 +53,9 @@ class Gradients(View):
         row = self._values.at(step)
         packed = {f"rank {rank}": text for rank, text in enumerate(row.get("local", ()))}
         packed |= {"synced": row["synced"]} if row else {}
-        tables = {key: np.frombuffer(base64.b64decode(text), "<f4") for key, text in packed.items()}
+        arrays = {key: np.frombuffer(base64.b64decode(text), "<f4") for key, text in packed.items()}
         index = self._names.index(name)
-        table = pd.DataFrame({key: flat.reshape(len(self._names), -1)[index] for key, flat in tables.items()})
+        table = pd.DataFrame({key: flat.reshape(len(self._names), -1)[index] for key, flat in arrays.items()})
         return table.dropna(how="all")
 
     def noise_scale(self, step: int | None = None) -> float:
@@ -68,7 +66,7 @@ class Gradients(View):
         """
         noise = signal = 0.0
         for row in [row for at, row in self._rows.items() if step is None or at <= step][-_NOISE_SAMPLES:]:
-            data_ranks = len(row["cosine"]) // row["tensor"]
+            data_ranks = _data_ranks(row)
             tensors = _comparable(row)
             small = np.sum(row["local_norm"][:, tensors] ** 2) / data_ranks
             big = np.sum(row["synced_norm"][0, tensors] ** 2)
@@ -83,8 +81,12 @@ class Gradients(View):
             return f"Step {step:,}: the ranks still hold different gradients after the sync"
         if len(cosine) == 1:
             return f"Step {step:,}: one rank, so there is nothing to sync; the norm is {style.number(synced)}"
+        if not np.isfinite(synced):
+            return f"Step {step:,}: the gradient is not finite"
+        if _data_ranks(row) == 1:
+            return f"Step {step:,}: one tensor group, no average; the norm is {style.number(synced)}"
         if not np.isfinite(cosine).any():
-            return f"Step {step:,}: no rank has a gradient here that is finite and not zero"
+            return f"Step {step:,}: agreement is undefined here; the norm is {style.number(synced)}"
         mean = np.mean(cosine[np.isfinite(cosine)])
         return f"Step {step:,}: the ranks' own gradients agree with the synced one at cosine {mean:.2f}"
 
@@ -108,41 +110,66 @@ class Gradients(View):
         lacking = [(rank, set(missing) - unused) for rank, missing in enumerate(row["missing"])]
         for rank, tensors in [pair for pair in lacking if pair[1]][:4]:
             notes.append(f"Warning: rank {rank} had no gradient for {listed(tensors)}, and counts as zero.")
-        notes += self._scale_note(row) + self._noise_note(choices["step"])
+        notes += self._scale_note(row)
+        heading = "Least agreement" if _data_ranks(row) > 1 else "Largest gradients"
+        scores = _scores(row)
+        notes += filter(None, [self._grid.listed("Worst" if scores.faults else heading, scores)])
+        notes += self._noise_note(choices["step"])
         if row["tensor"] > 1:
-            notes.append("Under tensor parallelism a rank's own gradient is that of its part of the layer.")
+            notes.append(
+                "In a tensor group a rank has its slice of a split tensor's gradient. Of any other it may "
+                "have only a term of a sum, so agreement is undefined there."
+            )
         if row["trainable"] > len(row["names"]):
             notes.append(
                 f"To save memory, {len(row['names'])} of {row['trainable']} trainable tensors are watched."
             )
         return notes
 
-    def height(self, **choices: Any) -> float:
-        return 4.15 + self._grid.height
+    def shortcuts(self, **choices: Any) -> list[Shortcut]:
+        return self._grid.shortcuts(_scores(self._rows[choices["step"]]))
 
-    def draw(self, figure: Figure, **choices: Any) -> None:
+    def key(self, **choices: Any) -> list[Key]:
+        ranks = style.rank_key(len(self._rows[choices["step"]]["cosine"]), markers=True)
+        return [*ranks, Key("synced", style.INK, "", "-")]
+
+    def panels(self, **choices: Any) -> list[Panel | Table]:
         step, name, row = choices["step"], choices["name"], self._rows[choices["step"]]
-        ranks = len(row["cosine"])
-        entries = style.rank_entries(ranks, markers=True)
-        style.legend(figure, 0.2, 0.5, [*entries, style.line_entry("synced", style.INK, linewidth=2)])
-        self._draw_history(figure, step, name)
-        chosen = None if name == _ALL else self._names.index(name)
-        if ranks == 1:
-            self._grid.draw(figure, 3.65, "Norm in each tensor", row["synced_norm"][0], chosen)
+        steps, scores = self.controls()[0].options, _scores(row)
+        local, synced, cosine = zip(*(self._summary(self._rows[at], name) for at in steps), strict=True)
+        now, short = steps.index(step), style.shorten(name, 44)
+        alt = f"Norms by step. At step {step:,} the ranks' own are {style.spread(local[now])}"
+        alt += f", and the synced one is {style.number(synced[now])}."
+        norms = Panel(f"Norm: {short}", alt, partial(gradient_plots.draw_norms, steps, local, synced, step))
+        heading = "Agreement with the synced gradient"
+        if _data_ranks(row) == 1:
+            agreement = Panel(heading, "With one data rank there is no other gradient to agree with.")
+        elif not np.isfinite(np.concatenate(cosine)).any():
+            why = "the ranks have no common gradient" if row["unequal"] else "see the notes below"
+            agreement = Panel(heading, f"It is undefined at every sampled step: {why}.")
         else:
-            cosines = np.ma.masked_invalid(row["cosine"]).mean(0).filled(np.nan)
-            title = "Agreement in each tensor: mean cosine"
-            self._grid.draw(figure, 3.65, title, cosines, chosen, limits=(0, 1))
-        largest = self._names[int(np.argmax(np.nan_to_num(row["synced_norm"][0])))]
-        self._draw_values(figure, step, largest if name == _ALL else name)
+            alt = f"Each rank's cosine by step. At step {step:,}: {style.spread(cosine[now])}."
+            agreement = Panel(heading, alt, partial(gradient_plots.draw_cosines, steps, cosine, step))
+        heading = "Mean cosine in each tensor" if _data_ranks(row) > 1 else "Norm in each tensor"
+        shown = self._names[[*scores.worst(), 0][0]] if name == _ALL else name
+        values = self.values(step, shown)
+        alt = f"{len(values)} entries of the gradient of {shown}, on each rank and synced."
+        height = max(1.45, self._grid.height)
+        return [
+            norms,
+            agreement,
+            self._grid.panel(heading, scores, name),
+            Panel(
+                f"Values: {style.shorten(shown, 44)}",
+                alt,
+                partial(gradient_plots.draw_values, values),
+                height,
+            ),
+        ]
 
     @cached_property
     def _grid(self) -> LayerGrid:
         return LayerGrid(self._names)
-
-    @cached_property
-    def _values(self) -> Log:
-        return self._folder.log("values")
 
     def _summary(self, row: dict[str, Any], name: str) -> tuple[np.ndarray, float, np.ndarray]:
         """Each rank's norm, the synced norm and each rank's cosine, of one tensor or of all as one vector."""
@@ -150,50 +177,13 @@ class Gradients(View):
         if name != _ALL:
             index = row["names"].index(name)
             return local[:, index], synced[0, index], cosine[:, index]
-        matching = np.array(row.get("part_norm", synced))
+        whole = float(np.linalg.norm(synced[0]))
+        matching, local = row["part_norm"][:, _comparable(row)], local[:, _comparable(row)]
         with np.errstate(all="ignore"):
             norms = np.linalg.norm(local, axis=1)
-            dots = np.nansum(cosine * local * matching, axis=1)
-            return norms, float(np.linalg.norm(synced[0])), dots / (norms * np.linalg.norm(matching, axis=1))
-
-    def _draw_history(self, figure: Figure, step: int, name: str) -> None:
-        steps = self.controls()[0].options
-        local, synced, cosine = zip(*(self._summary(self._rows[at], name) for at in steps), strict=True)
-        norms = style.panel(
-            figure, (0.85, 1.15, 4.1, 1.6), f"Norm: {style.shorten(name, 40)}", "step", "L2 norm"
-        )
-        cosines = style.panel(
-            figure, (6.3, 1.15, 3.4, 1.6), "Agreement with the synced gradient", "step", "cosine"
-        )
-        for axes, series in ((norms, local), (cosines, cosine)):
-            for rank in range(min(8, max(map(len, series)))):
-                points = [each[rank] if rank < len(each) else np.nan for each in series]
-                look = {"color": style.rank_colour(rank), "marker": style.rank_marker(rank)}
-                axes.plot(steps, points, linewidth=1, markersize=3, **look)  # type: ignore[arg-type]
-            axes.axvline(step, color=style.FAINT, linewidth=1, linestyle=":")
-        norms.plot(steps, synced, color=style.INK, linewidth=1.6, marker="_")
-        norms.set_ylim(bottom=0)
-        if max(synced) > 30 * min(synced) > 0:
-            norms.autoscale(axis="y")
-            style.logarithmic(norms, synced)
-        cosines.set_ylim(min(0, np.nan_to_num(np.concatenate(cosine)).min()) - 0.05, 1.05)
-
-    def _draw_values(self, figure: Figure, step: int, name: str) -> None:
-        values = self.values(step, name)
-        title = f"Values: {style.shorten(name, 31)}"
-        axes = style.panel(
-            figure, (6.3, 3.65, 3.4, self._grid.height), title, "evenly spaced entries", "gradient"
-        )
-        axes.set_xticks([])
-        if "synced" in values:
-            axes.vlines(values.index, 0, values["synced"], color="#d0d3d8", linewidth=9)
-            axes.hlines(
-                values["synced"], values.index - 0.4, values.index + 0.4, color=style.INK, linewidth=2
-            )
-            for rank, column in enumerate(values.columns[:-1]):
-                look = {"color": style.rank_colour(rank), "marker": style.rank_marker(rank)}
-                # Hollow, so that ranks with equal values all show.
-                axes.plot(values[column], linestyle="", markersize=5, fillstyle="none", **look)  # type: ignore[arg-type]
+            dots = np.nansum(cosine[:, _comparable(row)] * local * matching, axis=1)
+            cosines = dots / (norms * np.linalg.norm(matching, axis=1))
+        return norms, whole, cosines * np.nan if row["unequal"] else cosines
 
     def _scale_note(self, row: dict[str, Any]) -> list[str]:
         local, synced, cosine = (row[key] for key in _NUMBERS)
@@ -208,19 +198,48 @@ class Gradients(View):
 
     def _noise_note(self, step: int) -> list[str]:
         scale, row = self.noise_scale(step), self._rows[step]
-        if np.isnan(scale) or row["unequal"] or self._scale_note(row):
+        is_sound = np.isfinite(row["synced_norm"]).all() and not row["unequal"] and not self._scale_note(row)
+        if np.isnan(scale) or not is_sound:
             return []
         if scale < 1e-5:
             return ["Warning: every data rank had the same gradient, so they probably got the same batch."]
         if scale > 100:
             return ["Gradient noise scale: over 100 batches. Noise dominates, so a larger batch should help."]
-        batch = (self._folder.info().get("experiment") or {}).get("batch_size")
+        batch = self._batch
         examples = f", or {style.counted(round(scale * batch), 'example')}" if isinstance(batch, int) else ""
         hint = "the batch size is about right"
         if not 0.5 < scale < 2:
             hint = "a larger batch should need fewer steps" if scale > 1 else "a smaller batch may do as well"
         size = f"roughly {style.number(scale, digits=2)} times the batch{examples}"
         return [f"Gradient noise scale: {size}. At this stage {hint}."]
+
+
+def _as_arrays(row: dict[str, Any]) -> dict[str, Any]:
+    """A row of the log, with no cosine where it would compare the wrong things."""
+    row = row | {key: np.array(row[key], float) for key in _NUMBERS}
+    row["part_norm"] = np.array(row.get("part_norm", row["synced_norm"]))
+    # A rank of a tensor group may have only a term of the gradient of a tensor that isn't split.
+    row["terms"] = sorted(set(range(len(row["names"]))) - set(row["split"])) if row["tensor"] > 1 else []
+    # A rank that never synced would be compared with itself.
+    row["cosine"][:, row["terms"] + row["unequal"]] = np.nan
+    return row
+
+
+def _data_ranks(row: dict[str, Any]) -> int:
+    return len(row["cosine"]) // row["tensor"]
+
+
+def _scores(row: dict[str, Any]) -> Scores:
+    faults = dict.fromkeys(np.flatnonzero(~np.isfinite(row["synced_norm"]).all(0)).tolist(), "not finite")
+    for index in row["unequal"]:
+        faults.setdefault(index, "differs after the sync")
+    for rank, missing in enumerate(row["missing"]):
+        for index in missing:
+            faults.setdefault(index, f"no gradient on rank {rank}")
+    if _data_ranks(row) == 1:
+        return Scores(row["synced_norm"][0], "norm {}", faults=faults)
+    cosines = np.ma.masked_invalid(row["cosine"]).mean(0).filled(np.nan)
+    return Scores(cosines, "cosine {}", low_is_worst=True, least_span=0.05, faults=faults)
 
 
 def _comparable(row: dict[str, Any]) -> Any:

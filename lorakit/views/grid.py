@@ -1,74 +1,161 @@
-"""A number for each layer of a model, as a map: a row per kind of layer, a column per block."""
+"""A number for each tensor of a model, as a map: a row per kind of layer, a column per block."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
-from matplotlib.colors import LinearSegmentedColormap
-from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
+from matplotlib.figure import FigureBase
 
 from lorakit.views import names, style
+from lorakit.views.boxes import Box
+from lorakit.views.parts import Key, Panel, Shortcut
 
-_MOST_ROWS = 16
-_LABELS = 2.15  # Inches.
-# From light to dark, so it reads without colour vision, in a hue that none of the first ranks has.
-_SHADES = LinearSegmentedColormap.from_list("shades", ["#f1eef8", "#b7a6dc", "#6a4fb0", "#1f0f4d"])
+_FACTOR = re.compile(r"\.lora_(?:embedding_)?([AB])\b.*")
+_MOST_ROWS, _WORST = 12, 3
+_ROW, _GAP, _SCALE = 0.15, 0.1, 0.7  # Inches.
+# Only the top of a scale is strong, so that the eye goes there.
+_SHADES = [style.tint(style.STRONG, round(0.07 + 0.93 * (at / 11) ** 1.8, 2)) for at in range(12)]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What to map. NaN is undefined. `faults` are words for tensors that are wrong whatever their number.
+
+    A scale spans at least `least_span`, or else a tenth of its top, so that rounding gets no strong colour.
+    """
+
+    values: np.ndarray
+    words: str  # With a place for the number, as in "cosine {}".
+    low_is_worst: bool = False
+    least_span: float = 0.0
+    faults: Mapping[int, str] = field(default_factory=dict)
+    #: False where neither end is bad, so that no tensor is marked.
+    is_ranked: bool = True
+
+    def worst(self) -> list[int]:
+        if not self.is_ranked:
+            return []
+        order = np.argsort(self.values if self.low_is_worst else -self.values, kind="stable").tolist()
+        known = [at for at in order if np.isfinite(self.values[at]) and at not in self.faults]
+        if known and self.values[known[0]] == self.values[known[-1]] and len(known) > 1:
+            known = []  # All are alike.
+        return [*self.faults, *known][:_WORST]
+
+    def said(self, index: int) -> str:
+        if index in self.faults:
+            return self.faults[index]
+        value = self.values[index]
+        return self.words.format(style.number(value)) if np.isfinite(value) else "undefined"
 
 
 class LayerGrid:
-    def __init__(self, layers: Sequence[str]) -> None:
-        folded = [names.fold(layer) for layer in layers]
-        kinds = list(dict.fromkeys(kind for kind, _ in folded))
-        self._blocks = sorted({block for _, block in folded if block is not None}) or [0]
-        # Rows beyond the limit share the last one, and show their mean.
-        rows = {kind: min(row, _MOST_ROWS - 1) for row, kind in enumerate(kinds)}
-        columns = {block: column for column, block in enumerate(self._blocks)}
-        self._cells = [(rows[kind], columns[block] if block is not None else 0) for kind, block in folded]
-        self._labels = names.brief(kinds)
-        if len(kinds) > _MOST_ROWS:
-            self._labels[_MOST_ROWS - 1 :] = ["all the others"]
-        self.height = max(1.7, 0.16 * len(self._labels))
+    """LoRA's A factors, its B factors and all other tensors each get a band of rows, with its own scale."""
 
-    def draw(
-        self,
-        figure: Figure,
-        top: float,
-        title: str,
-        values: np.ndarray,
-        chosen: int | None,
-        limits: tuple[float, float] | None = None,
+    def __init__(self, tensors: Sequence[str]) -> None:
+        self._names = list(tensors)
+        folded = names.fold(tensors)
+        self._blocks = sorted({block for _, block in folded if block is not None}) or [0]
+        kinds = list(dict.fromkeys(kind for kind, _ in folded))
+        bands: dict[str, dict[str, str]] = {}
+        for kind, label in zip(kinds, names.brief(kinds), strict=True):
+            factor = _FACTOR.search(kind)
+            bands.setdefault(factor[1] if factor else "", {})[kind] = _FACTOR.sub("", label)
+        self._bands: list[tuple[str, float, float, list[int]]] = []  # Letter, top, height and tensors.
+        self._labels: dict[float, str] = {}
+        tops, top = {}, 0.08
+        for letter in sorted(bands, key=lambda letter: letter or "Z"):
+            for row, (kind, label) in enumerate(bands[letter].items()):
+                # Rows beyond the limit share the last one, which shows the worst of them.
+                tops[kind] = top + min(row, _MOST_ROWS - 1) * _ROW
+                self._labels[tops[kind]] = label if row < _MOST_ROWS else "all the others"
+            height = max(2, min(len(bands[letter]), _MOST_ROWS)) * _ROW
+            members = [at for at, (kind, _) in enumerate(folded) if kind in bands[letter]]
+            self._bands.append((letter, top, height, members))
+            top += height + _GAP
+        columns = {block: column for column, block in enumerate(self._blocks)}
+        self._cells = [(tops[kind], 0 if block is None else columns[block]) for kind, block in folded]
+        self._bottom = top - _GAP
+        self.height = max(1.2, self._bottom + 0.22)
+
+    def panel(self, heading: str, scores: Scores, chosen: str = "") -> Panel:
+        key = [Key("fault", style.ALARM)] if scores.faults else []
+        if any(at not in scores.faults for at in np.flatnonzero(~np.isfinite(scores.values))):
+            key.append(Key("undefined", style.FAINT, "."))
+        alt = f"{heading}, as a map of layers by block. {self.listed('Marked', scores)}".strip()
+        return Panel(heading, alt, partial(self._draw, scores, chosen), self.height, key=key)
+
+    def listed(self, heading: str, scores: Scores) -> str:
+        """The worst tensors with their numbers, or nothing if none stands out."""
+        worst = [f"({n}) {self._names[at]}, {scores.said(at)}" for n, at in enumerate(scores.worst(), 1)]
+        return f"{heading}: {'; '.join(worst)}." if worst else ""
+
+    def shortcuts(self, scores: Scores) -> list[Shortcut]:
+        worst = [self._names[at] for at in scores.worst()]
+        return [
+            Shortcut(f"({n}) {style.shorten(names.from_block(name), 34)}", {"name": name})
+            for n, name in enumerate(worst, 1)
+        ]
+
+    def _draw(self, scores: Scores, chosen: str, figure: FigureBase) -> None:
+        labels = {top: style.shorten(label, 22) for top, label in self._labels.items()}
+        left = max(0.55, 0.3 + style.CHARACTER * max(map(len, labels.values())))
+        right = style.inches(figure)[0] - _SCALE
+        width = (right - left) / len(self._blocks)
+        for top, label in labels.items():
+            style.write(figure, left - 0.06, top + _ROW / 2, label, ha="right")
+        if len(self._blocks) > 1:
+            style.write(figure, left - 0.06, self._bottom + 0.11, "block", ha="right", color=style.FAINT)
+            for column in range(0, len(self._blocks), -(-len(self._blocks) // 6)):
+                middle = left + (column + 0.5) * width
+                style.write(figure, middle, self._bottom + 0.11, str(self._blocks[column]), ha="center")
+        gap = min(0.012, width / 8)
+        boxes = [Box(left + at * width, top, width - gap, _ROW - 0.012, "") for top, at in self._cells]
+        for letter, top, height, members in self._bands:
+            style.write(figure, 0.02, top + height / 2, letter, weight="bold", size=10)
+            self._draw_band(figure, scores, {at: boxes[at] for at in members}, (right + 0.1, top, height))
+        if chosen in self._names:
+            style.fill(figure, style.outline(boxes[self._names.index(chosen)]))
+        for number, at in reversed(list(enumerate(scores.worst(), 1))):
+            box = boxes[at]
+            style.dot(figure, box.left + box.width / 2, box.top + box.height / 2, str(number), style.INK)
+
+    def _draw_band(
+        self, figure: FigureBase, scores: Scores, boxes: dict[int, Box], scale: tuple[float, float, float]
     ) -> None:
-        """Fill the left half of the figure from `top` down, and frame the layer numbered `chosen`."""
-        shape, is_known = (len(self._labels), len(self._blocks)), np.isfinite(values)
-        sums, counts = np.zeros(shape), np.zeros(shape)
-        cells = tuple(np.array(self._cells)[is_known].T)
-        np.add.at(sums, cells, values[is_known])
-        np.add.at(counts, cells, 1)
-        means = np.ma.masked_where(counts == 0, sums / np.maximum(counts, 1))
-        low, high = limits or (0, float(means.filled(0).max()) or 1)
-        colours = _SHADES.with_extremes(bad=style.PAPER)
-        style.write(figure, 0.2, top - 0.1, title, size=10.5, weight="bold", va="baseline")
-        axes = style.panel(figure, (_LABELS, top, 2.6, self.height), x="block" if shape[1] > 1 else "")
-        axes.grid(False)
-        axes.spines[:].set_visible(False)
-        axes.pcolormesh(means, cmap=colours, vmin=low, vmax=high)
-        ticks = range(0, shape[1], -(-shape[1] // 6)) if shape[1] > 1 else []
-        axes.set_xticks([tick + 0.5 for tick in ticks], [str(self._blocks[tick]) for tick in ticks])
-        axes.set(yticks=[], ylim=(shape[0], 0))
-        for row, label in enumerate(self._labels):
-            middle = top + (row + 0.5) / shape[0] * self.height
-            style.write(
-                figure, _LABELS - 0.06, middle, style.shorten(label, 30), size=8.5, ha="right", va="center"
-            )
-        if chosen is not None:
-            row, column = self._cells[chosen]
-            axes.add_patch(
-                Rectangle((column, row), 1, 1, fill=False, edgecolor="#e8112d", linewidth=2, clip_on=False)
-            )
-        band = self.height / 48
-        style.fill(
-            figure, [(_LABELS + 2.68, top + at * band, 0.1, band, colours(1 - at / 47)) for at in range(48)]
-        )
-        for share, align in ((0, "bottom"), (0.5, "center"), (1, "top")):
-            label = style.number(low + share * (high - low), digits=2)
-            style.write(figure, _LABELS + 2.83, top + (1 - share) * self.height, label, size=8.5, va=align)
+        values = scores.values[list(boxes)]
+        known = values[np.isfinite(values)]
+        strengths = np.full(len(values), np.nan)
+        if len(known):
+            span = max(np.ptp(known), scores.least_span or 0.1 * np.abs(known).max()) or 1.0
+            best = known.max() if scores.low_is_worst else known.min()
+            worst = best - span if scores.low_is_worst else best + span
+            strengths = (values - best) / (worst - best)
+            _draw_scale(figure, *scale, best, worst)
+        ranked = [
+            (2.0 if at in scores.faults else np.nan_to_num(strength, nan=-1.0), at)
+            for at, strength in zip(boxes, strengths.tolist(), strict=True)
+        ]
+        cells, dots = [], []
+        for strength, at in {self._cells[at]: (strength, at) for strength, at in sorted(ranked)}.values():
+            box = boxes[at]
+            if strength < 0:
+                colour = style.tint(style.PAPER, 0)
+                side = min(0.03, box.width / 2)
+                x, y = box.left + (box.width - side) / 2, box.top + box.height / 2 - 0.015
+                dots.append(Box(x, y, side, 0.03, style.FAINT))
+            else:
+                colour = style.ALARM if strength > 1.5 else _SHADES[round(strength * (len(_SHADES) - 1))]
+            cells.append(box._replace(colour=colour, tip=f"{self._names[at]}\n{scores.said(at)}"))
+        style.fill(figure, cells + dots)
+
+
+def _draw_scale(
+    figure: FigureBase, left: float, top: float, height: float, best: float, worst: float
+) -> None:
+    step = height / len(_SHADES)
+    style.fill(figure, [Box(left, top + at * step, 0.09, step, c) for at, c in enumerate(_SHADES[::-1])])
+    digits = 2 if style.number(best, 2) != style.number(worst, 2) else 3
+    for middle, value in ((top + 0.07, worst), (top + height - 0.07, best)):
+        style.write(figure, left + 0.13, middle, style.number(value, digits))

@@ -1,13 +1,15 @@
 """What fills each rank's memory, and the most that it used."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from lorakit.runs.folder import RunFolder
-from lorakit.views import style
+from lorakit.views import bars, style
+from lorakit.views.bars import Bar
+from lorakit.views.parts import Key, Panel, Table
 from lorakit.views.tables import NO_STEPS
 from lorakit.views.view import View
 
@@ -51,37 +53,25 @@ class Memory(View):
             notes.append(f"The first {_MOST_RANKS} ranks are drawn; `.data` has all.")
         return notes
 
-    def height(self, **choices: Any) -> float:
-        return 1.55 + self._panel_height()
+    def key(self, **choices: Any) -> list[Key]:
+        return style.rank_key(len(self._ranks))
 
-    def draw(self, figure: Figure, **choices: Any) -> None:
-        ranks, height = self._ranks[:_MOST_RANKS], self._panel_height()
-        style.legend(figure, 0.2, 0.5, style.rank_entries(len(ranks)))
-        _draw_bars(figure, (1.4, 1.05, 4.5, height - 0.1), "By kind", KINDS, ranks)
+    def panels(self, **choices: Any) -> list[Panel | Table]:
+        ranks = self._ranks[:_MOST_RANKS]
         totals = [{"all kinds": _counted(kinds), "peak": kinds["peak"]} for kinds in ranks]
-        _draw_bars(figure, (7.3, 1.05, 2.4, height - 0.1), "In all", ("all kinds", "peak"), totals)
-
-    def _panel_height(self) -> float:
-        return len(KINDS) * (0.15 * max(2, min(len(self._ranks), _MOST_RANKS)) + 0.12)
+        return [_panel("By kind", KINDS, ranks), _panel("In all", ("all kinds", "peak"), totals)]
 
 
 def _counted(kinds: Mapping[str, int]) -> int:
     return sum(kinds[kind] for kind in KINDS)
 
 
-def _draw_bars(
-    figure: Figure, box: Sequence[float], title: str, kinds: Sequence[str], ranks: Sequence[Mapping[str, int]]
-) -> None:
-    most = max(sizes[kind] for sizes in ranks for kind in kinds)
-    unit, unit_name = style.byte_unit(most)
-    axes = style.panel(figure, box, title, unit_name)
-    axes.grid(False)
-    thickness = min(0.8 / len(ranks), 0.2 * len(kinds) / box[3])
-    for rank, sizes in enumerate(ranks):
-        places = [row + (rank - (len(ranks) - 1) / 2) * thickness for row in range(len(kinds))]
-        lengths = [sizes[kind] / unit for kind in kinds]
-        axes.barh(places, lengths, thickness * 0.9, color=style.rank_colour(rank))
-        for place, length, kind in zip(places, lengths, kinds, strict=True):
-            axes.text(length, place, f" {style.size(sizes[kind])}", va="center", size=8.5, color=style.INK)
-    axes.set_yticks(range(len(kinds)), [_LABELS.get(kind, kind) for kind in kinds])
-    axes.set(xlim=(0, max(most, 1) / unit * box[2] / (box[2] - 0.6)), ylim=(len(kinds) - 0.5, -0.5))
+def _panel(heading: str, kinds: Sequence[str], ranks: Sequence[Mapping[str, int]]) -> Panel:
+    def bar(rank: int, kind: str) -> Bar:
+        size = ranks[rank][kind]
+        tip = f"{_LABELS.get(kind, kind)} of rank {rank}\n{size:,} bytes"
+        return Bar(size, style.size(size), style.rank_colour(rank), tip)
+
+    groups = [(_LABELS.get(kind, kind), [bar(rank, kind) for rank in range(len(ranks))]) for kind in kinds]
+    alt = f"Bars of each rank's memory: {bars.described(groups)}"
+    return Panel(heading, alt, partial(bars.draw, groups), bars.height(groups))

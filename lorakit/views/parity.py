@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
+from matplotlib.figure import FigureBase
 
 from lorakit.views import style
+from lorakit.views.boxes import Box
+from lorakit.views.parts import Key, Panel, Table
 from lorakit.views.view import View
 
 _LABELS = {
@@ -25,10 +28,12 @@ _LABELS = {
     "steps": "number of steps",
 }
 _MARKERS = {"gradient": "o", "clipped": "v", "weight": "s", "ema": "D"}
-_COLOURS = {"gradient": "#332288", "clipped": "#88ccee", "weight": style.FAINT, "ema": "#999933"}
-_LEFT, _SPAN, _TOP, _ROW, _PLOT = 1.6, 8.1, 0.8, 0.27, 2.0  # Inches.
+_COLOURS = {"gradient": style.INDIGO, "clipped": "#56b4e9", "weight": style.GREY, "ema": style.OLIVE}
+_LEFT, _TOP, _ROW = 1.3, 0.24, 0.22  # Inches.
+_MOST_STEPS_WITH_NUMBERS = 7
 _SMALLEST, _LARGEST = 1e-9, 10.0
 _MOST_STEPS = 20
+_MOST_DOTS = 5000  # Of more, those with the largest errors are drawn.
 
 
 class ParityView(View):
@@ -51,13 +56,17 @@ class ParityView(View):
     def notes(self, **choices: Any) -> list[str]:
         return self._remarks
 
-    def height(self, **choices: Any) -> float:
-        return _TOP + _ROW * len(self._kinds) + _PLOT + 1.15
-
-    def draw(self, figure: Figure, **choices: Any) -> None:
+    def panels(self, **choices: Any) -> list[Panel | Table]:
         shown = self._checks[self._checks["step"].isin(self._steps)]
-        self._draw_table(figure, shown)
-        self._draw_tensors(figure, shown[shown["kind"].isin(_MARKERS.keys())])
+        tensors = shown[shown["kind"].isin(_MARKERS.keys())]
+        alt = f"The largest error by kind and step. {(~shown['ok']).sum()} of {len(shown)} checks fail."
+        key = [Key("as in one process", style.GRID), Key("differs", style.ALARM)]
+        height = _TOP + _ROW * len(self._kinds) + 0.05
+        table = Panel("Largest error", alt, partial(self._draw_table, shown), height, key=key)
+        key = [Key(_LABELS[kind], _COLOURS[kind], _MARKERS[kind]) for kind in self._kinds if kind in _MARKERS]
+        key.append(Key("what rounding explains", style.INK, "", "--"))
+        alt = f"A dot for each tensor and step. The errors are {style.spread(tensors['error'])}."
+        return [table, Panel("Each tensor", alt, partial(self._draw_tensors, tensors), 2.0, key=key)]
 
     def __repr__(self) -> str:
         cells = self._cells(self._checks[self._checks["step"].isin(self._steps)])
@@ -77,49 +86,50 @@ class ParityView(View):
             cells[kind, step] = ((text or "ok") if ok else f"✗ {text}".strip(), ok)
         return cells
 
-    def _draw_table(self, figure: Figure, checks: pd.DataFrame) -> None:
-        width, boxes = _SPAN / len(self._steps), []
-        look = {"ha": "center", "va": "center", "size": min(style.TEXT_SIZE - 0.5, 17 * width)}
-        for column, step in enumerate(self._steps):
-            style.write(figure, _LEFT + (column + 0.5) * width, _TOP - 0.13, f"step {step}", **look)
+    def _draw_table(self, checks: pd.DataFrame, figure: FigureBase) -> None:
+        width, boxes = (style.inches(figure)[0] - _LEFT - 0.1) / len(self._steps), []
+        has_room = len(self._steps) <= _MOST_STEPS_WITH_NUMBERS
+        style.write(figure, _LEFT - 0.08, _TOP / 2, "step", ha="right", color=style.FAINT)
+        for column, step in list(enumerate(self._steps))[:: self._label_every()]:
+            style.write(figure, _LEFT + (column + 0.5) * width, _TOP / 2, str(step), ha="center")
         for row, kind in enumerate(self._kinds):
-            style.write(
-                figure, _LEFT - 0.1, _TOP + (row + 0.5) * _ROW, _LABELS[kind], ha="right", va="center"
-            )
+            style.write(figure, _LEFT - 0.08, _TOP + (row + 0.5) * _ROW, _LABELS[kind], ha="right")
         for (kind, step), (text, ok) in self._cells(checks).items():
             left, top = _LEFT + self._steps.index(step) * width, _TOP + self._kinds.index(kind) * _ROW
-            colour = style.GRID if ok else style.ALARM
-            boxes.append((left, top, width, _ROW, colour))
-            style.write(
-                figure, left + width / 2, top + _ROW / 2, text, color=style.text_colour_on(colour), **look
-            )
-        style.fill(figure, boxes, gap=2)
+            colour, tip = style.GRID if ok else style.ALARM, f"{_LABELS[kind]} at step {step}\n{text}"
+            boxes.append(Box(left + 0.01, top + 0.01, width - 0.02, _ROW - 0.02, colour, tip))
+            if has_room or not ok:
+                look = {"ha": "center", "color": style.text_colour_on(colour)}
+                style.write(figure, left + width / 2, top + _ROW / 2, text if has_room else "✗", **look)
+        style.fill(figure, boxes)
 
-    def _draw_tensors(self, figure: Figure, checks: pd.DataFrame) -> None:
-        top = _TOP + _ROW * len(self._kinds) + 0.6
-        axes = style.panel(figure, (_LEFT, top, _SPAN, _PLOT), x="step", y="relative error of each tensor")
-        kinds, entries = [kind for kind in self._kinds if kind in _MARKERS], []
+    def _draw_tensors(self, checks: pd.DataFrame, figure: FigureBase) -> None:
+        axes = style.axes(figure, "step", "relative error")
+        kinds = [kind for kind in self._kinds if kind in _MARKERS]
         for (kind, step), rows in checks.groupby(["kind", "step"]):
             # Within its lane, a step's tensors run from the model's first to its last.
             lane = kinds.index(kind) + np.linspace(0.1, 0.9, len(rows) + 2)[1:-1]
-            axes.scatter(
-                self._steps.index(step) - 0.45 + 0.9 * lane / len(kinds),
-                rows["error"].clip(_SMALLEST, _LARGEST),
-                c=[_COLOURS[kind] if ok else style.ALARM for ok in rows["ok"]],
-                marker=_MARKERS[kind],
-                s=22 if len(checks) < 500 else 5,
-                linewidths=0,
-            )
-        for kind in kinds:
-            entries.append(
-                style.line_entry(_LABELS[kind], _COLOURS[kind], marker=_MARKERS[kind], linestyle="")
-            )
+            rows = rows.assign(place=self._steps.index(step) - 0.45 + 0.9 * lane / len(kinds))
+            rows = rows.nlargest(max(5, _MOST_DOTS * len(rows) // len(checks)), "error")
+            look: Any = {
+                "marker": _MARKERS[kind],
+                "markersize": 4 if len(checks) < 500 else 2.2,
+                "linestyle": "",
+            }
+            for ok, dots in rows.groupby("ok"):
+                colour, errors = (
+                    _COLOURS[kind] if ok else style.ALARM,
+                    dots["error"].clip(_SMALLEST, _LARGEST),
+                )
+                axes.plot(dots["place"], errors, color=colour, markeredgewidth=0, **look)
         limits = checks.groupby("step")["tolerance"].max()
         at = np.array([self._steps.index(step) for step in limits.index])
         axes.hlines(limits, at - 0.5, at + 0.5, color=style.INK, linestyle="--", linewidth=1)
-        entries.append(style.line_entry("what rounding explains", style.INK, linestyle="--", linewidth=1))
         axes.set(yscale="log", ylim=(_SMALLEST / 3, _LARGEST * 3), xlim=(-0.5, len(self._steps) - 0.5))
-        axes.set_yticks([_SMALLEST, 1e-6, 1e-3, 1], ["≤ 1e-9", "1e-6", "0.001", "1"])
-        axes.set_xticks(range(len(self._steps)), [str(step) for step in self._steps])
+        axes.set_yticks([_SMALLEST, 1e-6, 1e-3, 1], ["≤1e-9", "1e-6", "0.001", "1"])
+        every = self._label_every()
+        axes.set_xticks(range(0, len(self._steps), every), [str(step) for step in self._steps[::every]])
         axes.minorticks_off()
-        style.legend(figure, _LEFT, top - 0.32, entries)
+
+    def _label_every(self) -> int:
+        return math.ceil(len(self._steps) / _MOST_STEPS_WITH_NUMBERS)

@@ -1,14 +1,18 @@
 """A prediction of what a rank holds and sends, and of which layouts fit a GPU."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
+from matplotlib.figure import FigureBase
 
 from lorakit.parallel.layout import Layout
-from lorakit.views import memory, style
+from lorakit.views import bars, memory, style
+from lorakit.views.bars import Bar
+from lorakit.views.boxes import Box
+from lorakit.views.parts import Key, Panel, Table
 from lorakit.views.view import View
 
 _ESTIMATED = ("activations", "scratch")
@@ -16,9 +20,9 @@ KINDS = (*memory.KINDS, "scratch")
 #: The share of a GPU left for tensors, beside CUDA's context, NCCL's buffers and fragmentation.
 USABLE = 0.9
 _LABELS = {"base": "base weights", "optimizer": "optimizer state", "ema": "EMA"}
-_FITS, _BETWEEN, _INSIDE = style.tint("#009e73", 0.3), "#332288", "#a9a2cd"
-_BARS_TOP, _BARS_HEIGHT, _GRID_TOP, _CELL = 1.15, 1.9, 4.55, 0.46  # Inches.
-_MOST_COLUMNS = 10
+_FITS, _BETWEEN, _INSIDE = style.tint("#009e73", 0.35), style.INDIGO, style.tint(style.INDIGO, 0.4)
+_CELL, _TOP, _LEFT = 0.42, 0.24, 0.75  # Inches.
+_MOST_COLUMNS = 6
 
 
 class Plan(View):
@@ -28,6 +32,7 @@ class Plan(View):
     - `traffic`: one step of rank 0, the busiest: `purpose, kind, axis, bytes, sent, between_machines`.
     - `layouts`: each arrangement of as many ranks: its sizes, `memory, sent, between_machines, fits`.
     - `peak`: the fullest GPU's bytes. `fits`: whether they take at most 90% of it.
+    - `seconds`: if rates were stated, a step's `compute` and `traffic`. `layouts` then has them too.
     """
 
     def __init__(
@@ -39,7 +44,9 @@ class Plan(View):
         layouts: pd.DataFrame,
         gpu: tuple[str, int],
         remarks: Sequence[str],
+        seconds: Mapping[str, float] | None = None,
     ) -> None:
+        self.seconds = seconds and {name.removesuffix("_seconds"): value for name, value in seconds.items()}
         self.layout, self.traffic, self.layouts = layout, traffic, layouts
         self._memory, self._remarks = memory, list(remarks)
         self._gpu = f"the {style.size(gpu[1])} {gpu[0]}"
@@ -59,7 +66,14 @@ class Plan(View):
 
     def notes(self, **choices: Any) -> list[str]:
         notes = [f"{self.layout!r}. Nothing was run: all of this is computed from shapes.", *self._remarks]
+        if self.seconds and not math.isnan(self.seconds["compute"]):
+            compute, traffic = (style.duration(self.seconds[part]) for part in ("compute", "traffic"))
+            notes.append(
+                f"At the stated rates a step computes for {compute} and sends for {traffic}. It takes at "
+                "least the longer of the two, and their sum if they don't overlap."
+            )
         room = f"What fits takes at most {USABLE:.0%} of the GPU."
+        notes.append("A layout's cell has a rank's memory, and what it sends in a step.")
         notes.append(f"Scratch is gathered weights, logits and working space. {room}")
         if self._on_host:
             notes.append(f"Each rank also keeps {style.size(self._on_host)} in the host's memory.")
@@ -67,13 +81,13 @@ class Plan(View):
             notes.append("No layout fits. Try recompute=True, a smaller micro_batch_size, or more ranks.")
         return notes
 
-    def height(self, **choices: Any) -> float:
-        return _GRID_TOP + _CELL * self.layouts["tensor"].nunique() + 0.2
-
-    def draw(self, figure: Figure, **choices: Any) -> None:
-        self._draw_memory(figure)
-        self._draw_traffic(figure)
-        self._draw_layouts(figure)
+    def panels(self, **choices: Any) -> list[Panel | Table]:
+        heading = f"Layouts of {style.counted(self.layout.ranks or 1, 'rank')}; replicate takes what is left"
+        key = [Key("fits", _FITS), Key("too large", style.GRID), Key("the one above", style.INK, "", "-")]
+        alt = f"A rank's memory and traffic in {len(self.layouts)} layouts. {self.layouts['fits'].sum()} fit."
+        height = _TOP + _CELL * self.layouts["tensor"].nunique() + 0.05
+        layouts = Panel(heading, alt, self._draw_layouts, height, key=key, wide=True, gutter=_LEFT)
+        return [self._memory_panel(), self._traffic_panel(), layouts]
 
     def __repr__(self) -> str:
         held = ", ".join(f"{kind} {style.size(size)}" for kind, size in self._on_gpu.items())
@@ -82,20 +96,19 @@ class Plan(View):
             layouts[column] = layouts[column].map(style.size)
         return f"{self.text()}\nRank 0: {held}.\n{layouts.to_string(index=False)}"
 
-    def _draw_memory(self, figure: Figure) -> None:
+    def _memory_panel(self) -> Panel:
         exact, estimate = style.rank_colour(0), style.tint(style.rank_colour(0), 0.4)
-        bars = [
+        sizes = [
             (_LABELS.get(kind, kind), self._on_gpu[kind], estimate if kind in _ESTIMATED else exact)
             for kind in KINDS
         ]
-        _draw_bars(figure, 1.4, 3.2, "Memory of rank 0", bars, {"exact": exact, "estimate": estimate})
+        return _bars_panel("Memory of rank 0", sizes, [Key("exact", exact), Key("estimate", estimate)])
 
-    def _draw_traffic(self, figure: Figure) -> None:
-        large = self.traffic[self.traffic["purpose"] != "bookkeeping"]
+    def _traffic_panel(self) -> Panel:
+        heading, large = "Sent by rank 0 in a step", self.traffic[self.traffic["purpose"] != "bookkeeping"]
         if large.empty:
-            style.write(figure, 6.0, _BARS_TOP, "One process sends nothing.")
-            return
-        bars = [
+            return Panel(heading, "One process sends nothing.")
+        sizes = [
             (
                 f"{row.kind} {row.purpose} ({row.axis})",
                 row.sent,
@@ -103,61 +116,33 @@ class Plan(View):
             )
             for row in large.itertuples()
         ]
-        key = {"in a machine": _INSIDE, "between": _BETWEEN}
-        _draw_bars(figure, 7.3, 2.4, "Sent by rank 0 in a step", bars, key)
+        return _bars_panel(heading, sizes, [Key("in a machine", _INSIDE), Key("between", _BETWEEN)])
 
-    def _draw_layouts(self, figure: Figure) -> None:
+    def _draw_layouts(self, figure: FigureBase) -> None:
         table, chosen = self.layouts, (self.layout.shard, self.layout.tensor)
         shards, tensors = sorted(set(table["shard"])), sorted(set(table["tensor"]))
         while len(shards) > _MOST_COLUMNS:  # Drop the size that is most like the one before it.
             inner = [at for at in range(1, len(shards)) if shards[at] != chosen[0]]
             del shards[min(inner, key=lambda at: shards[at] / shards[at - 1])]
-        title = f"Layouts of {style.counted(self.layout.ranks or 1, 'rank')}; replicate takes what is left"
-        style.write(figure, 0.2, _GRID_TOP - 0.85, title, size=style.TEXT_SIZE + 0.5, weight="bold")
-        key = [Patch(facecolor=_FITS, label="fits"), Patch(facecolor=style.GRID, label="too large")]
-        key.append(Patch(facecolor=style.PAPER, edgecolor=style.INK, linewidth=2, label="the one above"))
-        style.legend(figure, 0.2, _GRID_TOP - 0.58, key)
-        style.write(figure, 3.9, _GRID_TOP - 0.58, "A cell has a rank's memory, and what it sends in a step.")
-        width, boxes = min(1.3, 8.7 / len(shards)), []
-        centred: dict[str, Any] = {"ha": "center", "va": "center", "size": 9}
+        width = (style.inches(figure)[0] - _LEFT - 0.05) / max(len(shards), 4)
         for column, shard in enumerate(shards):
-            style.write(figure, 1.1 + (column + 0.5) * width, _GRID_TOP - 0.13, f"shard {shard}", **centred)
+            style.write(figure, _LEFT + (column + 0.5) * width, _TOP - 0.12, f"shard {shard}", ha="center")
         for line, tensor in enumerate(tensors):
-            style.write(figure, 0.62, _GRID_TOP + (line + 0.5) * _CELL, f"tensor {tensor}", **centred)
+            style.write(figure, _LEFT - 0.08, _TOP + (line + 0.5) * _CELL, f"tensor {tensor}", ha="right")
         for row in table[table["shard"].isin(shards)].itertuples():
-            left, top = 1.1 + shards.index(row.shard) * width, _GRID_TOP + tensors.index(row.tensor) * _CELL
-            inset = 0.0
-            if (row.shard, row.tensor) == chosen:
-                boxes.append((left + 0.01, top + 0.01, width - 0.02, _CELL - 0.02, style.INK))
-                inset = 0.025
-            edge, colour = 0.015 + inset, _FITS if row.fits else style.GRID
-            boxes.append((left + edge, top + edge, width - 2 * edge, _CELL - 2 * edge, colour))
-            weight = "bold" if row.fits else "normal"
-            style.write(
-                figure, left + width / 2, top + 0.16, style.size(row.memory), weight=weight, **centred
+            left, top = _LEFT + shards.index(row.shard) * width, _TOP + tensors.index(row.tensor) * _CELL
+            held, sent = style.size(row.memory), style.size(row.sent)
+            tip = f"shard {row.shard}, tensor {row.tensor}\nholds {held}, sends {sent}"
+            cell = Box(
+                left + 0.01, top + 0.015, width - 0.02, _CELL - 0.03, _FITS if row.fits else style.GRID, tip
             )
-            sent = centred | {"size": 8, "color": style.FAINT}
-            style.write(figure, left + width / 2, top + 0.32, f"↑ {style.size(row.sent)}", **sent)
-        style.fill(figure, boxes)
+            style.fill(figure, [cell, *(style.outline(cell) if (row.shard, row.tensor) == chosen else ())])
+            weight = "bold" if row.fits else "normal"
+            style.write(figure, left + width / 2, top + 0.13, held, weight=weight, ha="center")
+            style.write(figure, left + width / 2, top + 0.29, f"↑{sent}", color=style.FAINT, ha="center")
 
 
-def _draw_bars(
-    figure: Figure,
-    left: float,
-    width: float,
-    title: str,
-    bars: Sequence[tuple[str, int, str]],
-    key: dict[str, str],
-) -> None:
-    labels, sizes, colours = zip(*bars, strict=True)
-    unit, unit_name = style.byte_unit(max(sizes))
-    style.write(figure, left, _BARS_TOP - 0.55, title, size=style.TEXT_SIZE + 0.5, weight="bold")
-    style.legend(figure, left, _BARS_TOP - 0.28, [Patch(facecolor=c, label=name) for name, c in key.items()])
-    axes = style.panel(figure, (left, _BARS_TOP, width, _BARS_HEIGHT), x=unit_name)
-    axes.grid(False)
-    axes.barh(range(len(bars)), [size / unit for size in sizes], 0.7, color=colours)
-    for place, size in enumerate(sizes):
-        axes.text(size / unit, place, f" {style.size(size)}", va="center", size=8.5, color=style.INK)
-    axes.set_yticks(range(len(bars)), labels)
-    most = max(*sizes, 1) / unit * width / (width - 0.6)
-    axes.set(xlim=(0, most), ylim=(max(len(bars), len(KINDS)) - 0.5, -0.5))
+def _bars_panel(heading: str, sizes: Sequence[tuple[str, int, str]], key: list[Key]) -> Panel:
+    groups = [(label, [Bar(size, style.size(size), colour)]) for label, size, colour in sizes]
+    alt = f"{heading}: {bars.described(groups)}"
+    return Panel(heading, alt, partial(bars.draw, groups), bars.height(groups), key=key)

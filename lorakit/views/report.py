@@ -8,26 +8,29 @@ from typing import Any
 from lorakit.files import StrPath, replacing
 from lorakit.runs.folder import RunFolder
 from lorakit.train.settings import flattened
-from lorakit.views import run_views, style, tables
-from lorakit.views.curves import Curves
-from lorakit.views.view import View
+from lorakit.views import lasting, markup, run_views, style, tables
 
 _STYLE = """
 :root { color-scheme: light dark }
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 960px; margin: 2em auto; padding: 0 1em }
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em }
 h1, td { overflow-wrap: anywhere }
 h2 { margin: 1.6em 0 0.4em }
-img { width: 100%; border: 1px solid #8884; border-radius: 6px }
 table { border-collapse: collapse }
 th, td { text-align: left; vertical-align: top; padding: 0.2em 2em 0.2em 0; border-bottom: 1px solid #8884 }
 td, .reason { white-space: pre-wrap }
 """
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_MOST_BYTES = 4_000_000
 
 
 def write_report(folder: RunFolder, file: StrPath) -> Path:
     info, (status, reason), metrics = folder.info(), folder.status(), tables.metrics(folder)
-    evals = tables.evals(folder)
+    views = {name: make(folder) for name, make in run_views.views_of(folder).items()}
+    drawings = lasting.switches([(view, {}) for view in views.values()], most_bytes=_MOST_BYTES)
+    loss, *others = (
+        f"<h2>{name.capitalize()}</h2><div class='lk'>{html}</div>"
+        for name, html in zip(views, drawings, strict=True)
+    )
     summary = f"{status.capitalize()}, after {style.counted(len(metrics), 'step')}"
     if len(metrics):
         summary += f" that took {style.duration(metrics['seconds'].sum())}"
@@ -37,16 +40,16 @@ def write_report(folder: RunFolder, file: StrPath) -> Path:
         f'<p class="reason">{escape(reason)}</p>' if reason else "",
         *(f"<p>{escape(str(note))}</p>" for note in ([notes] if isinstance(notes, str) else notes)),
         _table("Results", info.get("results")),
-        _picture("Loss", Curves(metrics, evals, info.get("steps"), tables.unit(folder))),
+        loss,
         _table("Last evaluation", {row.pop("weights"): row for row in folder.rows("evals")}),
-        *(_picture(name.capitalize(), view(folder)) for name, view in run_views.views_of(folder).items()),
+        *others,
         _table("Settings", info.get("experiment")),
         _table("Versions", info.get("versions")),
     ]
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f"<title>{escape(folder.path.name)} · lorakit</title><style>{_STYLE}</style>"
+        f"<title>{escape(folder.path.name)} · lorakit</title><style>{_STYLE}</style>{markup.STYLE}"
     )
     body = "\n".join(part for part in parts if part)
     path = Path(file).expanduser().absolute()
@@ -54,14 +57,6 @@ def write_report(folder: RunFolder, file: StrPath) -> Path:
         document = f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{body}\n</body></html>\n'
         draft.write_text(document, encoding="utf-8", errors="replace")
     return path
-
-
-def _picture(heading: str, view: View) -> str:
-    bundle, _ = view.picture()
-    text = escape(bundle["text/plain"])
-    if "image/png" not in bundle:
-        return f"<h2>{heading}</h2><p>{text}</p>"
-    return f'<h2>{heading}</h2><img alt="{text}" src="data:image/png;base64,{bundle["image/png"]}">'
 
 
 def _written(value: Any) -> str:

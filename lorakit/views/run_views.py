@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from lorakit.runs.folder import RunFolder
 from lorakit.views.answers import Answers
+from lorakit.views.curves import Curves
 from lorakit.views.drift import Drift
 from lorakit.views.gradients import Gradients
 from lorakit.views.memory import Memory
 from lorakit.views.shards import Shards
-from lorakit.views.tables import evals, metrics, samples
+from lorakit.views.tables import evals, info, metrics, samples, unit
 from lorakit.views.timeline import Timeline
 from lorakit.views.view import View
 
@@ -24,6 +25,12 @@ __all__ = [
     "timeline",
     "views_of",
 ]
+
+
+def loss(folder: RunFolder) -> View:
+    known = info(folder)
+    best = (known.get("experiment") or {}).get("best")
+    return Curves(metrics(folder), evals(folder), known.get("steps"), unit(folder), best)
 
 
 def shards(folder: RunFolder) -> View:
@@ -58,6 +65,6 @@ VIEWS: dict[str, Callable[[RunFolder], View]] = {
 
 
 def views_of(folder: RunFolder) -> dict[str, Callable[[RunFolder], View]]:
-    """Those of every run, and the answers if this one asks for some."""
-    has_samples = folder.holds_run() and folder.info().get("experiment", {}).get("samples")
-    return VIEWS | ({"samples": Answers} if has_samples else {})
+    """The loss, the views of every run, and the answers if this one asks for some."""
+    has_samples = (info(folder).get("experiment") or {}).get("samples")
+    return {"loss": loss} | VIEWS | ({"samples": Answers} if has_samples else {})

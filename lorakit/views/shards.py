@@ -1,42 +1,35 @@
 """Which rank holds which part of each tensor."""
 
-import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
-from matplotlib.figure import Figure
-from matplotlib.transforms import Bbox, TransformedBbox
+from matplotlib.figure import FigureBase
 
 from lorakit.errors import some
 from lorakit.views import names, style
-from lorakit.views.controls import Control
-from lorakit.views.style import Box
+from lorakit.views.boxes import Box
+from lorakit.views.parts import Control, Panel, Table
+from lorakit.views.tensor_cut import dimensions, draw_tensor, holders_of, who
 from lorakit.views.view import View
 
 _STATES = {"weights": "weights", "gradients": "gradients", "optimizer": "optimizer state", "ema": "EMA"}
 _MOST_ROWS = 18
-_ROW, _TOP = 0.2, 1.0
+_ROW, _HEADING = 0.16, 0.26  # Inches.
 Parameter = Mapping[str, Any]
 
 
 class Shards(View):
     """The mesh, a map of the model, and one tensor as it is cut. Choose with `name=` and `state=`."""
 
-    # `%%ranks` shows rank 0's once, where it would otherwise print every rank's.
-    shown_by_kernel = True
-
     def __init__(self, record: Mapping[str, Any]) -> None:
         self._parameters = {parameter["name"]: parameter for parameter in record.get("parameters", ())}
         self._mesh, self._ranks = record.get("mesh", {}), record.get("ranks", 0)
         self.nothing = "" if self._parameters else "No parameters have been recorded yet."
-        self._groups: dict[str, dict[str, list[Parameter]]] = {}
-        for name, parameter in self._parameters.items():
-            section = self._groups.setdefault("Adapters" if parameter["adapter"] else "Base", {})
-            section.setdefault(names.fold(name)[0], []).append(parameter)
+        self._groups = _grouped(list(self._parameters.values()))
 
     def table(self) -> pd.DataFrame:
         rows = []
@@ -93,116 +86,103 @@ class Shards(View):
         if packed := {
             p["quantized"]["weight"]: p["quantized"] for p in self._parameters.values() if "quantized" in p
         }:
-            layers = names.brief(
-                list(dict.fromkeys(names.fold(name.removesuffix(".weight"))[0] for name in packed))
-            )
+            layers = names.brief(list(dict.fromkeys(kind for kind, _ in names.fold(list(packed)))))
             kinds = "/".join(sorted({weight["kind"] for weight in packed.values()}))
             notes.append(
                 f"{len(packed)} weights are 4-bit ({kinds}), as codes and scales: {some(layers, 8)}."
             )
-        if any(len(holders) > 1 for holders in _holders(parts).values()):
+        if any(len(holders) > 1 for holders in holders_of(parts).values()):
             notes.append("Stripes mark a part of which several ranks each hold a copy.")
         return notes
 
-    def height(self, **choices: Any) -> float:
-        rows = sum(min(len(groups), _MOST_ROWS) * _ROW + 0.5 for groups in self._groups.values())
-        return max(_TOP + rows - 0.3, 4.9)
-
-    def draw(self, figure: Figure, **choices: Any) -> None:
-        top = _TOP - 0.15
-        for section in sorted(self._groups, reverse=True):
-            top += (
-                self._draw_map(figure, top, section, choices["state"], names.fold(choices["name"])[0]) + 0.5
-            )
-        self._draw_mesh(figure)
-        self._draw_tensor(figure, self._parameters[choices["name"]], choices["state"])
-
-    def _draw_map(self, figure: Figure, top: float, section: str, state: str, chosen: str) -> float:
-        groups = list(self._groups[section].items())
-        labels = names.brief([pattern for pattern, _ in groups])
-        if len(groups) > _MOST_ROWS:
-            rest = [parameter for _, members in groups[_MOST_ROWS - 1 :] for parameter in members]
-            groups[_MOST_ROWS - 1 :], labels[_MOST_ROWS - 1 :] = [("", rest)], ["all the others"]
-        height = len(groups) * _ROW
-        boxes: list[Box] = []
-        total = 0
-        for row, ((pattern, members), label) in enumerate(zip(groups, labels, strict=True)):
-            held = [sum(_bytes(member, state, rank) for member in members) for rank in range(self._ranks)]
-            whole = sum(_whole_bytes(member, state) for member in members)
-            total += whole
-            boxes += _shares(members[0]["parts"].get(state, []), held, row)
-            look = {"size": 8.5, "va": "center_baseline", "weight": "bold" if pattern == chosen else "normal"}
-            label = style.shorten(label, 35) + (f" \u00d7{len(members)}" if len(members) > 1 else "")
-            style.write(figure, 2.93, top + (row + 0.5) * _ROW, label, ha="right", **look)
-            amount = style.size(whole) if whole else "none"
-            style.write(figure, 4.97, top + (row + 0.5) * _ROW, amount, color=style.FAINT, **look)
-        style.fill(figure, [(3.0 + 1.9 * x, top + _ROW * y, 1.9 * w, _ROW * h, c) for x, y, w, h, c in boxes])
-        heading = f"{section if len(self._groups) > 1 else 'Model'}: {style.size(total) if total else 'none'}"
-        style.write(figure, 0.2, top - 0.08, heading, size=10.5, weight="bold", va="baseline")
-        for left, label in ((3.0, "share of each rank"), (4.97, "whole")):
-            style.write(figure, left, top - 0.08, label, size=9, color=style.FAINT, va="baseline")
-        return height
-
-    def _draw_mesh(self, figure: Figure) -> None:
-        axes_used = {name: size for name, size in self._mesh.items() if size > 1}
-        columns = list(axes_used.values())[-1] if axes_used else 1
-        rows = self._ranks // columns
-        words = " \u00d7 ".join(f"{name} {size}" for name, size in axes_used.items()) or "one process"
-        width, height = min(0.75, 3.4 / columns), min(0.28, 0.66 / rows)
-        style.write(figure, 6.3, _TOP - 0.23, f"Mesh: {words}", size=10.5, weight="bold", va="baseline")
-        cells = [
-            (6.3 + rank % columns * width, _TOP - 0.15 + rank // columns * height, width, height, colour)
-            for rank, colour in enumerate(map(style.rank_colour, range(self._ranks)))
+    def panels(self, **choices: Any) -> list[Panel | Table]:
+        state, parameter = choices["state"], self._parameters[choices["name"]]
+        rows = sum(min(len(groups), _MOST_ROWS) * _ROW + _HEADING for groups in self._groups.values())
+        alt = f"A bar for each kind of tensor, cut into the ranks' shares. {self.title(**choices)}."
+        blocks = holders_of(parameter["parts"].get(state, []))
+        cut = some((f"{who(ranks)}: {dimensions(extent)}" for (_, extent), ranks in blocks.items()), 8)
+        words = f"The mesh, and {parameter['name']} as it is cut. {cut.capitalize() or 'No rank has a part'}."
+        axes_used = " \u00d7 ".join(f"{name} {size}" for name, size in self._mesh.items() if size > 1)
+        return [
+            Panel(
+                "Each rank's share of the model", alt, partial(self._draw_map, state, parameter), rows + 0.05
+            ),
+            Panel(
+                f"Mesh: {axes_used or 'one process'}", words, partial(self._draw_cut, state, parameter), 3.7
+            ),
         ]
-        style.fill(figure, cells, gap=2 if self._ranks <= 32 else 0)
-        for rank, (left, top, _, _, colour) in enumerate(cells if rows <= 4 and columns <= 8 else ()):
-            look = {"ha": "center", "va": "center", "size": 8.5, "color": style.text_colour_on(colour)}
-            style.write(
-                figure,
-                left + width / 2,
-                top + height / 2,
-                f"rank {rank}" if columns <= 4 else str(rank),
-                **look,
-            )
 
-    def _draw_tensor(self, figure: Figure, parameter: Parameter, state: str) -> None:
-        shape, parts = parameter["shape"], parameter["parts"].get(state, [])
-        style.write(figure, 6.3, 1.75, style.shorten(parameter["name"], 42), size=9.5, weight="bold")
+    def _draw_map(self, state: str, chosen: Parameter, figure: FigureBase) -> None:
+        top, left, width = 0.0, 2.35, 1.5
+        for section in sorted(self._groups, reverse=True):
+            groups = list(self._groups[section].values())
+            labels = names.brief(list(self._groups[section]))
+            if len(groups) > _MOST_ROWS:
+                groups[_MOST_ROWS - 1 :] = [
+                    [each for members in groups[_MOST_ROWS - 1 :] for each in members]
+                ]
+                labels[_MOST_ROWS - 1 :] = ["all the others"]
+            wholes = [sum(_whole_bytes(member, state) for member in members) for members in groups]
+            name = section if len(self._groups) > 1 else "Model"
+            total = style.size(sum(wholes)) if any(wholes) else "none"
+            style.write(figure, 0, top + _HEADING / 2 + 0.03, f"{name}: {total}", weight="bold", size=9)
+            top += _HEADING
+            boxes = []
+            for members, label, whole in zip(groups, labels, wholes, strict=True):
+                layers = len({member["name"].rpartition(".")[0] for member in members})
+                count = f" \u00d7{layers}" if layers > 1 else ""
+                weight = "bold" if any(member is chosen for member in members) else "normal"
+                label = style.shorten(label, 32 - len(count)) + count
+                style.write(figure, left - 0.07, top + _ROW / 2, label, ha="right", weight=weight)
+                amount = style.size(whole) if whole else "none"
+                style.write(figure, left + width + 0.07, top + _ROW / 2, amount, color=style.FAINT)
+                held = [sum(_bytes(member, state, rank) for member in members) for rank in range(self._ranks)]
+                boxes += _shares(members, state, held, Box(left, top + 0.015, width, _ROW - 0.03, style.GRID))
+                top += _ROW
+            style.fill(figure, boxes)
+
+    def _draw_cut(self, state: str, parameter: Parameter, figure: FigureBase) -> None:
+        self._draw_mesh(figure)
+        parts = parameter["parts"].get(state, [])
+        style.write(figure, 0, 0.85, style.shorten(parameter["name"], 54), weight="bold", size=9)
         if not any(parts):
             why = "It is frozen, so it has no" if not parameter["trainable"] else "No rank holds its"
-            style.write(figure, 6.3, 2.0, f"{why} {_STATES[state]}.", color=style.FAINT)
+            style.write(figure, 0, 1.04, f"{why} {_STATES[state]}.", color=style.FAINT)
             return
         dtype = next(part["dtype"] for part in parts if part)
-        facts = f"{_dimensions(shape)}, {dtype}, {style.size(_whole_bytes(parameter, state))}"
-        style.write(figure, 6.3, 1.95, f"{facts}\n{parameter['placements']}", size=9, color=style.FAINT)
-        is_matrix = len(shape) > 1
-        axes = style.panel(figure, (6.85, 2.38, 2.85, 2.0), x="columns" if is_matrix else "", y="rows")
-        rows, columns = [*shape, 1, 1][:2]
-        axes.set(xlim=(0, columns), ylim=(rows, 0))
-        axes.grid(False)
-        row_cuts, column_cuts = {0, rows}, {0, columns}
-        blocks = _holders(parts)
-        for (start, extent), holders in blocks.items():
-            (top, left), (height, width) = [*start, 0, 0][:2], [*extent, 1, 1][:2]
-            row_cuts.add(top)
-            column_cuts.add(left)
-            _fill_block(axes, left, top, width, height, holders)
-            if height / rows > 0.09 and width / columns > 0.2:
-                who = f"rank {holders[0]}" if len(holders) == 1 else f"ranks {some(map(str, holders))}"
-                amount = style.size(parts[holders[0]]["bytes"]) + (" each" if len(holders) > 1 else "")
-                joint = ", " if height / rows < 0.24 else "\n"
-                words = [who, _dimensions(extent), amount]
-                label = joint.join(words if width == columns or joint == "\n" else words[:1])
-                colour = style.rank_colour(holders[0]) if len(holders) == 1 else style.PAPER
-                _label(axes, left + width / 2, top + height / 2, label, colour, boxed=len(holders) > 1)
-        axes.hlines(
-            sorted(row_cuts)[1:-1], 0, columns, color=style.PAPER, linewidth=2 if len(blocks) < 17 else 0
-        )
-        axes.vlines(
-            sorted(column_cuts)[1:-1], 0, rows, color=style.PAPER, linewidth=2 if len(blocks) < 17 else 0
-        )
-        axes.set_yticks(sorted(row_cuts)[:: math.ceil(len(row_cuts) / 9)])
-        axes.set_xticks(sorted(column_cuts)[:: math.ceil(len(column_cuts) / 5)] if is_matrix else [])
+        facts = f"{dimensions(parameter['shape'])}, {dtype}, {style.size(_whole_bytes(parameter, state))}"
+        for middle, line in ((1.03, facts), (1.2, parameter["placements"])):
+            style.write(figure, 0, middle, style.shorten(line, 64), color=style.FAINT)
+        draw_tensor(figure, parameter["shape"], parts)
+
+    def _draw_mesh(self, figure: FigureBase) -> None:
+        columns = [1, *(size for size in self._mesh.values() if size > 1)][-1]
+        rows = self._ranks // columns
+        width, height = min(0.8, 4.3 / columns), min(0.28, 0.66 / rows)
+        cells = []
+        for rank in range(self._ranks):
+            left, top = rank % columns * width, 0.05 + rank // columns * height
+            colour = style.rank_colour(rank)
+            cells.append(Box(left, top, 0.96 * width, 0.92 * height, colour, f"rank {rank}"))
+            if rows <= 4 and columns <= 16:
+                look = {"ha": "center", "color": style.text_colour_on(colour)}
+                label = f"rank {rank}" if columns <= 8 and self._ranks <= 10 else str(rank)
+                style.write(figure, left + 0.48 * width, top + 0.46 * height, label, **look)
+        style.fill(figure, cells)
+
+
+def _grouped(parameters: Sequence[Parameter]) -> dict[str, dict[str, list[Parameter]]]:
+    """The map's rows, by section and label. A and B, or codes and scales, share one if cut alike."""
+    kinds = [kind for kind, _ in names.fold([parameter["name"] for parameter in parameters])]
+    labels = [re.sub(r"\.lora_[AB]$", ".lora_A, B", re.sub(r"_(codes|scales)$", "", kind)) for kind in kinds]
+    cuts = defaultdict(set)
+    for label, parameter in zip(labels, parameters, strict=True):
+        cuts[label].add(str([parameter["placements"], *holders_of(parameter["parts"]["weights"]).values()]))
+    sections: dict[str, dict[str, list[Parameter]]] = {}
+    for kind, label, parameter in zip(kinds, labels, parameters, strict=True):
+        section = sections.setdefault("Adapters" if parameter["adapter"] else "Base", {})
+        section.setdefault(label if len(cuts[label]) == 1 else kind, []).append(parameter)
+    return sections
 
 
 def _bytes(parameter: Parameter, state: str, rank: int) -> int:
@@ -210,52 +190,20 @@ def _bytes(parameter: Parameter, state: str, rank: int) -> int:
     return parts[rank]["bytes"] if parts and parts[rank] else 0
 
 
-def _holders(parts: Sequence[Any]) -> dict[Any, list[int]]:
-    """The ranks that hold each block of a tensor, by the block's start and shape."""
-    blocks = defaultdict(list)
-    for rank, part in enumerate(parts):
-        if part and part["bytes"]:
-            blocks[tuple(part["start"]), tuple(part["shape"])].append(rank)
-    return blocks
-
-
 def _whole_bytes(parameter: Parameter, state: str) -> int:
     parts = parameter["parts"].get(state, [])
-    return sum(parts[holders[0]]["bytes"] for holders in _holders(parts).values())
+    return sum(parts[holders[0]]["bytes"] for holders in holders_of(parts).values())
 
 
-def _shares(parts: Sequence[Any], held: Sequence[int], row: int) -> list[Box]:
+def _shares(members: Sequence[Parameter], state: str, held: Sequence[int], bar: Box) -> list[Box]:
     """A bar with a section per block. Ranks that hold the same block lie on top of each other in it."""
-    blocks = list(_holders(parts).values())
-    total = sum(held[holders[0]] for holders in blocks)
-    boxes: list[Box] = [(0, row + 0.1, 1, 0.8, style.GRID)]
-    left = 0.0
+    blocks = list(holders_of(members[0]["parts"].get(state, [])).values())
+    total, left, boxes = sum(held[holders[0]] for holders in blocks), bar.left, []
+    others = f" of this and {len(members) - 1} like it" if len(members) > 1 else ""
     for holders in blocks:
-        width, height = held[holders[0]] / total, 0.8 / len(holders)
-        boxes += [
-            (left, row + 0.1 + at * height, width, height, style.rank_colour(r))
-            for at, r in enumerate(holders)
-        ]
+        width, height = bar.width * held[holders[0]] / total, bar.height / len(holders)
+        for at, rank in enumerate(holders):
+            tip = f"{members[0]['name']}\nrank {rank} holds {style.size(held[rank])}{others}"
+            boxes.append(Box(left, bar.top + at * height, width, height, style.rank_colour(rank), tip))
         left += width
-    return boxes
-
-
-def _fill_block(axes: Axes, left: int, top: int, width: int, height: int, holders: Sequence[int]) -> None:
-    """Copies are striped on a slant, which no one takes for a cut into rows or columns."""
-    columns, rows = axes.get_xlim()[1], axes.get_ylim()[0]
-    step = columns / 12 if len(holders) > 1 else 2 * columns
-    starts = [at * step for at in range(math.ceil(2 * columns / step))]
-    stripes = [[(x, 0), (x + step, 0), (x + step - columns, rows), (x - columns, rows)] for x in starts]
-    colours, gap = [style.rank_colour(rank) for rank in holders], int(len(holders) > 1)
-    paint = PolyCollection(stripes, facecolors=colours, edgecolors=style.PAPER, linewidths=gap)
-    axes.add_collection(paint, autolim=False)
-    paint.set_clip_box(TransformedBbox(Bbox.from_bounds(left, top + height, width, -height), axes.transData))
-
-
-def _label(axes: Axes, x: float, y: float, text: str, on: str, boxed: bool = False) -> None:
-    box = {"facecolor": style.PAPER, "edgecolor": "none", "pad": 2} if boxed else None
-    axes.text(x, y, text, ha="center", va="center", size=8.5, color=style.text_colour_on(on), bbox=box)
-
-
-def _dimensions(shape: Sequence[int]) -> str:
-    return " \u00d7 ".join(map(str, shape)) or "one number"
+    return boxes or [bar]

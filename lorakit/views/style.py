@@ -1,4 +1,8 @@
-"""One look for every figure: the ranks' colours, the axes, and numbers and names made readable."""
+"""One look for every figure: the ranks' colours, the axes, and numbers and names made readable.
+
+Places are in inches from the top left corner of a panel. In a page, INK, FAINT, GRID, PAPER, ALARM and STRONG
+follow the theme, so no other colour may be very dark or very light.
+"""
 
 import colorsys
 import math
@@ -8,20 +12,25 @@ from functools import cache
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
-from matplotlib.colors import to_hex, to_rgb
-from matplotlib.figure import Figure
+from matplotlib.colors import to_hex, to_rgb, to_rgba
+from matplotlib.figure import FigureBase
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
+from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
-from matplotlib.transforms import Affine2D
+from matplotlib.transforms import Affine2D, Transform
 
-INK, FAINT, GRID, PAPER, ALARM = "#1c1c1c", "#5f6368", "#e3e5e8", "#ffffff", "#b3261e"
+from lorakit.views.boxes import Box, Boxes
+from lorakit.views.parts import Key
+
+INK, FAINT, GRID, PAPER, ALARM, STRONG = "#1c1c1c", "#5f6368", "#e3e5e8", "#ffffff", "#c5221f", "#6527d0"
+# For what belongs to no one rank.
+ROSE, INDIGO, OLIVE, GREY = "#c8407f", "#7566e8", "#999933", "#8a8f96"
+BLACK, WHITE = "#000000", "#fefefe"  # For text on a colour, whatever the theme.
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The first four differ most.
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8c7ae6", "#b8a500")
 _MARKERS = "os^Dv<>P"
-TEXT_SIZE = 10
-Box = tuple[float, float, float, float, Any]  # Left, top, width, height and colour.
+TEXT_SIZE = 8.5  # Points: 11.3 pixels. Nothing is smaller.
+CHARACTER = 0.068  # Inches, on average.
 
 
 @cache
@@ -29,7 +38,7 @@ def rank_colour(rank: int) -> str:
     """The colour of a rank, the same in every figure. After eight ranks they come again, darker."""
     red, green, blue = to_rgb(_PALETTE[rank % len(_PALETTE)])
     hue, lightness, saturation = colorsys.rgb_to_hls(red, green, blue)
-    return to_hex(colorsys.hls_to_rgb(hue, lightness * 0.7 ** (rank // len(_PALETTE) % 3), saturation))
+    return to_hex(colorsys.hls_to_rgb(hue, lightness * 0.8 ** (rank // len(_PALETTE) % 3), saturation))
 
 
 def rank_marker(rank: int) -> str:
@@ -37,68 +46,92 @@ def rank_marker(rank: int) -> str:
     return _MARKERS[rank % len(_MARKERS)]
 
 
+def rank_key(ranks: int, *, markers: bool = False) -> list[Key]:
+    """For the first eight ranks."""
+    shown = range(min(ranks, len(_PALETTE)))
+    return [Key(f"rank {rank}", rank_colour(rank), rank_marker(rank) if markers else "box") for rank in shown]
+
+
 @cache
 def tint(colour: str, strength: float) -> str:
-    """`colour` mixed with white: all of it at a `strength` of 1."""
-    red, green, blue = (1 - strength * (1 - channel) for channel in to_rgb(colour))
-    return to_hex((red, green, blue))
+    """`colour` with the paper showing through: all of it at a `strength` of 1."""
+    return to_hex((*to_rgb(colour), strength), keep_alpha=True)
 
 
+@cache
 def text_colour_on(colour: str) -> str:
-    red, green, blue = to_rgb(colour)
-    return INK if 0.3 * red + 0.59 * green + 0.11 * blue > 0.5 else PAPER
+    red, green, blue, strength = to_rgba(colour)
+    if strength < 0.7 or colour in (GRID, PAPER):
+        return INK
+    if colour in (INK, ALARM, STRONG):
+        return PAPER
+    return BLACK if 0.3 * red + 0.59 * green + 0.11 * blue > 0.5 else WHITE
 
 
-def panel(
-    figure: Figure, box: Sequence[float], title: str = "", x: str = "", y: str = "", *, bare: bool = False
-) -> Axes:
-    """Axes at `box`: left, top, width and height, in inches from the figure's top left corner.
+def inches(figure: FigureBase) -> tuple[float, float]:
+    """A panel's width and height."""
+    width, height = figure.bbox.size / figure.dpi  # type: ignore[attr-defined]
+    return width, height
 
-    Placing axes by hand draws twice as fast as a layout engine, which is what keeps controls quick.
+
+def _from_corner(figure: FigureBase) -> Transform:
+    # In the figure's own coordinates, things move together when it is saved with a tight box.
+    width, height = inches(figure)
+    return Affine2D().scale(1 / width, -1 / height).translate(0, 1) + figure.transSubfigure  # type: ignore[attr-defined]
+
+
+def axes(figure: FigureBase, x: str = "", y: str = "", *, left: float = 0.7, top: float = 0.08) -> Axes:
+    """Axes that fill a panel, with these labels and margins.
+
+    Placing axes and labels by hand draws twice as fast as a layout engine, which keeps controls quick.
     """
-    (left, top, width, height), (page_width, page_height) = box, figure.get_size_inches()
-    rectangle = (
-        left / page_width,
-        1 - (top + height) / page_height,
-        width / page_width,
-        height / page_height,
+    width, height = inches(figure)
+    right, bottom = 0.25, 0.38 if x else 0.22
+    made = figure.add_axes(  # type: ignore[attr-defined]
+        (left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height),
+        facecolor="none",
     )
-    axes = figure.add_axes(rectangle, facecolor=PAPER)
-    if title:
-        write(figure, left, top - 0.1, title, size=TEXT_SIZE + 0.5, weight="bold", va="baseline")
-    if bare:
-        axes.set_axis_off()
-        return axes
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.spines[["left", "bottom"]].set_color(FAINT)
-    axes.tick_params(colors=FAINT, labelcolor=INK, labelsize=TEXT_SIZE - 1, length=3)
-    axes.set_axisbelow(True)
-    axes.grid(False)
-    axes.grid(axis="y", color=GRID, linewidth=0.8)
-    for axis, label in ((axes.xaxis, x), (axes.yaxis, y)):
-        axis.set_label_text(label, color=FAINT, size=TEXT_SIZE - 0.5)
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    made.spines[["top", "right", "left"]].set_visible(False)
+    made.spines["bottom"].set_color(FAINT)
+    made.tick_params(bottom=False, left=False, length=0, labelcolor=INK, labelsize=TEXT_SIZE)
+    made.set_axisbelow(True)
+    made.grid(False)
+    made.grid(axis="y", color=GRID, linewidth=0.8)
+    for axis, label in ((made.xaxis, x), (made.yaxis, y)):
+        axis.set_label_text(label, color=FAINT, size=TEXT_SIZE, va="top")
+        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
         axis.set_major_formatter(FuncFormatter(lambda value, _: number(value, digits=6)))
-    if x == "step":
-        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
-    return axes
+    place = _from_corner(figure)
+    made.xaxis.set_label_coords((left + width - right) / 2, height - 0.17, place)
+    made.yaxis.set_label_coords(0.02, (height - bottom + top) / 2, place)
+    if x.startswith("step"):
+        made.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    return made
 
 
-def write(figure: Figure, left: float, top: float, text: str, **style: Any) -> None:
-    """Text at so many inches from the figure's top left corner."""
-    width, height = figure.get_size_inches()
-    look: dict[str, Any] = {"color": INK, "size": TEXT_SIZE, "va": "top"} | style
-    figure.text(left / width, 1 - top / height, text, **look)
+def write(figure: FigureBase, left: float, middle: float, text: str, **style: Any) -> Text:
+    """A line of text."""
+    width, height = inches(figure)
+    look: dict[str, Any] = {"color": INK, "size": TEXT_SIZE, "va": "center_baseline"} | style
+    return figure.text(left / width, 1 - middle / height, text, **look)
 
 
-def fill(figure: Figure, boxes: Sequence[Box], gap: float = 0) -> None:
-    """Rectangles, in inches from the figure's top left corner, with `gap` points of paper between them."""
-    # In the figure's own coordinates they move with the text when it is saved with a tight box.
-    width, height = figure.get_size_inches()
-    inches = Affine2D().scale(1 / width, -1 / height).translate(0, 1) + figure.transFigure
-    corners = [[(x, y), (x + w, y), (x + w, y + h), (x, y + h)] for x, y, w, h, _ in boxes]
-    look = {"facecolors": [box[-1] for box in boxes], "edgecolors": PAPER, "linewidths": gap}
-    figure.add_artist(PolyCollection(corners, transform=inches, **look))  # type: ignore[arg-type]
+def fill(figure: FigureBase, boxes: Sequence[Box]) -> None:
+    figure.add_artist(Boxes(boxes, _from_corner(figure)))
+
+
+def outline(box: Box, line: float = 0.02) -> list[Box]:
+    """Four sides around a box, which mark it as the chosen one."""
+    left, top, width, height = box[:4]
+    across = [Box(left - line, y, width + 2 * line, line, INK) for y in (top - line, top + height)]
+    return across + [Box(x, top, line, height, INK) for x in (left - line, left + width)]
+
+
+def dot(figure: FigureBase, left: float, middle: float, label: str, colour: str) -> None:
+    """A disc with a character in it."""
+    look: dict[str, Any] = {"marker": "o", "markersize": 11.5, "color": colour, "markeredgecolor": PAPER}
+    figure.add_artist(Line2D([left], [middle], transform=_from_corner(figure), **look))
+    write(figure, left, middle, label, ha="center", weight="bold", color=text_colour_on(colour))
 
 
 def logarithmic(axes: Axes, values: Iterable[float]) -> None:
@@ -106,42 +139,10 @@ def logarithmic(axes: Axes, values: Iterable[float]) -> None:
     positive = [value for value in values if 0 < value < math.inf]
     if positive and max(positive) > 30 * min(positive):
         axes.set_yscale("log", nonpositive="mask")
-        between = (1, 3) if max(positive) < 300 * min(positive) else (1,)
-        axes.yaxis.set_major_locator(LogLocator(subs=between, numticks=7))
+        between = (1, 3) if max(positive) < 100 * min(positive) else (1,)
+        axes.yaxis.set_major_locator(LogLocator(subs=between, numticks=6))
         axes.yaxis.set_minor_locator(NullLocator())
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
-
-
-def legend(figure: Figure, left: float, top: float, entries: Sequence[Any], columns: int = 9) -> None:
-    """A row of `entries`, which are labelled artists, at so many inches from the top left corner."""
-    width, height = figure.get_size_inches()
-    figure.legend(
-        entries,
-        [entry.get_label() for entry in entries],
-        loc="upper left",
-        bbox_to_anchor=(left / width, 1 - top / height),
-        ncols=columns,
-        frameon=False,
-        borderpad=0,
-        borderaxespad=0,
-        columnspacing=1.2,
-        handlelength=1.6,
-        handletextpad=0.5,
-        fontsize=TEXT_SIZE - 0.5,
-        labelcolor=INK,
-    )
-
-
-def rank_entries(ranks: int, *, markers: bool = False) -> list[Any]:
-    """Legend entries for the first eight ranks."""
-    shown = range(min(ranks, len(_PALETTE)))
-    if markers:
-        return [line_entry(f"rank {r}", rank_colour(r), marker=rank_marker(r), markersize=5) for r in shown]
-    return [Patch(facecolor=rank_colour(r), label=f"rank {r}") for r in shown]
-
-
-def line_entry(label: str, colour: str, **style: Any) -> Line2D:
-    return Line2D([], [], color=colour, label=label, **style)
 
 
 def number(value: float, digits: int = 3) -> str:
@@ -151,6 +152,12 @@ def number(value: float, digits: int = 3) -> str:
         return f"{value:,.0f}"
     # Ticks such as 0.1 + 0.2 - 0.3 are zero.
     return "0" if abs(value) < 1e-15 else re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.{digits}g}")
+
+
+def spread(values: Iterable[float]) -> str:
+    """From the least to the most of the finite ones."""
+    known = [value for value in values if math.isfinite(value)]
+    return " to ".join(dict.fromkeys(map(number, (min(known), max(known))))) if known else "undefined"
 
 
 def byte_unit(most: float) -> tuple[int, str]:

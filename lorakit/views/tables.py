@@ -1,10 +1,13 @@
-"""A run's metrics and evaluations as tables."""
+"""A run's metrics and evaluations as tables, and its logs as they were at one moment."""
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from lorakit.runs.folder import RunFolder
+from lorakit.runs.logs import Log
 
 _METRICS = ["step", "loss", "grad_norm", "lr", "tokens", "seconds"]
 NO_STEPS = "This run has not finished a step yet, so there is nothing to show."
@@ -22,7 +25,7 @@ def metrics_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
 
 def unit(folder: RunFolder) -> str:
     """What the `tokens` column counts. lorakit can't see the tokens of a user's own task."""
-    task = folder.info().get("task") if folder.holds_run() else None
+    task = info(folder).get("task")
     return "examples" if task and task["kind"] == "own" else "tokens"
 
 
@@ -35,3 +38,24 @@ def evals(folder: RunFolder) -> pd.DataFrame:
 def samples(folder: RunFolder) -> pd.DataFrame:
     """A row per answer to a held-out prompt."""
     return pd.DataFrame(folder.rows("samples"), columns=["step", "prompt", "answer", "expected"])
+
+
+def qualities(evaluations: Iterable[pd.DataFrame]) -> list[str]:
+    """The metrics that any of these tables has."""
+    measured = dict.fromkeys(key for table in evaluations if len(table) for key in table.columns)
+    return [key for key in measured if key not in ("step", "weights", "examples")]
+
+
+def info(folder: RunFolder) -> dict[str, Any]:
+    return folder.info() if folder.holds_run() else {}
+
+
+class FrozenLog(Log):
+    """A log as it is now. A view parses its rows only when asked, and by then the file may be another's."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file)
+        super()._read_new_lines()
+
+    def _read_new_lines(self) -> None:
+        pass

@@ -1,46 +1,45 @@
 """One step as a lane per rank: what it computed, what it sent, and for whom it waited."""
 
+import json
 from collections import Counter, defaultdict
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 
+from lorakit.errors import ConfigError
+from lorakit.files import StrPath, replacing
 from lorakit.runs.folder import RunFolder
-from lorakit.views import style
-from lorakit.views.controls import Control
-from lorakit.views.tables import NO_STEPS
+from lorakit.views import lanes, style
+from lorakit.views.lanes import BLOCK_KINDS, PHASES
+from lorakit.views.parts import Control, Key, Panel, Table
+from lorakit.views.tables import NO_STEPS, FrozenLog
 from lorakit.views.view import View
 
 _COLUMNS = ["step", "rank", "kind", "module", "start", "seconds", "bytes", "waited", "waited_for"]
-_PHASES = {"forward": 0.35, "backward": 0.65, "optimizer": 1.0}  # How strongly each takes the rank's colour.
-_TRAFFIC = {"all-gather": "#332288", "reduce-scatter": "#aa3377", "all-reduce": "#1c1c1c"}
-_OTHER, _WAITING = "#999933", "#c4c7cc"
 _WHOLE, _EVERY = "whole step", "every module"
-_MOST_LANES, _LANE, _INCHES = 16, 0.72, 8.9
 
 
 class Timeline(View):
-    """Phases and collectives of a step. Choose a `step=`, a phase to `show=`, and a `module=` to mark."""
+    """Phases, blocks and collectives of a step. Choose a `step=`, a phase to `show=`, or a `module=`."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._samples = folder.log("timeline")
+        self._samples = FrozenLog(folder.log("timeline").file)
+        self._steps = self._samples.steps()
         self._tables: dict[int, pd.DataFrame] = {}
-        self.nothing = "" if self._samples.steps() else NO_STEPS
+        self.nothing = "" if self._steps else NO_STEPS
 
     def table(self) -> pd.DataFrame:
-        tables = [self._at(step) for step in self._samples.steps()]
+        tables = [self._at(step) for step in self._steps]
         return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=_COLUMNS)
 
     def controls(self) -> list[Control]:
-        steps = self._samples.steps()
-        modules = [module for module in self._at(steps[-1])["module"].unique() if module]
+        steps = self._steps
+        modules = [module for module in self._with_blocks(steps[-1])["module"].unique() if module]
         return [
             Control("step", steps, steps[-1], "slider"),
-            Control("show", [_WHOLE, *_PHASES], _WHOLE, "buttons"),
+            Control("show", [_WHOLE, *PHASES], _WHOLE, "buttons"),
             Control("module", [_EVERY, *modules], _EVERY),
         ]
 
@@ -49,7 +48,7 @@ class Timeline(View):
         if spans.empty:
             return f"Step {choices['step']:,}: neither the model nor the optimizer was called"
         took = f"Step {choices['step']:,} took {style.duration((spans['start'] + spans['seconds']).max())}"
-        traffic = spans[~spans["kind"].isin(_PHASES)]
+        traffic = spans[~spans["kind"].isin(PHASES)]
         if traffic.empty:
             return f"{took}, and nothing was sent"
         waiting = traffic[traffic["waited"] > 0].groupby(["rank", "waited_for"])
@@ -61,7 +60,7 @@ class Timeline(View):
 
     def notes(self, **choices: Any) -> list[str]:
         spans, module = self._at(choices["step"]), choices["module"]
-        mine = spans[~spans["kind"].isin(_PHASES) & (spans["rank"] == 0)]
+        mine = spans[~spans["kind"].isin(PHASES) & (spans["rank"] == 0)]
         if mine.empty:
             return []
         if module == _EVERY:
@@ -74,49 +73,95 @@ class Timeline(View):
         else:
             notes = [
                 f"On rank 0: {_described(row)}."
-                for row in mine[mine["module"] == module].head(6).itertuples()
+                for row in mine[lanes.belongs(mine, module)].head(6).itertuples()
             ]
-        if spans["rank"].max() >= _MOST_LANES:
-            notes.append(f"The first {_MOST_LANES} ranks are drawn; `.data` has all.")
+        if spans["rank"].max() >= lanes.MOST:
+            notes.append(f"The first {lanes.MOST} ranks are drawn; `.data` has all.")
         return notes
 
-    def height(self, **choices: Any) -> float:
-        return 1.5 + self._lanes(choices["step"]) * _LANE
+    def key(self, **choices: Any) -> list[Key]:
+        return lanes.key(self._at(choices["step"]))
 
-    def draw(self, figure: Figure, **choices: Any) -> None:
-        spans, lanes = self._at(choices["step"]), self._lanes(choices["step"])
+    def panels(self, **choices: Any) -> list[Panel | Table]:
+        spans, module = self._with_blocks(choices["step"]), choices["module"]
         if spans.empty:
-            return
-        unit, scale = ("seconds", 1) if spans["start"].max() > 10 else ("milliseconds", 1000)
-        spans = spans.assign(**{key: spans[key] * scale for key in ("start", "seconds", "waited")})
-        window = spans[spans["kind"] == choices["show"]]
-        window = spans if window.empty else window
-        first, last = window["start"].min(), (window["start"] + window["seconds"]).max()
-        axes = style.panel(figure, (0.85, 0.9, _INCHES, lanes * _LANE), x=f"{unit} since the step began")
-        axes.grid(False)
-        axes.set(xlim=(first, max(last, first + 1e-3)), ylim=(lanes, 0))
-        axes.set_yticks([lane + 0.45 for lane in range(lanes)], [f"rank {lane}" for lane in range(lanes)])
-        axes.locator_params(axis="x", nbins=9)
-        _draw_spans(axes, spans[spans["rank"] < lanes], choices["module"])
-        kinds = [kind for kind in spans["kind"].unique() if kind not in _PHASES]
-        colours = {phase: style.tint(style.rank_colour(0), strength) for phase, strength in _PHASES.items()}
-        colours |= {kind: colour for kind, colour in _TRAFFIC.items() if kind in kinds}
-        if others := [kind for kind in kinds if kind not in _TRAFFIC]:
-            colours[others[0] if len(others) == 1 else "other"] = _OTHER
-        if kinds:
-            colours["waiting"] = _WAITING
-        style.legend(figure, 0.2, 0.55, [Patch(facecolor=c, label=label) for label, c in colours.items()])
+            return []
+        phase = spans[spans["kind"] == choices["show"]]
+        windows = {"": _window(spans if phase.empty else phase)}
+        if module != _EVERY:
+            windows = _visits(spans, module, choices["show"]) or windows
+        panels: list[Panel | Table] = []
+        for heading, (first, last) in windows.items():
+            alt = f"A lane for each rank, from {style.duration(first)} to {style.duration(last)}. "
+            draw = partial(lanes.draw, spans, first, last, "" if module == _EVERY else module)
+            shape: Any = {"wide": len(windows) == 1, "gutter": lanes.LEFT}
+            panels.append(
+                Panel(heading, f"{alt}{self.title(**choices)}.", draw, lanes.height(spans), **shape)
+            )
+        return panels
 
-    def _lanes(self, step: int) -> int:
-        ranks = self._at(step)["rank"]
-        return min(int(ranks.max()) + 1, _MOST_LANES) if len(ranks) else 1
+    def chrome_trace(self, file: StrPath, *, step: int | None = None) -> Path:
+        """Write a sampled step, by default the last, as a Chrome trace, which Perfetto opens."""
+        if self.nothing:
+            raise ConfigError(self.nothing)
+        spans = self._with_blocks(self.choose({} if step is None else {"step": step})["step"])
+        events = [event for rank, own in spans.groupby("rank") for event in _trace_events(int(rank), own)]
+        path = Path(file).expanduser().absolute()
+        with replacing(path) as draft:
+            draft.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+        return path
 
     def _at(self, step: int) -> pd.DataFrame:
+        spans = self._with_blocks(step)
+        return spans[~spans["kind"].isin(BLOCK_KINDS)]
+
+    def _with_blocks(self, step: int) -> pd.DataFrame:
         if step not in self._tables:
-            self._tables[step] = pd.DataFrame(
-                _rows(step, self._samples.at(step).get("ranks", [])), columns=_COLUMNS
-            )
+            rows = _rows(step, self._samples.at(step).get("ranks", []))
+            self._tables[step] = pd.DataFrame(rows, columns=_COLUMNS)
         return self._tables[step]
+
+
+def _window(spans: pd.DataFrame, margin: float = 0.0) -> tuple[float, float]:
+    first, last = spans["start"].min(), (spans["start"] + spans["seconds"]).max()
+    extra = max(margin * (last - first), 1e-6)
+    return max(0.0, first - extra), last + extra
+
+
+def _visits(spans: pd.DataFrame, module: str, show: str) -> dict[str, tuple[float, float]]:
+    """Windows around a module's spans: in each phase, of the last micro-batch, which has the sync."""
+    mine, windows = spans[lanes.belongs(spans, module)], {}
+    for phase in PHASES if show == _WHOLE else [show]:
+        bounds = spans[spans["kind"] == phase].groupby("rank").last()
+        begins = mine["rank"].map(bounds["start"])
+        inside = mine[mine["start"].between(begins, begins + mine["rank"].map(bounds["seconds"]))]
+        if len(inside):
+            windows[f"{style.shorten(module, 36)} in {phase}"] = _window(inside, margin=0.15)
+    return windows or ({module: _window(mine, margin=0.15)} if len(mine) and show == _WHOLE else {})
+
+
+def _trace_events(rank: int, spans: pd.DataFrame) -> list[dict[str, Any]]:
+    """A process for the rank. Spans of one thread may not overlap, so those that do get more threads."""
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
+    ]
+    free_from: dict[tuple[int, str], int] = {}
+    for span in spans.sort_values("start").itertuples():
+        start, length = round(span.start * 1e6), round(span.seconds * 1e6)
+        row = 0 if span.kind in PHASES else 1 if span.kind in BLOCK_KINDS else 2
+        track, thread = ("phases", "blocks", "collectives")[row], 1000 * row + 1
+        while free_from.get((thread, track), 0) > start:
+            thread += 1
+        free_from[thread, track] = start + length
+        details = {"module": span.module, "bytes": span.bytes}
+        if span.waited:
+            details |= {"waited_seconds": span.waited, "waited_for_rank": int(span.waited_for)}
+        name = f"{span.kind.removeprefix('block ')} {span.module}".strip()
+        place = {"pid": rank, "tid": thread, "ts": start, "dur": length}
+        events.append({"ph": "X", "name": name, "cat": track, **place, "args": details})
+    for thread, track in free_from:
+        events.append({"ph": "M", "name": "thread_name", "pid": rank, "tid": thread, "args": {"name": track}})
+    return events
 
 
 def _covered(starts: pd.Series, lengths: pd.Series) -> float:
@@ -134,34 +179,6 @@ def _described(span: Any) -> str:
         f", {style.duration(span.waited)} of it waiting for rank {span.waited_for:.0f}" if span.waited else ""
     )
     return f"{what} at {style.duration(span.start)}, which took {style.duration(span.seconds)}{waiting}"
-
-
-def _draw_spans(axes: Axes, spans: pd.DataFrame, marked: str) -> None:
-    first, last = axes.get_xlim()
-    inch = (last - first) / _INCHES
-    bars: list[tuple[float, float, float, float, str]] = []
-    for span in spans.itertuples():
-        start, end = span.start + span.waited, span.start + span.seconds
-        if span.kind in _PHASES:
-            colour = style.tint(style.rank_colour(span.rank), _PHASES[span.kind])
-            top, bottom, label = span.rank + 0.08, span.rank + 0.5, span.kind
-        else:
-            strength = 1 if marked in (_EVERY, span.module) else 0.15
-            colour = style.tint(_TRAFFIC.get(span.kind, _OTHER), strength)
-            top, bottom, label = span.rank + 0.54, span.rank + 0.84, ".".join(span.module.split(".")[-2:])
-            bars.insert(0, (span.start, start, top, bottom, style.tint(_WAITING, strength)))
-        # The shortest collective still gets a hairline.
-        bars.append((start, max(end, start + inch / 100), top, bottom, colour))
-        left, right = max(start, first), min(end, last)
-        if label and right - left > inch * (0.07 * len(label) + 0.05):
-            look = {"size": 9 if span.kind in _PHASES else 8, "color": style.text_colour_on(colour)}
-            axes.text((left + right) / 2, (top + bottom) / 2, label, look, ha="center", va="center")
-    corners = [
-        [(left, top), (right, top), (right, bottom), (left, bottom)] for left, right, top, bottom, _ in bars
-    ]
-    axes.add_collection(
-        PolyCollection(corners, facecolors=[bar[-1] for bar in bars], linewidths=0), autolim=False
-    )
 
 
 def _rows(step: int, by_rank: list[list[list[Any]]]) -> list[list[Any]]:

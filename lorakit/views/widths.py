@@ -3,11 +3,15 @@
 from typing import Any
 
 import pandas as pd
-from matplotlib.figure import Figure
+from matplotlib.figure import FigureBase
 
 from lorakit.views import style
-from lorakit.views.curves import HELD_OUT
+from lorakit.views.curves import HELD_OUT, plot
+from lorakit.views.parts import Key, Panel, Table
 from lorakit.views.view import View
+
+_AVERAGES = HELD_OUT["ema"]._replace(label="post-hoc EMA", line="-")
+_LIVE = HELD_OUT["live"]._replace(marker="", line="--")
 
 
 class Widths(View):
@@ -36,22 +40,25 @@ class Widths(View):
             ]
         return [f"Use it with weights=lk.PostHoc({best['sigma_rel']:.3g})."]
 
-    def draw(self, figure: Figure, **choices: Any) -> None:
+    def panels(self, **choices: Any) -> list[Panel | Table]:
+        key = [_AVERAGES, _LIVE]
+        if self._best()["loss"] < self.live_loss:
+            key.append(Key("best width", style.STRONG, "*"))
+        alt = f"Held-out loss by the width of the average. {self.title()}."
+        return [Panel("", alt, self._draw, 2.8, key=key, wide=True, gutter=0.7)]
+
+    def _draw(self, figure: FigureBase) -> None:
         width = "sigma_rel: the width of the average, as a share of the run"
-        axes = style.panel(figure, (1.0, 0.85, 8.6, 2.55), x=width, y="held-out loss")
-        look: dict[str, Any] = HELD_OUT["ema"] | {"label": "post-hoc EMA", "linestyle": "-"}
-        (curve,) = axes.plot(self._known["sigma_rel"], self._known["loss"], **look)
-        live = axes.axhline(
-            self.live_loss, color=HELD_OUT["live"]["color"], linestyle="--", label="live weights"
-        )
-        entries, best = [curve, live], self._best()
+        axes, best = style.axes(figure, width, "held-out loss"), self._best()
+        plot(axes, self._known["sigma_rel"], self._known["loss"], _AVERAGES)
+        axes.axhline(self.live_loss, color=_LIVE.colour, linestyle=_LIVE.line)
         if best["loss"] < self.live_loss:
-            ring = {"markersize": 13, "markerfacecolor": "none", "color": style.INK, "label": "best width"}
-            entries += axes.plot(best["sigma_rel"], best["loss"], "o", **ring)  # type: ignore[arg-type]
+            axes.plot(
+                best["sigma_rel"], best["loss"], "*", color=style.STRONG, markersize=14, markeredgewidth=0
+            )
         axes.margins(y=0.12)
         axes.set_xlim(left=0)
         style.logarithmic(axes, self._known["loss"])
-        style.legend(figure, 1.0, 0.53, entries)
 
     def _best(self) -> pd.Series:
         return self._known.loc[self._known["loss"].idxmin()]

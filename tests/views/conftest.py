@@ -67,7 +67,9 @@ class Cell:
         self._lab, self._model = lab, f"jupyterapp.shell.currentWidget.model.cells.get({index})"
         self._index = index
         self.area = lab.page.locator(".jp-Notebook .jp-Cell").nth(index).locator(".jp-OutputArea").first
-        self.pictures = self.area.locator("img")
+        self.live, self.lasting = self.area.locator(".lk-live"), self.area.locator(".lk-lasting")
+        #: Of the drawing that the reader sees.
+        self.title = self.area.locator(".lk-title:visible")
 
     def start(self):
         self._lab.page.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {self._index}")
@@ -75,18 +77,14 @@ class Cell:
         return self
 
     def finish(self):
-        self._lab.until(f"{self._model}.executionCount !== null")
-        assert [output for output in self._outputs() if output["output_type"] == "error"] == []
+        assert [output for output in self.outputs() if output["output_type"] == "error"] == []
         return self
 
-    def caption(self, pattern=""):
-        """The text that goes with the cell's picture, once it matches `pattern`."""
-        pictures = f"{self._model}.outputs.toJSON().filter(output => output.data?.['image/png'])"
-        texts = f"{pictures}.map(output => output.data['text/plain'])"
-        self._lab.until(f"{texts}.some(text => new RegExp({json.dumps(pattern)}).test(text))")
-        return self._lab.page.evaluate(texts)[0]
+    def tab(self, name):
+        self.live.locator(".lm-TabBar-tab", has_text=name).click()
 
-    def _outputs(self):
+    def outputs(self):
+        self._lab.until(f"{self._model}.executionCount !== null")
         return self._lab.page.evaluate(f"{self._model}.outputs.toJSON()")
 
 
@@ -126,12 +124,12 @@ def lab(jupyter_server):
 
     chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if chromium is None:
-        pytest.fail("the browser tests need Chromium on PATH. `make test-quick` leaves them out.")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the browser tests need Chromium on PATH")
     expect.set_options(timeout=PATIENCE)
     with sync_playwright() as playwright:
         offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=chromium, args=[offline])
-        page = browser.new_page(viewport={"width": 1200, "height": 1000})
+        page = browser.new_page(viewport={"width": 1366, "height": 768})
         page.on("dialog", lambda dialog: dialog.accept())  # Leaving a notebook that is not saved.
         yield Lab(*jupyter_server, page)
         browser.close()

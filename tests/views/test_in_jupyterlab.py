@@ -1,9 +1,9 @@
 """The views as a reader meets them: in JupyterLab, in a browser."""
 
+import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import nbformat
 import pytest
@@ -13,13 +13,24 @@ import lorakit as lk
 
 pytestmark = pytest.mark.slow
 
-QUICKSTART = Path(__file__).parents[2] / "notebooks" / "00_quickstart.ipynb"
-VIEWS = ["run.shards()", "run.gradients()", "run.drift()", "run.timeline()", "run.memory()"]
-RECORD_PICTURES = """() => {
-    window.seen = new Set();
-    const look = () => document.querySelectorAll('.jp-OutputArea img').forEach(img => seen.add(img.src));
-    new MutationObserver(look).observe(document.body, {childList: true, subtree: true});
-}"""
+TRAIN = """
+import lorakit as lk
+
+data = lk.Data(lk.bundled("task/train.jsonl"), eval=0.005, prompt="prompt", response="response")
+exp = lk.Experiment(
+    model=lk.bundled("tiny-decoder"), data=data, layout=lk.Layout(shard=2), steps=8, ema=0.9, samples=2
+)
+run = lk.train(exp, "first", device="cpu")
+"""
+VIEWS = ["run.shards()", "run.gradients()", "run.drift()", "run.timeline()", "run.memory()", "run.updates()"]
+TABS = {
+    "shards": "Each of 2 ranks holds",
+    "gradients": "own gradients agree",
+    "drift": "the EMA trails",
+    "timeline": " took ",
+    "memory": "A rank holds",
+    "loss": "Loss ",
+}
 ENDLESS = """
 import time, torch, lorakit as lk
 
@@ -32,121 +43,193 @@ exp = lk.Experiment(
     layout=lk.Layout(shard=2), steps=100_000, ema=0.9,
 )
 """
+SMALLEST_TEXT = """area => Math.min(...[...area.querySelectorAll('.lk text, .lk-note, .lk-key')]
+    .filter(text => text.checkVisibility())
+    .map(text => parseFloat(getComputedStyle(text).fontSize) * (text.getScreenCTM?.().d || 1)))"""
 
 
 @pytest.fixture(scope="module")
-def quickstart(lab):
-    """The quickstart, with a cell for each view that it lacks, run to its end. How many curves it showed."""
-    notebook = nbformat.read(QUICKSTART, as_version=4)
-    sources = [cell.source for cell in notebook.cells]
-    notebook.cells += [nbformat.v4.new_code_cell(view) for view in VIEWS if view not in sources]
-    nbformat.write(notebook, lab.folder / "quickstart.ipynb")
-    lab.open("quickstart.ipynb")
-    lab.page.evaluate(RECORD_PICTURES)
-    code = [index for index, cell in enumerate(notebook.cells) if cell.cell_type == "code"]
-    for cell in (notebook.cells[index] for index in code):
-        lab.cell(cell.source).start().finish()
-        if "lk.train(" in cell.source:
-            curves = lab.page.evaluate("seen.size")
-    return curves
+def trained(lab):
+    lab.open("views.ipynb", [TRAIN, *VIEWS, "run.report('report.html')"])
+    for code in ("lk.train(", *VIEWS, "run.report("):
+        lab.cell(code).start().finish()
 
 
-def change_picture(cell, action, caption):
-    before = cell.pictures.get_attribute("src")
-    action()
-    found = cell.caption(caption)
-    expect(cell.pictures).not_to_have_attribute("src", before)
-    return found
-
-
-def test_curve_grows_in_one_picture_and_the_tabs_outlive_the_run(lab, quickstart):
-    training = lab.cell("lk.train(")
-    assert quickstart >= 2
-    expect(training.pictures).to_have_count(1)
-    expect(training.area).to_contain_text(re.compile(r"finished · step (\d+) of \1 · loss .* tokens/s"))
-    expect(training.area.get_by_role("button", name="Stop")).to_be_hidden()
-    change_picture(training, training.area.get_by_role("button", name="memory").click, "A rank holds")
-    change_picture(training, training.area.get_by_role("button", name="loss").click, "Loss went from")
-
-
-def test_slider_moves_the_view_to_another_step(lab, quickstart):
-    cell = lab.cell("run.gradients()")
-    assert not cell.caption().startswith("Step 1:")
+def slide_to_start(cell):
     track = cell.area.locator(".noUi-target")
-    change_picture(
-        cell,
-        lambda: cell.area.locator(".noUi-handle").drag_to(
-            track, target_position={"x": 0, "y": 2}, force=True
-        ),
-        "^Step 1:",
-    )
+    cell.area.locator(".noUi-handle").drag_to(track, target_position={"x": 0, "y": 2}, force=True)
 
 
-def test_picking_a_parameter_and_a_state_redraws_the_shards(lab, quickstart):
+def test_dashboard_outlives_its_run_and_fits_a_laptop(lab, trained):
+    training = lab.cell("lk.train(")
+    expect(training.live).to_contain_text(re.compile(r"finished · step 8 of 8 · loss .* tokens/s.*first"))
+    expect(training.area.get_by_role("button", name="Stop")).to_be_hidden()
+    expect(training.lasting).to_be_hidden()
+    room = lab.page.locator(".jp-Notebook").bounding_box()["height"]
+    for tab, title in (TABS | {"samples": "of 2 answers"}).items():
+        training.tab(tab)
+        expect(training.title).to_contain_text(title)
+        assert training.live.bounding_box()["height"] <= room, tab
+
+
+def test_worst_tensor_is_a_click_away_and_cells_have_tips(lab, trained):
+    cell = lab.cell("run.gradients()")
+    worst = re.search(r"Least agreement: \(1\) (\S+), cosine", cell.live.inner_text())[1]
+    cell.live.get_by_role("button", name="(1)").click()
+    expect(cell.live.locator("select")).to_have_value(worst)
+    box = cell.live.locator(".lk-tips path", has_text="layers.0.mlp.up_proj.lora_B")
+    expect(box).to_contain_text("cosine")
+    box.click(position={"x": 2, "y": 2})
+    expect(cell.live).to_contain_text("Norm: model.layers.0.mlp.up_proj.lora_B")
+
+
+def test_views_follow_the_theme(lab, trained):
+    label = lab.cell("run.drift()").live.locator("text", has_text="up_proj").first
+    for theme, colour in (("Dark", r"rgba?\(255, 255, 255"), ("Light", r"rgba?\(0, 0, 0")):
+        lab.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+        expect(label).to_have_css("fill", re.compile(colour))
+        expect(lab.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+
+def test_panels_reflow_in_half_a_window_and_stay_readable(lab, trained):
+    lab.page.set_viewport_size({"width": 683, "height": 768})
+    try:
+        for code in VIEWS:
+            area = lab.cell(code).area
+            lab.until("document.querySelector('.jp-Notebook').clientWidth < 683")
+            pictures = area.locator("svg[role=img]:visible").all()
+            assert pictures and all(len(picture.get_attribute("aria-label")) > 30 for picture in pictures)
+            assert max(box["x"] + box["width"] for box in (each.bounding_box() for each in pictures)) < 683
+            assert area.evaluate(SMALLEST_TEXT) >= 11
+    finally:
+        lab.page.set_viewport_size({"width": 1366, "height": 768})
+
+
+def test_controls_move_the_picture_after_a_reload(lab, trained):
+    lab.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    lab.open("views.ipynb")
+    cell = lab.cell("run.drift()")
+    expect(cell.live.locator(".lk-title")).to_contain_text("Step 8:")
+    slide_to_start(cell)
+    expect(cell.title).to_contain_text("Step 1:")
     cell = lab.cell("run.shards()")
-    change_picture(cell, lambda: cell.area.locator("select").select_option("model.embed_tokens.weight"), "")
-    change_picture(cell, cell.area.get_by_role("button", name="optimizer").click, "of optimizer state")
+    cell.live.get_by_role("button", name="optimizer").click()
+    expect(cell.title).to_contain_text("of optimizer state")
 
 
-def test_saved_notebook_shows_every_view_without_its_kernel_and_as_html(lab, quickstart):
-    cells = ["lk.train(", *VIEWS]
-    live = [lab.cell(code).pictures.get_attribute("src") for code in cells]
+def test_reopened_notebook_has_tabs_and_steps_with_no_kernel(lab, trained):
     lab.save_and_shut_down()
-    lab.open("quickstart.ipynb")
-    for code, source in zip(cells, live, strict=True):
-        expect(lab.cell(code).pictures).to_be_visible()
-        assert lab.cell(code).pictures.get_attribute("src") == source
+    lab.open("views.ipynb")
+    training, drift = lab.cell("lk.train("), lab.cell("run.drift()")
+    expect(training.lasting.locator(".lk-status")).to_contain_text("finished · step 8 of 8")
+    for tab, title in TABS.items():
+        training.area.get_by_label(tab, exact=True).check()
+        expect(training.title).to_contain_text(title)
+    for step in (8, 1):
+        drift.area.get_by_label(f"step {step}", exact=True).check()
+        expect(drift.title).to_contain_text(f"Step {step}:")
+    assert "model not found" not in lab.page.locator(".jp-Notebook").inner_text()
+    expect(lab.page.locator(".jp-OutputArea img:visible")).to_have_count(0)
     lab.save_and_shut_down()
     assert lab.outside_requests == []
 
-    export = [sys.executable, "-m", "nbconvert", "--to", "html", "quickstart.ipynb"]
+
+def test_untrusted_notebook_has_one_picture_for_each_view(lab, trained):
+    notebook = nbformat.read(lab.folder / "views.ipynb", as_version=4)
+    notebook.metadata["from"] = "someone else"  # Its signature no longer fits.
+    nbformat.write(notebook, lab.folder / "untrusted.ipynb")
+    assert max(len(json.dumps(cell.outputs)) for cell in notebook.cells) < 1e6
+    lab.open("untrusted.ipynb")
+    for code in ("lk.train(", *VIEWS):
+        cell = lab.cell(code)
+        expect(cell.area.locator("img:visible")).to_have_count(1)
+        assert len(cell.area.locator("img").get_attribute("alt")) > 20
+        assert len(cell.area.inner_text()) < 300
+    lab.save_and_shut_down()
+
+
+def test_html_export_and_report_switch_steps_and_lead_to_the_worst(lab, trained):
+    export = [sys.executable, "-m", "nbconvert", "--to", "html", "views.ipynb"]
     subprocess.run(export, cwd=lab.folder, check=True, capture_output=True)
-    lab.page.goto((lab.folder / "quickstart.html").as_uri())
-    drawn = lab.page.evaluate(
-        "[...document.images].filter(img => img.naturalWidth && img.width).map(img => img.src)"
-    )
-    assert set(live) <= {source.replace("%0A", "") for source in drawn}
+    for file in ("views.html", "report.html"):
+        lab.page.goto((lab.folder / file).as_uri())
+        gradients = lab.page.locator(".lk-switch:visible", has_text="Least agreement").last
+        gradients.get_by_label("step 1", exact=True).check()
+        expect(gradients.locator(".lk-title:visible")).to_contain_text("Step 1:")
+        gradients.get_by_label("(1)").first.check()
+        assert "Norm: whole model" not in gradients.inner_text()
 
 
-def test_run_in_the_background_updates_its_own_cell_until_stop_is_pressed(lab):
-    start = "run = lk.train(exp, 'background', device='cpu', wait=False)"
-    lab.open(
-        "stop.ipynb",
-        [ENDLESS, start, "print('another', 'cell')", "busy = lk.train(exp, 'busy', device='cpu')"],
-    )
+def test_busy_kernel_shows_every_tab_and_stops_at_a_click(lab):
+    lab.open("busy.ipynb", [ENDLESS, "run = lk.train(exp, 'busy', device='cpu')"])
     lab.cell("import time").start().finish()
-    training = lab.cell("wait=False").start().finish()
-    other = lab.cell("another").start().finish()
-    expect(training.area).to_contain_text(re.compile(r"running · step \d+ of 100,000 · .* left"))
-    first = training.caption()
-    change_picture(training, lambda: None, f"^(?!{re.escape(first)}$)")
-    change_picture(training, training.area.get_by_role("button", name="drift").click, "the EMA trails")
-    assert other.area.inner_text().strip() == "another cell"
-    training.area.get_by_role("button", name="Stop").click()
-    expect(training.area).to_contain_text("stopped")
-    run = lk.Run(lab.folder / "background")
-    assert run.status == "stopped"
-    assert run.gradients().data["step"].max() == len(run.metrics)
-    expect(training.area).to_contain_text(f"step {len(run.metrics):,} of 100,000")
-
-    # A busy kernel hears no click, so that dashboard offers no button.
-    busy = lab.cell("busy =").start()
-    busy.caption("Loss")
-    expect(busy.area.get_by_text("Interrupt the kernel to stop and save")).to_be_visible()
-    expect(busy.area.get_by_role("button", name="Stop")).to_be_hidden()
-    lab.command("notebook:interrupt-kernel")
+    busy = lab.cell("run =").start()
+    for tab, title in TABS.items():
+        busy.tab(tab)
+        expect(busy.title).to_contain_text(title)
+    expect(busy.title).not_to_have_text(busy.title.inner_text())
+    expect(busy.live).to_contain_text("Outside JupyterLab, interrupt the kernel")
+    busy.area.get_by_role("button", name="Stop").click()
     busy.finish()
+    expect(busy.live).to_contain_text("stopped")
     assert lk.Run(lab.folder / "busy").status == "stopped"
     lab.save_and_shut_down()
 
 
-def test_ranks_cell_shows_the_shards_of_a_live_model_once(lab):
-    on_ranks = (
-        "%%ranks 2\nmodel = lk.parallelize(torch.nn.Linear(4, 5), lk.Layout(shard=2))\nlk.shards(model)"
+def test_background_run_stops_from_a_second_dashboard_and_during_a_wait(lab):
+    start = "run = lk.train(exp, 'background', device='cpu', wait=False)"
+    again = "run = lk.train(exp, 'background', device='cpu', wait=False, resume=True)"
+    anew = "lk.train(exp.replace(steps=1), 'background', device='cpu', overwrite=True)"
+    lab.open("stop.ipynb", [ENDLESS, start, "lk.Run('background').dashboard()", again, "run.wait()", anew])
+    lab.cell("import time").start().finish()
+    training, second = lab.cell(start).start().finish(), lab.cell(".dashboard()").start().finish()
+    expect(second.live).to_contain_text(re.compile(r"running · step \d+ of 100,000 · .* left"))
+    second.area.get_by_role("button", name="Stop").click()
+    for cell in (training, second):
+        expect(cell.live).to_contain_text("stopped")
+    run = lk.Run(lab.folder / "background")
+    steps = len(run.metrics)
+    assert run.status == "stopped" and run.gradients().data["step"].max() == steps
+
+    resumed = lab.cell("resume=True").start().finish()
+    assert "has not finished a step" not in resumed.live.inner_text()
+    expect(resumed.live).not_to_contain_text(f"step {steps} of")
+    lab.cell("run.wait()").start()
+    expect(resumed.live).to_contain_text("interrupt the kernel first")
+    resumed.area.get_by_role("button", name="Stop").click()
+    lab.page.get_by_role("button", name="Run Once").click()  # JupyterLab asks, as a cell is yet to be run.
+    expect(resumed.live).to_contain_text("stopped")
+    assert run.status == "stopped"
+
+    lab.cell("overwrite=True").start().finish()
+    training.tab("drift")
+    expect(training.title).to_contain_text(f"Step {steps}:")
+    lab.save_and_shut_down()
+
+
+def test_ranks_cell_draws_views_and_says_where_an_interrupt_found_each_rank(lab):
+    last = "%%ranks 2\nmodel = lk.parallelize(torch.nn.Linear(4, 5), lk.Layout(shard=2))\nlk.shards(model)"
+    shown = "%%ranks 2\ndisplay(lk.shards(model))\npass"
+    hung = "%%ranks 2\nprint('begun')\nif lk.rank():\n    time.sleep(999)\nelse:\n    time.sleep(888)"
+    wrong = "def build():\n    return lk.LoRA(rank=0)\nbuild()"
+    lab.open(
+        "magic.ipynb", ["%load_ext lorakit\nimport time, torch, lorakit as lk", last, shown, hung, wrong]
     )
-    lab.open("magic.ipynb", ["%load_ext lorakit\nimport torch, lorakit as lk", on_ranks])
     lab.cell("%load_ext").start().finish()
-    cell = lab.cell("%%ranks").start().finish()
-    assert cell.caption() == "Each of 2 ranks holds 40 B to 60 B of the 100 B of weights"
-    change_picture(cell, lambda: cell.area.locator("select").select_option("bias"), "")
+    for code in ("lk.parallelize", "display("):
+        cell = lab.cell(code).start().finish()
+        expect(cell.title).to_have_text("Each of 2 ranks holds 40 B to 60 B of the 100 B of weights")
+    cell.area.locator("select").select_option("bias")
+    expect(cell.live.locator("text", has_text="5, float32")).to_be_visible()
+
+    cell = lab.cell("begun").start()
+    for rank in (0, 1):
+        expect(cell.area).to_contain_text(f"[rank {rank}] begun")
+    lab.command("notebook:interrupt-kernel")
+    expect(cell.area).to_contain_text(
+        re.compile(r"rank 0.*sleep\(888\).*rank 1.*sleep\(999\).*Interrupt", re.I | re.S)
+    )
+    error = lab.cell("build()").start()
+    expect(error.area).to_contain_text(re.compile(r"in build.*ConfigError: ", re.S))
+    assert ".py" not in error.area.inner_text() + cell.area.inner_text()
     lab.save_and_shut_down()

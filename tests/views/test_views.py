@@ -10,9 +10,10 @@ from html.parser import HTMLParser
 import numpy as np
 import pandas as pd
 import pytest
-import torch
+from matplotlib.colors import to_rgb
 from matplotlib.text import Text
 from PIL import Image
+from recorded_run import train
 from torch import nn
 
 import lorakit as lk
@@ -22,8 +23,8 @@ from lorakit.views import run_views, style, tables
 from lorakit.views.compare import compare
 from lorakit.views.curves import Curves
 from lorakit.views.dashboard import Dashboard
+from lorakit.views.page import png
 from lorakit.views.report import write_report
-from lorakit.views.view import png
 from lorakit.views.widths import ema_widths
 
 ODD = r"<img src=x>$\nope{$"
@@ -34,38 +35,6 @@ COLUMNS = {
     "timeline": "step rank kind module start seconds bytes",
     "memory": "rank kind bytes",
 }
-
-
-class Net(nn.Module):
-    def __init__(self, name):
-        super().__init__()
-        self.blocks = nn.ModuleList(nn.Sequential() for _ in range(3))
-        for block in self.blocks:
-            block.add_module(name, nn.Linear(6, 6))
-
-    def forward(self, x):
-        for block in self.blocks:
-            x = block(x)
-        return x.square().mean()
-
-
-def train(path, *, steps=3, decay=0.5, name="up", **layout):
-    torch.manual_seed(0)
-    model = Net(name)
-    lk.inject(model, lk.LoRA(rank=2))
-    lk.parallelize(model, lk.Layout(**layout)) if layout else None
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=0.01)
-    ema = lk.EMA(model, decay) if decay else None
-    with lk.record(path, model, optimizer, ema=ema) as log:
-        for step in range(1, steps + 1):
-            loss = model(torch.randn(4, 6) + lk.rank())
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            ema.update() if ema else None
-            log(loss=loss, tokens=24)
-            log.evaluation(step, "live", {"loss": 1 / step})
-    return RunFolder(path)
 
 
 @pytest.fixture(scope="module", params=[{}, {"shard": 4}, {"replicate": 2, "shard": 2}], ids=str)
@@ -107,7 +76,8 @@ def test_no_label_is_cut_off_or_overlaps_another(folder, name):
 
 
 def pixels(view, **choices):
-    return np.array(Image.open(io.BytesIO(base64.b64decode(view.picture(**choices)[0]["image/png"]))))
+    file = io.BytesIO(base64.b64decode(view.picture(**choices)[0]["image/png"]))
+    return np.array(Image.open(file).convert("RGB"))
 
 
 def test_tensor_is_painted_in_the_colours_and_proportions_of_its_shards(ranks_of):
@@ -117,8 +87,8 @@ def test_tensor_is_painted_in_the_colours_and_proportions_of_its_shards(ranks_of
     view = pickle.loads(pickle.dumps(ranks_of(4).run(uneven)[0]))
     assert list(view.data.query("name == 'weight'")["local_shape"]) == [(2, 8), (2, 8), (1, 8), (0, 8)]
     assert "Rank 3 holds none of this tensor" in view.text()
-    column = [f"#{bytes(pixel).hex()}" for pixel in pixels(view)[300:, 900]]
-    heights = np.array([column.count(style.rank_colour(rank)) for rank in range(4)])
+    column = pixels(view)[260:, 1150] / 255
+    heights = np.array([(abs(column - to_rgb(style.rank_colour(r))).max(1) < 0.04).sum() for r in range(4)])
     assert heights / heights.sum() == pytest.approx([0.4, 0.4, 0.2, 0], abs=0.02)
 
 
@@ -127,7 +97,7 @@ def test_quick_picture_looks_like_matplotlibs_own(tmp_path):
     view.figure().savefig(file, dpi=130)
 
     def blurred(image):
-        return np.array(image.convert("L").crop((0, 0, 1296, 640)).reduce(8), float)
+        return np.array(image.convert("L").crop((0, 0, 1248, 560)).reduce(8), float)
 
     assert np.abs(blurred(Image.open(file)) - blurred(Image.fromarray(pixels(view)))).mean() < 1
 
@@ -176,7 +146,8 @@ def test_unknown_choice_is_refused_with_the_nearest(tmp_path):
 
 def test_view_whose_figure_fails_is_still_text(tmp_path):
     view = run_views.memory(train(tmp_path))
-    view.draw = lambda figure: 1 / 0
+    view.panels = lambda: 1 / 0
+    assert view.title() in view.html() and "ZeroDivisionError" in view.html()
     assert view.picture() == (
         {"text/plain": f"{view.text()}\nThe figure can't be drawn: ZeroDivisionError('division by zero')"},
         {},
@@ -203,11 +174,10 @@ def test_users_text_stays_text_in_figures_and_in_a_report_that_needs_nothing_els
     assert f"blocks.0.{ODD}.lora_A" in [text for text, _ in labels(run_views.shards(folder).figure())]
     assert ODD in [text for text, _ in labels(compare([folder]).figure())]
     page = Page(write_report(folder, tmp_path / "new" / "report.html"))
-    assert page.text.count(ODD) == 6  # Title, heading, reason, note, a setting's name and its value.
+    assert page.text.count(ODD) > 6  # Title, heading, reason, note, a setting's name and value, and the tips.
     assert "exact match0.975" in page.text
-    sources = [value for _, attrs in page.tags for key, value in attrs.items() if key in ("src", "href")]
-    assert len(sources) == 6 and all(source.startswith("data:image/png;base64,") for source in sources)
-    assert "script" not in dict(page.tags)
+    assert [value for _, attrs in page.tags for key, value in attrs.items() if key in ("src", "href")] == []
+    assert not {"script", "img"} & dict(page.tags).keys()
 
 
 def test_report_of_a_run_with_no_steps_says_so(tmp_path):

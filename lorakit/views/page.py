@@ -1,0 +1,184 @@
+"""A frame as one matplotlib figure, for `view.figure()` and for places that show only pictures."""
+
+import textwrap
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure, FigureBase
+from matplotlib.lines import Line2D
+from matplotlib.text import Text
+
+from lorakit.views import raster, style
+from lorakit.views.boxes import Box
+from lorakit.views.parts import PANEL_WIDTH, Frame, Key, Panel, Table
+
+_MARGIN, _LINE = 0.2, 0.19  # Inches.
+_WIDTH = 2 * PANEL_WIDTH + 2 * _MARGIN
+PIXELS_WIDE = round(96 * _WIDTH)
+_TITLE_COLUMNS, _NOTE_COLUMNS, _TABLE_COLUMNS = 88, 130, 122
+#: Controls and dashboards draw from other threads than the cell's, and matplotlib's fonts are shared.
+drawing = threading.RLock()
+
+
+class Page(Figure):
+    """A figure that pyplot doesn't know of, and that a notebook shows all the same."""
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        return png(self), {"width": PIXELS_WIDE}
+
+
+def png(figure: Figure) -> bytes:
+    with drawing:
+        return raster.png(figure)
+
+
+def blank(width: float, height: float, colour: str = style.PAPER) -> Figure:
+    figure = Page(figsize=(width, height), facecolor=colour, linewidth=0)
+    figure.set_layout_engine("none")
+    return figure
+
+
+def as_written(figure: Figure) -> Figure:
+    """Names come from users, and a dollar sign in one is no formula."""
+    for text in figure.findobj(Text):
+        text.set_parse_math(False)
+        text.set_usetex(False)
+    return figure
+
+
+def figure_of(frame: Frame) -> Figure:
+    """The title, then the panels two to a row, then the notes."""
+    titles = textwrap.wrap(frame.title, _TITLE_COLUMNS)
+    notes = [(line, note) for note in frame.notes for line in textwrap.wrap(note, _NOTE_COLUMNS)]
+    top = 0.15 + 0.25 * len(titles) + _LINE * len(_key_lines(frame.key, 2 * PANEL_WIDTH))
+    rows = [[_fitted(part) for part in row] for row in _rows(frame.parts)]
+    above = [0.12 + _LINE * max(_heading_lines(panel) for panel in row) for row in rows]
+    heights = [max(panel.height for panel in row) for row in rows]
+    bottom = top + sum(above) + sum(heights) + 0.1
+    figure = blank(_WIDTH, bottom + _LINE * len(notes) + 0.1)
+    FigureCanvasAgg(figure)
+    for at, line in enumerate(titles):
+        style.write(figure, _MARGIN, 0.25 * (at + 1), line, size=11.5, weight="bold" if rows else "normal")
+    _draw_key(figure, _MARGIN, 0.25 * (len(titles) + 1), frame.key, 2 * PANEL_WIDTH)
+    for row, heading, height in zip(rows, above, heights, strict=True):
+        for column, panel in enumerate(row):
+            _draw_panel(figure, panel, _MARGIN + column * PANEL_WIDTH, top, heading)
+        top += heading + height
+    for at, (line, note) in enumerate(notes):
+        colour = style.ALARM if note.startswith("Warning") else style.INK
+        style.write(figure, _MARGIN, bottom + (at + 0.5) * _LINE, line, color=colour, size=9)
+    return as_written(figure)
+
+
+def _rows(parts: Sequence[Panel | Table]) -> list[list[Panel | Table]]:
+    rows: list[list[Panel | Table]] = []
+    has_room = False
+    for part in parts:
+        is_half = isinstance(part, Panel) and not part.wide
+        if has_room and is_half:
+            rows[-1].append(part)
+        else:
+            rows.append([part])
+        has_room = is_half and not has_room
+    return rows
+
+
+def _fitted(part: Panel | Table) -> Panel:
+    """Text wraps by itself in a page. In a figure it is drawn line by line."""
+    if isinstance(part, Table):
+        widths = _column_widths(part.rows)
+        cells = [[textwrap.wrap(*each) for each in zip(row, widths, strict=True)] for row in part.rows]
+        height = sum(_row_height(row) for row in cells)
+        return Panel(part.heading, "", partial(_draw_table, part, widths, cells), height, wide=True)
+    if part.draw is None:
+        lines = textwrap.wrap(part.alt, _NOTE_COLUMNS // 2)
+        return Panel(part.heading, "", partial(_draw_lines, lines), _LINE * (len(lines) + 1))
+    return part
+
+
+def _width(panel: Panel) -> float:
+    return PANEL_WIDTH * (2 if panel.wide else 1)
+
+
+def _heading_lines(panel: Panel) -> int:
+    return bool(panel.heading) + len(_key_lines(panel.key, _width(panel)))
+
+
+def _draw_panel(figure: Figure, panel: Panel, left: float, top: float, heading: float) -> None:
+    width = _width(panel)
+    title = style.shorten(panel.heading, round(11.5 * width))
+    style.write(figure, left, top + _LINE, title, size=9.5, weight="bold")
+    _draw_key(figure, left, top + _LINE * (1 + bool(panel.heading)), panel.key, width)
+    top += heading
+    grid = figure.add_gridspec(
+        3,
+        3,
+        width_ratios=[left, width, _WIDTH - left - width],
+        height_ratios=[top, panel.height, figure.get_figheight() - top - panel.height],
+    )
+    assert panel.draw
+    panel.draw(figure.add_subfigure(grid[1, 1], facecolor="none"))
+
+
+def _key_lines(key: Sequence[Key], width: float) -> list[list[tuple[float, Key]]]:
+    lines: list[list[tuple[float, Key]]] = []
+    left = width
+    for entry in key:
+        needed = 0.45 + style.CHARACTER * len(entry.label)
+        if left + needed > width:
+            lines.append([])
+            left = 0.0
+        lines[-1].append((left, entry))
+        left += needed
+    return lines
+
+
+def _draw_key(figure: FigureBase, left: float, middle: float, key: Sequence[Key], width: float) -> None:
+    for at, line in enumerate(_key_lines(key, width)):
+        for offset, entry in line:
+            _draw_mark(figure, left + offset, middle + at * _LINE, entry)
+            style.write(figure, left + offset + 0.29, middle + at * _LINE, entry.label)
+
+
+def _draw_mark(figure: FigureBase, left: float, middle: float, entry: Key) -> None:
+    width, height = style.inches(figure)
+    is_box = entry.marker == "box"
+    look: dict[str, Any] = {"marker": "s" if is_box else entry.marker, "markersize": 8 if is_box else 5}
+    look |= {"color": entry.colour, "linestyle": entry.line, "markevery": [1], "markeredgewidth": 0}
+    places = [(left + offset) / width for offset in (0, 0.12, 0.24)]
+    figure.add_artist(Line2D(places, [1 - middle / height] * 3, **look))
+
+
+def _draw_lines(lines: Sequence[str], figure: FigureBase) -> None:
+    for at, line in enumerate(lines):
+        style.write(figure, 0, (at + 0.5) * _LINE, line, color=style.FAINT)
+
+
+def _column_widths(rows: Sequence[Sequence[str]]) -> list[int]:
+    """In characters. The widest columns give way, and wrap."""
+    widths = [max(1, *map(len, column)) for column in zip(*rows, strict=True)]
+    most = max(widths)
+    while most > 1 and sum(min(width, most) + 2 for width in widths) > _TABLE_COLUMNS - 4:
+        most -= 1
+    return [min(width, most) for width in widths]
+
+
+def _row_height(cells: Sequence[Sequence[str]]) -> float:
+    return _LINE * max(1, *map(len, cells)) + 0.06
+
+
+def _draw_table(table: Table, widths: list[int], cells: list[list[list[str]]], figure: FigureBase) -> None:
+    top, character = 0.0, 2 * PANEL_WIDTH / _TABLE_COLUMNS
+    for index, row in enumerate(cells):
+        left, weight = 0.35 if table.marks else 0.0, "bold" if index in (0, table.bold) else "normal"
+        if index in table.marks:
+            _draw_mark(figure, 0, top + 0.12, table.marks[index])
+        for lines, width in zip(row, widths, strict=True):
+            for at, line in enumerate(lines):
+                style.write(figure, left, top + 0.12 + at * _LINE, line, weight=weight)
+            left += (width + 2) * character
+        top += _row_height(row)
+        style.fill(figure, [Box(0, top - 0.01, 2 * PANEL_WIDTH, 0.01, style.GRID)])

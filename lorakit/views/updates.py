@@ -1,0 +1,120 @@
+"""What the adapters learnt: where they changed the model, and how much of their rank that takes."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import FigureBase
+
+from lorakit.lora.updates import Spectrum
+from lorakit.views import style
+from lorakit.views.boxes import Box, Boxes
+from lorakit.views.grid import LayerGrid, Scores
+from lorakit.views.parts import Control, Key, Panel, Shortcut, Table
+from lorakit.views.view import View
+
+_KEPT = 0.95  # Of the squared norm.
+
+
+class Updates(View):
+    """A row per adapted layer: `name, norm, relative, effective_rank`. Choose a layer with `name=`."""
+
+    def __init__(self, spectra: Mapping[str, Spectrum]) -> None:
+        self._values = {name: np.array(spectrum.values) for name, spectrum in spectra.items()}
+        self._base_norms = [spectrum.base_norm for spectrum in spectra.values()]
+        self._grid = LayerGrid(list(spectra))
+        if not spectra:
+            self.nothing = "This run has no LoRA adapters, so it has no low-rank updates to show."
+        elif not self.data["norm"].any():
+            self.nothing = "The adapters are still zero: they have not changed the model."
+
+    def table(self) -> pd.DataFrame:
+        norms = pd.Series([np.linalg.norm(values) for values in self._values.values()], dtype=float)
+        ranks = [_effective_rank(values) for values in self._values.values()]
+        columns = {"norm": norms, "relative": norms / self._base_norms, "effective_rank": ranks}
+        return pd.DataFrame({"name": list(self._values)} | columns)
+
+    def singular_values(self, name: str) -> np.ndarray:
+        """Of a layer's `scale B A`, largest first."""
+        return self._values[self.choose({"name": name})["name"]].copy()
+
+    def controls(self) -> list[Control]:
+        names = list(self._values)
+        return [Control("name", names, names[[*self._sizes().worst(), 0][0]])]
+
+    def title(self, **choices: Any) -> str:
+        typical, most = (style.number(100 * self.data["relative"].agg(how), 2) for how in ("median", "max"))
+        return f"The adapters changed the median layer by {typical}% of its norm, and none by over {most}%"
+
+    def notes(self, **choices: Any) -> list[str]:
+        return [note for note in (self._grid.listed("Most changed", self._sizes()), self._advice()) if note]
+
+    def shortcuts(self, **choices: Any) -> list[Shortcut]:
+        return self._grid.shortcuts(self._sizes())
+
+    def panels(self, **choices: Any) -> list[Panel | Table]:
+        name = choices["name"]
+        values = self._values[name]
+        ranks = Scores(self.data["effective_rank"].to_numpy(float), "effective rank {}", is_ranked=False)
+        alt = f"The {len(values)} singular values of the update of {name}: {style.spread(values)}."
+        key = [Key(f"{_KEPT:.0%} of the squared norm", style.INDIGO), Key("the rest", style.GREY)]
+        heading = f"Singular values: {style.shorten(name, 44)}"
+        return [
+            self._grid.panel("Size of each update, as % of its weight's norm", self._sizes(), name),
+            self._grid.panel("Effective rank of each update", ranks, name),
+            Panel(heading, alt, partial(_draw_values, values), key=key, wide=True, gutter=0.7),
+        ]
+
+    def _sizes(self) -> Scores:
+        faults = dict.fromkeys(np.flatnonzero(self.data["norm"].isna()).tolist(), "not finite")
+        return Scores(100 * self.data["relative"].to_numpy(float), "{}%", faults=faults)
+
+    def _advice(self) -> str:
+        rank = max(map(len, self._values.values()))
+        squares = sum(np.pad(values**2, (0, rank - len(values))) for values in self._values.values())
+        if not np.isfinite(squares).all():
+            return "Warning: some adapters are not finite."
+        needed = _rank_needed(np.sqrt(squares))
+        kept = f"{_KEPT:.0%} of the updates' squared norm"
+        if needed > 0.75 * rank:
+            return (
+                f"It takes rank {needed} of {rank} to keep {kept}, so a smaller rank would lose some of it."
+            )
+        return (
+            f"Rank {needed} of {rank} keeps {kept}, so a smaller rank may do. To see, export with "
+            f"rank={needed} or train with it, and evaluate."
+        )
+
+
+def _effective_rank(values: np.ndarray) -> float:
+    """e to the entropy of the singular values' shares. An update of zero has rank 0."""
+    if not values.sum() > 0:
+        return 0.0 if values.sum() == 0 else math.nan
+    shares = values[values > 0] / values.sum()
+    return math.exp(-(shares * np.log(shares)).sum())
+
+
+def _rank_needed(values: np.ndarray) -> int:
+    return int(np.searchsorted(np.cumsum(values**2), _KEPT * np.sum(values**2))) + 1
+
+
+def _draw_values(values: np.ndarray, figure: FigureBase) -> None:
+    axes, values = style.axes(figure, "direction, strongest first", "singular value"), np.nan_to_num(values)
+    needed = _rank_needed(values)
+    bars = [
+        Box(
+            at - 0.4,
+            0,
+            0.8,
+            value,
+            style.INDIGO if at <= needed else style.GREY,
+            f"{at}: {style.number(value)}",
+        )
+        for at, value in enumerate(values, 1)
+    ]
+    axes.add_artist(Boxes(bars, axes.transData))
+    axes.set(xlim=(0.4, len(values) + 0.6), ylim=(0, 1.08 * values.max() or 1))
+    axes.set_xticks(range(1, len(values) + 1, math.ceil(len(values) / 16)))
