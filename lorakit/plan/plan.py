@@ -22,6 +22,7 @@ from lorakit.parallel.loader import require_batch_fits
 from lorakit.parallel.precision import PRECISIONS
 from lorakit.parallel.randomness import own_random_state
 from lorakit.plan.costs import MOMENTS, Costs, Workload
+from lorakit.plan.seconds import Rates, stated_rates
 from lorakit.plan.workload import largest_micro_batch, tensor_styles, workload
 from lorakit.tasks.own import OwnTask, UserFunctions
 from lorakit.tasks.task import Task
@@ -51,6 +52,8 @@ def plan(
     precision: str = "auto",
     optimizer: str = "adamw",
     ema: bool | float | None = False,
+    tflops: float | None = None,
+    bandwidth: float | tuple[float, float] | None = None,
 ) -> Plan:
     """Predict each rank's memory and traffic, and which layouts fit a GPU. Needs no weights and no ranks.
 
@@ -63,6 +66,8 @@ def plan(
     - `length`: tokens in an example, 2,048 or the model's limit by default. For a model that doesn't read
       tokens, `example` is its input for a batch of one: a tensor, a tuple or a dict of arguments.
     - `precision`, `optimizer` and `ema` are as in an `Experiment`; `"auto"` is bf16 for transformers' models.
+    - `tflops` and `bandwidth` add a step's `.seconds`: what a rank computes in a second, and the GB that it
+      sends. A pair gives the GB inside a machine and between machines.
 
     The result is a view, with the tables `.data` (memory), `.traffic` and `.layouts`, and `.fits`.
     """
@@ -74,6 +79,7 @@ def plan(
     }
     _check_arguments(lora, layout, counts, per_machine, precision, optimizer)
     gpu_bytes, gpu_name = _gpu(gpu)
+    rates = stated_rates(tflops, bandwidth)
     layout = _resolved(layout, ranks, per_machine)
     replicate, shard, tensor = layout.sizes(layout.ranks)
     batch_size = batch_size or replicate * shard * tensor
@@ -106,7 +112,8 @@ def plan(
         layout,
         memory=_memory(costs),
         traffic=_traffic(costs, per_machine),
-        layouts=pd.DataFrame(_summary(other, per_machine, gpu_bytes) for other in others),
+        layouts=pd.DataFrame(_summary(other, per_machine, gpu_bytes, rates) for other in others),
+        seconds=rates and rates.seconds(costs, per_machine),
         gpu=(gpu_name, gpu_bytes),
         remarks=[
             f"{parameters:,} parameters, {trainable:,} trainable, in {precision}. A step has {batch_size:,} "
@@ -220,7 +227,7 @@ def _traffic(costs: Costs, per_machine: int) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["purpose", "kind", "axis", "bytes", "sent", "between_machines"])
 
 
-def _summary(costs: Costs, per_machine: int, gpu_bytes: int) -> dict[str, Any]:
+def _summary(costs: Costs, per_machine: int, gpu_bytes: int, rates: Rates | None) -> dict[str, Any]:
     memory = costs.peak()
     sent = [(costs.sent(x), costs.leaves_machine(x.axis, per_machine)) for x in costs.traffic()]
     return {
@@ -231,4 +238,4 @@ def _summary(costs: Costs, per_machine: int, gpu_bytes: int) -> dict[str, Any]:
         "sent": sum(size for size, _ in sent),
         "between_machines": sum(size for size, leaves in sent if leaves),
         "fits": memory <= USABLE * gpu_bytes,
-    }
+    } | (rates.seconds(costs, per_machine) if rates else {})

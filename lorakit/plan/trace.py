@@ -19,6 +19,10 @@ from lorakit.tasks.head import DeferredLogits, call_with_deferred_logits, enable
 from lorakit.tasks.lean_blocks import make_lean
 from lorakit.tasks.tiled_head import GPU_TILE
 
+# Matrix products by name, and which argument is the left factor.
+_PRODUCTS = dict.fromkeys(["linear", "matmul", "mm", "bmm"], 0) | dict.fromkeys(
+    ["addmm", "addmm_", "baddbmm"], 1
+)
 _AUTOCAST = (functional.linear, torch.addmm, torch.conv1d, torch.conv2d, torch.conv3d)
 
 
@@ -42,6 +46,9 @@ class Segment:
     input_bytes: int = 0
     saves: int = 0
     calls: list[LayerCall] = field(default_factory=list)
+    #: Of its forward: in products with weights, and in attention.
+    flops: int = 0
+    attention_flops: int = 0
     #: Saved bytes: whole on every rank of a tensor group, split over it, and weights cast to another dtype.
     whole: int = 0
     split: int = 0
@@ -140,13 +147,20 @@ class _Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if getattr(func, "__name__", "") == "scaled_dot_product_attention" and len(args) >= 3:
+        name = getattr(func, "__name__", "")
+        if name == "scaled_dot_product_attention" and len(args) >= 3:
+            flops = 4 * args[0].numel() * args[1].shape[-2]
+            self._open[-1].attention_flops += flops // 2 if (kwargs or {}).get("is_causal") else flops
             return _FusedAttention.apply(*(map(self._narrow, args[:3]) if self._autocast else args[:3]))
         if func is Tensor.__bool__ and args[0].is_meta:
             return True  # transformers asks questions such as "is all of this one sequence?".
         if self._autocast and func in _AUTOCAST:  # Autocast passes meta tensors by.
             args = map_tensors(self._narrow, args)
         result = func(*args, **kwargs or {})
+        if name in _PRODUCTS and len(args) > _PRODUCTS[name]:
+            self._open[-1].flops += 2 * result.numel() * args[_PRODUCTS[name]].shape[-1]
+        elif name in ("conv1d", "conv2d", "conv3d") and len(args) > 1:
+            self._open[-1].flops += 2 * result.numel() * args[1].shape[1:].numel()
         if func is Tensor.to and isinstance(args[0], nn.Parameter):
             self._note_cast(result, args[0])
         return result
@@ -183,6 +197,7 @@ class _Tracer(TorchFunctionMode):
         self.found.head = TiledHead(
             hidden.shape[-2], hidden.shape[-1], logits.shape[-1], hidden.element_size()
         )
+        self.found.outside.flops += 2 * hidden.numel() * logits.shape[-1]
         return hidden
 
     def enter_block(self, block: nn.Module, args: Any) -> None:
