@@ -7,20 +7,24 @@ export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: bench setup demo lab course lint test test-gpu test-quick test-full
 
-setup: $(VENV)/.installed
+setup: $(VENV)/.dev
 
 # torch goes in first and pinned, so that no other package picks a build for it.
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.lorakit: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==$(TORCH)
-	$(BIN)/pip install --quiet torch==$(TORCH) --editable ".[lab,dev]"
+	$(BIN)/pip install --quiet torch==$(TORCH) --editable .
 	touch $@
 
-demo: setup
+$(VENV)/.lab $(VENV)/.dev: $(VENV)/.%: $(VENV)/.lorakit
+	$(BIN)/pip install --quiet torch==$(TORCH) --editable ".[lab,$*]"
+	touch $@
+
+demo: $(VENV)/.lorakit
 	$(BIN)/lorakit demo
 
-lab: setup
-	$(BIN)/jupyter lab --allow-root notebooks
+lab: $(VENV)/.lab
+	$(BIN)/lorakit lab
 
 course: setup
 	$(BIN)/python scripts/render_course.py

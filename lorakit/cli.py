@@ -11,9 +11,15 @@ from pathlib import Path
 import lorakit as lk
 from lorakit.files import ROOT, writing
 
+_LAB_FLAGS = ("port", "ip", "browser", "config")
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown and options.command is not _lab:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    options.flags = unknown
     try:
         options.command(options)
     except lk.LorakitError as error:
@@ -59,7 +65,11 @@ def _lab(options: argparse.Namespace) -> None:
     )
     if not options.copy_only:
         as_root = ["--allow-root"] if os.geteuid() == 0 else []
-        os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *as_root, str(folder)])
+        values = [f"--{flag}={value}" for flag in _LAB_FLAGS if (value := getattr(options, flag)) is not None]
+        start = str(folder / "start_here.ipynb")
+        os.execv(
+            sys.executable, [sys.executable, "-m", "jupyterlab", start, *as_root, *values, *options.flags]
+        )
 
 
 def _train(options: argparse.Namespace) -> None:
@@ -107,6 +117,9 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
 
     lab = command("lab", _lab, "copy the course to a folder, keeping your edits, and open it")
+    lab.epilog = "Other flags, such as --no-browser, go to JupyterLab."
+    for flag in _LAB_FLAGS:  # Known here, or a value after a space would be taken for the folder.
+        lab.add_argument(f"--{flag}", help="for JupyterLab")
     lab.add_argument("folder", nargs="?", default="lorakit-course", help="default: %(default)s")
     lab.add_argument("--copy-only", action="store_true", help="don't start JupyterLab")
 

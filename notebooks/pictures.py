@@ -1,7 +1,10 @@
-"""Three plain pictures for the lessons. Ranks have the colours that they have in lorakit's views."""
+"""Plain pictures for the lessons. Ranks have the colours that they have in lorakit's views."""
 
-import matplotlib.pyplot as plt
+import io
+
 import pandas as pd
+from IPython.display import Image, display
+from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
@@ -22,7 +25,9 @@ def held(title, stages):
         axes.text(left + width / 2, -0.15, label, ha="center", va="bottom")
         for rank, row in enumerate(rows):
             for at, value in enumerate(row):
-                axes.add_patch(Rectangle((left + at, rank), 0.94, 0.88, color=_RANKS[rank], alpha=0.35, lw=0))
+                axes.add_patch(
+                    Rectangle((left + at, rank), 0.94, 0.88, color=_RANKS[rank % 4], alpha=0.35, lw=0)
+                )
                 text = f"{value:.0f}" if value.is_integer() else f"{value:.3f}"
                 axes.text(left + at + 0.47, rank + 0.46, text, ha="center", va="center", size=9.5)
         left += width + 1
@@ -30,7 +35,7 @@ def held(title, stages):
     axes.set_yticks([rank + 0.44 for rank in range(ranks)], [f"rank {rank}" for rank in range(ranks)])
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    plt.show()
+    _show(axes)
 
 
 def bars(title, unit, parts):
@@ -43,24 +48,61 @@ def bars(title, unit, parts):
     axes.set(xlabel=unit, xlim=(0, table.sum(axis=1).max() * 1.1))
     axes.invert_yaxis()
     axes.figure.legend(loc="outside lower center", ncols=len(table.columns), frameon=False)
-    plt.show()
+    _show(axes)
 
 
-def curves(title, unit, series):
+def curves(title, unit, series, x="step"):
     """A line for each label. Steps count from 1, unless the values are a Series, which has its own."""
     axes = _axes(title, 3.2)
     for at, (label, values) in enumerate(series.items()):
         places = values.index if isinstance(values, pd.Series) else range(1, len(values) + 1)
-        axes.plot(places, values, _DASHES[at % 4], color=_OTHERS[at], label=label, linewidth=2)
-    axes.set(xlabel="step", ylabel=unit)
+        axes.plot(places, values, _DASHES[at % 4], color=_OTHERS[at % len(_OTHERS)], label=label, linewidth=2)
+    axes.set(xlabel=x, ylabel=unit)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     axes.grid(axis="y", color="#e3e5e8")
     axes.legend(frameon=False)
-    plt.show()
+    _show(axes)
+
+
+def fsdp_cycle():
+    """What each of two ranks holds of one layer, stage by stage. A half has the colour of its owner."""
+    stages = [
+        "at rest",
+        "all-gather",
+        "forward",
+        "free",
+        "all-gather",
+        "backward",
+        "free, and\nreduce-scatter",
+    ]
+    axes = _axes("One layer's weight (plain) and gradient (hatched) through a step of FSDP", 2.9)
+    for at, stage in enumerate(stages):
+        axes.text(at + 0.34, -0.08, stage, ha="center", va="bottom")
+        for rank in range(2):
+            for half in range(2):
+                top, is_there = 1.15 * rank + 0.45 * half, half == rank or at in (1, 2, 4, 5)
+                look = {"facecolor": _RANKS[half] if is_there else "none", "edgecolor": "#b9bcc2"}
+                axes.add_patch(Rectangle((at + 0.14, top), 0.4, 0.45, **look))
+                if at == 5 or (at == 6 and half == rank):
+                    axes.add_patch(Rectangle((at + 0.58, top), 0.25, 0.45, fill=False, hatch="////"))
+    axes.set(xlim=(0, len(stages)), ylim=(2.1, -0.55), xticks=[])
+    axes.set_yticks([0.45, 1.6], ["rank 0", "rank 1"])
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    _show(axes)
+
+
+def _show(axes):
+    """As a picture whose alternative text is its title."""
+    figure = axes.figure
+    with io.BytesIO() as file:
+        figure.savefig(file, format="png")
+        display(Image(file.getvalue(), alt=figure.get_suptitle()))
 
 
 def _axes(title, height):
-    figure, axes = plt.subplots(figsize=(_WIDTH, height), layout="constrained", facecolor="white")
+    figure = Figure(figsize=(_WIDTH, height), layout="constrained", facecolor="white")
+    axes = figure.subplots()
     figure.suptitle(title, x=0.01, ha="left", weight="bold")
     axes.spines[["top", "right"]].set_visible(False)
     return axes

@@ -138,6 +138,15 @@ def answer(model, prompt, most=12):
     return _tokenizer().decode(new)
 
 
+@torch.no_grad()
+def logprob(model, prompt, answer):
+    """The log-probability of the whole answer. The model may also be transformers' Llama."""
+    asked, answered = _prompt(prompt), [*_encode(answer), _END]
+    output = model(torch.tensor([asked + answered[:-1]]))
+    logits = getattr(output, "logits", output)[0, len(asked) - 1 :]
+    return -functional.cross_entropy(logits, torch.tensor(answered), reduction="sum").item()
+
+
 def train(layout, folder, *, steps=3, batch_size=8, precision=None):
     """The DDP lesson's loop, under any layout, recorded in `folder`. Call it on every rank."""
     model = build(layout, precision=precision)
@@ -157,6 +166,38 @@ def traffic(folder):
     spans = lk.Run(folder).timeline().data.query("rank == 0 and step == step.max()")
     kinds = ["all-gather", "reduce-scatter", "all-reduce"]
     return spans.groupby("kind")["bytes"].sum().reindex(kinds, fill_value=0)
+
+
+def sent(folder, ranks=2):
+    """What one rank sent of that `traffic`: all but its own share, and twice over in an all-reduce."""
+    return traffic(folder) * [1, 1, 2] * (ranks - 1) / ranks
+
+
+def most_gathered(layout):
+    """The most bytes of gathered weights that this rank has at once in a forward. Call it on every rank."""
+    model, seen = build(layout), []
+
+    def whole_bytes():
+        return sum(p.nbytes for p in model.parameters() if not hasattr(p, "to_local"))
+
+    at_rest = whole_bytes()
+    for block in model.model.layers:
+        block.mlp.register_forward_hook(lambda *_: seen.append(whole_bytes() - at_rest))
+    loss(model, dates()[:1]).backward()
+    return max(seen)
+
+
+def rounded_to_4_bits(weight):
+    """The values that a linear layer with this weight computes with after `lk.quantize`."""
+    layer = nn.Sequential(nn.Linear(weight.shape[1], len(weight), bias=False))
+    layer[0].weight.data = weight.detach().clone()
+    lk.quantize(layer)
+    return layer(torch.eye(weight.shape[1])).detach().T
+
+
+def nf4_levels():
+    """The sixteen values of NF4: all that is left of a ramp from -1 to 1."""
+    return rounded_to_4_bits(torch.linspace(-1, 1, 64)[None]).unique()
 
 
 @functools.cache

@@ -1,25 +1,13 @@
-"""Each folded solution passes its check, and a typical wrong answer gets the hint that fits it."""
+"""Each folded solution passes its check, as do other right answers. A wrong one gets a fitting hint."""
 
 import json
 import re
 from pathlib import Path
 
 import pytest
+from learners_answers import OTHER_WAYS, SLIPS
 
 LESSONS = sorted((Path(__file__).parents[2] / "notebooks").glob("[0-9]*.ipynb"))
-# For each exercise: a slip in its solution, as the old and the new text, and words of the hint.
-SLIPS = {
-    "global_mean": ("[values.sum(), len(values)]", "[values.mean(), 1]", "mean of the means"),
-    "merged_weight": ("alpha / len(A) * ", "", "alpha / r"),
-    "average_gradients": ("parameter.grad = torch.zeros_like(parameter)", "continue", "Send zeros"),
-    "my_rows": ("-(-len(weight) // lk.world_size())", "len(weight) // lk.world_size()", "rounded up"),
-    "my_examples": (" // tensor", "", "per tensor group"),
-    "whole_norm": ("    dist.all_reduce(squares)\n", "", "its own shards"),
-    "update_average": ("(1 - decay)", "decay", "keeps 90%"),
-    "state_to_save": ('"scheduler": scheduler, ', "", "schedule"),
-    "train_with_ema": ("parameter.grad /= lk.world_size()", "", "factor of 2"),
-    "gathered_bytes": ("micro_batches * ", "", "Each micro-batch"),
-}
 
 
 def exercises_of(lesson):
@@ -43,7 +31,7 @@ def verdict(name, answer):
 
 
 def test_every_lesson_after_the_quickstart_has_an_exercise():
-    assert list(EXERCISES) == list(SLIPS)
+    assert list(EXERCISES) == list(SLIPS) == list(OTHER_WAYS)
     assert all(list(exercises_of(lesson)) for lesson in LESSONS[1:])
 
 
@@ -53,12 +41,30 @@ def test_solution_passes(name):
     assert found.ok, found
 
 
-@pytest.mark.parametrize("name", EXERCISES)
-def test_typical_slip_gets_its_hint(name):
-    old, new, hint = SLIPS[name]
-    assert old in EXERCISES[name][2]
-    found = verdict(name, EXERCISES[name][2].replace(old, new))
-    assert not found.ok and hint in found.message, found
+def edited(name, old, new):
+    solution = EXERCISES[name][2]
+    if old is None:
+        return f"{solution.splitlines()[0]}\n    {new}"
+    assert old in solution
+    return solution.replace(old, new)
+
+
+def cases(table):
+    return [
+        pytest.param(name, *row, id=f"{name}-{at}") for name in table for at, row in enumerate(table[name])
+    ]
+
+
+@pytest.mark.parametrize(("name", "old", "new"), cases(OTHER_WAYS))
+def test_other_right_answer_passes(name, old, new):
+    found = verdict(name, edited(name, old, new))
+    assert found.ok, found
+
+
+@pytest.mark.parametrize(("name", "old", "new", "hint"), cases(SLIPS))
+def test_slip_gets_its_hint(name, old, new, hint):
+    found = verdict(name, edited(name, old, new))
+    assert not found.ok and hint in found.message and "Traceback" not in found.message, found
 
 
 @pytest.mark.parametrize("name", EXERCISES)
@@ -74,6 +80,6 @@ def test_second_fault_shows_once_the_first_is_fixed():
     assert "EMA" in verdict("train_with_ema", half_fixed).message
 
 
-def test_answer_that_raises_gets_its_traceback():
+def test_answer_that_raises_gets_its_error():
     found = verdict("global_mean", "def global_mean(values): return values.maen()")
     assert not found.ok and "maen" in found.message

@@ -32,14 +32,18 @@ def test_notebooks_are_committed_without_outputs():
     run = [
         n.name for n in notebooks for cell in cells(n, "code") if cell["outputs"] or cell["execution_count"]
     ]
-    assert len(LESSONS) == 11 and not run
+    assert len(LESSONS) == 13 and not run
 
 
 @each_lesson
 def test_lesson_asks_predicts_asserts_and_leads_on(lesson):
     text, code = "\n".join(sources(lesson, "markdown")), sources(lesson, "code")
     assert re.match(r"# .*\n\n\*\*.*\?\*\*", text) and "**Predict:**" in text
-    assert any("assert " in cell for cell in code)
+    assert all(part in text for part in ("In this lesson you", "<details>", "## Recap", "## Further reading"))
+    assert f"]({lesson.name})" in (COURSE / "start_here.ipynb").read_text()
+    claims = [cell for cell in cells(lesson, "code") if "course.claim(" in "".join(cell["source"])]
+    assert claims and all(cell["metadata"]["jupyter"]["source_hidden"] for cell in claims)
+    assert not [cell for cell in code if re.search(r"^(assert |torch.testing)", cell, re.MULTILINE)]
     assert max(len(cell.splitlines()) for cell in code) <= 15
     following = [later.name for later in LESSONS if later > lesson][:1]
     assert re.findall(r"Next: \[.*\]\((.*)\)", text) == following
@@ -76,6 +80,35 @@ def test_plain_decoder_is_the_bundled_llama():
     torch.testing.assert_close(tiny.build(lora=None)(tokens), llama(tokens).logits, rtol=1e-4, atol=1e-4)
 
 
+def test_failed_claim_fails_a_test_and_only_tells_a_reader(monkeypatch, capsys):
+    import course
+
+    with pytest.raises(AssertionError), course.claim("two is less than one"):
+        assert 2 < 1
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")
+    with course.claim("two is less than one", "two"):
+        assert 2 < 1
+    assert "in which two is less than one.\nYou now have:\ntwo" in capsys.readouterr().out
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("lesson", "old", "new", "differs"),
+    [
+        (LESSONS[7], "ema=0.9,", "ema=0.99,", "the live weights lead"),
+        (LESSONS[9], "fit(wrapped.module", "fit(wrapped", "first suspect"),
+    ],
+    ids=["a slower average", "a fixed bug"],
+)
+def test_reader_who_changes_a_lesson_gets_its_pictures_and_a_note(lesson, old, new, differs):
+    code = sources(lesson, "code")
+    with Kernel(cwd=COURSE) as kernel:
+        kernel.run("import os; del os.environ['PYTEST_CURRENT_TEST']")
+        # The first cell is run again after each of the others.
+        shown = [kernel.run(cell).text for each in code for cell in (each.replace(old, new), code[0])]
+    assert any("Your result differs" in text and differs in text for text in shown)
+
+
 @pytest.mark.full
 @each_lesson
 def test_lesson_runs_twice_in_one_kernel_and_leaves_nothing(lesson, tmp_path_factory):
@@ -98,6 +131,6 @@ def test_rendered_lesson_has_its_pictures_and_folded_solution(tmp_path):
     )
     page = (tmp_path / f"{LESSONS[1].stem}.html").read_text()
     assert (
-        page.count('src="data:image/png') == 2 and "<details>" in page and f"{LESSONS[2].stem}.html" in page
+        page.count('src="data:image/png') == 3 and "<details>" in page and f"{LESSONS[2].stem}.html" in page
     )
     assert f"{LESSONS[1].stem}.html" in (tmp_path / "index.html").read_text()

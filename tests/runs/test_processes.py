@@ -1,6 +1,7 @@
 """Training from a real kernel, from the command line and under torchrun."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -143,7 +144,7 @@ def test_sigterm_saves_and_the_command_resumes(under_torchrun, toml, tmp_path):
 def test_report_export_and_consolidate_commands(train, tmp_path, capsys):
     run = train(toy_experiment(ema=0.5))
     assert main(["report", str(run.path)]) == 0
-    assert "data:image/png" in (run.path / "report.html").read_text()
+    assert "<svg role='img'" in (run.path / "report.html").read_text()
     assert main(["export", str(run.path), str(tmp_path / "ema"), "--weights", "ema"]) == 0
     model = toy.seeded()
     lk.load_adapter(model, tmp_path / "ema")
@@ -168,3 +169,11 @@ def test_demo_learns_the_task(tmp_path):
     before, after = (float(results[f"held-out exact match {moment}"][:-1]) for moment in ("before", "after"))
     assert before < 10 and after > 90
     assert (tmp_path / "adapter/adapter_model.safetensors").exists() and (tmp_path / "report.html").exists()
+
+
+def test_lab_opens_the_start_page_and_passes_flags_on(tmp_path, monkeypatch):
+    started = []
+    monkeypatch.setattr(os, "execv", lambda _, command: started.extend(command))
+    assert main(["lab", "--port", "8899", str(tmp_path), "--no-browser", "--ServerApp.base_url=/x"]) == 0
+    assert started[3] == str(tmp_path / "start_here.ipynb") and (tmp_path / "start_here.ipynb").exists()
+    assert started[-3:] == ["--port=8899", "--no-browser", "--ServerApp.base_url=/x"]

@@ -1,0 +1,346 @@
+"""How each exercise is tried. A trial returns a hint, or None for a right answer."""
+
+import tempfile
+
+import tiny
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import lorakit as lk
+
+TRIALS = {}
+
+
+def _on_ranks(count):
+    """Register a check that every rank runs. It returns a hint, or None if its rank's result is right."""
+
+    def register(trial):
+        def first_hint(answer):
+            return next(filter(None, lk.launch(trial, answer, ranks=count, device="cpu")), None)
+
+        TRIALS[trial.__name__] = first_hint
+        return trial
+
+    return register
+
+
+def _same(found, expected):
+    """Equal values. One number or none is the same in any shape."""
+    try:
+        found, expected = torch.as_tensor(found).float(), torch.as_tensor(expected).float()
+    except (TypeError, ValueError, RuntimeError):
+        return False
+    if found.numel() == expected.numel() <= 1:
+        found, expected = found.flatten(), expected.flatten()
+    return found.shape == expected.shape and torch.allclose(found, expected, rtol=1e-5, atol=1e-6)
+
+
+def _first(hints):
+    """Every trial is run first, so that the ranks make the same calls whatever their results."""
+    return next(filter(None, list(hints)), None)
+
+
+@_on_ranks(2)
+def global_mean(answer):
+    def hint(first, second):
+        mine, mean = torch.tensor([first, second][lk.rank()]), torch.tensor(first + second).mean()
+        if _same(found := answer(mine.clone()), mean):
+            return None
+        saw = f"With {first} on rank 0 and {second} on rank 1 the mean is {mean:g}, "
+        saw += f"but rank {lk.rank()} got {found}."
+        if _same(found, (torch.tensor(first).mean() + torch.tensor(second).mean()) / 2):
+            return f"{saw} That is the mean of the means, in which the shorter list's values weigh more."
+        if _same(found, mine.mean()):
+            return f"{saw} That is its own mean. Use dist.all_reduce to hear from the others."
+        if found is None:
+            return f"{saw} Return the result. dist.all_reduce works in place, and returns None."
+        return f"{saw} Add up the sums and the counts of all ranks, then divide."
+
+    return _first([hint([1.0, 2.0, 3.0], [10.0]), hint([0.5, 2.0], [1.0, 3.0, 7.0])])
+
+
+@_on_ranks(1)
+def merged_weight(answer):
+    def hint(rank, alpha):
+        layer = nn.Sequential(nn.Linear(5, 3, bias=False))
+        lk.inject(layer, lk.LoRA(rank=rank, alpha=alpha))
+        nn.init.normal_(layer[0].lora_B)
+        weight, A, B = (getattr(layer[0], name).detach() for name in ("weight", "lora_A", "lora_B"))
+        try:
+            found = answer(weight.clone(), A.clone(), B.clone(), alpha)
+        except RuntimeError as error:
+            return f"It raised: {error}. Of the products of A and B, only B @ A has the weight's shape."
+        if _same(found, layer(torch.eye(5)).T):
+            return None
+        if any(_same(found, weight + scale * B @ A) for scale in (1, alpha, alpha / 3, alpha / 5, 3)):
+            return "The correction has the wrong size. Scale it by alpha / r, where r is A's number of rows."
+        if _same(found, alpha / rank * B @ A):
+            return "That is the correction alone. Add it to the weight."
+        return (
+            "A layer with that weight differs from the adapted one. Write W x + s B A x as a matrix times x."
+        )
+
+    return _first([hint(2, 6), hint(4, 2)])
+
+
+@_on_ranks(2)
+def average_gradients(answer):
+    parameters = [nn.Parameter(torch.zeros(2)) for _ in range(3)]
+    pattern = torch.tensor([1.0, -3.0])
+    parameters[lk.rank()].grad = [2.0, 20.0][lk.rank()] * pattern
+    parameters[2].grad = [100.0, 300.0][lk.rank()] * pattern
+    answer(parameters)
+    if all(_same(p.grad, mean * pattern) for p, mean in zip(parameters, [1, 10, 200], strict=True)):
+        return None
+    found = [None if parameter.grad is None else parameter.grad[0].item() for parameter in parameters]
+    saw = f"The ranks' gradients were [2, None, 100] and [None, 20, 300]. Rank {lk.rank()} now has {found}."
+    if found[2] == [100, 300][lk.rank()]:
+        return f"{saw} Those are still its own. All-reduce each `.grad` itself, not a copy."
+    if None in found:
+        return f"{saw} A rank that skips a gradient pairs its next one with another parameter's. Send zeros."
+    if found == [2, 20, 400]:
+        return f"{saw} That is the sum. Divide by the number of ranks."
+    return f"{saw} Both should have [1, 10, 200]: a missing gradient counts as zero."
+
+
+@_on_ranks(4)
+def my_rows(answer):
+    def hint(rows):
+        layer = nn.Linear(1, rows, bias=False)
+        layer.weight.data = torch.arange(float(rows))[:, None]
+        whole = layer.weight.detach().clone()
+        real = lk.parallelize(layer, lk.Layout(shard=4)).weight.to_local().detach()
+        holds = f"Of {rows} rows on 4 ranks, rank {lk.rank()} holds {real.flatten().int().tolist() or 'none'}"
+        try:
+            found = answer(whole)
+        except IndexError:
+            return f"{holds}, and your answer raised IndexError. `chunk` may make fewer pieces than ranks."
+        if _same(found, real):
+            return None
+        if not torch.is_tensor(found):
+            return f"{holds}, and you returned {found!r}. Return a tensor, if need be one with no rows."
+        if _same(found.flatten(), real.flatten()):
+            return f"{holds}, as you say, but in the shape {tuple(real.shape)}. Keep the columns."
+        given = found.flatten().int().tolist() or "none"
+        return f"{holds}, and you gave it {given}. Rows are taken in runs of rows / ranks, rounded up."
+
+    return _first(map(hint, (8, 7, 5, 2)))
+
+
+@_on_ranks(4)
+def my_examples(answer):
+    def hint(tensor, size):
+        batch, layout = list(range(10, 10 + size)), lk.Layout(shard=4 // tensor, tensor=tensor)
+        dealt = next(iter(lk.loader(batch, layout, batch_size=size)))
+        found, groups = answer(list(batch), tensor), 4 // tensor
+        by_rank = [None] * 4
+        dist.all_gather_object(by_rank, [int(example) for example in (() if found is None else found)])
+        if any(by_rank[rank] != by_rank[rank - rank % tensor] for rank in range(4)):
+            why = "Ranks of one group differ. Cut the batch into one part per tensor group, not per rank."
+        elif sorted(example for part in by_rank[::tensor] for example in part) != batch:
+            why = f"Between them, the {groups} groups must have every example once."
+        elif any(len(part) != len(dealt) for part in by_rank):
+            why = f"Each group should get {len(dealt)} examples."
+        else:
+            return None
+        return f"With tensor={tensor}, the four ranks got {by_rank}. {why}"
+
+    return _first([hint(1, 8), hint(2, 8), hint(4, 8), hint(2, 12)])
+
+
+@_on_ranks(2)
+def whole_norm(answer):
+    model = tiny.build(lk.Layout(shard=2))
+    tiny.loss(model, tiny.dates()[[lk.rank()]]).backward()
+    lk.sync_gradients(model)
+    parts = [parameter.grad.to_local().clone() for parameter in tiny.trainable(model).values()]
+    expected, own = lk.clip_gradients(model), torch.cat([part.flatten() for part in parts]).norm()
+    added = own.clone()
+    dist.all_reduce(added)
+    if _same(found := answer(parts), expected):
+        return None
+    saw = f"The norm is {expected:.4f}, but rank {lk.rank()} got {found}."
+    if _same(found, own):
+        return f"{saw} That is the norm of its own shards. The ranks have to talk."
+    if _same(found, expected**2):
+        return f"{saw} That is its square. Take the root."
+    if _same(found, added):
+        return f"{saw} Norms don't add, but their squares do."
+    return f"{saw} Add up the squares of all values on all ranks, then take the root."
+
+
+@_on_ranks(2)
+def update_average(answer):
+    def hint(decay):
+        model = lk.parallelize(nn.Linear(3, 4, bias=False), lk.Layout(shard=2))
+        ema, live = lk.EMA(model, decay), model.weight.detach().to_local()
+        start, shadow = live.clone(), live.clone()
+        given = live.add_(torch.randn_like(live)).clone()
+        ema.update()
+        answer(shadow, given, decay)
+        if not _same(given, live):
+            return "The live weights were changed. Training must go on from them as they are."
+        if _same(shadow, ema.shadow["weight"]):
+            return None
+        if _same(shadow, start):
+            return "The shadow hasn't changed. `shadow = ...` only renames; use `shadow += ...` or `.mul_`."
+        if _same(shadow, start.lerp(live, decay)):
+            return f"The shares are swapped. A decay of {decay} keeps {decay:.0%} of the old value."
+        other = start.clone()
+        answer(other, live + 1, decay)
+        if _same(other, shadow):
+            return "Your shadow is the same whatever the live weights are. It has to move towards them."
+        return (
+            f"With a decay of {decay}, the shadow should move {1 - decay:.0%} of the way to the live weights."
+        )
+
+    return _first(map(hint, (0.9, 0.75)))
+
+
+def _equal(a, b):
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
+    if torch.is_tensor(a) and torch.is_tensor(b):
+        return _same(*(each.to_local() if hasattr(each, "to_local") else each for each in (a, b)))
+    return type(a) is type(b) and a == b
+
+
+def _holds(value, part):
+    """Whether `value` is `part`, or its state, or a collection with one of those in it."""
+    if value is part or _equal(value, part.state_dict()) or _equal(value, getattr(part, "shadow", part)):
+        return True
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return any(_holds(each, part) for each in inside)
+
+
+@_on_ranks(2)
+def state_to_save(answer):
+    def start():
+        torch.manual_seed(0)
+        model = lk.parallelize(nn.Linear(3, 4), lk.Layout(shard=2))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+        return model, optimizer, scheduler, lk.EMA(model, 0.5)
+
+    def three_steps(model, optimizer, scheduler, ema):
+        for _ in range(3):
+            model(torch.ones(3)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+            ema.update()
+        return model.weight.full_tensor(), ema.weights()["weight"]
+
+    original, resumed = start(), start()
+    three_steps(*original)
+    if not isinstance(state := answer(*original), dict):
+        return f"Return a dict of names and what to save under them, not {type(state).__name__}."
+    names = ["the weights", "AdamW's averages", "its place in the schedule", "the EMA"]
+    kept = [at for at, part in enumerate(original) if _holds(state, part)]
+    with tempfile.TemporaryDirectory(prefix="lorakit-") as folder:
+        shared = [folder]
+        dist.broadcast_object_list(shared)
+        if kept:
+            lk.save(f"{shared[0]}/checkpoint", {f"part{at}": original[at] for at in kept})
+            lk.load(f"{shared[0]}/checkpoint", {f"part{at}": resumed[at] for at in kept})
+        dist.barrier()
+    if all(map(_same, three_steps(*resumed), three_steps(*original))):
+        return None
+    lost = [name for at, name in enumerate(names) if at not in kept]
+    return f"The resumed run went another way. It lost {' and '.join(lost)}."
+
+
+def _one_process_with_ema():
+    model = tiny.build()
+    optimizer, ema = torch.optim.AdamW(tiny.trainable(model).values(), lr=5e-3), lk.EMA(model, 0.9)
+    for step in range(2):
+        tiny.loss(model, tiny.dates()[4 * step : 4 * step + 4]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        ema.update()
+
+
+def _verified(answer):
+    """Against a right loop: an answer compared with itself would keep its faults on both sides."""
+    parity = lk.verify(answer, reference=_one_process_with_ema, device="cpu")
+    if parity.ok:
+        return None
+    saw = parity.text().splitlines()[0]
+    if parity.first_mismatch.kind.startswith("ema"):
+        return f"{saw}. The EMA is to be updated once a step, after the optimizer has moved the weights."
+    return f"{saw}. {parity.first_mismatch.cause}"
+
+
+TRIALS["train_with_ema"] = _verified
+
+
+@_on_ranks(2)
+def gathered_bytes(answer):
+    hints = []
+    for reshard, micro_batches in ((True, 1), (False, 1), (True, 3)):
+        model = tiny.build(lk.Layout(shard=2, reshard=reshard))
+        blocks = sum(parameter.numel() * 4 for parameter in model.model.layers.parameters())
+        rest = sum(parameter.numel() * 4 for parameter in model.parameters()) - blocks
+        optimizer = torch.optim.SGD(tiny.trainable(model).values())
+        with tempfile.TemporaryDirectory(prefix="lorakit-") as folder:
+            shared = [folder]
+            dist.broadcast_object_list(shared)
+            with lk.record(f"{shared[0]}/run", model, optimizer) as log:
+                for index in range(micro_batches):
+                    tiny.loss(model, tiny.dates()[[index]]).backward()
+                optimizer.step()
+                log(loss=0)
+            measured = tiny.traffic(f"{shared[0]}/run")["all-gather"]
+            dist.barrier()
+        if not _same(found := answer(blocks, rest, micro_batches, reshard), measured):
+            why = "Backward gathers the blocks again only if they were dropped, and the rest never is."
+            if micro_batches > 1:
+                why = "Each micro-batch gathers everything anew."
+            hints.append(
+                f"With blocks={blocks}, rest={rest}, micro_batches={micro_batches} and reshard={reshard}, "
+                f"the ranks gathered {measured} bytes, and you said {found}. {why}"
+            )
+    return hints[0] if hints else None
+
+
+@_on_ranks(1)
+def round_block(answer):
+    def hint(block):
+        expected, levels = tiny.rounded_to_4_bits(block[None])[0], tiny.nf4_levels()
+        if _same(found := answer(block.clone(), levels.clone()), expected):
+            return None
+        if _same(found, expected / block.abs().max()):
+            return "Those are the levels. Multiply them by the block's scale again."
+        if _same(found, levels[(block[:, None] - levels).abs().argmin(1)]):
+            return "The levels run from -1 to 1. Divide the block by its scale first."
+        return (
+            "Divide by the largest magnitude, which may be negative, pick the nearest levels, multiply back."
+        )
+
+    block = torch.randn(64, generator=torch.Generator().manual_seed(0)) / 10
+    return _first(map(hint, (block, -3 * block)))
+
+
+@_on_ranks(1)
+def dpo_loss(answer):
+    def hint(beta):
+        chosen, rejected, chosen_before, rejected_before = given = -10 * torch.rand(4, 5)
+        gain = (chosen - chosen_before) - (rejected - rejected_before)
+
+        def losses(margin):
+            return torch.log1p(torch.exp(-margin))
+
+        if _same(found := answer(*given.clone(), beta), losses(beta * gain).mean()):
+            return None
+        if _same(found, losses(beta * gain)) or _same(found, losses(beta * gain).sum()):
+            return "Each pair's loss is right. Return their mean."
+        if _same(found, losses(beta * (chosen - rejected)).mean()):
+            return "That has no reference. Each answer counts by what it has gained since the start."
+        if _same(found, losses(-beta * gain).mean()) or _same(found, -losses(beta * gain).mean()):
+            return "A sign is wrong. The loss is positive, and falls as the chosen answer gains."
+        if _same(found, losses(gain).mean()):
+            return "The margin is to be multiplied by beta."
+        return "Take the chosen answer's gain minus the rejected one's, times beta, through -logsigmoid."
+
+    return _first(map(hint, (0.1, 0.5)))

@@ -1,0 +1,118 @@
+"""Answers to the exercises, as edits of a lesson's solution: old text and new, or None and a body."""
+
+_UPDATE_LAST = "        optimizer.step()\n        optimizer.zero_grad()\n        ema.update()"
+_ALL = '"model": model, "optimizer": optimizer, "scheduler": scheduler, "ema": ema'
+_STATES = _ALL.replace(", ", ".state_dict(), ") + ".state_dict()"
+
+OTHER_WAYS = {
+    "global_mean": [("total_and_count[0] /", "total_and_count[:1] /"), ("t[1]", "t[1].item()")],
+    "merged_weight": [
+        (None, "return torch.addmm(weight, B, A, alpha=alpha / B.shape[1])"),
+        (None, "weight += alpha / A.shape[0] * B @ A; return weight"),
+    ],
+    "average_gradients": [
+        ("parameter.grad /= lk.world_size()", "parameter.grad = parameter.grad / 2"),
+        ("torch.zeros_like(parameter)", "0 * parameter.detach()"),
+    ],
+    "my_rows": [
+        (None, "return [*weight.chunk(4), *[torch.empty(0)] * 4][lk.rank()]"),
+        (None, "return weight[torch.arange(len(weight)) // ((len(weight) + 3) // 4) == lk.rank()]"),
+    ],
+    "my_examples": [
+        ("batch[size * data_rank : size * (data_rank + 1)]", "batch[data_rank::data_size]"),
+        (None, "return torch.tensor(batch).chunk(4 // tensor)[lk.rank() // tensor]"),
+    ],
+    "whole_norm": [("squares.sqrt()", "squares.item() ** 0.5"), ("squares.sqrt()", "squares.sqrt().view(1)")],
+    "update_average": [
+        (None, "shadow.lerp_(live, 1 - decay)"),
+        (None, "shadow[:] = decay * shadow + (1 - decay) * live"),
+    ],
+    "state_to_save": [
+        (_ALL, _STATES),
+        (_ALL, '"a": model, "b": [optimizer, scheduler], "c": ema, "step": 3'),
+    ],
+    "train_with_ema": [
+        ("optimizer.zero_grad()\n        ema.update()", "ema.update()\n        optimizer.zero_grad()"),
+        ("parameter.grad /= lk.world_size()", "parameter.grad.mul_(1 / dist.get_world_size())"),
+    ],
+    "gathered_bytes": [
+        ("(2 if reshard else 1)", "(1.0 + reshard)"),
+        ("return ", "return torch.tensor(1) * "),
+    ],
+    "round_block": [
+        (
+            None,
+            "s = block.abs().max(); middles = levels.unfold(0, 2, 1).mean(1); "
+            "return levels[torch.bucketize(block / s, middles)] * s",
+        ),
+        ("levels[codes] * scale", "(levels * scale)[codes].tolist()"),
+    ],
+    "dpo_loss": [
+        ("-torch.nn.functional.logsigmoid(margin)", "torch.nn.functional.softplus(-margin)"),
+        (".mean()", ".mean().item()"),
+    ],
+}
+#: With words of the hint.
+SLIPS = {
+    "global_mean": [
+        ("[values.sum(), len(values)]", "[values.mean(), 1]", "mean of the means"),
+        (None, "return values.mean()", "its own mean"),
+        (None, "return 4.0", "the mean is 2.7"),
+    ],
+    "merged_weight": [
+        ("alpha / len(A) * ", "", "alpha / r"),
+        ("B @ A", "A @ B", "only B @ A"),
+        ("weight + ", "", "correction alone"),
+    ],
+    "average_gradients": [
+        ("parameter.grad = torch.zeros_like(parameter)", "continue", "Send zeros"),
+        ("parameter.grad /= lk.world_size()", "", "the sum"),
+        (None, "pass", "still its own"),
+    ],
+    "my_rows": [
+        ("-(-len(weight) // lk.world_size())", "len(weight) // lk.world_size()", "rounded up"),
+        (None, "return weight.chunk(lk.world_size())[lk.rank()]", "fewer pieces than ranks"),
+        (None, "return weight.tensor_split(4)[lk.rank()]", "rounded up"),
+    ],
+    "my_examples": [
+        (" // tensor", "", "per tensor group"),
+        ("lk.rank() // tensor", "0", "every example once"),
+    ],
+    "whole_norm": [
+        ("    dist.all_reduce(squares)\n", "", "its own shards"),
+        ("squares.sqrt()", "squares", "its square"),
+    ],
+    "update_average": [
+        ("(1 - decay)", "decay", "keeps 90%"),
+        (None, "shadow += 1 - decay", "whatever the live weights are"),
+        ("shadow +=", "shadow = shadow +", "only renames"),
+    ],
+    "state_to_save": [
+        ('"scheduler": scheduler, ', "", "schedule"),
+        (_ALL, '"model": model.state_dict(), "ema": ema', "lost AdamW's averages and its place"),
+        (_ALL, _STATES.replace("ema.state", "model.state"), "lost the EMA"),
+    ],
+    "train_with_ema": [
+        ("parameter.grad /= lk.world_size()", "", "factor of 2"),
+        (
+            _UPDATE_LAST,
+            "        ema.update()\n        optimizer.step()\n        optimizer.zero_grad()",
+            "after the optimizer",
+        ),
+        ("        ema.update()", "", "once a step"),
+    ],
+    "gathered_bytes": [
+        ("micro_batches * ", "", "Each micro-batch"),
+        ("if reshard else 1", "", "only if they"),
+    ],
+    "round_block": [
+        ("levels[codes] * scale", "levels[codes]", "scale again"),
+        ("block.abs().max()", "1", "Divide the block"),
+        ("block.abs().max()", "block.max()", "may be negative"),
+    ],
+    "dpo_loss": [
+        (".mean()", "", "their mean"),
+        ("(margin)", "(-margin)", "A sign"),
+        ("(chosen - chosen_before) - (rejected - rejected_before)", "chosen - rejected", "no reference"),
+    ],
+}
