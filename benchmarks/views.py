@@ -1,24 +1,36 @@
 """What recording costs, and how fast a long run opens and answers its controls.
 
-python benchmarks/views.py [--steps 40] [--rounds 2] [--model NAME] [--device cpu]
+python benchmarks/views.py [--steps 10] [--rounds 3] [--model NAME] [--device cpu]
 """
 
 import argparse
+import json
 import math
-import statistics
+import shutil
+import sys
 import tempfile
 import time
 from contextlib import nullcontext
 from pathlib import Path
 
 import torch
+from contenders import spread
 
 import lorakit as lk
 from lorakit.runs.folder import RunFolder
+from lorakit.views.lasting import lasting_view
+from lorakit.views.widgets import LiveView
 
 VIEWS = ("shards", "gradients", "drift", "timeline", "memory")
 LONG_RUN = 100_000
-ROWS, TOKENS = 4, 128  # Of each rank's batch.
+ROWS, TOKENS = 2, 128  # Of each rank's batch.
+FOLLOWED_RUN = """
+import time, lorakit as lk
+data = lk.Data(lk.bundled("task/train.jsonl"), prompt="prompt", response="response")
+exp = lk.Experiment(lk.bundled("tiny-decoder"), data, layout=lk.Layout(shard=2), steps=400, ema=0.9)
+clocks = []
+lk.train(exp, device=DEVICE, callbacks=[lambda _: clocks.append((time.process_time(), time.monotonic()))])
+"""
 
 
 def time_loops(path, name, steps, rounds):
@@ -76,47 +88,53 @@ def lengthen(short, path):
     long, sampled = RunFolder(path), [1]
     while sampled[-1] < LONG_RUN:
         sampled.append(min(LONG_RUN, sampled[-1] + max(1, sampled[-1] // 10)))
-    with long.claim():
-        row = short.rows("metrics")[-1]
-        long.log("metrics").append(
-            row | {"step": n, "loss": 1 / math.log(n + 1)} for n in range(1, LONG_RUN + 1)
-        )
-        long.log("shards").append(short.rows("shards"))
-        for log in ("gradients", "values", "drift", "timeline", "memory"):
-            row = short.rows(log)[-1]
-            long.log(log).append(row | {"step": step} for step in sampled)
+    shutil.copytree(short.path, path, ignore=shutil.ignore_patterns("*.jsonl"))
+    row = short.rows("metrics")[-1]
+    long.log("metrics").append(row | {"step": n, "loss": 1 / math.log(n + 1)} for n in range(1, LONG_RUN + 1))
+    long.log("shards").append(short.rows("shards"))
+    for log in ("gradients", "values", "drift", "timeline", "memory"):
+        row = short.rows(log)[-1]
+        long.log(log).append(row | {"step": step} for step in sampled)
     return long
 
 
 def opening_rows(folder):
-    from lorakit.views import run_views  # noqa: F401  Importing pandas and matplotlib is not opening a run.
-
     size = sum(file.stat().st_size for file in folder.records.iterdir())
     yield f"Records of {LONG_RUN:,} steps", f"{size / 1e6:.0f} MB", ""
     run = lk.Run(folder.path)
     yield "Open that run and read `metrics`", f"{seconds(lambda: lk.Run(folder.path).metrics):.2f} s", "2 s"
     for name in VIEWS:
-        took = seconds(lambda name=name: getattr(run, name)().picture())
+        took = seconds(lambda name=name: getattr(run, name)().html())
         yield f"Open `{name}()` and draw it", f"{took:.2f} s", "2 s"
     for name in VIEWS:
         view = getattr(run, name)()
-        view.picture()
+        live = LiveView()
+        live.show(view)
         for control in view.controls():
-            picks = control.options[:: max(1, len(control.options) // 7)]
-            took = statistics.median(seconds(view.picture, **{control.name: pick}) for pick in picks)
-            yield f"Redraw `{name}()` for another `{control.name}`", f"{took:.2f} s", "0.3 s"
+            picks = [pick for pick in control.options if pick != control.default]
+            took = [seconds(live.pick, {control.name: pick}) for pick in picks[:: max(1, len(picks) // 7)]]
+            yield f"Redraw `{name}()` for another `{control.name}`", spread(took, "{:.2f} s"), "0.3 s"
+        saved = len(json.dumps(lasting_view(view, {})))
+        yield f"`{name}()` in a saved notebook", f"{saved / 1e6:.2f} MB", "1 MB"
+
+
+def dashboard_rows(device):
+    """All the processor time of a real kernel while it follows a run that has new samples all along."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    from real_kernel import Kernel
+
+    with tempfile.TemporaryDirectory() as folder, Kernel(cwd=folder) as kernel:
+        kernel.run(f"DEVICE = {device!r}\n{FOLLOWED_RUN}")
+        share = kernel.value("(clocks[-1][0] - clocks[0][0]) / (clocks[-1][1] - clocks[0][1]) / 2")
+    yield "The kernel's share of 2 cores, with the dashboard of the bundled model", f"{share:.1%}", "5%"
 
 
 def recording_rows(rounds, steps):
-    plain, recorded, planned = (min(each[kind][0] for each in rounds) for kind in rounds[0])
     logging = min((each["recorded"][1] for each in rounds), key=sum)
-    yield (
-        f"A step of 2 x {ROWS} x {TOKENS} tokens on 2 FSDP2 ranks, not recorded",
-        f"{plain / steps:.3f} s",
-        "",
-    )
-    yield f"Recording {steps} steps, from entry to exit", f"{recorded / plain - 1:+.1%}", "3%"
-    yield "The same, with `steps=` given", f"{planned / plain - 1:+.1%}", "3%"
+    step = f"A step of 2 x {ROWS} x {TOKENS} tokens on 2 FSDP2 ranks, not recorded"
+    yield step, spread((each["plain"][0] / steps for each in rounds), "{:.2f} s"), ""
+    for kind, what in (("recorded", f"{steps} recorded steps"), ("planned", "The same, with `steps=` given")):
+        yield what, spread(each[kind][0] / each["plain"][0] for each in rounds), "1.03x"
     yield "The quickest `log`", f"{min(logging) * 1000:.0f} ms", ""
     yield "`log` in the first step, which is sampled", f"{logging[0] * 1000:.0f} ms", ""
 
@@ -124,8 +142,8 @@ def recording_rows(rounds, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--rounds", type=int, default=2, help="the fastest round of each loop counts")
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -133,6 +151,7 @@ def main():
         with lk.Ranks(2, device=options.device) as ranks:
             rounds = ranks.run(time_loops, short.path, options.model, options.steps, options.rounds)[0]
         rows = [*recording_rows(rounds, options.steps), *opening_rows(lengthen(short, Path(scratch, "long")))]
+    rows += dashboard_rows(options.device)
     print(f"| {options.model} | measured | limit |\n| --- | --- | --- |")
     for row in rows:
         print(f"| {' | '.join(row)} |")

@@ -48,7 +48,9 @@ def with_picture(html: str, picture: Bundle, classes: str = "", above: str = "")
         plain = plain if above else ""
         source, width = f"data:image/png;base64,{data['image/png']}", metadata["image/png"]["width"]
         plain += f'<img alt="{escape(data["text/plain"])}" width="{width}" src="{source}">'
-    page = f"<div class='lk-lasting {classes}'><div class='lk' hidden>{html}</div>{plain}</div>"
+    # Sanitisers differ in which of the two they keep.
+    hidden = f"<div class='lk' hidden style='display:none'>{html}</div>"
+    page = f"<div class='lk-lasting {classes}'>{hidden}{plain}</div>"
     return data | {"text/plain": text, "text/html": page}, metadata
 
 

@@ -137,13 +137,13 @@ class LiveView:
         self._shortcuts = shortcuts
         for at in range(len(self._buttons), len(shortcuts)):
             button = ipywidgets.Button(disabled=self._is_disabled).add_class("lk-shortcut")
-            button.on_click(lambda _, at=at: self._pick(self._shortcuts[at].choices))
+            button.on_click(lambda _, at=at: self.pick(self._shortcuts[at].choices))
             self._buttons.append(button)
         for button, shortcut in zip(self._buttons, shortcuts, strict=False):
             button.description = shortcut.label
         self._shortcut_row.children = self._buttons[: len(shortcuts)]
 
-    def _pick(self, choices: Any) -> None:
+    def pick(self, choices: Any) -> None:
         with self._lock:
             if self.view is not None and not self._is_adjusting:
                 self.choices = self.choices | choices
@@ -164,7 +164,7 @@ class LiveView:
         else:
             layout = {"width": "auto", "max_width": "min(380px, 98%)"}
             widget = ipywidgets.Dropdown(**shared, style=fitted, layout=layout)
-        widget.observe(lambda change: self._pick({control.name: change.new}), names="value")
+        widget.observe(lambda change: self.pick({control.name: change.new}), names="value")
         return widget
 
 

@@ -123,7 +123,7 @@ def test_reopened_notebook_has_tabs_and_steps_with_no_kernel(lab, trained):
     training, drift = lab.cell("lk.train("), lab.cell("run.drift()")
     expect(training.lasting.locator(".lk-status")).to_contain_text("finished · step 8 of 8")
     for tab, title in TABS.items():
-        training.area.get_by_label(tab, exact=True).check()
+        training.area.get_by_label(tab, exact=True).first.check()
         expect(training.title).to_contain_text(title)
     for step in (8, 1):
         drift.area.get_by_label(f"step {step}", exact=True).check()
