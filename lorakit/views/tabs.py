@@ -76,9 +76,9 @@ class Tabs:
             for name, tab in self._tabs.items():
                 if may_read and self._is_stale(name):
                     self._draw(name)
-                elif tab.view is None:
+                elif name not in self._read_at:
                     tab.say("The run ended before this view was drawn.")
-            self._keep([name for name, tab in self._tabs.items() if tab.view is not None])
+            self._keep(list(self._tabs))
             self._show_progress()
 
     def _take_a_turn(self) -> bool:
@@ -107,15 +107,20 @@ class Tabs:
 
     def _draw(self, name: str) -> None:
         self._read_at[name] = self._log_sizes(name)
-        self._tabs[name].show(self._makers[name](self._folder))
+        try:
+            self._tabs[name].show(self._makers[name](self._folder))
+        except Exception as error:  # This runs beside the training, and must not end it.
+            self._tabs[name].say(f"This view can't be drawn: {error!r}")
 
     def _keep(self, names: list[str]) -> None:
         """Update the output that a saved notebook has."""
-        views: list[tuple[View, dict]] = [(view, {}) for name in names if (view := self._tabs[name].view)]
-        bodies = lasting.switches(views, most_bytes=lasting.NOTEBOOK_BYTES, steps=_STEPS_KEPT, worst=False)
-        html = self._status_html() + markup.switch(list(zip(names, bodies, strict=True)), tabs=True)
+        views = {name: view for name in names if (view := self._tabs[name].view)}
+        frames: list[tuple[View, dict]] = [(view, {}) for view in views.values()]
+        bodies = lasting.switches(frames, most_bytes=lasting.NOTEBOOK_BYTES, steps=_STEPS_KEPT, worst=False)
+        html = self._status_html() + markup.switch(list(zip(views, bodies, strict=True)), tabs=True)
         above = " · ".join([*self._words(), str(self._folder.path)])
-        self._outputs.keep(lasting.with_picture(html, views[0][0].picture(), self._outputs.classes, above))
+        picture = views["loss"].picture() if "loss" in views else ({"text/plain": ""}, {})
+        self._outputs.keep(lasting.with_picture(html, picture, self._outputs.classes, above))
         self._is_kept = len(names) > 1 or self._progress.status != "idle"
         self._next_keep = time.monotonic() + _SECONDS_BETWEEN_KEEPS
 

@@ -99,6 +99,8 @@ class LiveView:
         self.box = ipywidgets.VBox([self._controls, self._drawing]).add_class("lk-view")
 
     def say(self, text: str) -> None:
+        """Show a sentence in place of a view."""
+        self.view, self._controls.children = None, []
         self._drawing.value = f"<div class='lk'>{markup.paragraphs([text])}</div>"
 
     def show(self, view: View) -> None:
