@@ -113,7 +113,7 @@ def plan(
         memory=_memory(costs),
         traffic=_traffic(costs, per_machine),
         layouts=pd.DataFrame(_summary(other, per_machine, gpu_bytes, rates) for other in others),
-        seconds=rates and rates.seconds(costs, per_machine),
+        seconds=rates.seconds(costs, per_machine) if rates else None,
         gpu=(gpu_name, gpu_bytes),
         remarks=[
             f"{parameters:,} parameters, {trainable:,} trainable, in {precision}. A step has {batch_size:,} "

@@ -22,7 +22,7 @@ class Dashboard:
         self._folder = folder
         self._metrics = folder.log("metrics")
         self._run_id = tables.info(folder).get("id")
-        self._display: Any = _Bar()
+        self._display: Any = _ProgressBar()
         self._last = self._progress()
         if in_notebook():
             from lorakit.views.tabs import Tabs
@@ -76,7 +76,7 @@ class Dashboard:
         return Progress(status, reason, steps, recent, tables.unit(self._folder))
 
 
-class _Bar:
+class _ProgressBar:
     def __init__(self) -> None:
         self._bar: Any = None
 

@@ -7,8 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from lorakit.views import markup
-from lorakit.views.parts import Shortcut
-from lorakit.views.view import View
+from lorakit.views.parts import Drawable, Shortcut
 
 #: For the frames of one output. With its picture, which is there twice, it stays under 1 MB.
 NOTEBOOK_BYTES = 740_000
@@ -16,7 +15,11 @@ Bundle = tuple[dict[str, str], dict[str, Any]]
 
 
 def switches(
-    views: Sequence[tuple[View, Mapping[str, Any]]], *, most_bytes: int, steps: int = 5, worst: bool = True
+    views: Sequence[tuple[Drawable, Mapping[str, Any]]],
+    *,
+    most_bytes: int,
+    steps: int = 5,
+    worst: bool = True,
 ) -> list[str]:
     """For each view and the choices that it opens with, HTML with as many frames as `most_bytes` allow."""
     wanted = [_worth_keeping(view, choices, steps, worst) for view, choices in views]
@@ -54,13 +57,13 @@ def with_picture(html: str, picture: Bundle, classes: str = "", above: str = "")
     return data | {"text/plain": text, "text/html": page}, metadata
 
 
-def lasting_view(view: View, choices: Mapping[str, Any], classes: str = "") -> Bundle:
+def lasting_view(view: Drawable, choices: Mapping[str, Any], classes: str = "") -> Bundle:
     (html,) = switches([(view, choices)], most_bytes=NOTEBOOK_BYTES)
     return with_picture(html, view.picture(**choices), classes)
 
 
 def _worth_keeping(
-    view: View, picked: Mapping[str, Any], steps: int, worst: bool
+    view: Drawable, picked: Mapping[str, Any], steps: int, worst: bool
 ) -> list[tuple[int, Shortcut]]:
     """Frames with their places in the row of buttons, the most needed first. The first is what was picked."""
     if view.nothing:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from matplotlib.figure import FigureBase
 
@@ -72,3 +72,16 @@ class Shortcut(NamedTuple):
 
     label: str
     choices: Mapping[str, Any]
+
+
+class Drawable(Protocol):
+    """What showing a `View` takes. A view shows itself through that code, which therefore can't import it."""
+
+    nothing: str
+
+    def controls(self) -> list[Control]: ...
+    def choose(self, choices: Mapping[str, Any]) -> dict[str, Any]: ...
+    def shortcuts(self, **choices: Any) -> list[Shortcut]: ...
+    def text(self, **choices: Any) -> str: ...
+    def html(self, **choices: Any) -> str: ...
+    def picture(self, **choices: Any) -> tuple[dict[str, str], dict[str, Any]]: ...

@@ -8,8 +8,8 @@ import ipywidgets
 
 from lorakit.runs.folder import RunFolder
 from lorakit.views import lasting, markup, run_views, widgets
+from lorakit.views.parts import Drawable
 from lorakit.views.progress import Progress, attention
-from lorakit.views.view import View
 
 _DRAWING_SHARE = 0.08  # Of one core. On a laptop the kernel shares its cores with the ranks.
 _LEAST_PAUSE = 0.3
@@ -115,7 +115,7 @@ class Tabs:
     def _keep(self, names: list[str]) -> None:
         """Update the output that a saved notebook has."""
         views = {name: view for name in names if (view := self._tabs[name].view)}
-        frames: list[tuple[View, dict]] = [(view, {}) for view in views.values()]
+        frames: list[tuple[Drawable, dict]] = [(view, {}) for view in views.values()]
         bodies = lasting.switches(frames, most_bytes=lasting.NOTEBOOK_BYTES, steps=_STEPS_KEPT, worst=False)
         html = self._status_html() + markup.switch(list(zip(views, bodies, strict=True)), tabs=True)
         above = " · ".join([*self._words(), str(self._folder.path)])

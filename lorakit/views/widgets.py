@@ -16,8 +16,7 @@ from IPython.display import DisplayHandle, display
 
 from lorakit.views import lasting, markup
 from lorakit.views.lasting import Bundle
-from lorakit.views.parts import Control, Shortcut
-from lorakit.views.view import View
+from lorakit.views.parts import Control, Drawable, Shortcut
 
 _SECONDS_TO_SETTLE = 2.0
 # A click on a box picks the option that the first line of its tip names.
@@ -84,7 +83,7 @@ class LiveView:
     """A view's controls and its drawing, in `box`. `choices` holds what the reader has picked."""
 
     def __init__(self, changed: Callable[[], None] = lambda: None) -> None:
-        self.view: View | None = None
+        self.view: Drawable | None = None
         self.choices: dict[str, Any] = {}
         self._changed = changed
         self._widgets: dict[str, Any] = {}
@@ -103,7 +102,7 @@ class LiveView:
         self.view, self._controls.children = None, []
         self._drawing.value = f"<div class='lk'>{markup.paragraphs([text])}</div>"
 
-    def show(self, view: View) -> None:
+    def show(self, view: Drawable) -> None:
         """Draw `view`, which may be a later state of the last one. Picks stay."""
         with self._lock:
             self.view = view
@@ -170,7 +169,7 @@ class LiveView:
         return widget
 
 
-def show(view: View) -> None:
+def show(view: Drawable) -> None:
     if view.nothing:
         display({"text/plain": view.nothing}, raw=True)
     elif any(len(control.options) > 1 for control in view.controls()):
@@ -180,7 +179,7 @@ def show(view: View) -> None:
         display(_styled(data), metadata=metadata, raw=True)
 
 
-def _show_with_controls(view: View) -> None:
+def _show_with_controls(view: Drawable) -> None:
     timers: list[threading.Timer] = []
 
     def keep() -> None:

@@ -82,3 +82,32 @@ def test_run_keeps_the_class_and_the_layers_that_it_trained(train, tmp_path):
     run = train(experiment.replace(model=as_it_was, lora=lk.LoRA(exclude=["up_proj"])))
     expected = run.evaluate(rows)
     assert as_the_first_release_wrote_it(run, experiment=describe(experiment)).evaluate(rows) == expected
+
+
+def steered_experiment():
+    """It made the steered fixture, stopped after 2 steps. Its model is a copy of the bundled one."""
+    pairs = [{"q": f"Count to {n}.", "good": "one two", "bad": "no"} for n in range(4)]
+    return lk.Experiment(
+        lk.Pretrained("base", quantize="nf4"),
+        lk.Data(pairs, eval=pairs[:2], prompt="q", chosen="good", rejected="bad"),
+        lora=lk.LoRA(rank=1, targets=["q_proj"]),
+        steps=4,
+        batch_size=2,
+        lr=1e-2,
+        eval_every=1,
+        best="min loss",
+        samples=1,
+    )
+
+
+def test_stored_run_with_pairs_four_bits_and_a_held_rate_opens_and_resumes(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(lk.bundled("tiny-decoder"), "base")
+    folder = FIXTURES / "steered-run-format-1"
+    run = lk.Run(shutil.copytree(folder / "run", tmp_path / "run"), experiment=steered_experiment())
+    assert run.samples.step.tolist() == [1, 2] and run.at("best").checkpoints == [1, 2]
+    assert "4-bit" in run.shards().text() and "in backward" in run.timeline().html(module="model.layers.1")
+    assert run.evaluate()["loss"] == pytest.approx(run.evals.loss.iloc[-1], abs=1e-4)
+    resumed = train(steered_experiment(), resume=True).metrics
+    expected = json.loads((folder / "losses.json").read_text())
+    assert resumed.loss.tolist() == pytest.approx(expected, abs=1e-4) and set(resumed.lr) == {0.02}
