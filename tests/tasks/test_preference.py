@@ -119,8 +119,9 @@ def test_ten_steps_on_real_data_follow_trl(real_data, train, tmp_path):
     rows = pd.read_json(real_data / "qa_preferences/train.jsonl", lines=True)[
         ["prompt", "chosen", "rejected"]
     ]
-    shortest = rows.map(len).sum(axis=1).nsmallest(40).index  # TRL takes minutes for a step of long ones.
-    rows = rows.loc[shortest].reset_index(drop=True)
+    rows = rows[:40].map(
+        lambda text: text[:120].rstrip()
+    )  # TRL takes over a minute for a step of whole ones.
     data = lk.Data(rows, prompt="prompt", chosen="chosen", rejected="rejected")
     run = train(lk.Experiment(name, data, layout=lk.Layout(shard=2), steps=10, batch_size=4, shuffle=False))
     base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
