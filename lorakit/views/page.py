@@ -120,7 +120,10 @@ def _draw_panel(figure: Figure, panel: Panel, left: float, top: float, heading: 
         height_ratios=[top, panel.height, figure.get_figheight() - top - panel.height],
     )
     assert panel.draw
-    panel.draw(figure.add_subfigure(grid[1, 1], facecolor="none"))
+    area = figure.add_subfigure(grid[1, 1], facecolor="none")
+    panel.draw(area)
+    if not area.axes:  # Maps and bars need none, but a program may annotate `figure.axes`.
+        area.add_axes((0, 0, 1, 1)).set_axis_off()
 
 
 def _key_lines(key: Sequence[Key], width: float) -> list[list[tuple[float, Key]]]:

@@ -146,7 +146,8 @@ def test_answers_are_shown_as_text_in_the_report_and_in_compare(tiny, train, tmp
     rows = [{"q": "<script>$\\frac{$", "a": "x"}]
     run = train(lk.Experiment(tiny("llama"), lk.Data(rows, eval=rows, prompt="q", response="a"), samples=1))
     report, compared = run.report(tmp_path / "report.html").read_text(), lk.compare([run])
-    assert 'alt="At step 1, 0 of 1 answer matched exactly' in report and "<script>" not in report
+    assert "At step 1, 0 of 1 answer matched exactly" in report
+    assert "&lt;script&gt;$\\frac{$" in report and "<script>" not in report
     assert compared.data.answer[0] == run.samples.answer[0] and "answers '<script>$" in compared.text()
     assert "image/png" in compared.picture()[0]
 
