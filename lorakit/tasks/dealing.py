@@ -1,6 +1,7 @@
 """Batches of inference, dealt out among the data ranks."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from lorakit.parallel import process
 from lorakit.parallel.fsdp import staying_gathered
 from lorakit.parallel.randomness import own_random_state
 from lorakit.parallel.state import parallel_state
+from lorakit.tasks.text_task import INFERENCE_BATCH_SIZE, in_batches
 
 Work = TypeVar("Work")
 Result = TypeVar("Result")
@@ -25,6 +27,32 @@ def batch_size_for_all(model: nn.Module, rows: int, most: int) -> int:
     ranks = _data_ranks(model)[1]
     batches = ranks * math.ceil(rows / (ranks * most))
     return math.ceil(rows / batches) if rows else most
+
+
+def balanced_batches(model: nn.Module, sequences: list[list[int]], new_tokens: int = 0) -> list[list[int]]:
+    """The sequences' indices in batches. Those that the data ranks run side by side take about as long."""
+    ranks = _data_ranks(model)[1]
+    batches = in_batches(sequences, batch_size_for_all(model, len(sequences), INFERENCE_BATCH_SIZE))
+    lengths = [len(sequence) + new_tokens for sequence in sequences]
+    turns = (batches[start : start + ranks] for start in range(0, len(batches), ranks))
+    return [batch for turn in turns for batch in _with_like_tokens(turn, lengths)]
+
+
+def _with_like_tokens(batches: list[list[int]], lengths: list[int]) -> list[list[int]]:
+    """Rows in order of length, cut anew so that the largest padded batch is as small as it can be."""
+    rows = [row for batch in batches for row in batch]
+
+    def cut(tokens: int) -> list[list[int]]:
+        parts, left = [], rows
+        while left:
+            count = tokens // lengths[left[-1]]
+            parts.append(left[-count:])
+            left = left[:-count]
+        return parts[::-1]
+
+    longest = lengths[rows[-1]]
+    budgets = range(longest, longest * len(rows) + 1)
+    return cut(budgets[bisect_left(budgets, True, key=lambda tokens: len(cut(tokens)) <= len(batches))])
 
 
 def on_data_ranks(model: Any, batches: Sequence[Work], work: Callable[[Work], Result]) -> list[Result]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lorakit.checks import require_choice, require_count
 from lorakit.errors import ConfigError
-from lorakit.tasks.dealing import batch_size_for_all, on_data_ranks
+from lorakit.tasks.dealing import balanced_batches, batch_size_for_all, on_data_ranks
 from lorakit.tasks.text_task import INFERENCE_BATCH_SIZE, TextTask, in_batches
 
 DEFAULT_NEW_TOKENS = 128
@@ -64,14 +64,19 @@ class GeneratingTask(TextTask):
         return bool(missing)
 
     def generate(self, model: nn.Module, prompts: Sequence[Any], **options: Any) -> list[str]:
-        batch_size = options.pop("batch_size", INFERENCE_BATCH_SIZE)
-        require_count("batch_size", batch_size)
+        batch_size = options.pop("batch_size", None)
+        if batch_size is not None:
+            require_count("batch_size", batch_size)
         hidden = self.hidden_tokens(options.pop("skip_special_tokens", None))
         options = self.with_defaults(options)
         stops = np.atleast_1d(options["eos_token_id"]).tolist()
         encoded = [self.encode_prompt(prompt) for prompt in prompts]
-        if not options["do_sample"]:  # Samples follow their batch, which must then be the same in any layout.
-            batch_size = batch_size_for_all(model, len(encoded), batch_size)
+        if options["do_sample"]:  # Samples follow their batch, which must then be the same in any layout.
+            batches = in_batches(encoded, batch_size or INFERENCE_BATCH_SIZE)
+        elif batch_size:
+            batches = in_batches(encoded, batch_size_for_all(model, len(encoded), batch_size))
+        else:
+            batches = balanced_batches(model, encoded, options["max_new_tokens"])
 
         def answer(indices: list[int]) -> dict[int, str]:
             try:
@@ -84,7 +89,7 @@ class GeneratingTask(TextTask):
                 found[index] = self.text.tokenizer.decode([t for t in tokens[:end] if t not in hidden])
             return found
 
-        by_batch = on_data_ranks(model, in_batches(encoded, batch_size), answer)
+        by_batch = on_data_ranks(model, batches, answer)
         answers = {index: text for found in by_batch for index, text in found.items()}
         return [answers[index] for index in range(len(encoded))]
 

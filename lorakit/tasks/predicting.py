@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from lorakit.errors import ConfigError
-from lorakit.tasks.dealing import batch_size_for_all, on_data_ranks
+from lorakit.tasks.dealing import balanced_batches, on_data_ranks
 from lorakit.tasks.task import Encoded, RowStatus
-from lorakit.tasks.text_task import INFERENCE_BATCH_SIZE, Batch, TextTask, in_batches, to_model
+from lorakit.tasks.text_task import Batch, TextTask, to_model
 from lorakit.tasks.tokenizer import ModelText
 
 # A pooler beside the base model, as in DeBERTa, is new too.
@@ -78,12 +78,8 @@ class PredictingTask(TextTask):
             batch = to_model(self.inputs([encoded[index] for index in indices]), model)
             return dict(zip(indices, self.predictions(_logits(model, batch)), strict=True))
 
-        batches = in_batches(encoded, batch_size_for_all(model, len(encoded), INFERENCE_BATCH_SIZE))
-        predicted = {
-            index: value
-            for found in on_data_ranks(model, batches, predict_batch)
-            for index, value in found.items()
-        }
+        by_batch = on_data_ranks(model, balanced_batches(model, encoded), predict_batch)
+        predicted = {index: value for found in by_batch for index, value in found.items()}
         return [predicted[index] for index in range(len(encoded))]
 
 

@@ -79,7 +79,8 @@ def test_each_data_rank_answers_its_share(two_ranks, served, layout):
             evaluation.generate(model, task, PROMPTS * 2, 0, {"max_new_tokens": 2})
         return rows
 
-    assert two_ranks.run(work) == [[5, 5]] * 2
+    # With a line break and two new tokens, six rows of up to 8 tokens are as much as four of up to 12.
+    assert two_ranks.run(work) == [[6, 6], [4, 4]]
 
 
 @pytest.mark.parametrize("layout", ["gathered", "too large"])
