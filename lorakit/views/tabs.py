@@ -65,6 +65,10 @@ class Tabs:
     def update(self, progress: Progress) -> None:
         with self._lock:
             self._progress = progress
+            # A tab's first picture waits for no turn, or it would still say that there is no step.
+            for name in self._tabs:
+                if self._is_blank(name) and self._is_stale(name):
+                    self._draw(name)
             self._show_progress()
             began, spent = time.monotonic(), time.thread_time()
             if began >= self._next_drawing and self._take_a_turn():
@@ -88,7 +92,6 @@ class Tabs:
             after = self._turns.index(stale[0]) + 1
             self._turns = self._turns[after:] + self._turns[:after]
             self._draw(stale[0])
-            self._is_kept = False
         if not self._is_kept and (time.monotonic() >= self._next_keep or self._progress.status == "idle"):
             # An idle trainer's notebook may be saved as it is. During a run, the curve is enough.
             if self._progress.status != "idle":
@@ -102,11 +105,15 @@ class Tabs:
         files = (self._folder.log(log).file for log in _LOGS.get(name, (name,)))
         return [file.stat().st_size if file.exists() else 0 for file in files]
 
+    def _is_blank(self, name: str) -> bool:
+        view = self._tabs[name].view
+        return name not in self._read_at or bool(view and view.nothing)
+
     def _is_stale(self, name: str) -> bool:
         return self._log_sizes(name) != self._read_at.get(name)
 
     def _draw(self, name: str) -> None:
-        self._read_at[name] = self._log_sizes(name)
+        self._read_at[name], self._is_kept = self._log_sizes(name), False
         try:
             self._tabs[name].show(self._makers[name](self._folder))
         except Exception as error:  # This runs beside the training, and must not end it.

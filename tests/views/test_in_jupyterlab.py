@@ -164,6 +164,8 @@ def test_busy_kernel_shows_every_tab_and_stops_at_a_click(lab):
     lab.open("busy.ipynb", [ENDLESS, "run = lk.train(exp, 'busy', device='cpu')"])
     lab.cell("import time").start().finish()
     busy = lab.cell("run =").start()
+    expect(busy.live).to_contain_text(re.compile(r"running · step ([4-9]\d|\d{3}|\d+,\d+) "))
+    assert "has not finished a step" not in busy.live.text_content()
     for tab, title in TABS.items():
         busy.tab(tab)
         expect(busy.title).to_contain_text(title)
