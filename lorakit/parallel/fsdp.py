@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from lorakit.compat.fsdp2 import check_fsdp2, gather_as, reduce_gradients_now, reduce_unused_as_zeros
+from lorakit.compat.modules import parameter_slots
 from lorakit.compat.tensors import is_view, tensors_in
 from lorakit.errors import ConfigError
 from lorakit.parallel import process
@@ -139,8 +140,8 @@ class FSDPEngine:
         unit.register_forward_hook(self._reshard_if_no_backward_follows)
         unwatched |= {name: unit.get_parameter(name) for name in names}
         if reshards:
-            for path in {name.rpartition(".")[0] for name in names} - {""}:
-                unit.get_submodule(path).register_forward_hook(partial(self._watch_side_branch, unit))
+            for path, key in dict(name.rsplit(".", 1) for name in names if "." in name).items():
+                unit.get_submodule(path).register_forward_hook(partial(self._watch_side_branch, unit, key))
 
     def _watch_gathered(self, unwatched: dict[str, Tensor], unit: nn.Module, args: Any) -> None:
         """FSDP2 makes the gathered parameters in a unit's first forward, and keeps those objects."""
@@ -162,12 +163,15 @@ class FSDPEngine:
         _before_backward_of(output, self._note_backward)
         return output
 
-    def _watch_side_branch(self, unit: Any, layer: nn.Module, args: Any, output: Any) -> None:
+    def _watch_side_branch(self, unit: Any, key: str, layer: nn.Module, args: Any, output: Any) -> None:
         """An auxiliary loss reaches a layer past the unit's output, where FSDP2 would gather."""
+        parameters = parameter_slots(layer)
+        gathered = parameters[key]
 
         def gather() -> None:
             self._note_backward()
-            unit.unshard()
+            if parameters[key] is not gathered:  # Asking FSDP2 for every layer would slow a small step.
+                unit.unshard()
 
         _before_backward_of(output, gather)
 
