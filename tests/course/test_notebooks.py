@@ -103,7 +103,6 @@ def test_failed_claim_fails_a_test_and_only_tells_a_reader(monkeypatch, capsys):
 def test_reader_who_changes_a_lesson_gets_its_pictures_and_a_note(lesson, old, new, differs):
     code = sources(lesson, "code")
     with Kernel(cwd=COURSE) as kernel:
-        kernel.run("import os; del os.environ['PYTEST_CURRENT_TEST']")
         # The first cell is run again after each of the others.
         shown = [kernel.run(cell).text for each in code for cell in (each.replace(old, new), code[0])]
     assert any("Your result differs" in text and differs in text for text in shown)
@@ -118,7 +117,7 @@ def test_lesson_runs_twice_in_one_kernel_and_leaves_nothing(lesson, tmp_path_fac
     before = set(course.iterdir())
     with Kernel(cwd=course, env={"TMPDIR": str(temporary), "PYTHONDONTWRITEBYTECODE": "1"}) as kernel:
         for cell in 2 * sources(lesson, "code"):
-            kernel.run(cell)
+            assert "Your result differs" not in kernel.run(cell).text
     assert set(course.iterdir()) == before
     # torch makes an empty cache folder when it is imported.
     assert [path for path in temporary.rglob("*") if not path.name.startswith("torchinductor_")] == []
