@@ -38,10 +38,10 @@ lint: setup
 # Two workers, since one leaves cores idle while it waits. A file stays with one, and shares its warm ranks.
 # Threads that spin while they wait would starve the other worker, and batch scheduling switches less often.
 BATCH = $(shell chrt --batch 0 true 2>/dev/null && echo chrt --batch 0)
+ON_TWO_WORKERS = OMP_WAIT_POLICY=passive $(BATCH) $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 test: lint test-gpu
-	OMP_WAIT_POLICY=passive $(BATCH) $(BIN)/pytest --numprocesses=2 --dist=loadfile --nbmake \
-		-m "not full and not gpu" tests/ notebooks/
+	$(ON_TWO_WORKERS) --nbmake -m "not full and not gpu" tests/ notebooks/
 
 # On real GPUs if there are enough, and otherwise on pretend ones. One worker, since tests count a GPU's bytes.
 WITH_GPUS = OMP_WAIT_POLICY=passive $(BIN)/python tests/pretend_gpu
@@ -58,7 +58,7 @@ test-quick: setup
 	$(BIN)/pytest -m "not slow and not full and not gpu" $(QUICK:%=tests/%.py)
 
 test-full: test
-	$(BIN)/pytest -m "full and not gpu"
+	$(ON_TWO_WORKERS) -m "full and not gpu"
 	$(WITH_GPUS) 4 $(BIN)/pytest -m "full and gpu"
 	$(WITH_GPUS) 4 $(BIN)/pytest --nbmake notebooks/[0-9]*.ipynb
 
