@@ -111,6 +111,7 @@ def test_preview_marks_both_answers_and_chats_work(tiny):
 
 
 @pytest.mark.full
+@pytest.mark.timeout(1800)
 def test_ten_steps_on_real_data_follow_trl(real_data, train, tmp_path):
     import datasets
     import trl
@@ -119,9 +120,8 @@ def test_ten_steps_on_real_data_follow_trl(real_data, train, tmp_path):
     rows = pd.read_json(real_data / "qa_preferences/train.jsonl", lines=True)[
         ["prompt", "chosen", "rejected"]
     ]
-    rows = rows[:40].map(
-        lambda text: text[:120].rstrip()
-    )  # TRL takes over a minute for a step of whole ones.
+    # TRL takes over a minute for a step of whole pairs.
+    rows = rows[:40].map(lambda text: text[:120].rstrip())
     data = lk.Data(rows, prompt="prompt", chosen="chosen", rejected="rejected")
     run = train(lk.Experiment(name, data, layout=lk.Layout(shard=2), steps=10, batch_size=4, shuffle=False))
     base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

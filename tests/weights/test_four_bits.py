@@ -213,6 +213,7 @@ def test_plan_says_where_a_70b_llama_trains(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.timeout(1800)
 def test_twenty_steps_on_real_data_follow_peft_with_bitsandbytes(real_data, train, tmp_path):
     from lorakit.runs.preflight import preflight
 
