@@ -19,6 +19,23 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[Mapping[str, Tensor | None]
                 yield table, key, tensor
 
 
+def trainable_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Those of `model.parameters()` that train, in its order. That call spends most of its time on names."""
+    found: dict[int, nn.Parameter] = {}
+    seen: set[int] = set()
+    waiting: list[nn.Module | None] = [model]
+    while waiting:
+        module = waiting.pop()
+        if module is None or id(module) in seen:
+            continue
+        seen.add(id(module))
+        for parameter in module._parameters.values():
+            if parameter is not None and parameter.requires_grad:
+                found[id(parameter)] = parameter
+        waiting += reversed(module._modules.values())
+    return list(found.values())
+
+
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lorakit.compat.autograd import after_backward
+from lorakit.compat.modules import trainable_parameters
 from lorakit.compat.tensors import is_dtensor, local_tensor, tensors_in
 from lorakit.parallel import process, shards
 from lorakit.parallel.force_backward import force_backward, visiting
@@ -68,6 +69,7 @@ class DDPEngine:
         self.syncing = True
         self._model = model
         self._ddp: DistributedDataParallel | None = None
+        self._wrapped_ids: list[int] = []
         self._hooks = ExitStack()
         self._backward = _BackwardState()
         model.register_forward_hook(self)
@@ -89,9 +91,12 @@ class DDPEngine:
     def has_unreduced(self) -> bool:
         return not (self._backward.is_averaged and self._holds_what_trains())
 
-    def finish(self, *, any_unreduced: bool) -> None:
+    def has_unused(self) -> bool:
+        return False  # The reducer and `average` find those out themselves.
+
+    def finish(self, *, any_unreduced: bool, all_have_unused: bool) -> None:
         if any_unreduced:  # Averaging what is averaged already changes nothing.
-            average(self._trainables(), [dist.group.WORLD])
+            average(trainable_parameters(self._model), [dist.group.WORLD])
         self._backward.is_averaged = False
         self._drop_if_stuck()
 
@@ -100,17 +105,15 @@ class DDPEngine:
             self._hooks.close()
             self._ddp, self._backward = None, _BackwardState()
 
-    def _trainables(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self._model.parameters() if parameter.requires_grad]
-
     def _holds_what_trains(self) -> bool:
         if self._ddp is None:
             return False
-        return list(map(id, self._ddp.module.trainables)) == list(map(id, self._trainables()))
+        return self._wrapped_ids == list(map(id, trainable_parameters(self._model)))
 
     def _wrap(self) -> DistributedDataParallel:
         self._hooks.close()
-        self._ddp, wrapped, backward = None, _Trainables(self._trainables()), self._backward
+        self._ddp, wrapped, backward = None, _Trainables(trainable_parameters(self._model)), self._backward
+        self._wrapped_ids = list(map(id, wrapped.trainables))
         for parameter in wrapped.trainables:
             self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(backward.note_gradient))
         self._hooks.enter_context(wrapped.dummy.register_post_accumulate_grad_hook(backward.note_backward))

@@ -31,8 +31,9 @@ class FSDPEngine:
 
     1. After a unit's forward, an output that needs no gradient is forced into the backward.
     2. In the reduce-scatter, a missing gradient counts as zero.
-    3. Each rank notes which gradients were only such zeros. `finish` all-reduces those flags, and removes
-       the gradients that no rank had, so the optimizer skips them as it would in one process.
+    3. Each rank notes which gradients were only such zeros. If every rank has some, `finish` all-reduces
+       those flags and removes the gradients that no rank had, so the optimizer skips them as it would in one
+       process.
 
     The weights in `gather_dtypes` are cast before they are gathered. Cast afterwards, autograd would keep
     the copies, and FSDP2 couldn't free those. Gradients are still added up and reduced in fp32.
@@ -83,22 +84,24 @@ class FSDPEngine:
     def has_unreduced(self) -> bool:
         return any(gathered.grad is not None for gathered in self._gathered.values())
 
-    def finish(self, *, any_unreduced: bool) -> None:
+    def has_unused(self) -> bool:
+        self._note_missing_gradients()
+        return bool(self._unused)
+
+    def finish(self, *, any_unreduced: bool, all_have_unused: bool) -> None:
         """Reduce what backward didn't, and drop the gradients that no rank had."""
         self._keep_after_backward(False)
-        self._note_missing_gradients()
         for unit in self._units:
             if any_unreduced:
                 reduce_gradients_now(unit)
             unit.reshard()
         trainable = [shard for shard in self._shards if shard.requires_grad]
-        if not trainable:
-            return
-        flags = [id(shard) in self._unused for shard in trainable]
-        unused = process.all_reduce_numbers(flags, "MIN", dtype=torch.uint8)
-        for shard, everywhere in zip(trainable, unused, strict=True):
-            if everywhere:
-                shard.grad = None
+        if trainable and all_have_unused:
+            flags = [id(shard) in self._unused for shard in trainable]
+            unused = process.all_reduce_numbers(flags, "MIN", dtype=torch.uint8)
+            for shard, everywhere in zip(trainable, unused, strict=True):
+                if everywhere:
+                    shard.grad = None
         self._unused.clear()
 
     def stay_gathered(self, stay: bool) -> None:

@@ -3,12 +3,14 @@
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from lorakit.checks import require_number
+from lorakit.compat.modules import trainable_parameters
 from lorakit.compat.tensors import foreach, is_dtensor, local_tensor
 from lorakit.errors import ConfigError, some
 from lorakit.parallel import events, process, shards
@@ -30,27 +32,62 @@ def sync_gradients(model: nn.Module, *, count: float | Tensor | None = None) -> 
     if state is not None and state.engine is not None and not state.engine.syncing:
         raise ConfigError("sync_gradients was called inside no_sync. Call it after that block.")
     if state is not None and process.world_size() > 1:
-        has_unreduced = state.engine is not None and state.engine.has_unreduced()
-        any_unreduced, buffers = _agree_on_what_to_sync(model, has_unreduced)
-        if state.engine is not None:
-            state.engine.finish(any_unreduced=any_unreduced)
-        _check_added_parameters(model, state)
-        mesh = state.layout.mesh()
-        groups = [mesh.get_group(axis) for axis in ("replicate", "shard")]
-        replicated = [parameter for parameter in state.replicated if parameter.requires_grad]
-        average(replicated, [group for group in groups if group.size() > 1])
-        broadcast_from_first_rank(buffers)
-    if count is not None:
+        total = _sync(model, state, count)
+    else:
+        total = None if count is None else sum_over_ranks(count)
+    if total is not None:
         # A tensor group repeats its count, so the mean over all ranks is the mean over data ranks.
-        mean_count = sum_over_ranks(count) / process.world_size()
-        rescale(model, model.parameters(), 1 / mean_count if mean_count else 0.0)
+        mean_count = total / process.world_size()
+        rescale(model, trainable_parameters(model), 1 / mean_count if mean_count else 0.0)
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others after backward. It is sent in one piece, since each exchange is a wait."""
+
+    has_unreduced: float
+    has_unused: float
+    has_count: float
+    count: float
+    buffers_checksum: float
+
+
+def _sync(model: nn.Module, state: ParallelState, count: float | Tensor | None) -> float | None:
+    """Returns the total of all ranks' counts."""
+    engine, buffers = state.engine, dict(model.named_buffers())
+    shapes = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
+    mine = _Report(
+        has_unreduced=engine is not None and engine.has_unreduced(),
+        has_unused=engine is not None and engine.has_unused(),
+        has_count=count is not None,
+        count=count.item() if isinstance(count, Tensor) else count or 0,
+        buffers_checksum=zlib.crc32(repr(shapes).encode()),
+    )
+    reports = [_Report(*numbers) for numbers in process.numbers_by_rank(mine)]
+    if len({report.has_count for report in reports}) > 1:
+        raise ConfigError("only some ranks gave sync_gradients a count. A rank with no data passes count=0.")
+    if engine is not None:
+        engine.finish(
+            any_unreduced=any(report.has_unreduced for report in reports),
+            all_have_unused=all(report.has_unused for report in reports),
+        )
+    _check_added_parameters(model, state)
+    if replicated := [parameter for parameter in state.replicated if parameter.requires_grad]:
+        groups = [state.layout.mesh().get_group(axis) for axis in ("replicate", "shard")]
+        average(replicated, [group for group in groups if group.size() > 1])
+    if len({report.buffers_checksum for report in reports}) > 1:  # A cache may have grown on one rank.
+        by_rank = process.all_gather(shapes)
+        buffers = {
+            name: b for name, b in buffers.items() if all(s.get(name) == shapes[name] for s in by_rank)
+        }
+    broadcast_from_first_rank(buffers.values())
+    return None if count is None else sum(report.count for report in reports)
 
 
 def _check_added_parameters(model: nn.Module, state: ParallelState) -> None:
     """DDP takes in parameters that were added later, if all ranks made the same. No other layout can."""
-    added = {name: p for name, p in trainable(model).items() if p not in state.parameters}
-    if not added:
+    if state.parameters.issuperset(trainable_parameters(model)):
         return
+    added = {name: p for name, p in trainable(model).items() if p not in state.parameters}
     if isinstance(state.engine, DDPEngine):
         sums = [parameter.detach().double().abs().sum().item() for parameter in added.values()]
         if all(theirs == sums for theirs in process.all_gather(sums)):
@@ -60,22 +97,6 @@ def _check_added_parameters(model: nn.Module, state: ParallelState) -> None:
         f"{some(added)} joined the model after lk.parallelize, so the ranks' copies aren't kept equal. "
         "Add adapters and new layers before lk.parallelize."
     )
-
-
-def _agree_on_what_to_sync(model: nn.Module, has_unreduced: bool) -> tuple[bool, list[Tensor]]:
-    """Whether any rank has unreduced gradients, and the buffers that have one shape on all ranks.
-
-    A buffer that is a cache may have grown on one rank. All ranks have the same shapes if the largest
-    checksum equals the smallest, and one MAX all-reduce finds both, since min(x) = -max(-x).
-    """
-    buffers = dict(model.named_buffers())
-    shapes = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
-    checksum = zlib.crc32(repr(shapes).encode())
-    numbers = [has_unreduced, checksum, -checksum]
-    any_unreduced, largest, minus_smallest = process.all_reduce_numbers(numbers, "MAX", dtype=torch.int64)
-    by_rank = [shapes] if largest == -minus_smallest else process.all_gather(shapes)
-    same_shape = [b for name, b in buffers.items() if all(each.get(name) == shapes[name] for each in by_rank)]
-    return bool(any_unreduced), same_shape
 
 
 @contextmanager
@@ -103,7 +124,7 @@ def clip_gradients(
     for name, limit in (("max_norm", max_norm), ("max_value", max_value)):
         if limit not in (None, float("inf")):
             require_number(name, limit, 0)
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    parameters = trainable_parameters(model)
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     parts = [local_tensor(gradient) for gradient in gradients]
     if any(map(is_dtensor, parameters)):

@@ -130,6 +130,15 @@ def all_reduce_numbers(numbers: Sequence[float], op: str = "SUM", *, dtype: torc
     return packed.tolist()
 
 
+def numbers_by_rank(numbers: Sequence[float]) -> list[list[float]]:
+    """Every rank's numbers, in one all-reduce of a table in which each rank fills its own row."""
+    width = len(numbers)
+    table = [0.0] * (width * world_size())
+    table[rank() * width : (rank() + 1) * width] = map(float, numbers)
+    totals = all_reduce_numbers(table, dtype=torch.float64)
+    return [totals[start : start + width] for start in range(0, len(totals), width)]
+
+
 def all_gather(value: T) -> list[T]:
     """Every rank's `value`, on every rank."""
     if world_size() == 1:

@@ -18,7 +18,8 @@ class Engine(Protocol):
     """What averages gradients over the data ranks during backward: DDP's reducer, or FSDP2.
 
     `no_sync` switches `syncing` off and on. After the last backward of a step, `sync_gradients` asks every
-    rank whether it `has_unreduced` gradients, and calls `finish` on all of them with the combined answer.
+    rank whether it `has_unreduced` gradients, and whether it `has_unused` parameters, for which zeros stood
+    in. It then calls `finish` on all of them with the combined answers.
     """
 
     syncing: bool
@@ -27,7 +28,9 @@ class Engine(Protocol):
 
     def has_unreduced(self) -> bool: ...
 
-    def finish(self, *, any_unreduced: bool) -> None: ...
+    def has_unused(self) -> bool: ...
+
+    def finish(self, *, any_unreduced: bool, all_have_unused: bool) -> None: ...
 
 
 @dataclass

@@ -6,6 +6,7 @@ from torch.distributed.tensor import Replicate
 from torch.profiler import profile
 
 import lorakit as lk
+from lorakit.compat.modules import trainable_parameters
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 MESHES = [
@@ -225,3 +226,38 @@ def test_overflow_in_one_shard_skips_the_step_on_all_ranks(two_ranks):
         return history
 
     assert two_ranks.run(job) == [[(False, 32), (True, 32), (True, 64)]] * 2
+
+
+@pytest.mark.parametrize("layout", MESHES[:2], ids=["ddp", "fsdp"])
+def test_sync_after_a_plain_backward_is_one_exchange(layout, two_ranks):
+    def job():
+        model = lk.parallelize(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), layout)
+        model(torch.ones(1, 2)).sum().backward()
+        with profile() as seen:
+            lk.sync_gradients(model, count=torch.tensor(3 + 2 * lk.rank()))
+        bias = model[1].bias.grad
+        exchanges = [event.name for event in seen.events() if event.name.startswith("gloo:")]
+        return exchanges, (bias.full_tensor() if layout.shard > 1 else bias).tolist()
+
+    assert two_ranks.run(job) == [(["gloo:all_reduce"], [2 / (3 + 5)] * 2)] * 2
+
+
+def test_count_from_only_some_ranks_is_refused_on_all(two_ranks):
+    def job():
+        model = lk.parallelize(nn.Linear(2, 2), lk.Layout(replicate=2))
+        model(torch.ones(1, 2)).sum().backward()
+        with pytest.raises(lk.ConfigError) as refusal:
+            lk.sync_gradients(model, count=1 if lk.rank() else None)
+        return "count=0" in str(refusal.value)
+
+    assert two_ranks.run(job) == [True, True]
+
+
+def test_trainable_parameters_come_as_torch_lists_them():
+    shared, tied = nn.Linear(2, 2, bias=False), nn.Linear(2, 2)
+    model = nn.Sequential(nn.Sequential(nn.LayerNorm(2), shared), nn.Linear(2, 2), shared, tied)
+    tied.weight = shared.weight
+    model.register_module("absent", None)
+    model[1].weight.requires_grad_(False)
+    expected = [id(parameter) for parameter in model.parameters() if parameter.requires_grad]
+    assert list(map(id, trainable_parameters(model))) == expected
