@@ -83,9 +83,8 @@ class _Namespace:
             self._notice_restart()
             kernel = self._kernel_variables()
             digests = self.names.to_send(reads, read_later, kernel)
-            values = serialize(
-                {f"`{name}`": kernel[name] for name in digests}
-            )  # Together, so they share parts.
+            # Serialized together, so that they still share their parts.
+            values = serialize({f"`{name}`": kernel[name] for name in digests})
             if len(values.data) > HUGE_BYTES:
                 print(f"Copying {len(values.data) / 2**20:,.0f} MB to every rank: {', '.join(digests)}")
             # A cell such as `model = shard(model)` can only assign its name again from the kernel's.

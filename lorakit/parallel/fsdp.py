@@ -123,11 +123,8 @@ class FSDPEngine:
         is_root: bool,
         reshards: bool,
     ) -> None:
-        from torch.distributed.fsdp import (
-            CPUOffloadPolicy,
-            OffloadPolicy,
-            fully_shard,
-        )  # It is slow to import.
+        # It is slow to import.
+        from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
         # Registered before FSDP2's own hooks, so that both of these see the gathered parameters.
         unwatched: dict[str, Tensor] = {}

@@ -47,7 +47,7 @@ class _Report(NamedTuple):
     has_unreduced: float
     has_unused: float
     has_count: float
-    count: float
+    own_count: float
     buffers_checksum: float
 
 
@@ -59,7 +59,7 @@ def _sync(model: nn.Module, state: ParallelState, count: float | Tensor | None) 
         has_unreduced=engine is not None and engine.has_unreduced(),
         has_unused=engine is not None and engine.has_unused(),
         has_count=count is not None,
-        count=count.item() if isinstance(count, Tensor) else count or 0,
+        own_count=count.item() if isinstance(count, Tensor) else count or 0,
         buffers_checksum=zlib.crc32(repr(shapes).encode()),
     )
     reports = [_Report(*numbers) for numbers in process.numbers_by_rank(mine)]
@@ -80,7 +80,7 @@ def _sync(model: nn.Module, state: ParallelState, count: float | Tensor | None) 
             name: b for name, b in buffers.items() if all(s.get(name) == shapes[name] for s in by_rank)
         }
     broadcast_from_first_rank(buffers.values())
-    return None if count is None else sum(report.count for report in reports)
+    return None if count is None else sum(report.own_count for report in reports)
 
 
 def _check_added_parameters(model: nn.Module, state: ParallelState) -> None:

@@ -56,9 +56,8 @@ class CallerState:
             LOCAL_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback
         )
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "64")  # The flight recorder is read after every job.
-        if os.environ.get("MPLBACKEND", "module:").startswith(
-            "module:"
-        ):  # A kernel's backend needs a kernel.
+        # A kernel's backend needs a kernel.
+        if os.environ.get("MPLBACKEND", "module:").startswith("module:"):
             os.environ["MPLBACKEND"] = "agg"
         if previous is None or previous.directory != self.directory:
             os.chdir(self.directory)

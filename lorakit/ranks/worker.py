@@ -108,9 +108,8 @@ class _Worker:
         modules.note_loaded(started)
         # A resident's next call would need the same memory again, and a collection takes longer than a step.
         releases = "resident" not in spares
-        if (
-            releases and self.config.device == "cuda"
-        ):  # Before the answer, since another pool's job may come next.
+        if releases and self.config.device == "cuda":
+            # Before the answer, since another pool's job may come next.
             process_state.release_memory()
         groups = (*stalls.collective_status(), dist.get_pg_count(), self._group_is_spoiled())
         self.requests.send(JobOutcome(result, *groups, has_spares=bool(spares)))

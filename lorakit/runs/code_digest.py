@@ -96,9 +96,8 @@ class _Walk:
         if isinstance(value, ModuleType) and own_file(value.__name__):
             used = {f"{name}.{key}": vars(value)[key] for key in attributes if key in vars(value)}
             self.globals = used | self.globals
-        while (
-            self.globals.setdefault(name, value) is not value
-        ):  # Two modules may each have one of this name.
+        # Two modules may each have a global of this name.
+        while self.globals.setdefault(name, value) is not value:
             name += "'"
 
     def _class(self, kind: type) -> Any:

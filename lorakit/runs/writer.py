@@ -63,9 +63,8 @@ class RunWriter:
         delete([self.folder.path / "STOP"])
         self._has_begun = True
         self._set_status("running")
-        named = {
-            "id": uuid.uuid4().hex
-        }  # A resume keeps it, so a dashboard can tell its run from a later one.
+        # A resume keeps the id, so a dashboard can tell its run from a later one.
+        named = {"id": uuid.uuid4().hex}
         write_json(self.folder.path / "run.json", {"lorakit_run_format": FORMAT, **named, **known, **info})
         ended = threading.Event()
         threading.Thread(target=self._beat, args=(ended,), daemon=True).start()

@@ -15,10 +15,8 @@ _DRAWING_SHARE = 0.08  # Of one core. On a laptop the kernel shares its cores wi
 _LEAST_PAUSE = 0.3
 _SECONDS_BETWEEN_KEEPS = 30
 _STEPS_KEPT = 4
-_LOGS = {
-    "loss": ("metrics", "evals"),
-    "drift": ("drift", "evals", "memory"),
-}  # Other tabs read their namesake.
+# The logs that a tab reads. Any other tab reads the log of its own name.
+_LOGS = {"loss": ("metrics", "evals"), "drift": ("drift", "evals", "memory")}
 # A busy kernel hears no click, but JupyterLab can interrupt it. A second interrupt would stop without saving.
 _INTERRUPT = (
     "<button class='jupyter-button widget-button lk-interrupt' title='Finish the step, save, and stop' "
