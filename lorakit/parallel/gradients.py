@@ -41,7 +41,7 @@ def sync_gradients(model: nn.Module, *, count: float | Tensor | None = None) -> 
         rescale(model, trainable_parameters(model), 1 / mean_count if mean_count else 0.0)
 
 
-class _Report(NamedTuple):
+class _RankReport(NamedTuple):
     """What a rank tells the others after backward. It is sent in one piece, since each exchange is a wait."""
 
     has_unreduced: float
@@ -55,14 +55,14 @@ def _sync(model: nn.Module, state: ParallelState, count: float | Tensor | None) 
     """Returns the total of all ranks' counts."""
     engine, buffers = state.engine, dict(model.named_buffers())
     shapes = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
-    mine = _Report(
+    mine = _RankReport(
         has_unreduced=engine is not None and engine.has_unreduced(),
         has_unused=engine is not None and engine.has_unused(),
         has_count=count is not None,
         own_count=count.item() if isinstance(count, Tensor) else count or 0,
         buffers_checksum=zlib.crc32(repr(shapes).encode()),
     )
-    reports = [_Report(*numbers) for numbers in process.numbers_by_rank(mine)]
+    reports = [_RankReport(*numbers) for numbers in process.numbers_by_rank(mine)]
     if len({report.has_count for report in reports}) > 1:
         raise ConfigError("only some ranks gave sync_gradients a count. A rank with no data passes count=0.")
     if engine is not None:
