@@ -38,7 +38,7 @@ def sync_gradients(model: nn.Module, *, count: float | Tensor | None = None) -> 
     if total is not None:
         # A tensor group repeats its count, so the mean over all ranks is the mean over data ranks.
         mean_count = total / process.world_size()
-        rescale(model, trainable_parameters(model), 1 / mean_count if mean_count else 0.0)
+        rescale(model, model.parameters(), 1 / mean_count if mean_count else 0.0)
 
 
 class _RankReport(NamedTuple):

@@ -261,3 +261,11 @@ def test_trainable_parameters_come_as_torch_lists_them():
     model[1].weight.requires_grad_(False)
     expected = [id(parameter) for parameter in model.parameters() if parameter.requires_grad]
     assert list(map(id, trainable_parameters(model))) == expected
+
+
+def test_count_divides_a_gradient_whose_parameter_was_frozen_after_backward():
+    model = nn.Linear(2, 1)
+    model(torch.ones(4, 2)).sum().backward()
+    model.bias.requires_grad_(False)  # An optimizer would still apply its gradient.
+    lk.sync_gradients(model, count=4)
+    assert model.bias.grad.tolist() == [1.0]
