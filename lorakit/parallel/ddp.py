@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lorakit.compat.autograd import after_backward
-from lorakit.compat.modules import trainable_parameters
+from lorakit.compat.modules import parameter_slots, trainable_parameters
 from lorakit.compat.tensors import is_dtensor, local_tensor, tensors_in
 from lorakit.parallel import process, shards
 from lorakit.parallel.force_backward import force_backward, visiting
@@ -69,7 +69,6 @@ class DDPEngine:
         self.syncing = True
         self._model = model
         self._ddp: DistributedDataParallel | None = None
-        self._wrapped_ids: list[int] = []
         self._hooks = ExitStack()
         self._backward = _BackwardState()
         model.register_forward_hook(self)
@@ -108,12 +107,12 @@ class DDPEngine:
     def _holds_what_trains(self) -> bool:
         if self._ddp is None:
             return False
-        return self._wrapped_ids == list(map(id, trainable_parameters(self._model)))
+        held = parameter_slots(self._ddp.module.trainables).values()
+        return list(map(id, held)) == list(map(id, trainable_parameters(self._model)))
 
     def _wrap(self) -> DistributedDataParallel:
         self._hooks.close()
         self._ddp, wrapped, backward = None, _Trainables(trainable_parameters(self._model)), self._backward
-        self._wrapped_ids = list(map(id, wrapped.trainables))
         for parameter in wrapped.trainables:
             self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(backward.note_gradient))
         self._hooks.enter_context(wrapped.dummy.register_post_accumulate_grad_hook(backward.note_backward))

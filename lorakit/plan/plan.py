@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from lorakit.checks import require_choice, require_count, require_number
+from lorakit.compat.modules import trainable_parameters
 from lorakit.errors import ConfigError
 from lorakit.lora.config import LoRA
 from lorakit.lora.layers import factor_names
@@ -107,7 +108,7 @@ def plan(
 
     costs = Costs(work, layout)
     others = [Costs(work, other) for other in _alternatives(work, layout, per_machine)]
-    trainable = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+    trainable = sum(parameter.numel() for parameter in trainable_parameters(module))
     return Plan(
         layout,
         memory=_memory(costs),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lorakit.compat.modules import trainable_parameters
 from lorakit.compat.tensors import is_dtensor
 from lorakit.parallel.model_tensors import fsdp_modules
 from lorakit.parallel.state import parallel_state
@@ -23,7 +24,7 @@ class Wrappers:
 
     def make_ddp(self, make: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
         make(ddp, *args, **kwargs)
-        self._trained_at_first[ddp] = {p for p in ddp.module.parameters() if p.requires_grad}
+        self._trained_at_first[ddp] = set(trainable_parameters(ddp.module))
         self._last_forward[ddp.module] = "bypassed"
 
     def run_ddp(self, forward: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 from weakref import WeakKeyDictionary
@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 from torch.optim.swa_utils import AveragedModel
 
 from lorakit.compat.autograd import running_node_number
+from lorakit.compat.modules import trainable_parameters
 from lorakit.compat.observing import (
     before_torch_clips,
     intercept_draws,
@@ -125,7 +126,7 @@ class Observer:
             watched = (p for optimizer in self._optimizers for p in self._watched(optimizer))
             self._norms = {p: local_tensor(p.grad).to_dense().norm() for p in watched if p.grad is not None}
 
-    def _before_clipping(self, parameters: list[Tensor]) -> None:
+    def _before_clipping(self, parameters: Sequence[Tensor]) -> None:
         # Clipping gives a gradient that is N times too large the same length as the right one.
         if any(self._steps_of[parameter] < self.limit for parameter in parameters):
             # A gradient that is clipped twice counts as it was at first.
@@ -145,7 +146,7 @@ class Observer:
 
     def _hear(self, event: events.Event, subject: Any, value: float) -> None:
         if event == "clipping":
-            self._before_clipping([p for p in subject.parameters() if p.requires_grad])
+            self._before_clipping(trainable_parameters(subject))
         elif event == "rescaled":  # lorakit's own divisions are the same on any number of ranks.
             self._norms = {parameter: norm * value for parameter, norm in self._norms.items()}
         elif event == "skipped":
