@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lorakit.compat.modules import trainable_parameters
 from lorakit.lora.layers import Adapted
 from lorakit.parallel import shards
 from lorakit.parallel.blocks import has_forward
@@ -84,6 +85,18 @@ class Workload:
     @cached_property
     def weights(self) -> Counter[Weight]:
         return sum(self.units.values(), Counter())
+
+    @cached_property
+    def parameters(self) -> int:
+        """The model's, with its adapters. A 4-bit weight counts as the values that it stands for."""
+        packed = {(weight.layer, weight.name): weight for weight in packed_weights(self.model).values()}
+        parts = {getattr(weight.layer, name) for weight in packed.values() for name in weight.names}
+        dense = sum(parameter.numel() for parameter in self.model.parameters() if parameter not in parts)
+        return dense + sum(math.prod(weight.shape) for weight in packed.values())
+
+    @cached_property
+    def trainable(self) -> int:
+        return sum(parameter.numel() for parameter in trainable_parameters(self.model))
 
     @cached_property
     def parents(self) -> dict[nn.Module, nn.Module]:

@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from lorakit.checks import require_choice, require_count, require_number
-from lorakit.compat.modules import trainable_parameters
 from lorakit.errors import ConfigError
 from lorakit.lora.config import LoRA
 from lorakit.lora.layers import factor_names
@@ -87,8 +86,6 @@ def plan(
     require_batch_fits(batch_size, replicate * shard)
 
     module = _meta_model(model, lora)
-    factors = factor_names(module)
-    parameters = sum(tensor.numel() for name, tensor in module.named_parameters() if name not in factors)
     if precision == "auto":
         precision = "fp32" if callable(model) else "bf16"
     work, remark = workload(
@@ -108,7 +105,8 @@ def plan(
 
     costs = Costs(work, layout)
     others = [Costs(work, other) for other in _alternatives(work, layout, per_machine)]
-    trainable = sum(parameter.numel() for parameter in trainable_parameters(module))
+    factors = factor_names(module)
+    base = work.parameters - sum(p.numel() for name, p in module.named_parameters() if name in factors)
     return Plan(
         layout,
         memory=_memory(costs),
@@ -117,7 +115,7 @@ def plan(
         seconds=rates.seconds(costs, per_machine) if rates else None,
         gpu=(gpu_name, gpu_bytes),
         remarks=[
-            f"{parameters:,} parameters, {trainable:,} trainable, in {precision}. A step has {batch_size:,} "
+            f"{base:,} parameters, {work.trainable:,} trainable, in {precision}. A step has {batch_size:,} "
             f"examples: {costs.rows:,} per data rank, {costs.rows_at_once:,} at a time.",
             remark,
         ],

@@ -44,8 +44,7 @@ def step_flops(costs: Costs) -> float:
     work = costs.work
     if work.trace is None:
         return math.nan
-    sizes = [(count * math.prod(weight.shape), weight.trainable) for weight, count in work.weights.items()]
-    trainable = sum(size for size, trains in sizes if trains) / sum(size for size, _ in sizes)
+    trainable = work.trainable / work.parameters
     total = 0.0
     for segment in (work.trace.outside, *work.trace.blocks):
         forward = segment.flops + segment.attention_flops

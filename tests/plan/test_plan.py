@@ -177,3 +177,16 @@ def test_leaves_random_numbers_and_existing_models_alone():
 def test_mistake_is_named(changes, message):
     with pytest.raises(lk.ConfigError, match=message):
         lk.plan(**{"model": toy.Toy, "lora": LORA, "layout": lk.Layout(shard=2)} | changes)
+
+
+def test_four_bits_change_neither_the_count_of_parameters_nor_the_compute():
+    import transformers
+
+    folder, rates = lk.bundled("tiny-decoder"), {"tflops": 1, "bandwidth": 1}
+    count = transformers.AutoModelForCausalLM.from_pretrained(folder).num_parameters()
+    dense, packed = (
+        lk.plan(lk.Pretrained(folder, quantize=kind), lk.LoRA(), lk.Layout(shard=2), **rates)
+        for kind in (None, "nf4")
+    )
+    assert f"{count:,} parameters" in dense.text() and f"{count:,} parameters" in packed.text()
+    assert packed.seconds["compute"] == dense.seconds["compute"]
