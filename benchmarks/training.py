@@ -5,9 +5,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
+from contenders import Result, print_table, ratios, take_turns
 from safetensors.torch import save_file
 from torch import nn
 
@@ -66,7 +68,7 @@ def loading(device: str) -> None:
     )
 
 
-def growth(device: str) -> None:
+def growth(device: str, rounds: int) -> None:
     import transformers
 
     rows = (
@@ -75,26 +77,25 @@ def growth(device: str) -> None:
         .to_dict("records")
     )
 
-    def measure(folder: Path, steps: int = 30, copies: int = 1, layers: int = 3) -> tuple[float, int]:
+    def measure(steps: int = 30, copies: int = 1, layers: int = 3) -> Result:
         config = transformers.AutoConfig.from_pretrained(lk.bundled("tiny-decoder"), num_hidden_layers=layers)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
-        model = lk.Pretrained(folder / "model", tokenizer=lk.bundled("tiny-decoder"))
         data = lk.Data(rows * copies, prompt="prompt", response="response")
-        with lk.Ranks(2, device=device) as ranks:
+        with tempfile.TemporaryDirectory() as folder, lk.Ranks(2, device=device) as ranks:
+            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(Path(folder, "model"))
+            model = lk.Pretrained(Path(folder, "model"), tokenizer=lk.bundled("tiny-decoder"))
             experiment = lk.Experiment(model, data, layout=lk.Layout(shard=2), steps=steps)
-            run = lk.train(experiment, folder / "run", ranks=ranks)
-        return run.metrics.seconds.median(), run.memory().data.query("kind == 'peak'").bytes.max()
+            run = lk.train(experiment, Path(folder, "run"), ranks=ranks, quiet=True)
+            return Result(run.metrics.seconds.median(), run.memory().data.query("kind == 'peak'").bytes.max())
 
-    results = {}
     sizes = {"base": {}, "steps": {"steps": 300}, "rows": {"copies": 10}, "layers": {"layers": 30}}
-    for name, size in sizes.items():
-        with tempfile.TemporaryDirectory() as folder:
-            results[name] = measure(Path(folder), **size)
-    seconds, peak = results.pop("base")
-    print(f"\n| ten times the | step time ({seconds * 1e3:.0f} ms) | a rank's peak ({peak / 1e6:.0f} MB) |")
-    print("| --- | --- | --- |")
-    for name, (their_seconds, their_peak) in results.items():
-        print(f"| {name} | {their_seconds / seconds:.2f}x | {their_peak / peak:.2f}x |")
+    runs = {name: partial(measure, **size) for name, size in sizes.items()}
+    results = take_turns(runs, argparse.Namespace(only=None, rounds=rounds))
+    base = results.pop("base")
+    seconds, peak = map(statistics.median, zip(*base, strict=True))
+    print_table(
+        ["ten times the", f"step time ({seconds * 1e3:.0f} ms)", f"a rank's peak ({peak / 1e6:.0f} MB)"],
+        [[name, ratios(grown, base), ratios(grown, base, "peak")] for name, grown in results.items()],
+    )
 
 
 if __name__ == "__main__":
@@ -104,4 +105,4 @@ if __name__ == "__main__":
     options = parser.parse_args()
     second_run(options.device, options.rounds)
     loading(options.device)
-    growth(options.device)
+    growth(options.device, options.rounds)
