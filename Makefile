@@ -40,7 +40,8 @@ lint: setup
 BATCH = $(shell chrt --batch 0 true 2>/dev/null && echo chrt --batch 0)
 ON_TWO_WORKERS = OMP_WAIT_POLICY=passive $(BATCH) $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
-test: lint test-gpu
+test: setup
+	$(MAKE) --jobs=2 lint test-gpu
 	$(ON_TWO_WORKERS) --nbmake -m "not full and not gpu" tests/ notebooks/
 
 # On real GPUs if there are enough, and otherwise on pretend ones. One worker, since tests count a GPU's bytes.

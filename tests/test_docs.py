@@ -25,7 +25,11 @@ def kernel():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [PAGES[0], *(pytest.param(page, marks=pytest.mark.full) for page in PAGES[1:] if examples(page))],
+    ids=lambda page: page.name,
+)
 def test_examples_run(page, kernel, tmp_path):
     kernel.run(f"%reset -f\nimport os; os.chdir({str(tmp_path)!r}); del os")
     for example in examples(page):

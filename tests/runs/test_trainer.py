@@ -36,7 +36,7 @@ def generate_wrongly(trainer):
         trainer.generate("a", no_such_option=1)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.full) for n in (3, 4, 5))])
 def test_any_way_of_cutting_a_run_gives_the_bits_of_train(seed, tiny, train, open_trainer):
     chance = random.Random(seed)
     settings = {

@@ -85,6 +85,7 @@ def check_minilm(kernel, tmp_path, files, label, settings):
     return accuracy
 
 
+@pytest.mark.full
 def test_smollm_learns_from_a_kernel_and_peft_agrees(kernel, tmp_path):
     data = f"lk.Data(lk.bundled('word_problems.jsonl'), eval=0.02, **{PROBLEMS})"
     check_smollm(kernel, tmp_path, data, "steps=3, batch_size=4, lr=1e-3")

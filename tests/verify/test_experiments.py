@@ -154,10 +154,8 @@ def test_adam_on_a_key_bias_whose_gradient_is_only_rounding_is_no_mismatch(tmp_p
     assert parity, parity
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "layout", [lk.Layout(shard=2), pytest.param(lk.Layout(tensor=3), marks=pytest.mark.full)], ids=str
-)
+@pytest.mark.full
+@pytest.mark.parametrize("layout", [lk.Layout(shard=2), lk.Layout(tensor=3)], ids=str)
 def test_smollm2(layout):
     data = lk.Data(lk.bundled("task/train.jsonl"), prompt="prompt", response="response")  # Short rows.
     exp = lk.Experiment("HuggingFaceTB/SmolLM2-135M", data, layout=layout, batch_size=2, ema=0.9)
