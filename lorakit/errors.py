@@ -62,10 +62,8 @@ def _users_traceback(error: BaseException) -> list[str]:
     while earlier is not None and earlier.__traceback__ is not None and earlier is not error:
         earlier.__traceback__ = _outside_lorakit(earlier.__traceback__)
         earlier = earlier.__cause__ or earlier.__context__
-    frames, formatter = (
-        _outside_lorakit(error.__traceback__),
-        sys.modules["IPython"].get_ipython().InteractiveTB,
-    )
+    frames = _outside_lorakit(error.__traceback__)
+    formatter = sys.modules["IPython"].get_ipython().InteractiveTB
     return formatter.structured_traceback(type(error), error, frames, tb_offset=0)
 
 

@@ -96,7 +96,7 @@ def known_sha256(file: Path) -> str:
     )
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def _sha256_at(file: Path, stamp: tuple[int, ...]) -> str:
     return sha256(file)
 

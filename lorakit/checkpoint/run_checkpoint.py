@@ -154,7 +154,9 @@ def write_checkpoint(run: Path, step: int, fill: Callable[[Path], None]) -> None
 
 def delete_old(run: Path, keep: int | None, *, spared: int | None = None) -> None:
     """Leave the last `keep` checkpoints, that of the step `spared`, and any that hold a user's files."""
-    for old in checkpoints(run)[:-keep] if keep else []:
+    if not keep:
+        return
+    for old in checkpoints(run)[:-keep]:
         if old.step != spared and not old.foreign_files():
             with writing(old.path):
                 # Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.

@@ -44,10 +44,8 @@ class SavedWeights:
         if form.version == 1:  # Its adapter left out a batch norm's statistics.
             buffers = self.checkpoint.tensors("buffers")
             moved = {name: value for name, value in buffers.items() if name.endswith(_NORM_STATISTICS)}
-            form, tensors = (
-                replace(form, keys={name: PREFIX + name for name in moved} | form.keys),
-                moved | tensors,
-            )
+            form = replace(form, keys={name: PREFIX + name for name in moved} | form.keys)
+            tensors = moved | tensors
         return with_rank(form, tensors, self.rank) if self.rank else (form, tensors)
 
     def _stored(self) -> dict[str, Tensor]:

@@ -69,10 +69,11 @@ def reduce_unused_as_zeros(module: Any, *, gathers_cast: bool = False) -> None:
         return
 
     def post_backward(group: Any, original: Callable[[], None], *unused: Any) -> None:
-        for parameter in group.fsdp_params if group.reduce_grads else ():
-            gathered = getattr(parameter, "_unsharded_param", None)
-            if gathered is not None and gathered.requires_grad and gathered.grad is None:
-                gathered.grad = torch.zeros_like(gathered, dtype=parameter.sharded_param.dtype)
+        if group.reduce_grads:
+            for parameter in group.fsdp_params:
+                gathered = getattr(parameter, "_unsharded_param", None)
+                if gathered is not None and gathered.requires_grad and gathered.grad is None:
+                    gathered.grad = torch.zeros_like(gathered, dtype=parameter.sharded_param.dtype)
         original()
 
     for group in _fsdp2_groups(module):

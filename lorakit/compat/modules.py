@@ -77,5 +77,6 @@ def forget_backward_hook_kind() -> None:
     nn.modules.module._global_is_full_backward_hook = None
 
 
+COMPILED_MODULE_NAME = "_orig_mod"
 #: The attributes under which FSDP1, torch's checkpoint wrapper and `torch.compile` hold the real module.
-WRAPPED_MODULE_NAMES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+WRAPPED_MODULE_NAMES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", COMPILED_MODULE_NAME)

@@ -173,7 +173,10 @@ def loss_divisors(loss: Tensor) -> tuple[float, float]:
             if number.numel() != 1 or not (on_left or name.startswith("Mul")):
                 break
             value = number.item()
-            written *= value if name.startswith("Div") else 1 / value if value else math.inf
+            if name.startswith("Div"):
+                written *= value
+            else:
+                written *= 1 / value if value else math.inf
         elif name.startswith("MeanBackward"):
             return written, float(node._saved_self_sym_numel)
         elif getattr(node, "_saved_reduction", None) == 1:  # One of torch's losses, with reduction="mean".

@@ -1,14 +1,12 @@
 """What a saved-tensor hook needs in order to stand inside another. Nothing is replaced.
 
-Only the innermost pair of hooks runs, torch doesn't say which pair that is, and under hooks it no longer
-checks a saved tensor's version. These stay until hooks nest.
+Only the innermost pair of hooks runs, and torch doesn't say which pair that is. These stay until hooks nest.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 
 def current_saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
@@ -21,8 +19,3 @@ def can_nest_saved_tensor_hooks() -> bool:
     return (
         hasattr(autograd, "_top_saved_tensors_default_hooks") and autograd._saved_tensors_hooks_is_enabled()
     )
-
-
-def version_of(tensor: Tensor) -> int:
-    """How often the tensor has been changed in place."""
-    return tensor._version

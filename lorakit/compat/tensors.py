@@ -56,7 +56,7 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
-def version(tensor: Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
     """A number that rises each time the tensor is changed in place."""
     return tensor._version
 

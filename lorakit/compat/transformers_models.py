@@ -24,7 +24,9 @@ def kept_in_fp32(model: nn.Module, dtype: torch.dtype, *, strict: bool = True) -
     transformers has one list for fp16, and a `strict` one for bf16 too. diffusers has one list for both.
     """
     kept: set[Tensor] = set()
-    for module in model.modules() if dtype.itemsize < 4 else ():
+    if dtype.itemsize >= 4:
+        return kept
+    for module in model.modules():
         words = list(getattr(module, "_keep_in_fp32_modules", None) or ())
         if not hasattr(module, "base_model_prefix"):
             patterns = [rf"(^|\.){re.escape(word)}(\.|$)" for word in words]

@@ -21,7 +21,8 @@ _GAP = re.compile(r"[\s,]*")
 
 def read_json_rows(file: TextFile, wanted: Sequence[str]) -> Iterator[Row]:
     """Objects one to a line, one after another, in a list, or in a list under a key."""
-    for line, value in _values_by_line(file) if _is_json_lines(file) else _document(file, wanted):
+    values = _values_by_line(file) if _is_json_lines(file) else _document(file, wanted)
+    for line, value in values:
         if not isinstance(value, dict | None):
             kind = type(value).__name__
             raise file.error(line, f'a row is a {kind}. Make each row an object, such as {{"text": "..."}}.')

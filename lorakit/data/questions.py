@@ -27,7 +27,10 @@ def questions(
             "samples and grade answer held-out prompts, so they need lk.Data(..., eval=) with prompt= or "
             "messages=. Leave them out, or use such data."
         )
-    data = experiment.data if data is None else data if isinstance(data, DataSettings) else DataSettings(data)
+    if data is None:
+        data = experiment.data
+    elif not isinstance(data, DataSettings):
+        data = DataSettings(data)
     data = data if data.roles else replace(data, **task.roles)
     source = data.source(data.train if isinstance(data.eval, float | None) else data.eval)
     source.wanted.keeps_others = True

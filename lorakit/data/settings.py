@@ -86,7 +86,8 @@ class DataSettings(Columns, Settings):
     def _check_sources(self) -> None:
         if isinstance(self.eval, int | float) and not 0 < self.eval < 1:
             raise ConfigError(f"eval must be a source, or a fraction such as 0.1, not {self.eval!r}.")
-        for name in ("train",) if self.eval is None or isinstance(self.eval, float) else ("train", "eval"):
+        names = ["train"] if isinstance(self.eval, float | None) else ["train", "eval"]
+        for name in names:
             source = getattr(self, name)
             if isinstance(source, str | os.PathLike):
                 object.__setattr__(self, name, os.fspath(source))

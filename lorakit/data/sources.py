@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from lorakit.data.text_file import TextFile
 from lorakit.data.wanted import Wanted
 from lorakit.data.workbook import workbook_rows
 from lorakit.errors import DataError, some
-from lorakit.files import FileList, sha256
+from lorakit.files import FileList, known_sha256
 from lorakit.tasks.columns import Row, plain
 
 #: A row's number is its line, plus this much for each file before its own.
@@ -87,7 +87,8 @@ class Source:
     def __iter__(self) -> Iterator[Row]:
         wanted = self.wanted
         try:
-            for row in self._rows_of_files() if is_file(self.origin) else self._memory_rows():
+            rows = self._rows_of_files() if is_file(self.origin) else self._memory_rows()
+            for row in rows:
                 yield wanted.select(row, self.place) if wanted.required and row.cells else row
         except OSError as error:
             raise DataError(f"can't read {self.name}: {error.strerror or error}.") from error
@@ -103,7 +104,7 @@ class Source:
             for row in self:
                 digest.update(json.dumps(row, default=str).encode())
             return digest.hexdigest()
-        files = [(_content_digest(path), format_of(path)) for path in self.files.paths]
+        files = [(known_sha256(path), format_of(path)) for path in self.files.paths]
         return repr((files, self.encoding, self.delimiter, self.quoted))
 
     def _locate(self, number: int) -> tuple[str, str, int]:
@@ -157,15 +158,3 @@ class Source:
             if not isinstance(row, Mapping):
                 raise DataError(f"{self.place(index)}: it is a {type(row).__name__}. Make each row a dict.")
             yield Row(index, dict(row))
-
-
-def _content_digest(path: Path) -> str:
-    status = path.stat()
-    # A small file can be written twice within one tick of the clock, and is cheap to read again.
-    hash_file = _hash_file if status.st_size > 1 << 24 else _hash_file.__wrapped__
-    return hash_file(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-
-
-@lru_cache(maxsize=1024)
-def _hash_file(path: Path, stamp: tuple[int, ...]) -> str:
-    return sha256(path)

@@ -117,7 +117,8 @@ def _train_whole(model: nn.Module, whole: list[str], keep_tied: bool) -> list[li
             stays_tied = keep_tied and all(owner in modules for owner, _ in owners[parameter])
             is_copied = len(owners[parameter]) > 1 and not stays_tied
             if parameter.dtype != torch.float32:
-                for owner in [module] if is_copied else [owner for owner, _ in owners[parameter]]:
+                readers = [module] if is_copied else [owner for owner, _ in owners[parameter]]
+                for owner in readers:
                     forward_parameters(owner).dtype = parameter.dtype
             if is_copied:
                 untied.append(names_of[parameter])

@@ -44,10 +44,11 @@ def merge(model: Model) -> Model:
         )
     untie(model, tied)
     for layer in layers.values():
-        for name in layer.lora_weights if _has_stored_weights(layer) else ():
-            merged = layer.merged_weight(name)
-            base_weight(layer, name).make_dense()
-            base_weight(layer, name).load(model, merged)
+        if _has_stored_weights(layer):
+            for name in layer.lora_weights:
+                merged = layer.merged_weight(name)
+                base_weight(layer, name).make_dense()
+                base_weight(layer, name).load(model, merged)
         if distributed:
             for factor, parameter in layer.factors().items():
                 shards.fill(parameter, layer.first_value(factor))

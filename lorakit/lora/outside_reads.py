@@ -14,13 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorakit.compat.modules import WRAPPED_MODULE_NAMES
+from lorakit.compat.modules import COMPILED_MODULE_NAME
 from lorakit.compat.tensors import is_dtensor, map_tensors, tensors_in
 from lorakit.lora.adapted import Adapted
 from lorakit.lora.layers import adapted_layers
 
 _ATTRIBUTE = "_lorakit_outside_reads"
-_COMPILED = WRAPPED_MODULE_NAMES[-1]
 
 
 class ReadWatch:
@@ -36,7 +35,8 @@ class ReadWatch:
         if torch.compiler.is_compiling() or model.training in self.watched_modes or self.is_running():
             return
         self.stop()
-        if any(_COMPILED in name for name, _ in model.named_modules()):  # It would all be compiled twice.
+        # A compiled model would all be compiled twice.
+        if any(COMPILED_MODULE_NAME in name for name, _ in model.named_modules()):
             self.watched_modes.add(model.training)
             return
         self.frame = next(frame for frame in _callers() if frame.f_globals is not globals())

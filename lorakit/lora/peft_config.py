@@ -69,12 +69,13 @@ def peft_config(model: nn.Module, injected: Injection) -> dict[str, Any]:
     }
     if config["task_type"] is None and kind.__module__.startswith("transformers."):
         config["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
-    if parameters := [
+    parameters = [
         name + suffix
         for name, layer in layers.items()
         if isinstance(layer, AdaptedParameters)
         for suffix in layer.scales()
-    ]:
+    ]
+    if parameters:
         config |= {"target_parameters": parameters, "peft_version": "{}.{}.0".format(*_EXPERTS_VERSION)}
     if lora.token_rows:
         config["trainable_token_indices"] = {bare_path(p): list(ids) for p, ids in lora.token_rows.items()}

@@ -208,7 +208,9 @@ def _swap_old_experts(model: nn.Module, stored: StoredAdapter, tensors: dict[str
         is_old = swaps_experts_sides(stored.config) or any(
             tensors[f"{name}_lora_A"].shape[-1] != layer.lora_factors[a].shape[1] for name, a in names
         )
-        for name, _ in names if is_old else ():
+        if not is_old:
+            continue
+        for name, _ in names:
             lora_A, lora_B = tensors[f"{name}_lora_A"], tensors[f"{name}_lora_B"]
             experts, rest = divmod(len(lora_A), lora.rank_for(bare_path(name)))
             if experts > 1 and not rest and lora_B.shape[-1] == len(lora_A):

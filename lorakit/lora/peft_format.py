@@ -26,6 +26,7 @@ from lorakit.lora.stored import (
     READ_ELSEWHERE,
     WEIGHTS_FILE,
 )
+from lorakit.parallel.layer_weights import adapter_factors
 
 _MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin", "diffusion_pytorch_model*", "model_index.json")
 
@@ -122,9 +123,8 @@ def peft_keys(model: nn.Module) -> dict[str, str]:
 
 
 def _keys_below(module: nn.Module, path: str, key: str) -> Iterator[tuple[str, str]]:
-    factors, inner = (
-        (module.lora_factors, key + module.peft_base) if isinstance(module, Adapted) else ({}, key)
-    )
+    factors = adapter_factors(module)
+    inner = key + module.peft_base if isinstance(module, Adapted) else key
     for _, leaf, _ in own_tensors(module):
         yield path + leaf, key + factors[leaf].peft_key if leaf in factors else inner + leaf
     for name, child in child_slots(module).items():

@@ -33,9 +33,8 @@ class Targets:
             layers = self._all_linear(adaptable)
         else:
             layers = self._named("target", lora.targets, adaptable)
-            if lora.whole_names and (exact := {self._paths.get(name) for name in lora.targets}) <= set(
-                layers
-            ):
+            exact = {self._paths.get(name) for name in lora.targets}
+            if lora.whole_names and exact <= set(layers):
                 layers = [path for path in layers if path in exact]
         self.layers = self._kept(layers)
         self.parameters = self._kept(lora.parameters or (self._experts() if lora.experts else ()))

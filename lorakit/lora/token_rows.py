@@ -5,7 +5,7 @@ They are PEFT's `trainable_token_indices`: a small parameter, `lora_tokens`, sta
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,16 @@ from lorakit.lora.adapted import Adapted, add_factors, mix_in, shadowed
 from lorakit.lora.names import parameter_owners
 from lorakit.parallel import shards
 from lorakit.parallel.layer_weights import Factor, base_weight
+
+
+class RowLookup(NamedTuple):
+    """Between the tokens that a rank holds and the rows of `lora_tokens`."""
+
+    #: For each token its row, or -1.
+    row_of: Tensor
+    #: The tokens that have a row, and those rows.
+    tokens: Tensor
+    rows: Tensor
 
 
 class AdaptedRows(Adapted):
@@ -37,7 +47,7 @@ class AdaptedRows(Adapted):
         weight[list(self.lora_token_ids)] = shards.full_tensor(self.lora_tokens)
         return weight
 
-    def lookup(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    def lookup(self, device: torch.device) -> RowLookup:
         return _lookup(self.lora_token_ids, self.lora_span, device)
 
 
@@ -46,7 +56,7 @@ class EmbeddingRows(AdaptedRows):
         self.lora_span = range(columns.start, columns.stop)
 
     def adapted_forward(self, input: Tensor) -> Tensor:
-        output, rows = self.base_forward(input), self.lookup(input.device)[0][input]
+        output, rows = self.base_forward(input), self.lookup(input.device).row_of[input]
         table = self.lora_tokens.to(base_weight(self).dense().dtype)
         with shadowed(self, {"weight": table, "padding_idx": None}):
             return torch.where(rows[..., None] >= 0, self.base_forward(rows.clamp(min=0)), output)
@@ -65,13 +75,12 @@ class HeadRows(AdaptedRows):
 
 
 @functools.lru_cache(maxsize=16)
-def _lookup(ids: tuple[int, ...], span: range, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """For each token in `span`, its row in `lora_tokens` or -1. Then those that have one, and their rows."""
+def _lookup(ids: tuple[int, ...], span: range, device: torch.device) -> RowLookup:
     with torch.inference_mode(False), torch.device("cpu"):  # Training may use what an evaluation cached.
         rows = torch.tensor([row for row, token in enumerate(ids) if token in span], dtype=torch.long)
         tokens = torch.tensor(ids)[rows] - span.start
         table = torch.full((len(span),), -1).index_copy(0, tokens, rows)
-        return table.to(device), tokens.to(device), rows.to(device)
+        return RowLookup(table.to(device), tokens.to(device), rows.to(device))
 
 
 def token_layers(model: nn.Module, rows: Mapping[str, Sequence[int]]) -> dict[nn.Module, tuple[int, ...]]:

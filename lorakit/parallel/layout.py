@@ -119,6 +119,11 @@ class Layout(Settings):
         return f"Layout({', '.join(changed)})"
 
 
+def meshes_of(world: Any) -> list[DeviceMesh]:
+    """Those that layouts have made of this default group."""
+    return [mesh for (group, _), mesh in _meshes.items() if group is world]
+
+
 def uses_fsdp(layout: Layout) -> bool:
     """For a resolved layout. DDP's reducer can't hold DTensors or offload, so FSDP2 does, with one shard."""
     return layout.shard != 1 or layout.cpu_offload or 1 not in (layout.replicate, layout.tensor)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import torch.distributed as dist
@@ -60,6 +60,19 @@ def frozen(model: nn.Module) -> dict[str, Tensor]:
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def nested_tensors(value: Any) -> Iterator[Tensor]:
+    """Those in a model's input or output, also inside a mapping that is no dict, such as a tokenizer's."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from nested_tensors(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from nested_tensors(item)
+    elif is_dataclass(value):
+        yield from nested_tensors(getattr(value, "__dict__", None))
 
 
 def bare_name(name: str) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
 
-from lorakit.compat.tensors import version
+from lorakit.compat.tensors import version_of
 from lorakit.parallel import shards
 from lorakit.parallel.forward_parameters import forward_parameters
 from lorakit.parallel.layer_weights import adapter_factors, base_weight
@@ -86,7 +86,7 @@ class SharedInput:
             return x
         copies = {} if self._copies is None else self._copies
         is_autocast = torch.is_autocast_enabled(x.device.type)
-        if (key := (x, version(x), is_autocast)) not in copies:
+        if (key := (x, version_of(x), is_autocast)) not in copies:
             # Autocast would cast it inside the layer, and the gradient would be sent in fp32.
             narrow = x.to(torch.get_autocast_dtype(x.device.type)) if is_autocast else x
             copies[key] = CopyToTensorGroup.apply(narrow, group)

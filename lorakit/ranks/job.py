@@ -64,7 +64,8 @@ class Job:
         self._gate.release()
 
     def __repr__(self) -> str:
-        ending = (
-            "cancelled" if isinstance(self._error, Cancelled) else "failed" if self._error else "finished"
-        )
-        return f"<Job {ending if self.done() else 'in progress'}>"
+        if not self.done():
+            return "<Job in progress>"
+        if isinstance(self._error, Cancelled):
+            return "<Job cancelled>"
+        return "<Job failed>" if self._error else "<Job finished>"

@@ -12,18 +12,14 @@ from types import ModuleType
 import cloudpickle
 
 _STDLIB = sysconfig.get_path("stdlib")
+_NEVER_RELOADED = ("__main__", "__mp_main__", "lorakit", "torch")
 _loaded: dict[str, tuple[str, object]] = {}
 
 
 def own_file(name: str) -> str | None:
     """The file of a loaded module, if it is one that the user may be editing."""
     module = sys.modules.get(name)
-    if type(module) is not ModuleType or name.partition(".")[0] in (
-        "__main__",
-        "__mp_main__",
-        "lorakit",
-        "torch",
-    ):
+    if type(module) is not ModuleType or name.partition(".")[0] in _NEVER_RELOADED:
         return None
     file = vars(module).get("__file__")
     editable = file and file.endswith(".py") and not file.startswith(_STDLIB) and "-packages/" not in file
@@ -65,11 +61,13 @@ def forget_edited() -> None:
     importlib.invalidate_caches()
     own = {name: entry for name, entry in _loaded.items() if entry[0]}
     stale = [name for name, (file, seen) in own.items() if version(file) != seen or _shadowed(name, file)]
+    if not stale:
+        return
     for name in stale:
         # Bytecode is dated to the second, so a quick edit can pass for the old file.
         with contextlib.suppress(OSError, KeyError, AttributeError, TypeError):
             os.remove(sys.modules[name].__cached__)
-    for name in own if stale else ():
+    for name in own:
         sys.modules.pop(name, None)
         del _loaded[name]
         package, _, attribute = name.rpartition(".")

@@ -83,7 +83,8 @@ class JobMonitor:
         return self.workers.positions(timeout) | ended
 
     def _busy(self) -> list[WorkerProcess]:
-        return [m for m in self.workers.processes if m.rank not in self.outcomes and m.rank not in self.died]
+        ended = self.outcomes.keys() | self.died.keys()
+        return [process for process in self.workers.processes if process.rank not in ended]
 
     def _raised(self) -> dict[int, RemoteError]:
         return {
@@ -103,7 +104,9 @@ class JobMonitor:
     def _listen(self, timeout: float) -> None:
         processes = [process for process in self.workers.processes if not process.ended]
         sources: dict[Any, WorkerProcess] = {
-            s: m for m in processes for s in (*m.streams, m.requests, m.lifeline)
+            source: process
+            for process in processes
+            for source in (*process.streams, process.requests, process.lifeline)
         }
         source: Any
         for source in wait([source for source in sources if source not in self._silent], timeout):

@@ -162,7 +162,7 @@ def _trace(named: Mapping[str, Any], back: bool, is_culprit: Any) -> tuple[str, 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, types.FunctionType):
         variables = {
-            key: value.__globals__[key] for key in _names(value.__code__) if key in value.__globals__
+            key: value.__globals__[key] for key in names_read(value.__code__) if key in value.__globals__
         }
         for key, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             if cell != types.CellType():
@@ -182,8 +182,9 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, type(value)
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
+def names_read(code: types.CodeType) -> Iterator[str]:
+    """The globals and attributes that the code, or a function inside it, names."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            yield from names_read(constant)

@@ -171,8 +171,7 @@ class _Worker:
             return False
         if stalls.has_sent_or_received():  # Nothing says whether every send was received.
             return True
-        meshes = [mesh for (group, _), mesh in layout._meshes.items() if group is self.group]
-        cached = {self.group.group_name}.union(*map(mesh_group_names, meshes))
+        cached = {self.group.group_name}.union(*map(mesh_group_names, layout.meshes_of(self.group)))
         return dist.group.WORLD is not self.group or not group_names() <= cached
 
     def answer(self, probes: Channel) -> None:

@@ -120,7 +120,7 @@ class WorkerGroup:
         deadline = time.monotonic() + timeout
         with self._probing:
             self._probes += 1
-            asked: dict[Any, int] = {} if self._stopped else {m.probes: m.rank for m in self.processes}
+            asked: dict[Any, int] = {} if self._stopped else {p.probes: p.rank for p in self.processes}
             for channel in asked:
                 channel.send(("where", self._probes))
             while asked and (ready := wait(list(asked), timeout=deadline - time.monotonic())):

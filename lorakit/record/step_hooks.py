@@ -205,7 +205,7 @@ class StepHooks:
         if self.step.is_captured:
             self._probe.keep_synced()
             self._gradient_sizes |= shard_sizes.gradient_sizes(
-                h for h in graded if h.name not in self._gradient_sizes
+                each for each in graded if each.name not in self._gradient_sizes
             )
 
 

@@ -2,9 +2,9 @@
 
 import bisect
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lorakit.compat.autograd import after_backward, next_node_number, running_node_number
 from lorakit.compat.collectives import Collective, fsdp_caller, intercept_collectives
 from lorakit.parallel import events
-from lorakit.parallel.model_tensors import bare_name
+from lorakit.parallel.model_tensors import bare_name, nested_tensors
 
 # By the first fragment that a c10d operator's name holds.
 _KINDS = {
@@ -59,7 +59,9 @@ class SpanTimer:
         if dist.is_initialized():
             hooks.enter_context(intercept_collectives(self._time_collective))
             hooks.enter_context(events.listen(self._time_shared_gather))
-        for name, module in model.named_modules() if name_layers else ():
+        if not name_layers:
+            return
+        for name, module in model.named_modules():
             hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), prepend=True))
             hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
 
@@ -79,7 +81,7 @@ class SpanTimer:
             span.end = self._now()
 
     def await_backward(self, output: Any) -> None:
-        for tensor in _tensors(output):
+        for tensor in nested_tensors(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(self._backward_starts)
 
@@ -121,7 +123,7 @@ class SpanTimer:
     def _block_ends(self, name: str, _module: nn.Module, _args: Any, output: Any) -> None:
         if "block forward" in self._open:
             self.end("block forward")
-            if outputs := [each for each in _tensors(output) if each.grad_fn is not None]:
+            if outputs := [each for each in nested_tensors(output) if each.grad_fn is not None]:
                 outputs[0].register_hook(partial(self._block_backward_starts, name))
 
     def _block_backward_starts(self, name: str, _: Tensor) -> None:
@@ -151,7 +153,7 @@ class SpanTimer:
             return
         kind = next((kind for part, kind in _KINDS.items() if part in call.name), call.name.strip("_"))
         # The whole tensor: an all-gather's output, a reduce-scatter's input.
-        size = max(sum(tensor.nbytes for tensor in _tensors(argument)) for argument in call.tensors)
+        size = max(sum(tensor.nbytes for tensor in nested_tensors(argument)) for argument in call.tensors)
         span = self._collective_starts(kind, 0 if kind == "barrier" else size, call.group)
 
         def finish(_: object = None) -> None:
@@ -185,13 +187,3 @@ class SpanTimer:
     def _note_owner(self) -> None:
         if running_node_number() is None:  # A recomputed forward leaves no nodes to run.
             self._owners.append((next_node_number(), self._inside[-1]))
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
-    elif is_dataclass(value):
-        yield from _tensors(getattr(value, "__dict__", None))

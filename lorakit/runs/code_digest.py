@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from lorakit.compat.tensors import local_tensor
 from lorakit.ranks.modules import own_file
+from lorakit.ranks.serialization import names_read
 
 _MAX_DEPTH = 12
 _ATOMS = (str, bytes, int, float, complex, type(None), Enum, PurePath, range, np.generic, torch.dtype)
@@ -85,7 +86,7 @@ class _Walk:
         if not _is_users(function.__globals__.get("__name__")):
             # A library's decorator, such as torch.no_grad, may hold the user's function.
             return function.__qualname__, self.summary(getattr(function, "__wrapped__", None))
-        names = sorted(set(_names(function.__code__)))
+        names = sorted(set(names_read(function.__code__)))
         for name in names:
             if name in function.__globals__ and not name.startswith("__"):
                 self._note_global(name, function.__globals__[name], names)
@@ -126,13 +127,6 @@ class _Walk:
 def _is_users(module: str | None) -> bool:
     """Whether it is a notebook, a script, or a file that the user may be editing."""
     return module is None or module == "__main__" or module not in sys.modules or own_file(module) is not None
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
 
 
 def _array_summary(array: Tensor | np.ndarray) -> Any:

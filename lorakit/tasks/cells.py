@@ -45,7 +45,9 @@ def as_text(value: Any) -> str:
         value = as_python(value)
         if isinstance(value, Mapping | list | tuple | bytes):
             raise DataError(f"it holds a {type(value).__name__}, not text. Name a column of text.")
-        return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
+        if value is None:
+            return ""
+        return json.dumps(value) if isinstance(value, bool) else str(value)
     check_size(len(value))
     if not value.isascii():
         try:

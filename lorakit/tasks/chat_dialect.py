@@ -145,8 +145,9 @@ class Dialect:
     def _has_place(self, role: str, *, first: bool) -> bool | None:
         """Whether a turn of this role is written, at the start or later on. None if it is refused."""
         if (role, first) not in self._places:
-            before = [] if first else [says("system", "probe6")] * bool(self._has_place("system", first=True))
-            before += [] if first else [QUESTION, ANSWER]
+            before = [] if first else [QUESTION, ANSWER]
+            if not first and self._has_place("system", first=True):
+                before.insert(0, says("system", "probe6"))
             text = self.template.attempt([*before, says(role, "probe2"), QUESTION, ANSWER])
             wanted = ["probe2", *(each["content"] for each in before)]
             self._places[role, first] = all(word in text for word in wanted) if text else None

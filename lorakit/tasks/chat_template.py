@@ -50,7 +50,7 @@ class ChatTemplate:
             text = self.tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,  # for an empty list, Llama's template still announces tools
-                chat_template=self.sources[bool(tools)],
+                chat_template=self.sources[1 if tools else 0],
                 tokenize=False,
                 add_generation_prompt=prompt,
                 **self.options,

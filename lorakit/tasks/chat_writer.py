@@ -185,7 +185,8 @@ class ChatWriter:
         token = stops.token_starting(text[end:])
         if token and not (is_whole and stops.closes):
             rest = text[end + len(token) :]
-            return end + len(token) + (len(rest) - len(rest.lstrip())) * stops.closes, ""
+            spaces = len(rest) - len(rest.lstrip()) if stops.closes else 0
+            return end + len(token) + spaces, ""
         if stops.closes and not is_whole and stops.token_ending(answer):
             return end, ""
         return start + len(answer.rstrip()), stops.after_call if has_calls else stops.after_answer
@@ -253,7 +254,8 @@ def _trains(message: Message) -> bool:
 
 def _is_plain(message: Message) -> bool:
     content = message["content"]
-    return len(message) == 2 + ("weight" in message) and bool(content.strip()) and "</think" not in content
+    has_other_fields = bool(message.keys() - {"role", "content", "weight"})
+    return not has_other_fields and bool(content.strip()) and "</think" not in content
 
 
 def _is_within(part: str, text: str) -> bool:

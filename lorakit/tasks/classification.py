@@ -159,4 +159,6 @@ class Classification(PredictingTask):
 
 
 def _listed(cell: Any) -> list[Label]:
-    return cell if isinstance(cell, list) else [] if cell == "" else [cell]
+    if isinstance(cell, list):
+        return cell
+    return [] if cell == "" else [cell]

@@ -60,9 +60,7 @@ def as_text_or_messages(value: Any) -> str | Messages:
 def as_tools(value: Any) -> Tools:
     """The tools on offer, each as `{"type": "function", "function": schema}`."""
     value = _parsed(value, "a JSON list of tools")
-    if not isinstance(value, list | tuple):
-        value = [] if value is None else [value]
-    tools = [_as_tool(tool, number) for number, tool in enumerate(value, 1)]
+    tools = [_as_tool(tool, number) for number, tool in enumerate(_listed(value), 1)]
     check_size(len(str(tools)))
     return tools
 
@@ -143,7 +141,7 @@ def _is_text_part(part: Any) -> bool:
 def _as_calls(value: Any) -> list[dict[str, Any]]:
     value = _as_json(_parsed(value, 'a tool call such as {"name": "f", "arguments": {}}'))
     calls = []
-    for given in value if isinstance(value, list) else [] if value is None else [value]:
+    for given in _listed(value):
         call, function = _function_in(given)
         if not function.get("name"):
             raise DataError('a tool call has no name. Write it as {"name": "f", "arguments": {}}.')
@@ -161,7 +159,9 @@ def _as_arguments(value: Any) -> Any:
         parsed = _parsed(value, "JSON")
     except DataError:
         return value
-    return {} if parsed is None else _as_json(parsed) if isinstance(parsed, dict) else value
+    if parsed is None:
+        return {}
+    return _as_json(parsed) if isinstance(parsed, dict) else value
 
 
 def _as_tool(given: Any, number: int) -> dict[str, Any]:
@@ -221,6 +221,12 @@ def _as_json(value: Any, depth: int = 0) -> Any:
     if isinstance(value, float):
         return float(value)
     return value if isinstance(value, int | None) else as_text(value)
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None else [value]
 
 
 def _without_none(fields: dict[str, Any]) -> dict[str, Any]:

@@ -42,9 +42,8 @@ def enable_packing(model: Any) -> None:
 
     config = model.config.get_text_config()
     is_stock = any(kind.__module__.startswith("transformers.models.") for kind in type(model).__mro__)
-    is_causal = getattr(config, "is_causal", True) and getattr(
-        config, "use_bidirectional_attention", None
-    ) in (None, False, "vision")
+    text_sees_ahead = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    is_causal = getattr(config, "is_causal", True) and not text_sees_ahead
     is_known = is_stock and {config.model_type, model.config.model_type} <= PACKABLE
     only_attends = set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
     plain = attention_name(config) or ""

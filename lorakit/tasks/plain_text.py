@@ -72,8 +72,9 @@ class Instruction(CausalTask):
         is_chat = [self.conversational or holds_messages(row) for row in rows]
         chats = [row for row, chosen in zip(rows, is_chat, strict=True) if chosen]
         pairs = [row for row, chosen in zip(rows, is_chat, strict=True) if not chosen]
-        encoded = iter(self._encode_pairs(pairs)), iter(self.chat.encode(chats) if chats else ())
-        return [next(encoded[chosen]) for chosen in is_chat]
+        encoded_pairs = iter(self._encode_pairs(pairs))
+        encoded_chats = iter(self.chat.encode(chats) if chats else ())
+        return [next(encoded_chats if chosen else encoded_pairs) for chosen in is_chat]
 
     def encode_prompt(self, prompt: Any) -> list[int]:
         if self.conversational:

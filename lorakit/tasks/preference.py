@@ -164,10 +164,8 @@ def pair_key(example: Mapping[str, np.ndarray]) -> int:
 
 
 def _pair(chosen: Encoded, rejected: Encoded) -> Encoded:
-    status, remarks = (
-        max(chosen.status, rejected.status),
-        tuple(dict.fromkeys(chosen.remarks + rejected.remarks)),
-    )
+    status = max(chosen.status, rejected.status)
+    remarks = tuple(dict.fromkeys(chosen.remarks + rejected.remarks))
     if status > RowStatus.CUT:
         return Encoded(status=status, remarks=remarks)
     if chosen.inputs == rejected.inputs:

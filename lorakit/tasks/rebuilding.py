@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorakit.compat.saved_tensors import current_saved_tensor_hooks, version_of
+from lorakit.compat.saved_tensors import current_saved_tensor_hooks
+from lorakit.compat.tensors import version_of
 
 #: What autograd holds in place of a saved tensor: a function that returns it.
 Loader = Callable[[], Tensor]

@@ -1,6 +1,7 @@
 """An experiment as a TOML file that moves from a notebook to a cluster."""
 
 import importlib
+import json
 import os
 import re
 import sys
@@ -49,9 +50,7 @@ def load(experiment_class: type[Made], file: StrPath) -> Made:
     path = Path(file).expanduser()
     try:
         raw = path.read_bytes()
-        settings = tomllib.loads(
-            raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        )
+        settings = tomllib.loads(raw.decode(json.detect_encoding(raw)))
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"can't read {path} as TOML: {getattr(error, 'strerror', None) or error}."

@@ -20,6 +20,7 @@ from lorakit.verify.trace import AverageCounts, Trace
 _LIMITS = {"bf16": (0.1, 0.1), "fp16": (0.04, 0.1), "fp32": (2e-4, 0.01)}
 # Each block rounds anew, so errors add up as a random walk. Through 30, bf16's alone pass its limit.
 _SHALLOW, _DEEP = 5, 30
+_NARROW = {torch.bfloat16: "bf16", torch.float16: "fp16"}  # The coarser comes first.
 _SPOKEN = {
     "initial": "first value",
     "gradient": "gradient",
@@ -57,7 +58,7 @@ class Comparison:
         self.tensor_ranks = max(trace.tensor_ranks for trace in ranks)
         self.data_ranks = len(ranks) // self.tensor_ranks
         dtypes = alone.dtypes.union(*(trace.dtypes for trace in ranks))
-        self.precision = "bf16" if torch.bfloat16 in dtypes else "fp16" if torch.float16 in dtypes else "fp32"
+        self.precision = next((name for dtype, name in _NARROW.items() if dtype in dtypes), "fp32")
         usual, self.floor = _LIMITS[self.precision]
         if self.precision == "bf16":
             usual = round(usual * math.sqrt(min(max(alone.depth, _SHALLOW), _DEEP) / _SHALLOW), 2)
@@ -85,7 +86,7 @@ class Comparison:
     def _step(self, step: int) -> Iterator[Check]:
         alone, ranks = self.alone.steps[step], [trace.steps[step] for trace in self.ranks]
         # Each step starts from weights that carry the rounding of the steps before it.
-        tolerance = self.tolerance * (1 + (step - 1) / 4 * (self.precision == "fp32"))
+        tolerance = self.tolerance * (1 + (step - 1) / 4) if self.precision == "fp32" else self.tolerance
         inputs = compare_inputs(alone.inputs, [r.inputs for r in ranks], self.tensor_ranks, tolerance / 20)
         draws = next((site.where for at, site in self._differing_draws if at <= step), "")
         evidence = Evidence(alone, ranks, self.tensor_ranks, tolerance, draws, self._frozen, inputs)

@@ -1,6 +1,6 @@
 """What went into the models, as a few numbers for each example that ignore padding and forgive rounding."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lorakit.compat.tensors import local_tensor
+from lorakit.parallel.model_tensors import nested_tensors
 
 
 class Rows(NamedTuple):
@@ -23,7 +24,7 @@ Inputs = dict[tuple[int, int], list[Rows]]
 
 
 def note_inputs(inputs: Inputs, model: int, arguments: Any) -> None:
-    for position, tensor in enumerate(_tensors(arguments)):
+    for position, tensor in enumerate(nested_tensors(arguments)):
         is_plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
         if is_plain and tensor.grad_fn is None and tensor.ndim and tensor.numel():
             inputs.setdefault((model, position), []).append(_rows(local_tensor(tensor).cpu()))
@@ -94,11 +95,3 @@ def _rows(batch: Tensor) -> Rows:
         is_padding = (ordered == ordered[:, :1]).all(2).cumprod(1).bool()
         sums.append(torch.where(is_padding.all(1), sums[0], sized.masked_fill(is_padding, 0).sum(1)))
     return Rows(tuple(batch.shape), torch.stack(sums, 1).numpy())
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)

@@ -65,10 +65,10 @@ def _is_small_but_wrong(goal: np.ndarray, copies: list[np.ndarray], evidence: Ev
         # A reduction leaves every rank the same bits. Only a tensor group computes a gradient twice over.
         totals = (np.sum(copies, axis=0) / count for count in (evidence.data_ranks, len(copies)))
         return evidence.tensor_ranks == 1 or any(norm(total - goal) <= allowed for total in totals)
-    if (
-        np.count_nonzero(goal) < _FEWEST_FOR_A_PATTERN
-        or (factor := _factor(goal, copies[0], allowed)) is None
-    ):
+    if np.count_nonzero(goal) < _FEWEST_FOR_A_PATTERN:
+        return False
+    factor = _factor(goal, copies[0], allowed)
+    if factor is None:
         return False
     return causes.whole_ratio(factor, evidence.tolerance) in (evidence.data_ranks, evidence.tensor_ranks)
 

@@ -68,7 +68,7 @@ class Models:
                 cuts = [
                     tensor.device_mesh.size(i) for i, p in enumerate(tensor.placements) if hasattr(p, "dim")
                 ]
-                sizes.append(math.prod(cuts[tensor in fsdp :]))  # FSDP2's own cut comes first.
+                sizes.append(math.prod(cuts[1:] if tensor in fsdp else cuts))  # FSDP2's own cut comes first.
             elif split := hand_split(tuple(tensor.shape), self.guide.shapes.get(name, ())):
                 is_fsdp1 = any(id(tensor) in fsdp1_pieces(root) for root in self.roots)
                 sizes.append(1 if is_fsdp1 else split[1])

@@ -225,10 +225,8 @@ class Observer:
         if seen := self.trace.steps.get(self.trace.taken):
             seen.averages = self._averages.sketches()
             # Where the ranks divide the optimizer between them, each gets the other weights by a broadcast.
-            if (
-                others := self.models.guide.trained.get(self.trace.taken, set())
-                - seen.tensors["weight"].keys()
-            ):
+            trained = self.models.guide.trained.get(self.trace.taken, set())
+            if others := trained - seen.tensors["weight"].keys():
                 seen.tensors["weight"] |= self.models.sketches(self.models.find(others), lambda p: p)
 
 

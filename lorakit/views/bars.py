@@ -33,7 +33,8 @@ def draw(groups: Groups, figure: FigureBase) -> None:
     """Each group has a label. More than two bars in one are thin, and share the range of their values."""
     labels = [style.shorten(label, 34) for label, _ in groups]
     left = 0.15 + style.CHARACTER * max(map(len, labels))
-    room = style.inches(figure)[0] - left - _VALUE - 0.3 * any(len(bars) > 2 for _, bars in groups)
+    has_ranges = any(len(bars) > 2 for _, bars in groups)
+    room = style.inches(figure)[0] - left - _VALUE - (0.3 if has_ranges else 0)
     most = max(abs(bar.length) for _, bars in groups for bar in bars) or 1
     boxes, top = [], _GAP
     for label, (name, bars) in zip(labels, groups, strict=True):

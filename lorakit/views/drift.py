@@ -31,7 +31,8 @@ class Drift(View):
             r["step"]: r | {key: np.array(r[key], float) for key in ("distance", "norm")} for r in rows
         }
         self._evals = tables.evals(folder)
-        self.nothing = "" if rows else _NO_EMA if folder.log("memory").steps() else tables.NO_STEPS
+        if not rows:
+            self.nothing = _NO_EMA if folder.log("memory").steps() else tables.NO_STEPS
 
     def table(self) -> pd.DataFrame:
         tables = []

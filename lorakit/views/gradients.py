@@ -72,7 +72,9 @@ class Gradients(View):
             big = np.sum(row["synced_norm"][0, tensors] ** 2)
             if data_ranks > 1 and np.isfinite(small + big):
                 noise, signal = noise + max(small - big, 0), signal + data_ranks * big - small
-        return noise / signal if signal > 0 else np.inf if noise else np.nan
+        if signal > 0:
+            return noise / signal
+        return np.inf if noise else np.nan
 
     def title(self, **choices: Any) -> str:
         step, row = choices["step"], self._rows[choices["step"]]
@@ -151,7 +153,7 @@ class Gradients(View):
             alt = f"Each rank's cosine by step. At step {step:,}: {style.spread(cosine[now])}."
             agreement = Panel(heading, alt, partial(gradient_plots.draw_cosines, steps, cosine, step))
         heading = "Mean cosine in each tensor" if _data_ranks(row) > 1 else "Norm in each tensor"
-        shown = self._names[[*scores.worst(), 0][0]] if name == _ALL else name
+        shown = self._names[next(iter(scores.worst()), 0)] if name == _ALL else name
         values = self.values(step, shown)
         alt = f"{len(values)} entries of the gradient of {shown}, on each rank and synced."
         height = max(1.45, self._grid.height)

@@ -114,16 +114,12 @@ class _Painter:
 
     def number_blocks(self, spans: pd.DataFrame) -> None:
         """Above the lanes, the numbers of as many of rank 0's blocks as fit."""
-        placed, last_number = (
-            {self._inch: self._first - self._inch, self._wide_inch: self._first - self._inch},
-            "",
-        )
+        placed = dict.fromkeys((self._inch, self._wide_inch), self._first - self._inch)
+        last_number = ""
         for span in spans.sort_values("start").itertuples():
             start, end = span.start * self._scale, (span.start + span.seconds) * self._scale
-            middle, number = (
-                (max(start, self._first) + min(end, self._last)) / 2,
-                re.findall(r"\d+", span.module)[0],
-            )
+            middle = (max(start, self._first) + min(end, self._last)) / 2
+            number = re.findall(r"\d+", span.module)[0]
             if middle - placed[self._wide_inch] < 0.24 * self._wide_inch:
                 continue
             if number == last_number and span.kind not in BLOCK_KINDS:

@@ -117,10 +117,8 @@ class ParityView(View):
                 "linestyle": "",
             }
             for ok, dots in rows.groupby("ok"):
-                colour, errors = (
-                    _COLOURS[kind] if ok else style.ALARM,
-                    dots["error"].clip(_SMALLEST, _LARGEST),
-                )
+                colour = _COLOURS[kind] if ok else style.ALARM
+                errors = dots["error"].clip(_SMALLEST, _LARGEST)
                 axes.plot(dots["place"], errors, color=colour, markeredgewidth=0, **look)
         limits = checks.groupby("step")["tolerance"].max()
         at = np.array([self._steps.index(step) for step in limits.index])

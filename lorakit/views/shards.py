@@ -83,9 +83,8 @@ class Shards(View):
         if empty:
             who = f"Rank {empty[0]} holds" if len(empty) == 1 else f"Ranks {some(empty, 8)} hold"
             notes.append(f"{who} none of this tensor: it runs out before every rank has had a share.")
-        if packed := {
-            p["quantized"]["weight"]: p["quantized"] for p in self._parameters.values() if "quantized" in p
-        }:
+        formats = [p["quantized"] for p in self._parameters.values() if "quantized" in p]
+        if packed := {each["weight"]: each for each in formats}:
             layers = names.brief(list(dict.fromkeys(kind for kind, _ in names.fold(list(packed)))))
             kinds = "/".join(sorted({weight["kind"] for weight in packed.values()}))
             notes.append(

@@ -45,7 +45,9 @@ def draw_tensor(figure: FigureBase, shape: Sequence[int], parts: Sequence[Any]) 
         if is_copied:
             _stripe(axes, boxes[-1], holders)
         if height / rows > 0.085 and width / columns > 0.2:
-            label = " · ".join(words[: 3 if width == columns else 2 if 2 * width >= columns else 1])
+            if width < columns:
+                words = words[:2] if 2 * width >= columns else words[:1]
+            label = " · ".join(words)
             look: dict[str, Any] = {"color": style.text_colour_on(colour), "size": style.TEXT_SIZE}
             if is_copied:
                 look["bbox"] = {"facecolor": style.PAPER, "edgecolor": "none", "pad": 1}

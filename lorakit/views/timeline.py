@@ -131,7 +131,8 @@ def _window(spans: pd.DataFrame, margin: float = 0.0) -> tuple[float, float]:
 def _visits(spans: pd.DataFrame, module: str, show: str) -> dict[str, tuple[float, float]]:
     """Windows around a module's spans: in each phase, of the last micro-batch, which has the sync."""
     mine, windows = spans[lanes.belongs(spans, module)], {}
-    for phase in PHASES if show == _WHOLE else [show]:
+    phases = list(PHASES) if show == _WHOLE else [show]
+    for phase in phases:
         bounds = spans[spans["kind"] == phase].groupby("rank").last()
         begins = mine["rank"].map(bounds["start"])
         inside = mine[mine["start"].between(begins, begins + mine["rank"].map(bounds["seconds"]))]
@@ -148,8 +149,12 @@ def _trace_events(rank: int, spans: pd.DataFrame) -> list[dict[str, Any]]:
     free_from: dict[tuple[int, str], int] = {}
     for span in spans.sort_values("start").itertuples():
         start, length = round(span.start * 1e6), round(span.seconds * 1e6)
-        row = 0 if span.kind in PHASES else 1 if span.kind in BLOCK_KINDS else 2
-        track, thread = ("phases", "blocks", "collectives")[row], 1000 * row + 1
+        if span.kind in PHASES:
+            track, thread = "phases", 1
+        elif span.kind in BLOCK_KINDS:
+            track, thread = "blocks", 1001
+        else:
+            track, thread = "collectives", 2001
         while free_from.get((thread, track), 0) > start:
             thread += 1
         free_from[thread, track] = start + length
@@ -181,20 +186,21 @@ def _described(span: Any) -> str:
     return f"{what} at {style.duration(span.start)}, which took {style.duration(span.seconds)}{waiting}"
 
 
-def _rows(step: int, by_rank: list[list[list[Any]]]) -> list[list[Any]]:
+def _rows(step: int, by_rank: list[list[list[Any]]]) -> list[dict[str, Any]]:
     """A collective can't go on before its last rank arrives, so until then the others wait for that one."""
-    rows: list[list[Any]] = []
+    rows: list[dict[str, Any]] = []
     meetings = defaultdict(list)
     for rank, spans in enumerate(by_rank):
         seen: Counter[tuple[str, str]] = Counter()
         for kind, module, start, seconds, size, group in spans:
-            rows.append([step, rank, kind, module, start, seconds, size, 0.0, float("nan")])
+            values = (step, rank, kind, module, start, seconds, size, 0.0, float("nan"))
+            rows.append(dict(zip(_COLUMNS, values, strict=True)))
             if group:
                 seen[group, kind] += 1
                 meetings[group, kind, seen[group, kind]].append(rows[-1])
     for meeting in meetings.values():
-        last = max(meeting, key=lambda row: row[4])
+        last = max(meeting, key=lambda row: row["start"])
         for row in meeting:
             if row is not last:
-                row[7:] = min(last[4] - row[4], row[5]), last[1]
+                row.update(waited=min(last["start"] - row["start"], row["seconds"]), waited_for=last["rank"])
     return rows

@@ -43,7 +43,7 @@ class Updates(View):
 
     def controls(self) -> list[Control]:
         names = list(self._values)
-        return [Control("name", names, names[[*self._sizes().worst(), 0][0]])]
+        return [Control("name", names, names[next(iter(self._sizes().worst()), 0)])]
 
     def title(self, **choices: Any) -> str:
         typical, most = (style.number(100 * self.data["relative"].agg(how), 2) for how in ("median", "max"))

@@ -108,7 +108,9 @@ def candidates(model: nn.Module, exclude: str | Sequence[str] = ()) -> Iterator[
     left_out = {inner for module in (*excluded, *_heads(model)) for inner in module.modules()}
     kept, is_adapted = kept_in_fp32(model, torch.float16, strict=False), injection(model) is not None
     for path, layer in model.named_modules():
-        for name, weight in list(layer.named_parameters(recurse=False)) if layer not in left_out else ():
+        if layer in left_out:
+            continue
+        for name, weight in list(layer.named_parameters(recurse=False)):
             is_frozen = not (is_adapted and weight.requires_grad)  # Before `inject`, nothing is frozen yet.
             if _is_matrix(layer, name, weight) and is_frozen and uses[weight] == 1 and weight not in kept:
                 yield Candidate(path, layer, name)
@@ -146,7 +148,8 @@ def _require_each_matches(model: nn.Module, exclude: Any) -> None:
     if not isinstance(exclude, str | list | tuple) or not all(isinstance(entry, str) for entry in exclude):
         raise ConfigError(f"exclude must be a list of modules' names, or a regex, not {exclude!r}.")
     names = [name for name, _ in model.named_modules()]
-    for wanted in [exclude] if isinstance(exclude, str) and exclude else exclude:
+    entries = [exclude] if isinstance(exclude, str) and exclude else exclude
+    for wanted in entries:
         if not any(matches(name, wanted if isinstance(exclude, str) else [wanted]) for name in names):
             hint = nearest(wanted, (name.rpartition(".")[2] for name in names if name))
             regex = " A string is a regex for the whole name." if isinstance(exclude, str) else ""

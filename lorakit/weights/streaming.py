@@ -64,8 +64,9 @@ def stream(
         remember_base_value(model, name, value)
         if name not in account.filled:
             _load_once(account, name, value, loaded)
-            for part in account.parts(name) if after_each else ():
-                after_each(account.targets[part])  # type: ignore[misc]
+            if after_each:
+                for part in account.parts(name):
+                    after_each(account.targets[part])
         del value  # Before an iterator makes the next one.
     report = account.close()
     initialise(model, seed)

@@ -38,7 +38,7 @@ def test_paths_are_found_beside_the_file_from_anywhere(experiment, tmp_path, mon
     )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_file_saved_on_windows_reads_alike(experiment, encoding, tmp_path):
     experiment.save("exp.toml")
     (tmp_path / "exp.toml").write_text((tmp_path / "exp.toml").read_text(), encoding=encoding, newline="\r\n")
