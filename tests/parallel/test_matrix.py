@@ -94,7 +94,9 @@ def test_full_fine_tuning_matches_one_process(ranks_of, layout):
     check(ranks_of(layout.ranks), layout, lora=False, optimizer=ADAMW, max_norm=0.05, accumulate=1)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.full) for n in range(6, 12))]
+)
 def test_drawn_shapes_and_layouts_match_one_process(ranks_of, seed):
     draw = random.Random(seed)
     layout = replace(draw.choice(LAYOUTS), recompute=draw.random() < 0.5, reshard=draw.random() < 0.5)
