@@ -40,11 +40,9 @@ lint: setup
 BATCH = $(shell chrt --batch 0 true 2>/dev/null && echo chrt --batch 0)
 ON_TWO_WORKERS = OMP_WAIT_POLICY=passive $(BATCH) $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
-LONG_RECIPES := $(addprefix notebooks/recipes/,classification_sweep.ipynb diffusion_ema.ipynb instruction_tuning.ipynb)
-
 test: setup
 	$(MAKE) --jobs=2 lint test-gpu
-	$(ON_TWO_WORKERS) --nbmake -m "not full and not gpu" tests/ notebooks/ $(LONG_RECIPES:%=--ignore=%)
+	$(ON_TWO_WORKERS) --nbmake -m "not full and not gpu" tests/ notebooks/ --ignore=notebooks/recipes
 
 # On real GPUs if there are enough, and otherwise on pretend ones. One worker, since tests count a GPU's bytes.
 WITH_GPUS = OMP_WAIT_POLICY=passive $(BIN)/python tests/pretend_gpu
@@ -61,7 +59,7 @@ test-quick: setup
 	$(BIN)/pytest -m "not slow and not full and not gpu" $(QUICK:%=tests/%.py)
 
 test-full: test
-	$(ON_TWO_WORKERS) --nbmake $(LONG_RECIPES)
+	$(ON_TWO_WORKERS) --nbmake notebooks/recipes
 	$(ON_TWO_WORKERS) -m "full and not gpu"
 	$(WITH_GPUS) 4 $(BIN)/pytest -m "full and gpu"
 	$(WITH_GPUS) 4 $(BIN)/pytest --nbmake notebooks/[0-9]*.ipynb

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from real_kernel import Kernel
+from tiers import only_in_full
 
 import lorakit as lk
 
@@ -27,7 +28,7 @@ def kernel():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [PAGES[0], *(pytest.param(page, marks=pytest.mark.full) for page in PAGES[1:] if examples(page))],
+    [PAGES[0], *only_in_full(*filter(examples, PAGES[1:]))],
     ids=lambda page: page.name,
 )
 def test_examples_run(page, kernel, tmp_path):

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 import toy
+from tiers import large_only_in_full, only_in_full
 
 import lorakit as lk
 
@@ -78,8 +79,15 @@ def check(
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=repr)
-@pytest.mark.parametrize("accumulate", [0, 1], ids=["whole", "accumulated"])
-@pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
+@pytest.mark.parametrize(
+    ("accumulate", "recompute"),
+    [
+        pytest.param(0, False, id="whole-kept"),
+        pytest.param(1, True, id="accumulated-recomputed"),
+        pytest.param(0, True, id="whole-recomputed", marks=pytest.mark.full),
+        pytest.param(1, False, id="accumulated-kept", marks=pytest.mark.full),
+    ],
+)
 def test_adapters_match_one_process(ranks_of, layout, accumulate, recompute):
     layout = replace(layout, recompute=recompute)
     for optimizer, max_norm in [(SGD, None), (ADAMW, 0.05)]:
@@ -87,16 +95,16 @@ def test_adapters_match_one_process(ranks_of, layout, accumulate, recompute):
         check(ranks_of(layout.ranks), layout, width=7, hidden=10, **options)
 
 
-@pytest.mark.parametrize("layout", [each for each in LAYOUTS if each.adapters == "sharded"], ids=repr)
+@pytest.mark.parametrize(
+    "layout", large_only_in_full([each for each in LAYOUTS if each.adapters == "sharded"]), ids=repr
+)
 def test_full_fine_tuning_matches_one_process(ranks_of, layout):
     plan = toy.PLAN | {"embed": "embedding_rowwise", "head": "colwise_gather_output"}
     layout = replace(layout, tensor_plan=plan)
     check(ranks_of(layout.ranks), layout, lora=False, optimizer=ADAMW, max_norm=0.05, accumulate=1)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.full) for n in range(6, 12))]
-)
+@pytest.mark.parametrize("seed", [*range(3), *only_in_full(*range(3, 12))])
 def test_drawn_shapes_and_layouts_match_one_process(ranks_of, seed):
     draw = random.Random(seed)
     layout = replace(draw.choice(LAYOUTS), recompute=draw.random() < 0.5, reshard=draw.random() < 0.5)
@@ -115,11 +123,7 @@ def test_drawn_shapes_and_layouts_match_one_process(ranks_of, seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "layout",
-    [each if each.ranks == 2 else pytest.param(each, marks=pytest.mark.full) for each in LAYOUTS],
-    ids=repr,
-)
+@pytest.mark.parametrize("layout", large_only_in_full(LAYOUTS), ids=repr)
 def test_gpus_match_one_process(gpu_ranks_of, layout):
     ranks = gpu_ranks_of(layout.ranks)
     assert ranks.run(lambda: lk.device().index) == list(range(layout.ranks))

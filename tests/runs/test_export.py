@@ -142,6 +142,7 @@ print(max(seen) - seen[0])
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.full
 def test_merge_never_holds_the_model_in_memory(run, train, tmp_path):
     base = tiny_model(
         "llama", tmp_path / "base", hidden_size=512, intermediate_size=2048, num_hidden_layers=24

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import toy
 from real_kernel import Kernel
+from tiers import only_in_full
 from toy_experiment import toy_experiment, wait_until
 
 import lorakit as lk
@@ -121,7 +122,7 @@ def test_two_torchrun_agents_give_the_notebooks_result(toml, tmp_path):
     toy.assert_matches(run.metrics.loss.tolist(), expected.metrics.loss.tolist())
 
 
-@pytest.mark.parametrize("under_torchrun", [False, True])
+@pytest.mark.parametrize("under_torchrun", [False, *only_in_full(True)])
 def test_sigterm_saves_and_the_command_resumes(under_torchrun, toml, tmp_path):
     toml.write_text(toml.read_text().replace("steps = 6", "steps = 100000"))
     torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m"]

@@ -10,6 +10,7 @@ import torch
 import toy
 import transformers
 from real_kernel import Kernel
+from tiers import large_only_in_full, only_in_full
 from toy_experiment import assert_same_run, stateful_experiment, toy_experiment
 
 import lorakit as lk
@@ -36,7 +37,7 @@ def generate_wrongly(trainer):
         trainer.generate("a", no_such_option=1)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.full) for n in (3, 4, 5))])
+@pytest.mark.parametrize("seed", [1, *only_in_full(0, 2, 3, 4, 5)])
 def test_any_way_of_cutting_a_run_gives_the_bits_of_train(seed, tiny, train, open_trainer):
     chance = random.Random(seed)
     settings = {
@@ -103,7 +104,7 @@ def response_logprobs(model, tokenizer, row):
     return scores[range(len(scores)), row["token_ids"]]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=repr)
+@pytest.mark.parametrize("layout", large_only_in_full(LAYOUTS), ids=repr)
 def test_policy_gradient_step_equals_one_by_hand(layout, tiny, open_trainer):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny("llama"))
     experiment = on_text(
@@ -204,6 +205,7 @@ def test_two_trainers_take_turns_on_the_same_ranks(train, open_trainer):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_kernel_drives_a_trainer_through_an_interrupt_and_a_killed_rank(tmp_path):
     with Kernel(env={"CUDA_VISIBLE_DEVICES": ""}) as kernel:
         first = kernel.run(f"""

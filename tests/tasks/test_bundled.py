@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tiers import only_in_full
 
 import lorakit as lk
 from lorakit.data.prepare import prepare
@@ -28,7 +29,7 @@ def test_model_is_small_and_no_held_out_answer_is_in_the_training_file():
     assert not set(task_data("train").rows()["response"]) & set(task_data("test").rows()["response"])
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 5))])
+@pytest.mark.parametrize("seed", [0, *only_in_full(*range(1, 5))])
 def test_tiny_decoder_does_its_task_only_once_peft_has_adapted_it(build, seed):
     import peft
     import transformers

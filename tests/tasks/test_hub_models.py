@@ -10,6 +10,7 @@ INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROBLEMS = {"train": lk.bundled("word_problems.jsonl"), "prompt": "question", "response": "answer"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "data", "question", "answer"),
     [

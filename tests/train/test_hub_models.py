@@ -91,6 +91,7 @@ def test_smollm_learns_from_a_kernel_and_peft_agrees(kernel, tmp_path):
     check_smollm(kernel, tmp_path, data, "steps=3, batch_size=4, lr=1e-3")
 
 
+@pytest.mark.full
 def test_minilm_classifies_from_a_kernel_and_peft_agrees(kernel, tmp_path):
     rows, files = pd.read_csv(lk.bundled("intents.csv")), (tmp_path / "train.csv", tmp_path / "test.csv")
     rows[60:].to_csv(files[0], index=False)

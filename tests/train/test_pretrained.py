@@ -12,6 +12,7 @@ import torch
 import toy
 import transformers
 from safetensors.torch import load_file, save_file
+from tiers import only_in_full
 from tiny_models import tiny_model
 
 import lorakit as lk
@@ -36,7 +37,9 @@ def logits(model):
         return model.eval()(input_ids=TOKENS, **extra).logits
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2", "bert", "roberta", "t5"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt2", "bert", "t5", *only_in_full("qwen2", "qwen3", "roberta")]
+)
 def test_family_trains_alike_in_every_layout_and_exports(family, tiny, train, tmp_path):
     classifies = family in ("bert", "roberta")
     experiment = experiment_on(tiny(family), classifies)
@@ -73,7 +76,7 @@ def test_full_fine_tuning_exports_a_model_that_transformers_opens(tiny, train, t
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "bf16-mixed"])
-@pytest.mark.parametrize("family", ["llama", "bert"])
+@pytest.mark.parametrize("family", ["llama", *only_in_full("bert")])
 def test_narrow_precision_follows_fp32(precision, family, tiny, train):
     experiment = experiment_on(tiny(family), family == "bert", lr=0.05)
     exact, run = train(experiment, "exact"), train(experiment.replace(precision=precision))

@@ -8,6 +8,7 @@ import pytest
 import torch
 import toy
 from safetensors.torch import save_file
+from tiers import only_in_full
 from toy_experiment import slow_loss, toy_experiment, wait_until
 
 import lorakit as lk
@@ -24,7 +25,7 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=repr)
-@pytest.mark.parametrize("micro_batch_size", [None, 3])
+@pytest.mark.parametrize("micro_batch_size", [3, *only_in_full(None)])
 def test_every_layout_follows_the_oracle(layout, micro_batch_size, train):
     # The third batch has one example, so most ranks have none, and the second has no label on rank 0.
     rows = toy.examples(17, unlabelled=range(8, 12))

@@ -105,6 +105,7 @@ def test_panels_reflow_in_half_a_window_and_stay_readable(lab, trained):
         lab.page.set_viewport_size({"width": 1366, "height": 768})
 
 
+@pytest.mark.full
 def test_controls_move_the_picture_after_a_reload(lab, trained):
     lab.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
     lab.open("views.ipynb")
@@ -134,6 +135,7 @@ def test_reopened_notebook_has_tabs_and_steps_with_no_kernel(lab, trained):
     assert lab.outside_requests == []
 
 
+@pytest.mark.full
 def test_untrusted_notebook_has_one_picture_for_each_view(lab, trained):
     notebook = nbformat.read(lab.folder / "views.ipynb", as_version=4)
     notebook.metadata["from"] = "someone else"  # Its signature no longer fits.
@@ -148,6 +150,7 @@ def test_untrusted_notebook_has_one_picture_for_each_view(lab, trained):
     lab.save_and_shut_down()
 
 
+@pytest.mark.full
 def test_html_export_and_report_switch_steps_and_lead_to_the_worst(lab, trained):
     export = [sys.executable, "-m", "nbconvert", "--to", "html", "views.ipynb"]
     subprocess.run(export, cwd=lab.folder, check=True, capture_output=True)
@@ -178,6 +181,7 @@ def test_busy_kernel_shows_every_tab_and_stops_at_a_click(lab):
     lab.save_and_shut_down()
 
 
+@pytest.mark.full
 def test_background_run_stops_from_a_second_dashboard_and_during_a_wait(lab):
     start = "run = lk.train(exp, 'background', device='cpu', wait=False)"
     again = "run = lk.train(exp, 'background', device='cpu', wait=False, resume=True)"
@@ -209,6 +213,7 @@ def test_background_run_stops_from_a_second_dashboard_and_during_a_wait(lab):
     lab.save_and_shut_down()
 
 
+@pytest.mark.full
 def test_ranks_cell_draws_views_and_says_where_an_interrupt_found_each_rank(lab):
     last = "%%ranks 2\nmodel = lk.parallelize(torch.nn.Linear(4, 5), lk.Layout(shard=2))\nlk.shards(model)"
     shown = "%%ranks 2\ndisplay(lk.shards(model))\npass"

@@ -10,6 +10,7 @@ import pytest
 import torch
 import toy
 import transformers
+from tiers import large_only_in_full
 from tiny_models import byte_tokenizer, tiny_model
 from torch import nn
 
@@ -122,7 +123,7 @@ def assert_trains_as_rounded(train, bases, tolerance=1e-5, **settings):
     return run, dense
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=repr)
+@pytest.mark.parametrize("layout", large_only_in_full(LAYOUTS), ids=repr)
 def test_three_steps_equal_a_dense_model_of_the_rounded_weights(layout, bases, train):
     run, dense = assert_trains_as_rounded(train, bases, layout=layout)
     assert run.generate("One", max_new_tokens=4) == dense.generate("One", max_new_tokens=4)
