@@ -17,8 +17,8 @@ import torch
 from contenders import spread
 
 import lorakit as lk
-from lorakit.runs.folder import RunFolder
-from lorakit.views.lasting import lasting_view
+from lorakit.storage.folder import RunFolder
+from lorakit.views.markup import lasting_view
 from lorakit.views.widgets import LiveView
 
 VIEWS = ("shards", "gradients", "drift", "timeline", "memory")

@@ -1,16 +1,19 @@
 """Distributed LoRA experiments from a notebook cell. Only the names in `__all__` are public."""
 
 import os
-import sys
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lorakit.checkpoint.save_load import consolidate, load, save
+    from lorakit.api.run import Run
+    from lorakit.api.sweep import compare, sweep
+    from lorakit.api.train import train
+    from lorakit.api.trainer import Trainer
+    from lorakit.api.verify import Parity, verify
     from lorakit.data.data import Data
     from lorakit.ema.ema import EMA
     from lorakit.ema.posthoc import PostHoc
+    from lorakit.engine.experiment import Experiment
     from lorakit.errors import (
         CheckpointError,
         ConfigError,
@@ -20,69 +23,56 @@ if TYPE_CHECKING:
         RankError,
     )
     from lorakit.files import bundled
+    from lorakit.formats.peft_files import load_adapter, save_adapter
     from lorakit.lora.config import LoRA
-    from lorakit.lora.inject import inject
+    from lorakit.lora.inject import inject, without_adapters
     from lorakit.lora.merge import merge
-    from lorakit.lora.peft_files import load_adapter, save_adapter
-    from lorakit.lora.switch import without_adapters
-    from lorakit.notebook.magic import fetch, load_ipython_extension
-    from lorakit.parallel.gradients import clip_gradients, no_sync, sync_gradients
-    from lorakit.parallel.layout import Layout
-    from lorakit.parallel.loader import loader
+    from lorakit.models.meta import empty_model, init_weights
+    from lorakit.models.pretrained import Pretrained
+    from lorakit.models.quantize import quantize
+    from lorakit.models.streaming import load_weights
+    from lorakit.parallel.gradients import GradScaler, clip_gradients, no_sync, sync_gradients
+    from lorakit.parallel.layout import Layout, loader
     from lorakit.parallel.parallelize import parallelize
     from lorakit.parallel.process import device, rank, world_size
-    from lorakit.parallel.scaler import GradScaler
-    from lorakit.plan.plan import plan
-    from lorakit.ranks.pool import Ranks
-    from lorakit.ranks.warm import launch, shutdown
-    from lorakit.record.recorder import record, shards
-    from lorakit.runs.run import Run
-    from lorakit.runs.sweep import compare, sweep
-    from lorakit.runs.train import train
-    from lorakit.runs.trainer import Trainer
-    from lorakit.train.experiment import Experiment
-    from lorakit.verify.verify import Parity, verify
-    from lorakit.weights.meta import empty_model, init_weights
-    from lorakit.weights.pretrained import Pretrained
-    from lorakit.weights.quantize import quantize
-    from lorakit.weights.streaming import load_weights
+    from lorakit.planning.plan import plan
+    from lorakit.ranks.magic import fetch, load_ipython_extension
+    from lorakit.ranks.pool import Ranks, launch, shutdown
+    from lorakit.recording.recorder import record, shards
+    from lorakit.storage.save_load import consolidate, load, save
 
 __version__ = "0.1.0"
 
 # Each name is imported on first use, so `import lorakit` costs nothing.
 _HOMES = {
-    "checkpoint.save_load": "consolidate load save",
+    "api.run": "Run",
+    "api.sweep": "compare sweep",
+    "api.train": "train",
+    "api.trainer": "Trainer",
+    "api.verify": "Parity verify",
     "data.data": "Data",
     "ema.ema": "EMA",
     "ema.posthoc": "PostHoc",
+    "engine.experiment": "Experiment",
     "errors": "CheckpointError ConfigError DataError LorakitError MissingKeyError RankError",
     "files": "bundled",
+    "formats.peft_files": "load_adapter save_adapter",
     "lora.config": "LoRA",
-    "lora.inject": "inject",
+    "lora.inject": "inject without_adapters",
     "lora.merge": "merge",
-    "lora.peft_files": "load_adapter save_adapter",
-    "lora.switch": "without_adapters",
-    "notebook.magic": "fetch load_ipython_extension",
-    "parallel.gradients": "clip_gradients no_sync sync_gradients",
-    "parallel.layout": "Layout",
-    "parallel.loader": "loader",
+    "models.meta": "empty_model init_weights",
+    "models.pretrained": "Pretrained",
+    "models.quantize": "quantize",
+    "models.streaming": "load_weights",
+    "parallel.gradients": "GradScaler clip_gradients no_sync sync_gradients",
+    "parallel.layout": "Layout loader",
     "parallel.parallelize": "parallelize",
     "parallel.process": "device rank world_size",
-    "parallel.scaler": "GradScaler",
-    "plan.plan": "plan",
-    "ranks.pool": "Ranks",
-    "ranks.warm": "launch shutdown",
-    "record.recorder": "record shards",
-    "runs.run": "Run",
-    "runs.sweep": "compare sweep",
-    "runs.train": "train",
-    "runs.trainer": "Trainer",
-    "train.experiment": "Experiment",
-    "verify.verify": "Parity verify",
-    "weights.meta": "empty_model init_weights",
-    "weights.pretrained": "Pretrained",
-    "weights.quantize": "quantize",
-    "weights.streaming": "load_weights",
+    "planning.plan": "plan",
+    "ranks.magic": "fetch load_ipython_extension",
+    "ranks.pool": "Ranks launch shutdown",
+    "recording.recorder": "record shards",
+    "storage.save_load": "consolidate load save",
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
 __all__ = sorted(_HOME_OF.keys() - {"load_ipython_extension"})
@@ -99,17 +89,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
-
-
-class _Package(ModuleType):
-    """Keeps `lk.train` a function: importing the folder `train/` would bind that name to the folder."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not (name in _HOME_OF and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-    def __reduce__(self) -> Any:
-        return import_module, (self.__name__,)  # cloudpickle knows only plain modules.
-
-
-sys.modules[__name__].__class__ = _Package

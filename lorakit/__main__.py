@@ -1,5 +1,5 @@
 import sys
 
-from lorakit.cli import main
+from lorakit.api.cli import main
 
 sys.exit(main())

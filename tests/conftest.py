@@ -26,7 +26,7 @@ def own_token_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ranks_of():
     """Warm CPU ranks by their number: the same ones that `lk.train` and `lk.launch` use."""
-    from lorakit.ranks.warm import warm_ranks
+    from lorakit.ranks.pool import warm_ranks
 
     yield lambda count: warm_ranks(count, "cpu")
     lk.shutdown()
@@ -35,7 +35,7 @@ def ranks_of():
 @pytest.fixture(scope="session")
 def gpu_ranks_of():
     """Warm GPU ranks by their number, for tests that are marked `gpu`."""
-    from lorakit.ranks.warm import warm_ranks
+    from lorakit.ranks.pool import warm_ranks
 
     def ranks(count):
         if count > torch.cuda.device_count():

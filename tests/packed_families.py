@@ -10,7 +10,7 @@ from causal_families import tiny_config
 from torch.nn.functional import cross_entropy, pad
 
 import lorakit as lk
-from lorakit.tasks.plain_text import LanguageModelling
+from lorakit.tasks.text.plain import LanguageModelling
 
 TASK = object.__new__(LanguageModelling)
 TASK.pad_id = 1

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import lorakit as lk
-from lorakit.runs.folder import RunFolder
+from lorakit.storage.folder import RunFolder
 
 
 class Net(nn.Module):

@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 import lorakit as lk
-from lorakit import cli
+from lorakit.api import cli
 
 RELEASED = Path(__file__).parent / "fixtures/released-api.json"
 DEFAULTS = Path(__file__).parent / "fixtures/released-defaults.json"

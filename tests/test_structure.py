@@ -2,13 +2,9 @@
 
 import ast
 import graphlib
-import pickle
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
-import cloudpickle
 import grimp
 
 import lorakit as lk
@@ -20,7 +16,7 @@ NOT_PRIVATE = {"_replace", "_make", "_asdict", "_fields", "_exit", "_getframe", 
 
 
 def test_no_import_leads_in_a_circle():
-    graph = grimp.build_graph("lorakit", cache_dir=None)
+    graph = grimp.build_graph("lorakit", cache_dir=None, exclude_type_checking_imports=True)
     # The package itself imports nothing until a public name is used.
     imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules - {"lorakit"}}
     assert set(graphlib.TopologicalSorter(imports).static_order()) == graph.modules
@@ -56,15 +52,5 @@ def test_private_names_of_other_libraries_are_only_in_compat():
     assert {(file, name) for file, name in private if name not in own | NOT_PRIVATE} == set()
 
 
-def test_a_folder_never_hides_the_function_of_its_name():
-    program = """
-from lorakit.plan import costs
-from lorakit.record import timeline
-from lorakit.train import loop
-from lorakit.verify import sketch
-import inspect, lorakit as lk
-from lorakit import train
-assert all(map(inspect.isfunction, (train, lk.train, lk.plan, lk.record, lk.verify)))
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
-    assert pickle.loads(cloudpickle.dumps(lk)) is lk
+def test_no_folder_has_the_name_of_a_public_function():
+    assert {folder.name for folder in PACKAGE.iterdir()} & set(lk.__all__) == set()

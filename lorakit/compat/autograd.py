@@ -2,6 +2,10 @@
 
 Autograd has no public callback for the end of a backward, and doesn't say which node is running or whether
 saved tensors are hooked. These stay until it does.
+
+What a saved-tensor hook needs in order to stand inside another. Nothing is replaced.
+
+Only the innermost pair of hooks runs, and torch doesn't say which pair that is. These stay until hooks nest.
 """
 
 from collections.abc import Callable
@@ -43,3 +47,15 @@ def check_node_numbers() -> None:
         output.register_hook(lambda _: after_backward(lambda: seen.append("ended")))
         torch.autograd.grad(output, leaf)
     require_fit(seen == [expected, "ended"], "timing a backward")
+
+
+def current_saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    autograd: Any = torch._C._autograd
+    return autograd._top_saved_tensors_default_hooks(False)
+
+
+def can_nest_saved_tensor_hooks() -> bool:
+    autograd: Any = torch._C._autograd
+    return (
+        hasattr(autograd, "_top_saved_tensors_default_hooks") and autograd._saved_tensors_hooks_is_enabled()
+    )

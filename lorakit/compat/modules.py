@@ -2,8 +2,17 @@
 
 A module's public setters accept only an `nn.Parameter` and run registration hooks, and a hook can't be listed
 or removed without its handle. These stay for as long as that is so.
+
+Hearing of `model.to(dtype)`, `.half()` and the like, which all go through the private `Module._apply`.
+
+It stays until torch has a hook for them.
+
+A module to try a forward on. Nothing is replaced.
+
+`copy.copy` of a module shares its tables of parameters and children. This stays for as long as that is so.
 """
 
+import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -80,3 +89,21 @@ def forget_backward_hook_kind() -> None:
 COMPILED_MODULE_NAME = "_orig_mod"
 #: The attributes under which FSDP1, torch's checkpoint wrapper and `torch.compile` hold the real module.
 WRAPPED_MODULE_NAMES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", COMPILED_MODULE_NAME)
+
+
+class FollowsCasts(nn.Module):
+    """A module with a dtype that none of its tensors has."""
+
+    def follow_cast(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """`convert` is about to be applied to each of the module's tensors."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        self.follow_cast(fn)
+        return super()._apply(fn, *args, **kwargs)
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """A module with the same settings, whose parameters and children can be replaced on their own."""
+    made = copy.copy(module)
+    made._parameters, made._modules = dict(module._parameters), dict(module._modules)
+    return made

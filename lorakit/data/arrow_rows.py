@@ -7,12 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from lorakit.data.packed import check_unpacked
-from lorakit.data.text_file import MAX_LINE_CHARACTERS
-from lorakit.data.wanted import UNREAD, Wanted
+from lorakit.data.text_file import MAX_LINE_CHARACTERS, check_unpacked
 from lorakit.errors import DataError
-from lorakit.tasks.cells import ClassName, class_names
-from lorakit.tasks.columns import Row
+from lorakit.tasks.columns import UNREAD, ClassName, Row, Wanted, class_names
 
 
 def parquet_rows(path: Path, wanted: Wanted) -> Iterator[Row]:

@@ -3,11 +3,11 @@
 import os
 from typing import TYPE_CHECKING
 
-from lorakit.data.file_sets import lists_files
 from lorakit.data.settings import DataSettings
+from lorakit.data.sources import lists_files
 from lorakit.errors import DataError
 from lorakit.files import FileList, StrPath
-from lorakit.weights.pretrained import Pretrained
+from lorakit.models.pretrained import Pretrained
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from lorakit.data.store import StoredExamples
-from lorakit.tasks.task import Examples
+from lorakit.engine.objective import Examples
 
 #: How much is read of a dataset that makes each example when asked. Time would differ from run to run.
 LAZY_EXAMPLES, LAZY_BYTES = 10_000, 1 << 24

@@ -8,9 +8,8 @@ from typing import Any
 
 from lorakit.data.text_file import TextFile
 from lorakit.errors import DataError
-from lorakit.tasks.cells import Decimal
-from lorakit.tasks.columns import Row, plain
-from lorakit.tasks.messages import MAX_NESTING
+from lorakit.tasks.chat.messages import MAX_NESTING
+from lorakit.tasks.columns import Decimal, Row, plain
 
 #: A list of rows, unlike JSON Lines, is held whole.
 MAX_DOCUMENT_CHARACTERS = 1_000_000_000

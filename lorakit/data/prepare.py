@@ -1,27 +1,236 @@
-"""From a user's data and model to a task and its examples, before any rank starts."""
+"""From a user's data and model to a task and its examples, before any rank starts.
+
+A source through a task's tokenizer and into the cache, once.
+
+Which rows can be used, and a plain account of those that were cut or left out.
+
+Held-out rows as questions, for an experiment's `samples` and `grade`.
+"""
 
 import hashlib
 import json
-from dataclasses import replace
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Subset
 
-from lorakit.data.encode import encoded
 from lorakit.data.fingerprint import examples_fingerprint, sampled_fingerprint
-from lorakit.data.row_report import RowReport
 from lorakit.data.settings import DataSettings
-from lorakit.data.sources import is_file, is_frame
-from lorakit.data.store import StoredExamples
+from lorakit.data.sources import Source, is_file, is_frame
+from lorakit.data.store import SUFFIX, Store, StoredExamples, cache_folder, trim_cache, write_store
+from lorakit.engine.experiment import Experiment
+from lorakit.engine.loop import Question
+from lorakit.engine.objective import IGNORE, Encoded, Examples, Prepared, RowStatus, Task
 from lorakit.errors import ConfigError, DataError
-from lorakit.tasks.generating import GeneratingTask
-from lorakit.tasks.own import BatchFunction, Metrics, OwnTask, UserFunctions, auto_class_of
-from lorakit.tasks.table import choose_task, optional_roles
-from lorakit.tasks.task import Examples, Prepared, RowStatus, Task
-from lorakit.tasks.text_task import TextTask
-from lorakit.tasks.tokenizer import model_text
-from lorakit.weights.pretrained import Pretrained
+from lorakit.models.pretrained import Pretrained
+from lorakit.models.tokenizer import model_text
+from lorakit.tasks.chat.encoder import default_columns
+from lorakit.tasks.columns import Row, Template
+from lorakit.tasks.custom import BatchFunction, Metrics, OwnTask, UserFunctions, auto_class_of
+from lorakit.tasks.table import cell_readers, choose_task, optional_roles
+from lorakit.tasks.text.base import TextTask
+from lorakit.tasks.text.generating import GeneratingTask
+
+#: Raise it when the same rows would be read, encoded or stored differently.
+FORMAT = 3
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 500_000
+
+
+def encoded(task: TextTask, source: Source, roles: dict[str, str], *, training: bool = False) -> Store:
+    """The source's tokens. From a `training` source the task learns its labels, also on a cache hit."""
+    recipe = json.dumps([FORMAT, task.describe(), roles, task.text.digest, source.digest()])
+    path = cache_folder() / (hashlib.sha256(recipe.encode()).hexdigest()[:32] + SUFFIX)
+    try:
+        store = Store(path)
+    except (OSError, ValueError, KeyError):
+        if training:
+            task.study(source)
+        write_store(path, _encode_rows(task, source, roles), task.describe(), source.file_notes)
+        store = Store(path)
+        trim_cache()
+    with suppress(OSError):  # the file may be another user's
+        os.utime(path)
+    task.adopt(store.task)
+    return store
+
+
+def _encode_rows(task: TextTask, source: Source, roles: dict[str, str]) -> Iterator[tuple[int, Encoded]]:
+    from tqdm.auto import tqdm
+
+    vocabulary = task.text.vocabulary_size
+    # Only a tokenizer that is larger than its model can give a token that the model lacks.
+    may_overflow = vocabulary and max(task.text.tokenizer.get_vocab().values()) >= vocabulary
+    with tqdm(desc=f"Tokenising {source.name}", unit=" rows", delay=5, leave=False) as progress:
+        for chunk in _chunks(source, roles):
+            is_filled = [bool(row.cells) and task.is_filled(row.cells) for row in chunk]
+            results = iter(_encode_chunk(task, source, list(compress(chunk, is_filled))))
+            for (number, values, remarks), filled in zip(chunk, is_filled, strict=True):
+                row = (
+                    next(results)
+                    if filled
+                    else Encoded(status=RowStatus.EMPTY if values else RowStatus.BLANK)
+                )
+                if may_overflow and max(row.inputs, default=0) >= vocabulary:  # type: ignore[operator]
+                    raise ConfigError(
+                        f"{source.place(number)} has token {max(row.inputs)}, and the model knows only "
+                        f"{vocabulary}. Use the tokenizer that the model was trained with."
+                    )
+                yield number, row._replace(remarks=(*remarks, *row.remarks)) if remarks else row
+            progress.update(len(chunk))
+
+
+def by_role(roles: dict[str, str]) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+    """A function from a row's cells by column to its values by role."""
+    readers = cell_readers(roles)
+    fillers = {
+        role: _cell(spec) if role in readers or "{" not in spec else Template(spec).fill
+        for role, spec in roles.items()
+        if spec
+    }
+    fillers |= {role: _cell(*columns) for role, columns in default_columns(roles).items()}
+    return lambda cells: {role: fill(cells) for role, fill in fillers.items()} if cells else {}
+
+
+def _chunks(source: Source, roles: dict[str, str]) -> Iterator[list[Row]]:
+    """Rows with their cells by role, in runs small enough to tokenise at once."""
+    values_of = by_role(roles)
+    chunk: list[Row] = []
+    characters = 0
+    for number, cells, remarks in source:
+        values = values_of(cells)
+        chunk.append(Row(number, values, remarks))
+        characters += sum(map(len, map(str, values.values())))
+        if len(chunk) == _CHUNK_ROWS or characters > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    yield chunk
+
+
+def _cell(*columns: str) -> Callable[[Mapping[str, Any]], Any]:
+    """A function that gives the first of these cells that isn't blank."""
+
+    def first(cells: Mapping[str, Any]) -> Any:
+        for column in columns:
+            value = cells.get(column, "")
+            if not isinstance(value, str) or value.strip():
+                return value
+        return ""
+
+    return first
+
+
+def _encode_chunk(task: TextTask, source: Source, chunk: list[Row]) -> list[Encoded]:
+    try:
+        return task.encode([row.cells for row in chunk]) if chunk else []
+    except DataError as error:
+        if len(chunk) == 1:
+            raise DataError(f"{source.place(chunk[0].number)}: {error}") from error.__cause__
+    # One at a time, to name the row at fault.
+    return [result for row in chunk for result in _encode_chunk(task, source, [row])]
+
+
+_MOST_REMARKS = 20
+
+
+@dataclass(frozen=True)
+class RowReport:
+    """Some of a store's rows: all of a source, or one side of a split."""
+
+    source: Source
+    store: Store
+    rows: np.ndarray
+    max_length: int
+    side: str = ""
+
+    def usable(self) -> StoredExamples:
+        rows = self._with(RowStatus.WHOLE, RowStatus.CUT)
+        if not len(rows):
+            raise DataError(" ".join([f"{self.source.name} has no {self.side}rows to use.", *self.notes()]))
+        return StoredExamples(self.store, rows)
+
+    def counts(self) -> dict[str, int]:
+        used = self._with(RowStatus.WHOLE, RowStatus.CUT)
+        return {
+            "rows": len(self.rows),
+            "examples": len(used),
+            "tokens": int(self.store.table["inputs"][used].sum()),
+            "empty": len(self._with(RowStatus.EMPTY, RowStatus.BLANK)),
+            "cut": len(self._with(RowStatus.CUT)),
+            "unlabelled": len(self._with(RowStatus.UNLABELLED)),
+        }
+
+    def notes(self) -> list[str]:
+        limit = f"max_length={self.max_length}"
+        events = {
+            "left out as empty": self._with(RowStatus.EMPTY, RowStatus.BLANK),
+            f"cut at {limit} tokens": self._with(RowStatus.CUT),
+            f"left out for having no labelled token within {limit}": self._with(RowStatus.UNLABELLED),
+        }
+        notes = [self._note(event, rows) for event, rows in events.items() if len(rows)]
+        return self.source.notes(self.store.file_notes) + notes + self._remarks()
+
+    def _remarks(self) -> list[str]:
+        rows = self._with(RowStatus.WHOLE, RowStatus.CUT, RowStatus.UNLABELLED)
+        kinds, having = self.store.table["remarks"][rows], defaultdict(list)
+        for kind in np.unique(kinds).tolist():
+            for remark in self.store.remarks[kind]:
+                having[remark].append(kind)
+        notes = []
+        for remark in list(having)[:_MOST_REMARKS]:
+            found = rows[np.isin(kinds, having[remark])]
+            notes.append(f"In {self._share(found)} ({self._places(found)}), {remark}.")
+        if len(having) > _MOST_REMARKS:
+            notes.append(f"{len(having) - _MOST_REMARKS:,} more notes on {self.source.name} aren't shown.")
+        return notes
+
+    def _note(self, event: str, rows: np.ndarray) -> str:
+        return f"{self._share(rows)} {'was' if len(rows) == 1 else 'were'} {event} ({self._places(rows)})."
+
+    def _share(self, rows: np.ndarray) -> str:
+        return f"{len(rows):,} of {len(self.rows):,} {self.side}rows in {self.source.name}"
+
+    def _places(self, rows: np.ndarray) -> str:
+        return self.source.places(self.store.table["number"][rows[:4]].tolist(), len(rows))
+
+    def _with(self, *statuses: RowStatus) -> np.ndarray:
+        return self.rows[np.isin(self.store.table["status"][self.rows], statuses)]
+
+
+def questions(
+    experiment: Experiment, task: Task, examples: Examples | None, data: Any = None
+) -> list[Question]:
+    """The rows of `data`, or the held-out ones, that `examples` came from: all to grade, or a few to show."""
+    if not (experiment.samples or experiment.grade):
+        return []
+    if not (
+        isinstance(task, GeneratingTask) and task.kind != "text" and isinstance(examples, StoredExamples)
+    ):
+        raise ConfigError(
+            "samples and grade answer held-out prompts, so they need lk.Data(..., eval=) with prompt= or "
+            "messages=. Leave them out, or use such data."
+        )
+    if data is None:
+        data = experiment.data
+    elif not isinstance(data, DataSettings):
+        data = DataSettings(data)
+    data = data if data.roles else replace(data, **task.roles)
+    source = data.source(data.train if isinstance(data.eval, float | None) else data.eval)
+    source.wanted.keeps_others = True
+    positions = examples.rows[: None if experiment.grade else experiment.samples].tolist()
+    example_at = {position: number for number, position in enumerate(positions)}
+    values_of, found = by_role(data.roles), []
+    for position, row in enumerate(islice(source, max(positions) + 1)):
+        if position in example_at:
+            tokens = int((examples[example_at[position]]["labels"] != IGNORE).sum())
+            found.append(Question(*task.asked(values_of(row.cells), row.cells), tokens, row.cells))
+    return found
+
 
 _HELD_OUT = "the held-out data"
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from lorakit.checks import require_count
 from lorakit.data.prepare import prepare
 from lorakit.data.settings import DataSettings
+from lorakit.engine.objective import IGNORE
 from lorakit.errors import ConfigError
 from lorakit.files import StrPath
-from lorakit.tasks.task import IGNORE
-from lorakit.tasks.text_task import TextTask
-from lorakit.weights.pretrained import Pretrained
+from lorakit.models.pretrained import Pretrained
+from lorakit.tasks.text.base import TextTask
 
 _SHOWN_TOKENS = 400
 # Tints and the page's own text colour, so that both light and dark themes read well.

@@ -10,14 +10,11 @@ from typing import Any
 import numpy as np
 
 from lorakit.checks import Settings, require_choice, require_count
-from lorakit.data.file_sets import lists_files
-from lorakit.data.sources import Source, is_frame
-from lorakit.data.wanted import Wanted
+from lorakit.data.sources import Source, is_frame, lists_files
 from lorakit.errors import ConfigError, DataError
 from lorakit.files import FileList
-from lorakit.tasks.cells import as_text
-from lorakit.tasks.chat import default_columns
-from lorakit.tasks.columns import Template
+from lorakit.tasks.chat.encoder import default_columns
+from lorakit.tasks.columns import Template, Wanted, as_text
 from lorakit.tasks.table import Columns, cell_readers, optional_roles, tasks_taking
 
 # Keywords of apply_chat_template that aren't the template's.

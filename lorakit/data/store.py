@@ -2,21 +2,30 @@
 
 The file holds each row's inputs and labels as int32, a table with an entry per row, a JSON footer, and the
 footer's length.
+
+Where tokenised data live between runs: a folder of bounded size that many processes share.
 """
 
+import atexit
 import hashlib
 import json
+import os
+import shutil
+import tempfile
+import time
 from array import array
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lorakit.errors import DataError
+from lorakit.engine.objective import IGNORE, Encoded, RowStatus
+from lorakit.errors import ConfigError, DataError
 from lorakit.files import replacing
-from lorakit.tasks.task import IGNORE, Encoded, RowStatus
 
 _ENTRY = np.dtype([(name, np.int64) for name in ("start", "inputs", "labels", "status", "number", "remarks")])
 
@@ -106,3 +115,47 @@ class StoredExamples:
         start, inputs, labels, *_ = self.store.table[self.rows[index]].item()
         tokens = self.store.tokens[start : start + inputs + labels].astype(np.int64)
         return {"input_ids": tokens[:inputs], "labels": tokens[inputs:]}
+
+
+SUFFIX = ".tokens"
+# A file that was prepared this recently may be on its way to ranks that haven't opened it yet.
+_IN_USE_SECONDS = 3600
+
+
+def cache_folder() -> Path:
+    """`LORAKIT_CACHE`, the user's cache folder, or a temporary one if that can't be written."""
+    chosen = os.environ.get("LORAKIT_CACHE")
+    home = Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lorakit"))
+    path = home.expanduser().absolute() / "data"
+    with suppress(OSError):
+        path.mkdir(parents=True, exist_ok=True)
+    if os.access(path, os.W_OK):
+        return path
+    if chosen:
+        raise ConfigError(f"can't write to {path}. Set LORAKIT_CACHE to a folder that you can write to.")
+    return _temporary_folder()
+
+
+def trim_cache() -> None:
+    """Delete the files used longest ago, until the rest fit in `LORAKIT_CACHE_GB`."""
+    setting = os.environ.get("LORAKIT_CACHE_GB", "10")
+    try:
+        room = float(setting) * 1e9
+    except ValueError:
+        raise ConfigError(f"LORAKIT_CACHE_GB must be a number, not {setting!r}.") from None
+    files = []
+    for file in cache_folder().glob(f"*{SUFFIX}*"):  # with the drafts of writers that were killed
+        with suppress(OSError):  # another process is trimming too
+            files.append((file.stat(), file))
+    for status, file in sorted(files, key=lambda entry: -entry[0].st_mtime):
+        room -= status.st_size
+        if room < 0 and status.st_mtime < time.time() - _IN_USE_SECONDS:
+            with suppress(OSError):
+                file.unlink()
+
+
+@cache
+def _temporary_folder() -> Path:
+    path = tempfile.mkdtemp(prefix="lorakit-data-")
+    atexit.register(shutil.rmtree, path, ignore_errors=True)
+    return Path(path)

@@ -1,4 +1,7 @@
-"""A text file's lines, whatever its encoding and line ends, and gzipped or not."""
+"""A text file's lines, whatever its encoding and line ends, and gzipped or not.
+
+A guard against a small file that unpacks into more than memory or the cache can hold.
+"""
 
 import codecs
 import gzip
@@ -14,8 +17,19 @@ from typing import Any
 
 from charset_normalizer import from_bytes
 
-from lorakit.data.packed import check_unpacked
 from lorakit.errors import DataError
+
+#: Text packs to a third or a twentieth. A file is refused if it is past both of these.
+MAX_RATIO, ALWAYS_ALLOWED_BYTES = 200, 64_000_000
+
+
+def check_unpacked(path: Path, unpacked: int, packed: int) -> None:
+    if unpacked > max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * packed):
+        raise DataError(
+            f"{path} unpacks to over {ALWAYS_ALLOWED_BYTES // 10**6} MB and {MAX_RATIO} times its size, "
+            "which is the limit. If that is meant, save it unpacked, as CSV or JSON Lines."
+        )
+
 
 MAX_LINE_CHARACTERS = 16_000_000
 

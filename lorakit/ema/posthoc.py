@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lorakit.ema.ema import blend, fill_average, start_average
-from lorakit.ema.tracked import TrackedTensors
+from lorakit.ema.ema import TrackedTensors, blend, fill_average, start_average
 from lorakit.errors import CheckpointError, ConfigError
 
 TRACKED_WIDTHS = (0.05, 0.10)

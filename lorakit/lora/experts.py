@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lorakit.compat.modules import parameter_slots
-from lorakit.lora.adapted import Adapted, add_factors, mix_in, seed_for, shadowed, uniform_factor
-from lorakit.lora.layers import kind_of
+from lorakit.lora.layers import Adapted, add_factors, kind_of, mix_in, seed_for, shadowed, uniform_factor
 from lorakit.parallel import shards
 from lorakit.parallel.layer_weights import Factor, base_weight
 

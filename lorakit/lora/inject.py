@@ -1,24 +1,27 @@
-"""Give a model its adapters, and freeze the rest."""
+"""Give a model its adapters, and freeze the rest.
+
+The base model's outputs from a model that has adapters.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from lorakit.errors import ConfigError
-from lorakit.lora.base_buffers import watch_buffers
+from lorakit.errors import ConfigError, some
+from lorakit.lora.base_buffers import watch_buffers, with_base_buffers
 from lorakit.lora.config import AdapterPlan, LoRA
 from lorakit.lora.experts import adapt_parameters
 from lorakit.lora.layers import adapt, adapted_layers, seed_for
-from lorakit.lora.names import bare_path, parameter_owners
 from lorakit.lora.outside_reads import watch_reads
 from lorakit.lora.targets import Targets
 from lorakit.lora.token_rows import adapt_rows, token_layers
 from lorakit.parallel import guards
-from lorakit.parallel.forward_parameters import forward_parameters
-from lorakit.parallel.model_tensors import unwrap
+from lorakit.parallel.model_tensors import bare_path, parameter_owners, unwrap
+from lorakit.parallel.precision import forward_parameters
 from lorakit.parallel.state import is_distributed
 
 
@@ -127,3 +130,30 @@ def _train_whole(model: nn.Module, whole: list[str], keep_tied: bool) -> list[li
                 parameter.data = parameter.data.float()
                 parameter.requires_grad_(True)
     return sorted(untied)
+
+
+@contextmanager
+def without_adapters(model: nn.Module) -> Iterator[None]:
+    """Inside this block `model` gives its base's outputs, in any layout. No weight is copied or sent.
+
+    Buffers that training has moved, such as a batch norm's statistics, are the base's too. The mode and
+    autograd stay as they are. A model with `also_train` modules is refused: their base values are gone.
+    """
+    layers = list(adapted_layers(model).values())
+    if not layers:
+        raise ConfigError("this model has no adapters to leave out. Call lk.inject or lk.load_adapter first.")
+    injections = filter(None, map(injection, model.modules()))
+    if whole := [name for injected in injections for name in injected.whole]:
+        raise ConfigError(
+            f"the base's values of {some(whole)} are gone, because also_train, or a new head, trains them "
+            "in place. Give them adapters with targets= instead, or build the base as a model of its own."
+        )
+    were_on = [layer.lora_on for layer in layers]
+    try:
+        for layer in layers:
+            layer.lora_on = False
+        with with_base_buffers(model):
+            yield
+    finally:
+        for layer, was_on in zip(layers, were_on, strict=True):
+            layer.lora_on = was_on

@@ -7,15 +7,13 @@ from torch import nn
 
 from lorakit.compat.modules import parameter_slots
 from lorakit.errors import ConfigError
-from lorakit.lora.adapted import Adapted, remove_adapter
 from lorakit.lora.base_buffers import stop_watching_buffers
 from lorakit.lora.inject import injected_root, injection
-from lorakit.lora.layers import LowRank, adapted_layers
-from lorakit.lora.names import parameter_owners
-from lorakit.lora.probe import uses_weight_plainly
+from lorakit.lora.layers import Adapted, LowRank, adapted_layers, remove_adapter
+from lorakit.lora.targets import uses_weight_plainly
 from lorakit.parallel import guards, shards
 from lorakit.parallel.layer_weights import base_weight
-from lorakit.parallel.model_tensors import reshard
+from lorakit.parallel.model_tensors import parameter_owners, reshard
 from lorakit.parallel.state import is_distributed
 
 Model = TypeVar("Model", bound=nn.Module)

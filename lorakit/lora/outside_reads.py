@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from lorakit.compat.modules import COMPILED_MODULE_NAME
 from lorakit.compat.tensors import is_dtensor, map_tensors, tensors_in
-from lorakit.lora.adapted import Adapted
-from lorakit.lora.layers import adapted_layers
+from lorakit.lora.layers import Adapted, adapted_layers
 
 _ATTRIBUTE = "_lorakit_outside_reads"
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.errors import ConfigError
-from lorakit.lora.adapted import Adapted, add_factors, mix_in, shadowed
-from lorakit.lora.names import parameter_owners
+from lorakit.lora.layers import Adapted, add_factors, mix_in, shadowed
 from lorakit.parallel import shards
 from lorakit.parallel.layer_weights import Factor, base_weight
+from lorakit.parallel.model_tensors import parameter_owners
 
 
 class RowLookup(NamedTuple):

@@ -13,7 +13,7 @@ from lorakit.compat.autograd import after_backward
 from lorakit.compat.modules import parameter_slots, trainable_parameters
 from lorakit.compat.tensors import is_dtensor, local_tensor, tensors_in
 from lorakit.parallel import process, shards
-from lorakit.parallel.force_backward import force_backward, visiting
+from lorakit.parallel.blocks import force_backward, visiting
 
 
 class _Trainables(nn.Module):

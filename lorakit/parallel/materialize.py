@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorakit.compat.fsdp2 import adopt_shards
+from lorakit.compat.fsdp import adopt_shards
 from lorakit.compat.modules import release_recurrent_weights
 from lorakit.compat.tensors import is_dtensor, local_tensor
 from lorakit.parallel import guards, process, shards

@@ -1,6 +1,10 @@
-"""A model's tensors as this rank holds them, under the same names whatever wraps the model."""
+"""A model's tensors as this rank holds them, under the same names whatever wraps the model.
+
+A model's layers and tensors by name, where `torch.compile` and other wrappers add parts to those names.
+"""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, is_dataclass
 from typing import Any
@@ -9,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lorakit.compat.fsdp1 import fsdp1_pieces, reshard_fsdp1
+from lorakit.compat.fsdp import fsdp1_pieces, reshard_fsdp1
 from lorakit.compat.modules import WRAPPED_MODULE_NAMES, own_tensors
 from lorakit.compat.tensors import local_tensor
 from lorakit.parallel import process
@@ -113,3 +117,33 @@ def _flat_shard(part: Tensor, shape: tuple[int, ...], start: int, group: Any) ->
     """FSDP1 cuts parameters where they happen to lie in one flat buffer, and uses no DTensors."""
     region, copies = (slice(start, start + part.numel()),), process.world_size() // group.size()
     return LocalShard(tuple(shape), region, copies, is_first_copy=0 in dist.get_process_group_ranks(group))
+
+
+def bare_path(path: str) -> str:
+    """A module's name as it would be with no wrappers, which is what users and files call it."""
+    return bare_name(f"{path}.").removesuffix(".")
+
+
+def paths_by_bare_name(model: nn.Module) -> dict[str, str]:
+    """A wrapper's name leads to the module in it, and each name of a shared module to its first path."""
+    first: dict[nn.Module, str] = {}
+    modules = model.named_modules(remove_duplicate=False)
+    return {bare_path(path): first.setdefault(module, path) for path, module in modules}
+
+
+def tensors_by_name(model: nn.Module) -> dict[str, Tensor]:
+    """Like `state_dict`, whose names some wrappers change, but with the names of `named_parameters`."""
+    return {
+        f"{path}.{key}".lstrip("."): tensor
+        for path, module in model.named_modules(remove_duplicate=False)
+        for _, key, tensor in own_tensors(module)
+    }
+
+
+def parameter_owners(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:
+    """Where each parameter is registered. It is tied if that is more than one place."""
+    owners: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
+    for module in model.modules():
+        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            owners[parameter].append((module, key))
+    return owners

@@ -14,15 +14,25 @@ from lorakit.errors import ConfigError
 from lorakit.parallel import guards, process, shards
 from lorakit.parallel.blocks import find_blocks, recompute
 from lorakit.parallel.ddp import DDPEngine, broadcast_from_first_rank
-from lorakit.parallel.forward_parameters import forward_parameters, modules_reading
 from lorakit.parallel.fsdp import FSDPEngine
 from lorakit.parallel.layout import Layout, uses_fsdp
-from lorakit.parallel.local_forward import forward_on_local_tensors
-from lorakit.parallel.precision import compute_dtypes, resolve_precision, set_precision
+from lorakit.parallel.precision import (
+    compute_dtypes,
+    forward_parameters,
+    modules_reading,
+    resolve_precision,
+    set_precision,
+)
 from lorakit.parallel.randomness import separate_dropout
 from lorakit.parallel.state import Engine, ParallelState, is_distributed, set_parallel_state
-from lorakit.parallel.tensor import SharedInput, SplitLayer
-from lorakit.parallel.tensor_plan import TensorStyle, plan_layers, split_dim
+from lorakit.parallel.tensor import (
+    SharedInput,
+    SplitLayer,
+    TensorStyle,
+    forward_on_local_tensors,
+    plan_layers,
+    split_dim,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -1,4 +1,7 @@
-"""Which dtype a model stores and computes in."""
+"""Which dtype a model stores and computes in.
+
+The parameters that a layer's forward computes with, where they differ from those that it stores.
+"""
 
 from collections.abc import Callable
 from functools import partial, update_wrapper
@@ -8,10 +11,111 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.checks import require_choice
-from lorakit.compat.transformers_models import kept_in_fp32
-from lorakit.parallel import process
-from lorakit.parallel.forward_parameters import cast_dtype, forget_casts, forward_parameters, modules_reading
+from lorakit.compat.modules import parameter_slots
+from lorakit.compat.tensors import is_dtensor, local_tensor
+from lorakit.compat.transformers_internals import kept_in_fp32
+from lorakit.parallel import process, shards
 from lorakit.parallel.layer_weights import adapter_factors
+
+_ATTRIBUTE = "_lorakit_forward_parameters"
+
+
+class ForwardParameters:
+    """Swaps a module's parameters for the length of each forward.
+
+    A stored parameter may be a DTensor, or fp32 beside a bf16 base. A pre-hook puts a plain tensor of the
+    right dtype in its place, and a hook puts the stored one back. Autograd carries the gradient to the stored
+    one.
+    """
+
+    def __init__(self) -> None:
+        #: The dtype to compute in, if it isn't the stored one.
+        self.dtype: torch.dtype | None = None
+        #: FSDP2 gathers its fp32 weight in bf16 for autocast, which a model may switch off around a layer.
+        self.fp32_outside_autocast = False
+        #: What else is done to a parameter before that cast, by its name.
+        self.transforms: dict[str, Callable[[Tensor], Tensor]] = {}
+        self._swapped: list[list[tuple[dict[str, Any], str, Tensor]]] = []  # A list per forward in progress.
+
+    def swap_in(self, module: nn.Module, args: Any) -> None:
+        self._swapped.append([])
+        for owner in _read_by(module):
+            slots = parameter_slots(owner)
+            for name, stored in slots.items():
+                if stored is not None and (used := self._for_forward(owner, name, stored)) is not stored:
+                    self._swapped[-1].append((slots, name, stored))
+                    slots[name] = used
+
+    def swap_out(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._swapped:  # It is empty if an earlier pre-hook raised.
+            for slots, name, stored in self._swapped.pop():
+                slots[name] = stored
+
+    def _for_forward(self, owner: nn.Module, name: str, tensor: Tensor) -> Tensor:
+        if is_dtensor(tensor):
+            tensor = _ToLocal.apply(tensor)
+        if name in self.transforms:
+            tensor = self.transforms[name](tensor)
+        if self.dtype and tensor.is_floating_point() and name not in adapter_factors(owner):
+            tensor = tensor.to(self.dtype)
+        if self.fp32_outside_autocast and not torch.is_autocast_enabled(tensor.device.type):
+            tensor = tensor.float() if tensor.is_floating_point() else tensor
+        return tensor
+
+
+class _ToLocal(torch.autograd.Function):
+    """Like `to_local`, whose gradient has wrong strides on an uneven split, and is whole on torch 2.11."""
+
+    @staticmethod
+    def forward(ctx: Any, stored: Tensor) -> Tensor:
+        ctx.stored = stored
+        return local_tensor(stored)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return shards.like(ctx.stored, gradient.contiguous())
+
+
+def forward_parameters(module: nn.Module) -> ForwardParameters:
+    """The module's `ForwardParameters`, hooked in on first use."""
+    if _ATTRIBUTE not in vars(module):
+        made = vars(module)[_ATTRIBUTE] = ForwardParameters()
+        module.register_forward_pre_hook(made.swap_in)
+        module.register_forward_hook(made.swap_out, always_call=True)
+    return vars(module)[_ATTRIBUTE]
+
+
+def cast_dtype(module: nn.Module) -> torch.dtype | None:
+    """The dtype that the module's forward casts its parameters to, if any."""
+    return forward_parameters(module).dtype if _ATTRIBUTE in vars(module) else None
+
+
+def forget_casts(model: nn.Module) -> None:
+    for module in model.modules():
+        if _ATTRIBUTE in vars(module):
+            forward_parameters(module).dtype = None
+
+
+def modules_reading(
+    model: nn.Module, wanted: Callable[[Tensor], bool], *, factors: bool = True
+) -> list[nn.Module]:
+    """The modules whose own forward reads a wanted parameter. Adapters' `factors` may be left out."""
+
+    def has_wanted(owner: nn.Module) -> bool:
+        own = owner.named_parameters(recurse=False)
+        return any(
+            wanted(parameter) for name, parameter in own if factors or name not in adapter_factors(owner)
+        )
+
+    return [module for module in model.modules() if any(map(has_wanted, _read_by(module)))]
+
+
+def _read_by(module: nn.Module) -> list[nn.Module]:
+    """The module, and those of its children that it reads without calling them."""
+    if isinstance(module, nn.MultiheadAttention):
+        return [module, module.out_proj]
+    return [module, *(c for c in module.children() if isinstance(c, nn.ParameterList | nn.ParameterDict))]
+
 
 #: The dtype of the frozen weights. Trainable ones are always fp32.
 FROZEN_DTYPE = {

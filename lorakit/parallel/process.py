@@ -1,4 +1,7 @@
-"""Which rank this process is, whoever launched it."""
+"""Which rank this process is, whoever launched it.
+
+Batches on their way to a GPU and back, without making the host wait for it.
+"""
 
 import atexit
 import os
@@ -11,10 +14,13 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from lorakit.checks import require_choice
+from lorakit.compat.tensors import was_written
 from lorakit.errors import ConfigError
 
 T = TypeVar("T")
@@ -185,3 +191,21 @@ def outwaiting_the_slowest() -> Iterator[None]:
 def on_first_rank(action: Callable[[], T]) -> T:
     """Run `action` on rank 0; every rank gets its result or its error."""
     return on_all_ranks(lambda: action() if rank() == 0 else None)[0]  # type: ignore[return-value]
+
+
+_ORIGINAL = "_lorakit_on_host"
+
+
+def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
+    """The copy remembers its original, for `on_host`."""
+    original = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    moved = original.to(device, non_blocking=True)
+    if moved is not original:
+        vars(moved)[_ORIGINAL] = original
+    return moved
+
+
+def on_host(tensor: Tensor) -> np.ndarray:
+    """A tensor's values, to read. Only one that has changed since `to_device` has to be copied back."""
+    original = tensor if was_written(tensor) else vars(tensor).get(_ORIGINAL, tensor)
+    return original.cpu().numpy()

@@ -10,11 +10,10 @@ from lorakit.parallel.spare_memory import drop_spares
 from lorakit.ranks import sharing
 from lorakit.ranks.failures import Cancelled, describe_exit
 from lorakit.ranks.job import Job
-from lorakit.ranks.monitor import JobMonitor
 from lorakit.ranks.process_state import CallerState
 from lorakit.ranks.serialization import Serialized, serialize
 from lorakit.ranks.worker import JobRequest
-from lorakit.ranks.workers import WorkerGroup
+from lorakit.ranks.workers import JobMonitor, WorkerGroup
 
 _TIME_TO_CANCEL = 3.5
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from lorakit.errors import LorakitError, RankError
 from lorakit.ranks.serialization import Serialized, serialize
 
-_PLUMBING = tuple(str(Path(__file__).parents[1] / folder) for folder in ("ranks", "notebook"))
+_PLUMBING = str(Path(__file__).parent)
 _LOST_CONNECTION = re.compile(r"Connection (closed|reset) by|Broken pipe|ncclRemoteError|gloo/transport/tcp")
 
 

@@ -1,7 +1,11 @@
-"""`Ranks`: processes that stay alive and run one function after another."""
+"""`Ranks`: processes that stay alive and run one function after another.
+
+Ranks that stay warm between calls, until `shutdown()`.
+"""
 
 import os
 import sys
+import threading
 import warnings
 import weakref
 from collections.abc import Callable
@@ -10,7 +14,8 @@ from typing import Any, Self
 from lorakit.checks import require_count, require_number
 from lorakit.errors import ConfigError, RankError, brief_interrupt
 from lorakit.parallel import process
-from lorakit.ranks import stalls, worker
+from lorakit.parallel.process import choose_device, world_size
+from lorakit.ranks import forkserver, stalls, worker
 from lorakit.ranks.dispatcher import Dispatcher
 from lorakit.ranks.job import Job
 from lorakit.ranks.serialization import serialize, warn_if_huge
@@ -147,3 +152,37 @@ def _run_in_place(fn: Callable[..., Any], args: tuple) -> Job:
     else:
         job.end([each.load()[0] for each in process.all_gather(serialized)])
     return job
+
+
+_warm: dict[tuple[int, int, str, bool], Ranks] = {}
+_lock = threading.Lock()
+
+
+def launch(fn: Callable[..., Any], *args: Any, ranks: int = 2, device: str = "auto") -> list[Any]:
+    """Call `fn(*args)` on `ranks` processes and return their values in rank order.
+
+    `fn` may be defined in a cell; inside it `torch.distributed` is initialised. The processes stay warm for
+    the next call. Under torchrun, `fn` runs in place on the ranks that torchrun started, however many.
+    """
+    return warm_ranks(world_size() if already_on_ranks() else ranks, device).run(fn, *args)
+
+
+def warm_ranks(count: int, device: str = "auto", *, keep_state: bool = False) -> Ranks:
+    """The shared ranks of this number and device. Those with `keep_state` belong to `%%ranks`."""
+    if already_on_ranks():
+        return Ranks(count, device=device)
+    require_count("The number of ranks", count)
+    key = (os.getpid(), count, choose_device(device, count), keep_state)  # A fork can't use its parent's.
+    with _lock:
+        if key not in _warm or _warm[key].closed:
+            _warm[key] = Ranks(count, device=device, keep_state=keep_state)
+        return _warm[key]
+
+
+def shutdown() -> None:
+    """End the warm ranks of `launch`, `train` and `%%ranks`, and their jobs. A later call starts more."""
+    with _lock:
+        for key in [key for key in _warm if key[0] == os.getpid()]:
+            _warm.pop(key).close()
+        if not any_open():
+            forkserver.stop()

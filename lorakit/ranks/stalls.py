@@ -14,7 +14,7 @@ from types import FrameType
 import torch
 import torch.distributed as dist
 
-from lorakit.compat.process_groups import operation_counts, recent_collectives
+from lorakit.compat.distributed import operation_counts, recent_collectives
 from lorakit.ranks.failures import name_cells, name_ranks
 
 _LIBRARIES = (

@@ -17,11 +17,11 @@ import torch
 import torch.distributed as dist
 
 from lorakit.compat import versions
-from lorakit.compat.process_groups import forget_collectives, forget_meshes, group_names, mesh_group_names
+from lorakit.compat.distributed import forget_collectives, forget_meshes, group_names, mesh_group_names
 from lorakit.parallel import layout
 from lorakit.parallel.process import LONG_WAIT, backend_for
 from lorakit.parallel.spare_memory import drop_spares, park_resident, spares
-from lorakit.ranks import modules, process_state, stalls
+from lorakit.ranks import process_state, serialization, stalls
 from lorakit.ranks.channel import Channel
 from lorakit.ranks.failures import RemoteError
 from lorakit.ranks.serialization import Serialized, serialize
@@ -105,7 +105,7 @@ class _Worker:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
-        modules.note_loaded(started)
+        serialization.note_loaded(started)
         # A resident's next call would need the same memory again, and a collection takes longer than a step.
         releases = "resident" not in spares
         if releases and self.config.device == "cuda":
@@ -123,7 +123,7 @@ class _Worker:
             try:
                 request.caller_state.adopt(self.config.rank, self.config.size, self.kept)
                 self.kept = request.caller_state if self.config.keep_state else None
-                modules.forget_edited()
+                serialization.forget_edited()
                 if request.regroup:
                     self._join_group(request.number)
                 self.running = request.number

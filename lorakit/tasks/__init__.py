@@ -1,1 +1,1 @@
-"""One file per task: a row's tokens, their batch, its loss and metrics."""
+"""An Encoder and an Objective for each kind of training."""

@@ -4,19 +4,18 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from lorakit.engine.objective import Task
 from lorakit.errors import CheckpointError, ConfigError
-from lorakit.tasks.chat import Chat
-from lorakit.tasks.classification import Classification
-from lorakit.tasks.messages import as_text_or_messages
-from lorakit.tasks.own import BatchFunction, Metrics, OwnTask, UserFunctions
-from lorakit.tasks.plain_text import Instruction, LanguageModelling
-from lorakit.tasks.preference import Preference
-from lorakit.tasks.regression import Regression
-from lorakit.tasks.seq2seq import Seq2Seq
-from lorakit.tasks.task import Task
-from lorakit.tasks.text_task import TextTask
-from lorakit.tasks.tokenizer import ModelText
-from lorakit.weights.pretrained import Pretrained
+from lorakit.models.pretrained import Pretrained
+from lorakit.models.tokenizer import ModelText
+from lorakit.tasks.chat.encoder import Chat
+from lorakit.tasks.chat.messages import as_text_or_messages
+from lorakit.tasks.classification import Classification, Regression
+from lorakit.tasks.custom import BatchFunction, Metrics, OwnTask, UserFunctions
+from lorakit.tasks.text.base import TextTask
+from lorakit.tasks.text.plain import Instruction, LanguageModelling
+from lorakit.tasks.text.preference import Preference
+from lorakit.tasks.text.seq2seq import Seq2Seq
 
 #: The first that takes the columns and suits the model is chosen.
 TASKS: list[type[TextTask]] = [

@@ -9,10 +9,10 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import FigureBase
 
-from lorakit.runs.folder import RunFolder
-from lorakit.train.settings import differences
+from lorakit.storage.folder import RunFolder
+from lorakit.storage.settings import differences
 from lorakit.views import curves, style, tables
-from lorakit.views.answers import excerpt
+from lorakit.views.curves import excerpt
 from lorakit.views.parts import Control, Key, Panel, Table
 from lorakit.views.view import View
 

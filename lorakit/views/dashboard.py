@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from lorakit.runs.folder import RunFolder
+from lorakit.storage.folder import RunFolder
 from lorakit.views import tables
 from lorakit.views.progress import Progress, attention
 from lorakit.views.view import in_notebook

@@ -1,4 +1,7 @@
-"""Each rank's own gradient before the sync, and the common one after it."""
+"""Each rank's own gradient before the sync, and the common one after it.
+
+The plots of the gradients view: norms and cosines by step, and some entries of one tensor.
+"""
 
 import base64
 from functools import cached_property, partial
@@ -6,13 +9,49 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import FigureBase
 
 from lorakit.errors import some
-from lorakit.runs.folder import RunFolder
-from lorakit.views import gradient_plots, style, tables
+from lorakit.storage.folder import RunFolder
+from lorakit.views import curves, style, tables
+from lorakit.views.boxes import Box, Boxes
 from lorakit.views.grid import LayerGrid, Scores
 from lorakit.views.parts import Control, Key, Panel, Shortcut, Table
 from lorakit.views.view import View
+
+
+def draw_norms(steps: Any, local: Any, synced: Any, step: int, figure: FigureBase) -> None:
+    axes = style.axes(figure, "step", "L2 norm")
+    curves.plot_ranks(axes, steps, local, step)
+    axes.plot(steps, synced, color=style.INK, linewidth=1.6, marker="_" if len(steps) < 3 else "")
+    style.logarithmic(axes, synced)
+    if axes.get_yscale() == "linear":
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.04)
+
+
+def draw_cosines(steps: Any, cosines: Any, step: int, figure: FigureBase) -> None:
+    axes = style.axes(figure, "step", "cosine")
+    curves.plot_ranks(axes, steps, cosines, step)
+    axes.set_ylim(min(0, np.nan_to_num(np.concatenate(cosines)).min()) - 0.05, 1.05)
+
+
+def draw_values(values: pd.DataFrame, figure: FigureBase) -> None:
+    axes = style.axes(figure, "evenly spaced entries", "gradient")
+    axes.set_xticks([])
+    if "synced" not in values:
+        return
+    synced = values["synced"][np.isfinite(values["synced"])]
+    bars = [
+        Box(at - 0.3, 0, 0.6, value, style.tint(style.GREY, 0.35), f"synced: {style.number(value)}")
+        for at, value in synced.items()
+    ]
+    axes.add_artist(Boxes(bars, axes.transData))
+    axes.hlines(synced, synced.index - 0.4, synced.index + 0.4, color=style.INK, linewidth=2)
+    axes.update_datalim([(0, 0)])
+    for key, column in zip(style.rank_key(len(values.columns) - 1, markers=True), values, strict=False):
+        # Hollow, so that ranks with equal values all show.
+        curves.plot(axes, values.index, values[column], key, markersize=5, fillstyle="none", markevery=None)
+
 
 _ALL = "whole model"
 _NUMBERS = ("local_norm", "synced_norm", "cosine")
@@ -142,7 +181,7 @@ class Gradients(View):
         now, short = steps.index(step), style.shorten(name, 44)
         alt = f"Norms by step. At step {step:,} the ranks' own are {style.spread(local[now])}"
         alt += f", and the synced one is {style.number(synced[now])}."
-        norms = Panel(f"Norm: {short}", alt, partial(gradient_plots.draw_norms, steps, local, synced, step))
+        norms = Panel(f"Norm: {short}", alt, partial(draw_norms, steps, local, synced, step))
         heading = "Agreement with the synced gradient"
         if _data_ranks(row) == 1:
             agreement = Panel(heading, "With one data rank there is no other gradient to agree with.")
@@ -151,7 +190,7 @@ class Gradients(View):
             agreement = Panel(heading, f"It is undefined at every sampled step: {why}.")
         else:
             alt = f"Each rank's cosine by step. At step {step:,}: {style.spread(cosine[now])}."
-            agreement = Panel(heading, alt, partial(gradient_plots.draw_cosines, steps, cosine, step))
+            agreement = Panel(heading, alt, partial(draw_cosines, steps, cosine, step))
         heading = "Mean cosine in each tensor" if _data_ranks(row) > 1 else "Norm in each tensor"
         shown = self._names[next(iter(scores.worst()), 0)] if name == _ALL else name
         values = self.values(step, shown)
@@ -164,7 +203,7 @@ class Gradients(View):
             Panel(
                 f"Values: {style.shorten(shown, 44)}",
                 alt,
-                partial(gradient_plots.draw_values, values),
+                partial(draw_values, values),
                 height,
             ),
         ]

@@ -1,16 +1,56 @@
-"""A number for each tensor of a model, as a map: a row per kind of layer, a column per block."""
+"""A number for each tensor of a model, as a map: a row per kind of layer, a column per block.
+
+Parameter names, folded so that thirty repeated blocks read as one.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 from matplotlib.figure import FigureBase
 
-from lorakit.views import names, style
+from lorakit.views import style
 from lorakit.views.boxes import Box
 from lorakit.views.parts import Key, Panel, Shortcut
+
+_BLOCK = re.compile(r"(?<![^.])\d+(?![^.])")
+_PARAMETER = re.compile(r"(\.(weight|bias|default|lora_\w+))*")
+_MOST_PLAIN_LAYERS = 8
+
+
+def fold(names: Sequence[str]) -> list[tuple[str, int | None]]:
+    """`layers.3.up.weight` is `("layers.*.up.weight", 3)`. A name outside the blocks has no number.
+
+    The entries of a short `nn.Sequential` of plain layers are no repeated blocks, and keep their names.
+    """
+    found = [_BLOCK.search(name) for name in names]
+    plain = {m: m.string[: m.end()] for m in found if m and _PARAMETER.fullmatch(m.string, m.end())}
+    kept = plain if len(set(plain.values())) <= _MOST_PLAIN_LAYERS else {}
+    return [
+        (_BLOCK.sub("*", name, count=1), int(match[0])) if match and match not in kept else (name, None)
+        for name, match in zip(names, found, strict=True)
+    ]
+
+
+def brief(patterns: Sequence[str]) -> list[str]:
+    """Folded names without what tells none of them apart: the blocks' common start, and `.weight`."""
+    parts = [pattern.replace(".default", "").split(".") for pattern in patterns]
+    columns = zip(*(part[: part.index("*") + 1] for part in parts if "*" in part[:-1]), strict=False)
+    common = len(list(takewhile(lambda words: len(set(words)) == 1, columns)))
+    labels = [".".join(part[common:] if "*" in part[:-1] else part) for part in parts]
+    return [
+        label if re.fullmatch(r"[\d*]+\.weight", label) else label.removesuffix(".weight") for label in labels
+    ]
+
+
+def from_block(name: str) -> str:
+    """A name from its block's number on, which is enough to tell it from the others."""
+    found = _BLOCK.search(name)
+    return name[found.start() :] if found else name
+
 
 _FACTOR = re.compile(r"\.lora_(?:embedding_)?([AB])\b.*")
 _MOST_ROWS, _WORST = 12, 3
@@ -55,11 +95,11 @@ class LayerGrid:
 
     def __init__(self, tensors: Sequence[str]) -> None:
         self._names = list(tensors)
-        folded = names.fold(tensors)
+        folded = fold(tensors)
         self._blocks = sorted({block for _, block in folded if block is not None}) or [0]
         kinds = list(dict.fromkeys(kind for kind, _ in folded))
         bands: dict[str, dict[str, str]] = {}
-        for kind, label in zip(kinds, names.brief(kinds), strict=True):
+        for kind, label in zip(kinds, brief(kinds), strict=True):
             factor = _FACTOR.search(kind)
             bands.setdefault(factor[1] if factor else "", {})[kind] = _FACTOR.sub("", label)
         self._bands: list[tuple[str, float, float, list[int]]] = []  # Letter, top, height and tensors.
@@ -94,7 +134,7 @@ class LayerGrid:
     def shortcuts(self, scores: Scores) -> list[Shortcut]:
         worst = [self._names[at] for at in scores.worst()]
         return [
-            Shortcut(f"({n}) {style.shorten(names.from_block(name), 34)}", {"name": name})
+            Shortcut(f"({n}) {style.shorten(from_block(name), 34)}", {"name": name})
             for n, name in enumerate(worst, 1)
         ]
 

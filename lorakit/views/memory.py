@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from lorakit.runs.folder import RunFolder
+from lorakit.storage.folder import RunFolder
 from lorakit.views import bars, style
 from lorakit.views.bars import Bar
 from lorakit.views.parts import Key, Panel, Table

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from lorakit.runs.folder import RunFolder
+from lorakit.storage.folder import RunFolder
 from lorakit.views import style
 
 #: What this process is doing about a run. While it "trains", an interrupt stops the run; while it "waits",

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.files import StrPath, replacing
-from lorakit.runs.folder import RunFolder
-from lorakit.train.settings import flattened
-from lorakit.views import lasting, markup, run_views, style, tables
+from lorakit.storage.folder import RunFolder
+from lorakit.storage.settings import flattened
+from lorakit.views import markup, run_views, style, tables
 
 _STYLE = """
 :root { color-scheme: light dark }
@@ -26,7 +26,7 @@ _MOST_BYTES = 4_000_000
 def write_report(folder: RunFolder, file: StrPath) -> Path:
     info, (status, reason), metrics = folder.info(), folder.status(), tables.metrics(folder)
     views = {name: make(folder) for name, make in run_views.views_of(folder).items()}
-    drawings = lasting.switches([(view, {}) for view in views.values()], most_bytes=_MOST_BYTES)
+    drawings = markup.switches([(view, {}) for view in views.values()], most_bytes=_MOST_BYTES)
     loss, *others = (
         f"<h2>{name.capitalize()}</h2><div class='lk'>{html}</div>"
         for name, html in zip(views, drawings, strict=True)

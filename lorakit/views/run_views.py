@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from lorakit.runs.folder import RunFolder
-from lorakit.views.answers import Answers
-from lorakit.views.curves import Curves
+from lorakit.storage.folder import RunFolder
+from lorakit.views.curves import Answers, Curves
 from lorakit.views.drift import Drift
 from lorakit.views.gradients import Gradients
 from lorakit.views.memory import Memory

@@ -6,8 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from lorakit.runs.folder import RunFolder
-from lorakit.runs.logs import Log
+from lorakit.storage.folder import Log, RunFolder
 
 _METRICS = ["step", "loss", "grad_norm", "lr", "tokens", "seconds"]
 NO_STEPS = "This run has not finished a step yet, so there is nothing to show."

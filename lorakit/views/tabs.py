@@ -6,8 +6,8 @@ from html import escape
 
 import ipywidgets
 
-from lorakit.runs.folder import RunFolder
-from lorakit.views import lasting, markup, run_views, widgets
+from lorakit.storage.folder import RunFolder
+from lorakit.views import markup, run_views, widgets
 from lorakit.views.parts import Drawable
 from lorakit.views.progress import Progress, attention
 
@@ -121,11 +121,11 @@ class Tabs:
         """Update the output that a saved notebook has."""
         views = {name: view for name in names if (view := self._tabs[name].view)}
         frames: list[tuple[Drawable, dict]] = [(view, {}) for view in views.values()]
-        bodies = lasting.switches(frames, most_bytes=lasting.NOTEBOOK_BYTES, steps=_STEPS_KEPT, worst=False)
+        bodies = markup.switches(frames, most_bytes=markup.NOTEBOOK_BYTES, steps=_STEPS_KEPT, worst=False)
         html = self._status_html() + markup.switch(list(zip(views, bodies, strict=True)), tabs=True)
         above = " · ".join([*self._words(), str(self._folder.path)])
         picture = views["loss"].picture() if "loss" in views else ({"text/plain": ""}, {})
-        self._outputs.keep(lasting.with_picture(html, picture, self._outputs.classes, above))
+        self._outputs.keep(markup.with_picture(html, picture, self._outputs.classes, above))
         self._is_kept = len(names) > 1 or self._progress.status != "idle"
         self._next_keep = time.monotonic() + _SECONDS_BETWEEN_KEEPS
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from lorakit.errors import ConfigError
 from lorakit.files import StrPath, replacing
-from lorakit.runs.folder import RunFolder
+from lorakit.storage.folder import RunFolder
 from lorakit.views import lanes, style
 from lorakit.views.lanes import BLOCK_KINDS, PHASES
 from lorakit.views.parts import Control, Key, Panel, Table

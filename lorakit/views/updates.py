@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import FigureBase
 
-from lorakit.lora.updates import Spectrum
+from lorakit.formats.spectra import Spectrum
 from lorakit.views import style
 from lorakit.views.boxes import Box, Boxes
 from lorakit.views.grid import LayerGrid, Scores

@@ -14,8 +14,8 @@ import ipywidgets
 from IPython import get_ipython
 from IPython.display import DisplayHandle, display
 
-from lorakit.views import lasting, markup
-from lorakit.views.lasting import Bundle
+from lorakit.views import markup
+from lorakit.views.markup import Bundle
 from lorakit.views.parts import Control, Drawable, Shortcut
 
 _SECONDS_TO_SETTLE = 2.0
@@ -175,7 +175,7 @@ def show(view: Drawable) -> None:
     elif any(len(control.options) > 1 for control in view.controls()):
         _show_with_controls(view)
     else:
-        data, metadata = lasting.lasting_view(view, {})
+        data, metadata = markup.lasting_view(view, {})
         display(_styled(data), metadata=metadata, raw=True)
 
 
@@ -183,7 +183,7 @@ def _show_with_controls(view: Drawable) -> None:
     timers: list[threading.Timer] = []
 
     def keep() -> None:
-        outputs.keep(lasting.lasting_view(view, live.choices, outputs.classes))
+        outputs.keep(markup.lasting_view(view, live.choices, outputs.classes))
 
     def keep_once_settled() -> None:
         if timers:

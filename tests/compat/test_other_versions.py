@@ -11,8 +11,8 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import lorakit as lk
 from lorakit.compat import versions
-from lorakit.tasks.packed_rows import PackedRows
-from lorakit.tasks.packing import enable_packing, packed_arguments
+from lorakit.kernels.attention import PackedRows
+from lorakit.kernels.packing import enable_packing, packed_arguments
 
 
 def test_untried_versions_get_one_warning(monkeypatch):

@@ -13,8 +13,8 @@ from tiny_models import tiny_model
 import lorakit as lk
 from lorakit.data.prepare import eval_examples, prepare
 from lorakit.data.store import Store, write_store
-from lorakit.tasks.plain_text import LanguageModelling
-from lorakit.tasks.task import Encoded, RowStatus
+from lorakit.engine.objective import Encoded, RowStatus
+from lorakit.tasks.text.plain import LanguageModelling
 
 ROWS = [{"text": f"row {i}"} for i in range(40)]
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import lorakit as lk
 from lorakit.data import json_rows, text_file
-from lorakit.tasks import cells
+from lorakit.tasks import columns
 
 ROWS = [
     {"text": 'He said "no", twice; café\u2019s €5', "label": "NA"},
@@ -228,9 +228,9 @@ def test_limits_hold_at_their_edge(read):
     for levels in (json_rows.MAX_NESTING + 1, 100_000):
         with pytest.raises(lk.DataError, match="line 1: it is nested over the limit of 32"):
             read("a.json", nested(levels), text="text")
-    assert len(read("a.csv", "text\n" + "a" * cells.MAX_CELL_CHARACTERS, text="text")) == 1
+    assert len(read("a.csv", "text\n" + "a" * columns.MAX_CELL_CHARACTERS, text="text")) == 1
     with pytest.raises(lk.DataError, match=r"line 2.*limit is 1,000,000"):
-        read("a.csv", "text\n" + "a" * (cells.MAX_CELL_CHARACTERS + 1), text="text")
+        read("a.csv", "text\n" + "a" * (columns.MAX_CELL_CHARACTERS + 1), text="text")
     with pytest.raises(lk.DataError, match="line 2: it is over the limit"):
         read("a.csv", "text\n" + "a" * (text_file.MAX_LINE_CHARACTERS + 1), text="text")
     with pytest.raises(lk.DataError, match="row 0, column 'm': it holds 501 messages"):

@@ -9,8 +9,8 @@ import torch
 from torch.nn.attention import varlen
 
 import lorakit as lk
-from lorakit.tasks import attention
-from lorakit.tasks.packed_rows import PackedRows
+from lorakit.kernels import attention
+from lorakit.kernels.attention import PackedRows
 
 pytestmark = pytest.mark.gpu
 ROWS = [np.arange(12), np.r_[:8, 20:23], np.arange(30, 35)]

@@ -7,7 +7,7 @@ import torch
 from tiny_models import tiny_model
 
 import lorakit as lk
-from lorakit.cli import main
+from lorakit.api.cli import main
 
 pytestmark = pytest.mark.gpu
 LENGTH = 128

@@ -10,11 +10,11 @@ from torch import nn
 from toy_experiment import toy_experiment
 
 import lorakit as lk
-from lorakit.record.recorder import Recorder
-from lorakit.runs.folder import RunFolder
-from lorakit.runs.preflight import preflight
-from lorakit.train.base_digest import base_digest
-from lorakit.train.loop import train_state
+from lorakit.api.preflight import preflight
+from lorakit.engine.loop import train_state
+from lorakit.recording.recorder import Recorder
+from lorakit.storage.digests import base_digest
+from lorakit.storage.folder import RunFolder
 
 pytestmark = pytest.mark.gpu
 MOST_WAITS = 10

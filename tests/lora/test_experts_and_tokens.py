@@ -10,7 +10,7 @@ import transformers
 from tiny_models import tiny_model
 
 import lorakit as lk
-from lorakit.runs.preflight import preflight
+from lorakit.api.preflight import preflight
 
 TOKENS = torch.tensor([[5, 6, 260, 8, 9, 261, 11, 12]])
 TEXTS = lk.Data([{"text": text} for text in ("One, two.", "Three!", "Four by four.", "Five")], text="text")

@@ -6,7 +6,7 @@ import toy
 from torch import nn
 
 import lorakit as lk
-from lorakit.lora.switch import without_adapters
+from lorakit.lora.inject import without_adapters
 
 TOKENS = torch.tensor([[1, 5, 2, 9, 0, 3]])
 LAYOUTS = {

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import lorakit as lk
-from lorakit.compat.process_groups import timeout_of
+from lorakit.compat.distributed import timeout_of
 
 
 def torchrun(tmp_path, program):

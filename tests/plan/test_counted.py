@@ -11,8 +11,8 @@ import toy
 from torch.nn import functional
 
 import lorakit as lk
-from lorakit.runs.preflight import preflight
-from lorakit.train.loop import train_state
+from lorakit.api.preflight import preflight
+from lorakit.engine.loop import train_state
 
 LORA = lk.LoRA(rank=2, targets=["up", "down"])
 LAST_BLOCK = lk.LoRA(rank=2, targets=["layers.3.up"])

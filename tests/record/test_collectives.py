@@ -8,7 +8,7 @@ from measured_model import PLAN, batch, build, trainable
 from torch import nn
 
 import lorakit as lk
-from lorakit.runs.folder import RunFolder
+from lorakit.storage.folder import RunFolder
 from lorakit.views import run_views
 
 STEPS, DECAY, LR, MAX_NORM = 3, 0.6, 0.3, 0.05

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import lorakit as lk
-from lorakit.record import gradients, recorder
-from lorakit.runs.folder import RunFolder
+from lorakit.recording import gradients, recorder
+from lorakit.storage.folder import RunFolder
 from lorakit.views import run_views
 
 

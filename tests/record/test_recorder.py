@@ -9,7 +9,7 @@ from plain_loop import plain, run, step
 from torch import nn
 
 import lorakit as lk
-from lorakit.runs.folder import RunFolder
+from lorakit.storage.folder import RunFolder
 
 
 def stopped_loop(path, by):

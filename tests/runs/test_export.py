@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tiny_models import tiny_model
 
 import lorakit as lk
-from lorakit.cli import main
+from lorakit.api.cli import main
 
 ROWS = [{"q": f"Count to {n}.", "a": "one two"} for n in range(8)]
 PAIRS = lk.Data(ROWS, eval=ROWS[:2], prompt="q", response="a")

@@ -15,7 +15,7 @@ from tiny_models import byte_tokenizer
 from toy_experiment import stateful_experiment
 
 import lorakit as lk
-from lorakit.train.settings import describe
+from lorakit.storage.settings import describe
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

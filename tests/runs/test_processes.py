@@ -15,7 +15,7 @@ from tiers import only_in_full
 from toy_experiment import toy_experiment, wait_until
 
 import lorakit as lk
-from lorakit.cli import main
+from lorakit.api.cli import main
 
 pytestmark = pytest.mark.slow
 

@@ -12,8 +12,7 @@ from safetensors.torch import load_file, save_file
 from toy_experiment import slow_loss, stateful_experiment, toy_experiment, wait_until
 
 import lorakit as lk
-from lorakit.runs.code_digest import code_digests
-from lorakit.train.base_digest import base_digest
+from lorakit.storage.digests import base_digest, code_digests
 
 CELL = """
 import dataclasses, functools, torch

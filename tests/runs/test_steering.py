@@ -6,7 +6,7 @@ import toy
 from toy_experiment import slow_loss, stateful_experiment, toy_experiment
 
 import lorakit as lk
-from lorakit.cli import main
+from lorakit.api.cli import main
 
 ROWS = [{"q": f"{n} + 1 =", "a": str(n + 1), "n": n} for n in range(9)]
 

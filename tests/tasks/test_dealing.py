@@ -6,8 +6,8 @@ import torch
 
 import lorakit as lk
 from lorakit.data.prepare import prepare
+from lorakit.engine import engine
 from lorakit.parallel import fsdp
-from lorakit.train import evaluation
 
 ROWS = [{"q": "abcdefghij"[:size], "a": "xyz" * (size % 3 + 1)} for size in (9, 2, 5, 1, 7)]
 PROMPTS = [row["q"] for row in ROWS]
@@ -61,7 +61,7 @@ def test_ranks_that_end_apart_or_get_no_row_answer_as_one_process(two_ranks, ser
     def work(layout=None):
         model, task = serve(layout)
         with free_memory(layout or ""):
-            return [evaluation.generate(model, task, prompts, 0, options) for prompts, options in calls]
+            return [engine.generate(model, task, prompts, 0, options) for prompts, options in calls]
 
     expected = work()
     assert len(set(map(len, expected[-1]))) > 1
@@ -76,7 +76,7 @@ def test_each_data_rank_answers_its_share(two_ranks, served, layout):
         (model, task), rows = serve(layout), []
         model.lm_head.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
         with free_memory(layout):
-            evaluation.generate(model, task, PROMPTS * 2, 0, {"max_new_tokens": 2})
+            engine.generate(model, task, PROMPTS * 2, 0, {"max_new_tokens": 2})
         return rows
 
     # With a line break and two new tokens, six rows of up to 8 tokens are as much as four of up to 12.
@@ -91,9 +91,9 @@ def test_prompt_that_one_rank_refuses_is_refused_on_all_and_the_model_goes_on(tw
         model, task = serve(layout)
         with free_memory(layout or ""):
             with pytest.raises(lk.ConfigError, match="the model takes 512"):
-                evaluation.generate(model, task, ["a", "b" * 600], 0, {"max_new_tokens": 3})
+                engine.generate(model, task, ["a", "b" * 600], 0, {"max_new_tokens": 3})
             # One rank stops at the end of the context, while the other still writes.
-            answers = evaluation.generate(
+            answers = engine.generate(
                 model, task, ["a", "b" * 509], 0, {"max_new_tokens": 6, "batch_size": 1}
             )
         return answers, model(torch.tensor([[5]])).logits.argmax().item()

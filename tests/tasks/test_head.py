@@ -15,9 +15,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import lorakit as lk
 from lorakit.compat.tensors import tensors_in
+from lorakit.kernels import head
+from lorakit.kernels.head import tiled_logprobs
 from lorakit.parallel import shards
-from lorakit.tasks import head, tiled_head
-from lorakit.tasks.tiled_head import tiled_logprobs
 
 HEADS = {
     "frozen": {},
@@ -29,7 +29,7 @@ HEADS = {
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(tiled_head, "CPU_TILE", (16, 16 * 50))
+    monkeypatch.setattr(head, "CPU_TILE", (16, 16 * 50))
     monkeypatch.setattr(head, "_CPU_CHUNK", 1)
 
 

@@ -16,11 +16,11 @@ from torch.utils.checkpoint import checkpoint
 
 import lorakit as lk
 from lorakit.data.prepare import prepare
+from lorakit.kernels.attention import PackedRows
+from lorakit.kernels.cross_entropy import summed_cross_entropy
+from lorakit.kernels.head import DeferredLogits
+from lorakit.kernels.packing import PACKABLE, takes_packed
 from lorakit.parallel.blocks import find_blocks
-from lorakit.tasks.cross_entropy import summed_cross_entropy
-from lorakit.tasks.head import DeferredLogits
-from lorakit.tasks.packed_rows import PackedRows
-from lorakit.tasks.packing import PACKABLE, takes_packed
 
 ROWS = [{"q": "abcdefghij"[:size], "a": "xyz" * (size % 3 + 1)} for size in (9, 2, 5, 2, 1, 7)]
 COMMON = (

@@ -11,9 +11,9 @@ import transformers
 from toy_experiment import assert_same_run
 
 import lorakit as lk
-from lorakit.runs.preflight import preflight
-from lorakit.tasks.preference import Preference
-from lorakit.train.loop import train_state
+from lorakit.api.preflight import preflight
+from lorakit.engine.loop import train_state
+from lorakit.tasks.text.preference import Preference
 
 ROWS = [{"q": "Which one? " * (1 + n % 3), "good": "yes" * (1 + n % 2), "bad": f"no {n}"} for n in range(8)]
 COLUMNS = {"prompt": "q", "chosen": "good", "rejected": "bad"}

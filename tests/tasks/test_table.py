@@ -4,7 +4,7 @@ import torch
 
 import lorakit as lk
 from lorakit.tasks import table
-from lorakit.tasks.plain_text import LanguageModelling
+from lorakit.tasks.text.plain import LanguageModelling
 
 
 class Backwards(LanguageModelling):

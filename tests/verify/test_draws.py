@@ -12,7 +12,7 @@ from training_loops.parts import batches, network, train
 
 import lorakit as lk
 from lorakit.compat.observing import intercept_draws
-from lorakit.verify.draws import Draws, row_seeds
+from lorakit.parity.draws import Draws, row_seeds
 
 pytestmark = pytest.mark.usefixtures("two_ranks")
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from lorakit.cli import main
-from lorakit.verify import machine
+from lorakit.api import check
+from lorakit.api.cli import main
 
 
 @pytest.mark.slow
@@ -23,7 +23,7 @@ def test_every_trial_passes_on_the_cpu(capsys):
 
 
 def test_failure_is_a_row_and_the_exit_status_and_the_rest_still_runs(monkeypatch, capsys):
-    monkeypatch.setattr(machine, "_trials", lambda *_: [("broken", lambda: 1 / 0), ("next", str)])
+    monkeypatch.setattr(check, "_trials", lambda *_: [("broken", lambda: 1 / 0), ("next", str)])
     assert main(["check", "--device", "cpu"]) == 1
     table = capsys.readouterr().out
     assert "| broken | FAILED |" in table and "ZeroDivisionError" in table and "| next | ok |" in table

@@ -12,9 +12,9 @@ from torch import nn
 
 import lorakit as lk
 from lorakit.files import write_json
-from lorakit.lora.updates import Spectrum, spectra
-from lorakit.runs.folder import RunFolder
-from lorakit.views import lasting, names, run_views
+from lorakit.formats.spectra import Spectrum, spectra
+from lorakit.storage.folder import RunFolder
+from lorakit.views import grid, markup, run_views
 from lorakit.views.compare import compare
 from lorakit.views.updates import Updates
 
@@ -102,7 +102,7 @@ def test_step_that_is_not_finite_gets_no_advice_on_the_batch_size(two_ranks, tmp
 
 def test_one_evaluation_is_no_curve_and_plain_layers_keep_their_numbers(tmp_path):
     assert "measured once, at step 1" in run_views.drift(train(tmp_path, steps=1)).html()
-    assert names.fold(["0.lora_A", "2.lora_A"]) == [("0.lora_A", None), ("2.lora_A", None)]
+    assert grid.fold(["0.lora_A", "2.lora_A"]) == [("0.lora_A", None), ("2.lora_A", None)]
 
 
 def test_saved_view_of_thirty_blocks_is_under_a_megabyte(two_ranks, tmp_path):
@@ -122,7 +122,7 @@ def test_saved_view_of_thirty_blocks_is_under_a_megabyte(two_ranks, tmp_path):
                 log(loss=loss)
 
     two_ranks.run(loop)
-    data, _ = lasting.lasting_view(run_views.gradients(RunFolder(tmp_path)), {})
+    data, _ = markup.lasting_view(run_views.gradients(RunFolder(tmp_path)), {})
     assert len(json.dumps(data)) < 1e6 and data["text/html"].count("type='radio'") == 5 + 3
 
 

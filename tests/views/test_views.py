@@ -18,14 +18,14 @@ from torch import nn
 
 import lorakit as lk
 from lorakit.files import write_json
-from lorakit.runs.folder import RunFolder
+from lorakit.storage.folder import RunFolder
 from lorakit.views import run_views, style, tables
 from lorakit.views.compare import compare
 from lorakit.views.curves import Curves
 from lorakit.views.dashboard import Dashboard
+from lorakit.views.drift import ema_widths
 from lorakit.views.page import png
 from lorakit.views.report import write_report
-from lorakit.views.widths import ema_widths
 
 ODD = r"<img src=x>$\nope{$"
 COLUMNS = {

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from tiny_models import byte_tokenizer
 
 import lorakit as lk
-from lorakit.runs.preflight import preflight
-from lorakit.weights.sources import weight_files
+from lorakit.api.preflight import preflight
+from lorakit.models.sources import weight_files
 
 PAIRS = lk.Data([{"q": f"Count to {n}.", "a": "one two"} for n in range(4)], prompt="q", response="a")
 LABELLED = lk.Data([{"text": text, "label": text} for text in "abcd"], text="text", label="label")

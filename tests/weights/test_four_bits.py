@@ -15,8 +15,8 @@ from tiny_models import byte_tokenizer, tiny_model
 from torch import nn
 
 import lorakit as lk
+from lorakit.models import four_bit
 from lorakit.parallel import layer_weights
-from lorakit.weights import four_bit
 
 TEXTS = [{"text": text} for text in ("One, two.", "Three!", "Four by four.", "Five", "Six, or so.")]
 DATA = lk.Data(TEXTS, eval=TEXTS[:3], text="text")
@@ -216,7 +216,7 @@ def test_plan_says_where_a_70b_llama_trains(tmp_path):
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 def test_twenty_steps_on_real_data_follow_peft_with_bitsandbytes(real_data, train, tmp_path):
-    from lorakit.runs.preflight import preflight
+    from lorakit.api.preflight import preflight
 
     name, rows = "HuggingFaceTB/SmolLM2-135M", pd.read_json(real_data / "gsm8k/train.jsonl", lines=True)[:80]
     data = lk.Data(rows, prompt="question", response="answer", max_length=256)

@@ -11,8 +11,8 @@ from tiny_models import byte_tokenizer, tiny_model
 from torch.nn.functional import cross_entropy
 
 import lorakit as lk
-from lorakit.runs.preflight import preflight
-from lorakit.train.base_digest import base_digest
+from lorakit.api.preflight import preflight
+from lorakit.storage.digests import base_digest
 
 TEXTS = lk.Data([{"text": text} for text in ("One, two.", "Three!", "Four by four.", "Five")], text="text")
 TOKENS = torch.arange(5, 17)[None]

@@ -1,0 +1,1 @@
+"""The calls that users make: train, Trainer, Run, sweep, verify and the command line."""

@@ -1,0 +1,179 @@
+"""`lorakit check`: try this machine's devices with the bundled model, and say what works."""
+
+import contextlib
+import io
+import platform
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from lorakit.api.train import train
+from lorakit.api.verify import verify
+from lorakit.data.data import Data
+from lorakit.engine.experiment import Experiment
+from lorakit.errors import LorakitError
+from lorakit.files import bundled
+from lorakit.kernels.attention import varlen_works
+from lorakit.lora.config import LoRA
+from lorakit.models.four_bit import bitsandbytes_kernel
+from lorakit.models.pretrained import Pretrained
+from lorakit.parallel import process
+from lorakit.parallel.layout import Layout
+from lorakit.ranks.pool import warm_ranks
+
+_PACKAGES = ("lorakit", "torch", "transformers", "safetensors", "numpy", "bitsandbytes", "peft")
+#: Its name, and a function that returns a remark or raises.
+Trial = tuple[str, Callable[[], str]]
+
+
+def check_machine(device: str = "auto") -> bool:
+    """Print a Markdown table, a row at a time. Returns whether all of it worked."""
+    device = process.choose_device(device, 1)
+    available = torch.cuda.device_count() if device == "cuda" else 2
+    print("| check | result | seconds | remark |\n| --- | --- | --- | --- |", flush=True)
+    failures = 0
+    with tempfile.TemporaryDirectory(prefix="lorakit-check-") as folder:
+        for name, trial in _trials(device, available, Path(folder)):
+            began = time.monotonic()
+            try:
+                with contextlib.redirect_stdout(io.StringIO()):
+                    result, remark = "ok", trial()
+            except Exception as error:
+                failures += 1
+                result, remark = "FAILED", f"{type(error).__name__}: {error}"
+            remark = " ".join(remark.replace("|", "/").split())[:400]
+            print(f"| {name} | {result} | {time.monotonic() - began:.1f} | {remark} |", flush=True)
+    print(f"\n{failures} failed. Paste this table into a bug report." if failures else "\nAll of it works.")
+    return not failures
+
+
+def _trials(device: str, available: int, folder: Path) -> Iterator[Trial]:
+    rows = Data(bundled("task/test.jsonl"), prompt="prompt", response="response")
+    lora, pair = LoRA(rank=4, dropout=0.1), min(available, 2)
+    base = Experiment(bundled("tiny-decoder"), rows, lora=lora, steps=2, batch_size=4, precision="fp32")
+    sharded = base.replace(layout=Layout(shard=pair))
+    yield "versions", _versions
+    yield "devices", lambda: "; ".join(dict.fromkeys(warm_ranks(pair, device).run(_describe_device)))
+    for name, layout in _layouts(available, device).items():
+        yield f"{name}, fp32", partial(_as_one_process, base.replace(layout=layout), device)
+    for precision in ("bf16", "bf16-mixed", "fp16"):
+        name = f"{'FSDP2' if pair > 1 else 'one rank'}, {precision}"
+        yield name, partial(_as_one_process, sharded.replace(precision=precision), device)
+    if available == 1:
+        yield "FSDP2 over NCCL, one rank", lambda: warm_ranks(1, device).run(_shard_over_one_rank)[0]
+    yield "4 bits", partial(_four_bits, sharded, device, pair)
+    yield "fast attention", lambda: warm_ranks(pair, device).run(_fast_attention)[0]
+    yield "resume", partial(_resume, sharded, device, folder)
+    yield "hang", partial(_hang, device if available > 1 else "cpu")
+
+
+def _layouts(available: int, device: str) -> dict[str, Layout]:
+    layouts = {
+        "one rank, recomputed": Layout(recompute=True),
+        "DDP": Layout(replicate=2),
+        "FSDP2": Layout(shard=2),
+        "tensor parallel": Layout(tensor=2),
+        "HSDP": Layout(replicate=2, shard=2),
+        "FSDP2 with tensor parallel": Layout(shard=2, tensor=2),
+    }
+    if device == "cuda":
+        layouts["offload"] = Layout(shard=min(available, 2), cpu_offload=True)
+    return {name: layout for name, layout in layouts.items() if (layout.ranks or 1) <= available}
+
+
+def _versions() -> str:
+    found = {"python": platform.python_version(), "system": platform.platform()}
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return ", ".join(f"{name} {version}" for name, version in found.items())
+
+
+def _describe_device() -> str:
+    if process.device().type == "cpu":
+        return f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}, over gloo"
+    name, memory = torch.cuda.get_device_name(), torch.cuda.mem_get_info()[1]
+    return (
+        f"{torch.cuda.device_count()} x {name}, {memory / 1e9:.0f} GB, CUDA {torch.version.cuda}, over NCCL"
+    )
+
+
+def _as_one_process(experiment: Experiment, device: str) -> str:
+    parity = verify(experiment, steps=2, device=device)
+    if found := parity.first_mismatch:
+        raise LorakitError(f"step {found.step}, {found.subject}: {found.cause}")
+    return f"equals one process; the largest relative error is {parity.data.error.max():.1e}"
+
+
+def _shard_over_one_rank() -> str:
+    from torch.distributed.fsdp import fully_shard
+
+    gradients = []
+    for wrap in (lambda layer: layer, fully_shard):
+        torch.manual_seed(0)
+        layer = torch.nn.Linear(8, 8).to(process.device())
+        wrap(layer)
+        layer(torch.ones(2, 8, device=process.device())).square().sum().backward()
+        gradients.append(layer.weight.grad)
+    dist.all_reduce(gradients[0])  # FSDP2 may skip its collectives on one rank.
+    torch.testing.assert_close(gradients[1].full_tensor(), gradients[0])  # type: ignore[union-attr]
+    return "equals the plain layer"
+
+
+def _four_bits(experiment: Experiment, device: str, ranks: int) -> str:
+    remark = _as_one_process(
+        experiment.replace(model=Pretrained(bundled("tiny-decoder"), quantize="nf4")), device
+    )
+    return f"{remark}; decoded by {warm_ranks(ranks, device).run(_decoder)[0]}"
+
+
+def _decoder() -> str:
+    return "bitsandbytes" if bitsandbytes_kernel("nf4", torch.bfloat16, process.device()) else "a table"
+
+
+def _fast_attention() -> str:
+    if process.device().type == "cpu":
+        return "a CPU has none, and uses SDPA"
+    with warnings.catch_warnings(action="error"):  # It warns if it runs and is wrong.
+        works = varlen_works.__wrapped__(process.device(), torch.bfloat16, 8, 2, 64, 64)
+    return "varlen_attn equals SDPA" if works else "this device has no varlen_attn, and uses SDPA"
+
+
+def _resume(experiment: Experiment, device: str, folder: Path) -> str:
+    run = partial(train, device=device, quiet=True)
+    whole = run(experiment.replace(steps=3), folder / "whole")
+    run(experiment.replace(steps=1), folder / "cut")
+    resumed = run(experiment.replace(steps=3), folder / "cut", resume=True)
+    expected, found = whole.adapter(), resumed.adapter()
+    if all(torch.equal(found[name], value) for name, value in expected.items()):
+        return "equals the unbroken run bit for bit"
+    torch.testing.assert_close(found, expected, rtol=0, atol=experiment.lr / 10 if device == "cuda" else 0)
+    return "equals the unbroken run but for rounding, as some GPU kernels add in no fixed order"
+
+
+def _leave_rank_0_waiting() -> None:
+    if process.rank() == 0:
+        dist.all_reduce(waited_for := torch.ones(1, device=process.device()))
+        waited_for.item()
+    time.sleep(600)
+
+
+def _hang(device: str) -> str:
+    ranks = warm_ranks(2, device)
+    job, deadline = ranks.submit(_leave_rank_0_waiting), time.monotonic() + 30
+    try:
+        while "all_reduce" not in (where := ranks.where()).replace("-", "_"):
+            if job.wait(0.2) or time.monotonic() > deadline:
+                raise LorakitError(f"the waiting rank wasn't found: {where}")
+    finally:
+        job.cancel()
+    if ranks.run(process.rank) != [0, 1]:
+        raise LorakitError("the ranks didn't come back.")
+    return f"found and ended, and the {device} ranks came back"

@@ -1,0 +1,211 @@
+"""A run's weights as one whole model, and as files that other programs load."""
+
+import copy
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lorakit.checks import require_choice
+from lorakit.compat.transformers_internals import kept_in_fp32
+from lorakit.engine.build import build_model, weight_source
+from lorakit.engine.experiment import Experiment
+from lorakit.engine.objective import Task
+from lorakit.errors import ConfigError
+from lorakit.files import write_tensors, writing
+from lorakit.formats.peft_format import (
+    AdapterFormat,
+    adapter_format,
+    require_no_checkpoint,
+    require_room_for_adapter,
+)
+from lorakit.lora.merge import merge
+from lorakit.models.pretrained import Pretrained, is_multimodal
+from lorakit.models.sources import copy_processor_files, generation_config, open_source, weight_files
+from lorakit.models.stored import StoredFourBit
+from lorakit.parallel import process
+from lorakit.parallel.layer_weights import packed_weights
+from lorakit.parallel.model_tensors import tensors_by_name
+from lorakit.parallel.randomness import own_random_state
+from lorakit.ranks.process_state import trim_heap
+from lorakit.storage.checkpoints import SavedWeights
+from lorakit.storage.digests import base_digest
+from lorakit.tasks.chat.encoder import Chat
+from lorakit.tasks.chat.template import PLAIN_TEMPLATE
+from lorakit.tasks.text.base import TextTask
+from lorakit.tasks.text.generating import GeneratingTask
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
+_SMALL_BYTES = 1 << 16
+_SHARD_SIZE = "2GB"
+
+
+def whole_model(
+    experiment: Experiment,
+    task: Task,
+    saved: SavedWeights | None,
+    after_each: Callable[[Tensor], None] | None = None,
+) -> nn.Module:
+    """The model in this process, with the `saved` weights or as the base."""
+    made_for = saved.checkpoint.adapter_format if saved else None
+    with own_random_state(experiment.seed):
+        model = build_model(
+            experiment,
+            task,
+            parallel=False,
+            untrained=saved is None,
+            made_for=made_for,
+            after_each=after_each,
+        )
+    if saved is not None:
+        saved.load_into(model, base_digest(model))
+    return model.eval()
+
+
+def untrained_adapter(experiment: Experiment, task: Task) -> tuple[AdapterFormat, dict[str, Tensor]]:
+    with process.using_device("cpu"):
+        model = whole_model(experiment, task, None)
+    return adapter_format(model), tensors_by_name(model)
+
+
+def export_adapter(
+    form: AdapterFormat, tensors: Mapping[str, Tensor], folder: Path, task: Task | None
+) -> None:
+    """With the tokenizer and the stop tokens too, where those aren't the base's."""
+
+    def write() -> None:
+        require_room_for_adapter(folder)
+        form.write(folder, tensors)
+        for caveat in form.caveats():
+            print(caveat)
+        if not isinstance(task, TextTask):
+            return
+        base = task.model
+        with writing(folder):
+            if base.add_tokens or base.chat_template or base.tokenizer or _plain_template(task):
+                _write_tokenizer(task, folder)
+            if isinstance(task, GeneratingTask):
+                from transformers import GenerationConfig
+
+                settings = generation_config(base) or GenerationConfig.from_model_config(task.text.config)
+                if task.add_stops(settings):
+                    _write_generation_config(settings, folder)
+
+    process.on_first_rank(write)
+
+
+def export_model(
+    experiment: Experiment, task: Task, saved: SavedWeights | None, folder: Path, dtype: Any
+) -> None:
+    """Merge on the CPU. Each tensor goes to a file once it is made, so the model needn't fit in memory."""
+    _require_room_for_model(experiment, folder)
+    dtype = _resolved_dtype(dtype, experiment)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    spill = partial(_spill, folder)
+    with process.using_device("cpu"):
+        model = whole_model(experiment, task, saved, spill)
+        for weight in packed_weights(model).values():
+            weight.make_dense()
+            spill(getattr(weight.layer, weight.name))
+        if dtype == torch.float32:  # Before the merge, so that its sums aren't rounded first.
+            _cast(model, dtype, spill)
+        if experiment.lora is not None:
+            merge(model)
+        if dtype is not None:
+            _cast(model, dtype, spill)
+    process.on_first_rank(lambda: _write_model(model, task, folder))
+
+
+def _spill(folder: Path, tensor: Tensor) -> None:
+    """Back a tensor by a nameless file, whose pages the system can drop when memory runs short."""
+    if tensor.nbytes < _SMALL_BYTES:
+        return
+    with writing(folder), tempfile.TemporaryFile(dir=folder) as file:
+        file.write(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
+        file.flush()
+        tensor.data = torch.from_numpy(np.memmap(file, mode="r+")).view(tensor.dtype).view(tensor.shape)
+    trim_heap()
+
+
+def _cast(model: nn.Module, dtype: torch.dtype, spill: Callable[[Tensor], None]) -> None:
+    kept = kept_in_fp32(model, dtype)
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and parameter.dtype != dtype and parameter not in kept:
+            parameter.data = parameter.data.to(dtype)
+            spill(parameter)
+
+
+def _resolved_dtype(dtype: Any, experiment: Experiment) -> torch.dtype | None:
+    if dtype is None or dtype in _DTYPES.values():
+        return dtype
+    require_choice("dtype", dtype, (None, "base", *_DTYPES))
+    if dtype != "base":
+        return _DTYPES[dtype]
+    source = weight_source(experiment)
+    if not isinstance(source, str | Pretrained | Mapping):
+        raise ConfigError('dtype="base" needs a base with stored weights. Name a dtype, such as "bf16".')
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in open_source(source).values():  # type: ignore[union-attr]
+        if tensor.dtype in _DTYPES.values() and not isinstance(tensor, StoredFourBit):
+            sizes[tensor.dtype] += tensor.shape.numel()
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _require_room_for_model(experiment: Experiment, folder: Path) -> None:
+    source = weight_source(experiment)
+    base_files = weight_files(source) if isinstance(source, str | Pretrained) else []
+    if any(file.parent.resolve() == folder.resolve() for file in base_files):
+        raise ConfigError(f"{folder} holds the base model, which the run needs. Export to another folder.")
+    if (folder / "adapter_config.json").exists():
+        raise ConfigError(f"{folder} holds an adapter, which would be loaded on top. Pick another folder.")
+    require_no_checkpoint(folder)
+
+
+def _write_model(model: Any, task: Task, folder: Path) -> None:
+    if not hasattr(model, "save_pretrained"):
+        tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        write_tensors(folder / "model.safetensors", tensors)
+        return
+    settings = getattr(model, "generation_config", None)
+    if settings is not None:  # transformers refuses to save some settings that it loads.
+        model.generation_config = type(settings)()
+    with writing(folder):
+        model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+        if settings is not None and model.can_generate():
+            _write_generation_config(settings, folder)
+        if isinstance(task, TextTask):
+            _write_tokenizer(task, folder)
+            if is_multimodal(task.text.config):
+                copy_processor_files(task.model, folder)
+
+
+def _write_generation_config(settings: Any, folder: Path) -> None:
+    settings.to_json_file(folder / "generation_config.json", use_diff=True)
+
+
+def _write_tokenizer(task: TextTask, folder: Path) -> None:
+    tokenizer = task.text.tokenizer
+    if template := _plain_template(task):
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+
+
+def _plain_template(task: TextTask) -> str | None:
+    """lorakit's own, if chats were trained in it."""
+    task = getattr(task, "answering", task)
+    is_chat = isinstance(task, Chat) or getattr(task, "conversational", False)
+    if not is_chat or task.text.tokenizer.chat_template:
+        return None
+    return (
+        f"{{% set start = {json.dumps(task.text.tokenizer.decode(task.text.start_ids))} %}}{PLAIN_TEMPLATE}"
+    )

@@ -1,1 +1,0 @@
-"""State on disk: `lk.save`'s format and a run's, over one sealed folder."""

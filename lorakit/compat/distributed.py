@@ -1,0 +1,174 @@
+"""What c10d knows of its groups and their collectives. Nothing is replaced.
+
+Warm ranks must know which groups a job left behind and which collectives are unfinished, and only torch's
+registry and its flight recorder say so. These stay until either has a public reader.
+
+Seeing every collective of a step, for the timeline.
+
+This puts a kernel in front of each c10d operator, and reads FSDP2's stack for the module that it works for.
+torch's profiler would do neither from Python nor cheaply. It stays until c10d has a public hook.
+"""
+
+import functools
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+
+from lorakit.compat.versions import require_fit
+
+# The recorder can't be emptied, and new groups take the names of destroyed ones.
+_groups_began_ns = 0
+
+
+def forget_collectives() -> None:
+    """Leave all so far out of `recent_collectives`. Call it when the groups are destroyed."""
+    global _groups_began_ns
+    _groups_began_ns = time.time_ns()
+
+
+def group_names() -> set[str]:
+    return set(torch.distributed.distributed_c10d._world.pg_names.values())
+
+
+def operation_counts() -> dict[str, int]:
+    """How many operations this rank has begun in each "backend:group". A group's backends count apart."""
+    groups = list(torch.distributed.distributed_c10d._world.pg_names.items())
+    backends: list[Any] = [
+        (name, group._get_backend(kind)) for group, name in groups for kind in group._device_types
+    ]
+    return {
+        f"{backend.name()}:{name}": backend._get_sequence_number_for_group()
+        for name, backend in backends
+        if backend.name() in ("gloo", "nccl")
+    }
+
+
+def recent_collectives() -> Iterator[tuple[str, str, int, list[int], bool]]:
+    """From the flight recorder, oldest first: kind, "backend:group", number there, ranks, and if done."""
+    world, c10d = torch.distributed.distributed_c10d._world, torch._C._distributed_c10d
+    members = {name: list(world.pg_group_ranks[group]) for group, name in list(world.pg_names.items())}
+    for recorder in ("_dump_fr_trace", "_dump_nccl_trace"):
+        if hasattr(c10d, recorder):
+            for entry in pickle.loads(getattr(c10d, recorder)(True, False, False)).get("entries", ()):
+                name, (backend, _, kind) = entry["process_group"][0], entry["profiling_name"].partition(":")
+                if not entry["is_p2p"] and name in members and entry["time_created_ns"] >= _groups_began_ns:
+                    number = entry["collective_seq_id"]
+                    yield kind, f"{backend}:{name}", number, members[name], entry["retired"]
+
+
+def mesh_group_names(mesh: Any) -> set[str]:
+    """The process groups of a device mesh, and of its flattened views."""
+    return {name for view in (mesh, *mesh._flatten_mapping.values()) for name in view._dim_group_names}
+
+
+def forget_meshes() -> None:
+    """Clear DTensor's caches. They find a mesh by its shape, and would bring back its destroyed groups."""
+    from torch.distributed.tensor import _redistribute, debug
+
+    debug._clear_sharding_prop_cache()
+    _redistribute._gen_transform_infos.cache_clear()
+    _redistribute.clear_redistribute_planner_cache()
+
+
+def mesh_without_group(device_type: str, axes: tuple[str, ...]) -> Any:
+    ranks = torch.zeros((1,) * len(axes), dtype=torch.int, device="cpu")
+    return torch.distributed.device_mesh.DeviceMesh(
+        device_type, ranks, mesh_dim_names=axes, _init_backend=False, _rank=0
+    )
+
+
+def timeout_of(group: Any) -> timedelta:
+    return min(group._get_backend(kind).options._timeout for kind in group._device_types)
+
+
+def copy_world_timeout(mesh: Any) -> None:
+    """A mesh's groups get torch's default timeout, whatever the world's is."""
+    world = torch.distributed.group.WORLD
+    for group in mesh.get_all_groups():
+        if group is not world:
+            torch.distributed.distributed_c10d._set_pg_timeout(timeout_of(world), group)
+
+
+class Collective(NamedTuple):
+    """A call of a c10d operator. `start()` makes the call and returns its work, if it has any."""
+
+    name: str
+    #: The arguments that are tensors or lists of them.
+    tensors: tuple[Any, ...]
+    group: Any
+    is_async: bool
+    start: Callable[[], Any]
+
+
+@contextmanager
+def intercept_collectives(handle: Callable[[Collective], None]) -> Iterator[None]:
+    """Pass every collective to `handle`, which must start it. Those from C++, such as DDP's, come too."""
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def kernel(name: str, operator: Any, places: list[str], keys: Any, *args: Any, **kwargs: Any) -> Any:
+        results = []
+
+        def start() -> Any:
+            results.append(result := operator.redispatch(keys & below, *args, **kwargs))
+            return torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+
+        at = places.index("process_group")
+        is_async = dict(zip(places, args, strict=False)).get("async_op", True)
+        handle(Collective(name, args[:at], torch.distributed.ProcessGroup.unbox(args[at]), is_async, start))
+        return results[0]
+
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        for name, operator in _collective_operators().items():
+            # With two recorders at once, the first one gets the collectives.
+            if not torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{name}", "BackendSelect"):
+                places = [argument.name for argument in operator._schema.arguments]
+                bound = functools.partial(kernel, name, operator, places)
+                library.impl(name, bound, "BackendSelect", with_keyset=True)
+        yield
+
+
+@functools.cache
+def _collective_operators() -> dict[str, Any]:
+    names = (name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::"))
+    operators = {name: getattr(torch.ops.c10d, name).default for name in names if "." not in name}
+    return {name: operator for name, operator in operators.items() if "Work" in str(operator._schema)}
+
+
+def fsdp_caller() -> tuple[str, str] | None:
+    """If FSDP2 is calling: for which module, and for which of its collectives, however that is built."""
+    frame: Any = sys._getframe(1)
+    while caller := frame.f_back:
+        if caller.f_code.co_name in ("foreach_all_gather", "foreach_reduce"):
+            module = _fsdp2_module_name(caller)
+            if caller.f_code.co_name == "foreach_all_gather":
+                return module, "all-gather"
+            # Those two go through objects that users can swap; HSDP's all-reduce is a plain call.
+            return module, "reduce-scatter" if frame.f_code.co_name == "__call__" else "all-reduce"
+        frame = caller
+    return None
+
+
+def _fsdp2_module_name(frame: Any) -> str:
+    while not frame.f_code.co_filename.endswith("_fsdp_param_group.py") and frame.f_back:
+        frame = frame.f_back
+    return getattr(frame.f_locals.get("self"), "_module_fqn", None) or ""
+
+
+def check_collectives() -> None:
+    """Raise unless collectives can be intercepted, and FSDP2's can be told by their callers' names."""
+    with intercept_collectives(lambda call: call.start()):
+        require_fit("allreduce_" in _collective_operators(), "timing collectives")
+    if "torch.distributed.fsdp" in sys.modules:
+        from torch.distributed.fsdp._fully_shard import _fsdp_param_group as caller
+
+        names = ("foreach_all_gather", "foreach_reduce")
+        knows_module = "_module_fqn" in caller.FSDPParamGroup.__init__.__code__.co_names
+        require_fit(
+            knows_module and all(hasattr(caller, name) for name in names), "naming FSDP2's collectives"
+        )

@@ -1,0 +1,124 @@
+"""FSDP2's parameter groups. Gradients depend on everything here, so `check_fsdp2` runs before sharding.
+
+- `adopt_shards`: FSDP2 looks for new storage only after `load_state_dict` and `to_empty`, which both need the
+  whole model's values at once. It stays until there is a public call for that.
+- `reduce_gradients_now`: FSDP2 reduces only in a backward. It stays until there is a public call for that.
+- `gather_as` replaces a parameter's `init_dtype_attrs`, since a `MixedPrecisionPolicy` covers a whole unit,
+  its norms and adapters too. It stays until a policy can be given for each parameter.
+- `reduce_unused_as_zeros` replaces `post_backward` on a torch that lacks the public
+  `set_reduce_scatter_unused_params`, and beside `gather_as`, where that call's zeros have the wrong dtype.
+
+FSDP1's flat parameters, for a model that the user wrapped in it. Nothing is replaced.
+
+FSDP1 has no public way to ask where a parameter's shard lies. This file goes when torch drops FSDP1.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorakit.compat.versions import require_fit
+
+
+def check_fsdp2() -> None:
+    try:
+        from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+        from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+    except ImportError:
+        require_fit(False, "sharding")
+    needed = [
+        (torch.distributed.fsdp.FSDPModule, "_get_fsdp_state"),
+        (FSDPParam, "reset_sharded_param"),
+        (FSDPParam, "init_dtype_attrs"),
+        (FSDPParamGroup, "post_backward"),
+        (FSDPParamGroup, "finalize_backward"),
+    ]
+    require_fit(all(hasattr(owner, name) for owner, name in needed), "sharding")
+
+
+def _fsdp2_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return groups if groups is not None else [group for group in [state._fsdp_param_group] if group]
+
+
+def adopt_shards(module: nn.Module) -> None:
+    """Tell FSDP2 that a module's shards have new storage."""
+    for group in _fsdp2_groups(module):
+        for parameter in group.fsdp_params:
+            parameter.reset_sharded_param()
+
+
+def gather_as(module: nn.Module, dtypes: Mapping[Tensor, torch.dtype]) -> None:
+    """Have FSDP2 cast these shards before it gathers them. Call it before the first forward."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    def init_dtype_attrs(original: Callable[[Any], None], dtype: torch.dtype, units_policy: Any) -> None:
+        original(MixedPrecisionPolicy(param_dtype=dtype))
+
+    for group in _fsdp2_groups(module):
+        for parameter in group.fsdp_params:
+            if dtype := dtypes.get(parameter.sharded_param):
+                original = parameter.init_dtype_attrs
+                parameter.init_dtype_attrs = functools.partial(init_dtype_attrs, original, dtype)
+
+
+def reduce_unused_as_zeros(module: Any, *, gathers_cast: bool = False) -> None:
+    """FSDP2 packs only the gradients that exist, so ranks that skip different adapters would mix them up."""
+    if hasattr(module, "set_reduce_scatter_unused_params") and not gathers_cast:
+        module.set_reduce_scatter_unused_params(True, recurse=False)
+        return
+
+    def post_backward(group: Any, original: Callable[[], None], *unused: Any) -> None:
+        if group.reduce_grads:
+            for parameter in group.fsdp_params:
+                gathered = getattr(parameter, "_unsharded_param", None)
+                if gathered is not None and gathered.requires_grad and gathered.grad is None:
+                    gathered.grad = torch.zeros_like(gathered, dtype=parameter.sharded_param.dtype)
+        original()
+
+    for group in _fsdp2_groups(module):
+        group.post_backward = functools.partial(post_backward, group, group.post_backward)
+
+
+def reduce_gradients_now(module: nn.Module) -> None:
+    """Reduce the gradients that FSDP2 accumulated while its sync was off."""
+    for group in _fsdp2_groups(module):
+        group.post_backward()
+        group.finalize_backward()
+        group._training_state = type(group._training_state).IDLE
+        gathered = (getattr(parameter, "_unsharded_param", None) for parameter in group.fsdp_params)
+        require_fit(all(tensor is None or tensor.grad is None for tensor in gathered), "no_sync under FSDP2")
+
+
+def _fsdp1_handles(model: nn.Module) -> list[Any]:
+    wrappers = (vars(module) for module in model.modules() if "_fsdp_wrapped_module" in module._modules)
+    return [state["_handle"] for state in wrappers if state.get("_handle") is not None]
+
+
+def reshard_fsdp1(model: nn.Module) -> None:
+    for handle in _fsdp1_handles(model):
+        if handle.uses_sharded_strategy and hasattr(handle.flat_param, "_local_shard"):
+            handle.reshard(True)
+            handle.post_reshard()
+
+
+def fsdp1_pieces(model: nn.Module) -> dict[int, tuple[torch.Size, int, Any]]:
+    """By the id of each parameter that FSDP1 cut: its shape, where this rank's piece starts, its group."""
+    pieces = {}
+    for handle in _fsdp1_handles(model):
+        flat = handle.flat_param
+        if handle.uses_sharded_strategy and flat._params is not None:
+            for parameter, shape, info in zip(
+                flat._params, flat._shapes, flat._shard_param_infos, strict=True
+            ):
+                pieces[id(parameter)] = (shape, info.intra_param_start_idx or 0, handle.process_group)
+    return pieces
+
+
+def hides_parameters(names: Iterable[str]) -> bool:
+    """Whether these are the names of a model that was wrapped without `use_orig_params=True`."""
+    return any(name.endswith("_flat_param") for name in names)

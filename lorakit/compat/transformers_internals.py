@@ -1,0 +1,205 @@
+"""What transformers keeps to itself about a model. Nothing is replaced.
+
+A model's tensor plan, its initialiser, its attention function and the weights that it wants in fp32 are
+documented for those who write models, but have private names, and no public reader. These stay for as long as
+that is so.
+
+The parts of `from_pretrained` that streaming needs. Nothing is replaced.
+
+`from_pretrained` loads a whole model into one process, and doesn't export the rules that it goes by. These
+stay until it can hand over one converted tensor at a time.
+"""
+
+import copy
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+def own_tensor_plan(model: nn.Module) -> Mapping[str, str] | None:
+    return getattr(model, "_tp_plan", None)
+
+
+def kept_in_fp32(model: nn.Module, dtype: torch.dtype, *, strict: bool = True) -> set[Tensor]:
+    """The parameters that `from_pretrained` leaves in fp32 when it is asked for `dtype`.
+
+    transformers has one list for fp16, and a `strict` one for bf16 too. diffusers has one list for both.
+    """
+    kept: set[Tensor] = set()
+    if dtype.itemsize >= 4:
+        return kept
+    for module in model.modules():
+        words = list(getattr(module, "_keep_in_fp32_modules", None) or ())
+        if not hasattr(module, "base_model_prefix"):
+            patterns = [rf"(^|\.){re.escape(word)}(\.|$)" for word in words]
+        else:
+            words = words if dtype == torch.float16 else []
+            if strict:
+                words += getattr(module, "_keep_in_fp32_modules_strict", None) or ()
+            patterns = [word.replace("*", ".*") for word in words]
+        if patterns:
+            named = module.named_parameters(remove_duplicate=False)
+            kept.update(tensor for name, tensor in named if re.search("|".join(patterns), name))
+    return kept
+
+
+def auto_class_builds(auto_class: str, config: Any) -> bool:
+    """Whether transformers, or the model's own code, has a class for this config under that auto class."""
+    import transformers
+
+    own_classes = getattr(config, "auto_map", None) or ()
+    table = getattr(getattr(transformers, auto_class), "_model_mapping", None)
+    return table is None or type(config) in table or auto_class in own_classes
+
+
+def from_config_in_fp32(kind: Any, config: Any) -> nn.Module:
+    """What an auto class's `from_config` does once it has picked `kind`."""
+    return kind._from_config(config, dtype=torch.float32)
+
+
+def attention_name(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
+def is_cache(value: object) -> bool:
+    """Whether it is a key-value cache. Asking by module spares other models the import of transformers."""
+    return type(value).__module__ == "transformers.cache_utils"
+
+
+def cache_keyword(model: nn.Module) -> str:
+    """What this release calls the key-value cache, in arguments and in outputs."""
+    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
+
+
+def own_initialisers(module: nn.Module) -> list[Callable[[], object]]:
+    """The methods that give a module its first values. torch's attention and a few others hide theirs."""
+    reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+    return [method for method in (reset, _init_weights(module, arguments=0)) if method is not None]
+
+
+def member_initialiser(module: nn.Module) -> Callable[[nn.Module], object] | None:
+    """The method with which a transformers model gives one of its modules first values."""
+    return _init_weights(module, arguments=1)
+
+
+def _init_weights(module: nn.Module, arguments: int) -> Any:
+    method = getattr(module, "_init_weights", None)
+    return method if callable(method) and len(inspect.signature(method).parameters) == arguments else None
+
+
+class Route(NamedTuple):
+    """Where a checkpoint's tensor goes."""
+
+    #: The model's name for it. Of several that a converter makes, the first.
+    name: str
+    #: The pattern by which a converter takes it, or None if it is only renamed.
+    pattern: str | None = None
+
+
+class ConversionRules:
+    """How transformers renames, fuses and splits a checkpoint's tensors for one model.
+
+    `targets` has a tensor of the right shape for each of the model's names. Some rules remember the keys that
+    they have seen, so one object serves one pass over a checkpoint, in `natural_order`.
+    """
+
+    def __init__(self, model: nn.Module, targets: Mapping[str, Tensor]) -> None:
+        self._targets = targets
+        self._prefix = getattr(model, "base_model_prefix", None)
+        self._config = getattr(model, "config", None)
+        self._diffusers_renaming = getattr(model, "_fix_state_dict_keys_on_load", None)
+        self._renamings: list[Any] = []
+        self._converters: list[Any] = []
+        if self._prefix is None:
+            return
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter
+
+        with _classes_before_sharding(model):
+            for rule in get_model_conversion_mapping(model):  # type: ignore[arg-type]
+                (self._converters if isinstance(rule, WeightConverter) else self._renamings).append(rule)
+
+    def route(self, key: str) -> Route:
+        if self._diffusers_renaming and key not in self._targets:
+            (key,) = self._diffusers_renaming({key: None})
+        if self._prefix is None:
+            return Route(key)
+        from transformers.core_model_loading import rename_source_key
+
+        targets: Any = self._targets
+        route = Route(*rename_source_key(key, self._renamings, self._converters, self._prefix, targets))
+        return Route(key) if route.name not in targets and key in targets else route
+
+    def outputs(self, route: Route) -> list[str]:
+        """All the names that this route's converter makes together."""
+        patterns = self._converter(route).target_patterns
+        return [route.name.replace(patterns[0], pattern) for pattern in patterns]
+
+    def inputs(self, route: Route) -> list[str]:
+        return self._converter(route).source_patterns
+
+    def stacks_experts(self, route: Route) -> bool:
+        """Whether entry n of the result comes from tensor n of each pattern, and from no other."""
+        from transformers.core_model_loading import Concatenate, MergeModulelist
+
+        first, *rest = self._converter(route).operations
+        stacks = type(first) is MergeModulelist and first.dim == 0
+        return stacks and all(type(later) is Concatenate and later.dim > 0 for later in rest)
+
+    def convert(self, route: Route, tensors: Mapping[str, Sequence[Tensor]]) -> dict[str, Tensor]:
+        """The model's tensors by name, from the checkpoint's by the pattern that took them."""
+        converter = copy.deepcopy(self._converter(route))
+        converter.collected_tensors.update({pattern: list(group) for pattern, group in tensors.items()})
+        # A converter asks the model only for shapes and dtypes.
+        model = SimpleNamespace(get_parameter=self._targets.__getitem__, config=self._config)
+        made = converter.convert(route.name, model=model, config=self._config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+    def _converter(self, route: Route) -> Any:
+        return [rule for rule in self._converters if route.pattern in rule.source_patterns][-1]
+
+
+def natural_order(key: str) -> list[tuple[int, int, str]]:
+    """A sort key by which expert 2 comes before expert 10."""
+    return [(0, int(part), "") if part.isdecimal() else (1, 0, part) for part in key.split(".")]
+
+
+def is_known_spare(model: nn.Module, name: str) -> bool:
+    """Whether the model's library expects to find this tensor in a checkpoint, and drops it."""
+    once_stored = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
+    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return any(re.search(pattern, name) for pattern in (*patterns, *once_stored))
+
+
+def is_known_absent(model: nn.Module, name: str) -> bool:
+    """Whether the model's library expects a checkpoint to lack this tensor, and computes it."""
+    patterns = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def forget_tie(model: nn.Module, name: str) -> None:
+    """Keep `tie_weights` and `save_pretrained` from tying this parameter again."""
+    getattr(model, "all_tied_weights_keys", {}).pop(name, None)
+
+
+@contextmanager
+def _classes_before_sharding(model: nn.Module) -> Iterator[None]:
+    """`fully_shard` gives a module a class of its own, which transformers takes for custom code."""
+    sharded = {m: type(m) for m in model.modules() if type(m).__bases__[0].__name__ == "FSDPModule"}
+    for module, kind in sharded.items():
+        module.__class__ = kind.__bases__[-1]
+    try:
+        yield
+    finally:
+        for module, kind in sharded.items():
+            module.__class__ = kind

@@ -1,0 +1,78 @@
+"""The README.md of an export: its base, its settings and its results."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lorakit.files import replacing
+from lorakit.storage.checkpoints import SavedWeights
+from lorakit.storage.folder import RunFolder
+from lorakit.storage.settings import flattened
+
+_MARK = "<!-- lorakit writes this file anew at each export, until this line is removed. -->"
+_SETTINGS = (
+    "lora.rank lora.alpha lora.targets lora.dora lora.rslora lora.experts lora.also_train model.quantize "
+    "model.add_tokens batch_size lr schedule warmup optimizer weight_decay seed data.max_length"
+)
+
+
+def write_model_card(folder: Path, run: RunFolder, saved: SavedWeights | None, *, is_adapter: bool) -> None:
+    """A README.md of the user's stays as it is. Local paths are left out, since cards get shared."""
+    file, info = folder / "README.md", run.info()
+    if file.exists() and _MARK.encode() not in file.read_bytes():
+        return
+    settings = flattened(info["experiment"])
+    base = settings.get("model") or settings["model.name"]
+    header = {"base_model": base} if info.get("model_revision") else {}
+    header |= {"library_name": "peft"} if is_adapter else {}
+    facts = {
+        "base": os.path.basename(base) if os.path.isabs(base) else base,
+        "revision": info.get("model_revision"),
+    }
+    facts |= {"task": info["task"]["kind"], "examples": info["data"]["counts"]["train"]["examples"]}
+    facts |= {name: settings.get(name) for name in _SETTINGS.split()}
+    facts |= {"template_options": info["task"].get("template_options")}
+    lines = [
+        "---",
+        *(f"{name}: {json.dumps(value)}" for name, value in header.items()),
+        "tags: [lorakit]",
+        "---",
+    ]
+    lines += [_MARK, "", f"# {'A LoRA adapter' if is_adapter else 'A model'} trained with lorakit", ""]
+    lines += [*_table("setting", facts), "", *_table("result", _results(run, saved))]
+    with replacing(file) as draft:
+        draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _results(run: RunFolder, saved: SavedWeights | None) -> dict[str, Any]:
+    if saved is None:
+        return {"weights": "untrained"}
+    step = saved.checkpoint.step
+    results = {"step": step, "weights": str(saved.which), "precision": saved.checkpoint.state["precision"]}
+    if saved.rank:  # What was measured is no longer these weights.
+        return results | {"cut to rank": saved.rank}
+    if saved.which == "live":
+        results["training loss"] = run.log("metrics").at(step).get("loss")
+    for row in run.rows("evals"):
+        if (row["step"], row["weights"]) == (step, saved.which):
+            results |= {f"held-out {name}": value for name, value in row.items() if name not in results}
+    return results
+
+
+def _table(title: str, entries: Mapping[str, Any]) -> list[str]:
+    filled = {
+        name: value for name, value in entries.items() if value is not False and value not in (None, [], {})
+    }
+    return [
+        f"| {title} | value |",
+        "| --- | --- |",
+        *(f"| {_cell(k)} | {_cell(v)} |" for k, v in filled.items()),
+    ]
+
+
+def _cell(value: Any) -> str:
+    text = f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
+    return re.sub(r"[\\|<>\[\]*`&]", r"\\\g<0>", text)

@@ -1,0 +1,261 @@
+"""Saving a model's adapter as PEFT does, and loading one that PEFT, diffusers or lorakit saved."""
+
+import copy
+import math
+import re
+import warnings
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorakit.errors import CheckpointError, ConfigError, MissingKeyError, some
+from lorakit.files import StrPath
+from lorakit.formats.peft_format import (
+    PREFIX,
+    StoredAdapter,
+    lora_of,
+    peft_keys,
+    read_adapter,
+    require_room_for_adapter,
+    required_names,
+    stored_token_rows,
+    swaps_experts_sides,
+)
+from lorakit.formats.peft_format import AdapterFormat as AdapterFormat
+from lorakit.formats.peft_format import adapter_format as adapter_format
+from lorakit.lora.base_buffers import remember_buffers
+from lorakit.lora.config import AdapterPlan, matches
+from lorakit.lora.experts import AdaptedParameters, by_expert, weight_names
+from lorakit.lora.inject import inject, injected_root, injection
+from lorakit.lora.layers import adapted_layers
+from lorakit.lora.targets import unmatched_patterns
+from lorakit.lora.token_rows import token_layers
+from lorakit.parallel import process, shards
+from lorakit.parallel.materialize import finish_loading, load_shard
+from lorakit.parallel.model_tensors import (
+    bare_name,
+    bare_path,
+    parameter_owners,
+    paths_by_bare_name,
+    reshard,
+    tensors_by_name,
+)
+from lorakit.parallel.state import is_distributed
+
+_FACTOR_KEY = re.compile(rf"{re.escape(PREFIX)}(.*?)(?:\.base_layer)*\.?lora_(?:embedding_)?A(?:\.weight)?")
+
+
+def save_adapter(model: nn.Module, folder: StrPath) -> None:
+    """Write the model's adapters, and all else that training changed, to a folder that PEFT loads.
+
+    Call it on every rank: shards are gathered and rank 0 writes.
+    """
+    model, path = injected_root(model), Path(folder).expanduser()
+    reshard(model)
+    form, state = adapter_format(model), tensors_by_name(model)
+    if empty := [name for name in form.keys if state[name].is_meta]:
+        raise ConfigError(f"{some(empty)} have no values yet. Call lk.load_weights or lk.init_weights first.")
+    tensors = dict(shards.full_tensors({name: state[name] for name in form.keys}))
+
+    def write() -> None:
+        require_room_for_adapter(path)
+        form.write(path, tensors)
+        for caveat in form.caveats():
+            warnings.warn(caveat, stacklevel=2)
+
+    process.on_first_rank(write)
+
+
+def load_adapter(model: nn.Module, folder: StrPath) -> None:
+    """Load an adapter that PEFT or diffusers saved into `model`, sharded or not. Every rank reads it.
+
+    A model with no adapters gets those that the folder describes, and rows for the tokens that it adds. If
+    the adapter doesn't fit, the error says where, and no weight has changed.
+    """
+    stored = read_adapter(Path(folder).expanduser())
+    if injection(injected_root(model)):
+        model = injected_root(model)
+    else:
+        lora = _described(model, stored)
+        if not is_distributed(model):  # A rehearsal, so that an adapter that doesn't fit changes nothing.
+            rehearsed = _meta_copy(model)
+            if vocabulary := _grown_vocabulary(model, stored, lora):
+                rehearsed.resize_token_embeddings(vocabulary, mean_resizing=False)  # type: ignore[operator]
+            inject(rehearsed, lora)
+            _fitted(rehearsed, stored)
+            if vocabulary:
+                model.resize_token_embeddings(vocabulary)  # type: ignore[operator]
+        inject(model, lora)
+    reshard(model)
+    tensors, state = _fitted(model, stored), tensors_by_name(model)
+    remember_buffers(model)
+    for name, value in tensors.items():
+        load_shard(model, state[name], value)
+    filled = {state[name] for name in tensors}
+    injection(model).loaded |= {name for name in state if state[name] in filled}  # type: ignore[union-attr]
+    note_outside_reads(model, stored.read_elsewhere)
+    finish_loading(model)
+    if stored.other_parts and process.rank() == 0:
+        warnings.warn(
+            f"{stored.path} also adapts {some(stored.other_parts)}, which is left out.", stacklevel=2
+        )
+
+
+def note_outside_reads(model: nn.Module, names: list[str]) -> None:
+    """What the forwards of the model that trained have shown holds for this one too."""
+    for path, layer in adapted_layers(model).items():
+        layer.lora_read_elsewhere |= bare_path(path) in names
+
+
+def check_adapter(model: nn.Module, path: Path) -> None:
+    """Raise the error that loading this adapter would end in."""
+    _fitted(model, read_adapter(path))
+
+
+def described_lora(model: nn.Module, folder: Path) -> AdapterPlan:
+    return _described(model, read_adapter(folder))
+
+
+def _described(model: nn.Module, stored: StoredAdapter) -> AdapterPlan:
+    """The adapter's LoRA for this model, by its keys: PEFT's lists may name layers that the model lacks."""
+    lora, paths = lora_of(stored.config, stored.path), paths_by_bare_name(model)
+    adapted = list(dict.fromkeys(found[1] for key in stored.tensors if (found := _FACTOR_KEY.fullmatch(key))))
+    if not adapted:
+        raise CheckpointError(
+            f"{stored.path} holds no LoRA weights under PEFT's keys ({PREFIX}...lora_A.weight)."
+        )
+    wanted = stored.config.get("target_parameters") or ()
+    parameters = [
+        f"{paths[name]}.{weight}"
+        for name in adapted
+        if wanted and name in paths
+        for weight in weight_names(model.get_submodule(paths[name]))
+        if matches(f"{name}.{weight}", wanted)
+    ]
+    owners = {bare_path(name.rpartition(".")[0]) for name in parameters}
+    layers = [name for name in adapted if name not in owners]
+    names = [*layers, *map(bare_path, parameters)]
+    unused = set(unmatched_patterns([*lora.rank_pattern, *lora.alpha_pattern], names))
+    whole = [entry for entry in lora.also_train if any(matches(name, [entry]) for name in paths)]
+    keep_tied = bool(stored.config.get("ensure_weight_tying") and whole)
+    return replace(
+        AdapterPlan.of(lora),
+        targets=layers,
+        whole_names=True,
+        experts=bool(parameters),
+        parameters=parameters,
+        exclude=(),
+        also_train=[*whole, *(_tied_to(model, whole) if keep_tied else ())],
+        keep_tied=keep_tied,
+        token_rows=stored_token_rows(model, stored.config),
+        rank_pattern={p: rank for p, rank in lora.rank_pattern.items() if p not in unused},
+        alpha_pattern={p: alpha for p, alpha in lora.alpha_pattern.items() if p not in unused},
+    )
+
+
+def _tied_to(model: nn.Module, entries: list[str]) -> list[str]:
+    owners, modules = parameter_owners(model), dict(model.named_modules())
+    named = [module for path, module in modules.items() if matches(bare_path(path), entries)]
+    twins = {twin for module in named for p in module.parameters(recurse=False) for twin, _ in owners[p]}
+    return [path for path, module in modules.items() if module in twins and module not in named]
+
+
+def _fitted(model: nn.Module, stored: StoredAdapter) -> dict[str, Tensor]:
+    """The stored tensors under the model's names, once it is certain that they fit."""
+    path, state, key_of = stored.path, tensors_by_name(model), peft_keys(model)
+    name_of = {PREFIX + bare_name(name): name for name in state} | {key: name for name, key in key_of.items()}
+    tensors = {name_of[key]: value for key, value in stored.tensors.items() if key in name_of}
+    present = {state[name] for name in tensors}
+    if absent := sorted(key_of[name] for name in required_names(model) if state[name] not in present):
+        raise MissingKeyError(f"{path} lacks {some(absent)}. Was it made for another model or other targets?")
+    if unknown := [key for key in stored.tensors if key not in name_of]:
+        fix = "Add the same tokens." if "token_adapter" in unknown[0] else "Check its targets."
+        raise CheckpointError(f"the model has no place for {some(unknown)} of {path}. {fix}")
+    _swap_old_experts(model, stored, tensors)
+    by_tensor = defaultdict(list)
+    for name, value in tensors.items():
+        if value.shape != state[name].shape:
+            raise CheckpointError(
+                f"{name} is {tuple(value.shape)} in {path} but {tuple(state[name].shape)} in the model. Load "
+                "it into its own base, with the same vocabulary, and no adapters or the same rank."
+            )
+        by_tensor[state[name]].append(name)
+    for first, *others in by_tensor.values():
+        if differing := [name for name in others if not torch.equal(tensors[name], tensors[first])]:
+            raise CheckpointError(
+                f"{first} and {differing[0]} are one tensor in the model, but differ in {path}. Untie them."
+            )
+    _require_same_settings(model, stored)
+    return tensors
+
+
+def _require_same_settings(model: nn.Module, stored: StoredAdapter) -> None:
+    lora = lora_of(stored.config, stored.path)
+    rows = token_layers(model, stored_token_rows(model, stored.config))
+    for path, layer in adapted_layers(model).items():
+        for suffix, scale in layer.scales().items():
+            name = bare_path(path) + suffix
+            if not math.isclose(scale, lora.scale_for(name)):
+                raise CheckpointError(
+                    f"{stored.path} scales {name} by {lora.scale_for(name):g} but the model by {scale:g}. "
+                    "Use the same alpha, or load it into a model with no adapters."
+                )
+        if (ids := vars(layer).get("lora_token_ids")) != rows.get(layer):
+            raise CheckpointError(
+                f"{stored.path} trains the tokens {rows.get(layer)} of {path}, but the model {ids}. "
+                "Add the same tokens in the same order."
+            )
+
+
+def _swap_old_experts(model: nn.Module, stored: StoredAdapter, tensors: dict[str, Tensor]) -> None:
+    """Before 0.19, PEFT took every fused weight for (experts, inputs, outputs), and so stored (B A)^T."""
+    lora = lora_of(stored.config, stored.path)
+    for path, layer in adapted_layers(model).items():
+        if not isinstance(layer, AdaptedParameters) or getattr(layer, "is_transposed", False):
+            continue
+        names = [(f"{path}.{weight}", f"{weight}_lora_A") for weight in layer.lora_weights]
+        # Versions before 0.18 don't name themselves, but the shapes tell unless all are square.
+        is_old = swaps_experts_sides(stored.config) or any(
+            tensors[f"{name}_lora_A"].shape[-1] != layer.lora_factors[a].shape[1] for name, a in names
+        )
+        if not is_old:
+            continue
+        for name, _ in names:
+            lora_A, lora_B = tensors[f"{name}_lora_A"], tensors[f"{name}_lora_B"]
+            experts, rest = divmod(len(lora_A), lora.rank_for(bare_path(name)))
+            if experts > 1 and not rest and lora_B.shape[-1] == len(lora_A):
+                old_A, old_B = by_expert(lora_A, lora_B, experts)
+                tensors[f"{name}_lora_A"] = old_B.mT.flatten(0, 1)
+                tensors[f"{name}_lora_B"] = old_A.permute(2, 1, 0).flatten(1)
+
+
+def _grown_vocabulary(model: Any, stored: StoredAdapter, lora: AdapterPlan) -> int | None:
+    """The size that a whole transformers model's vocabulary has to grow to, for the adapter's own tokens."""
+    if not hasattr(model, "resize_token_embeddings") or any(p.is_meta for p in model.parameters()):
+        return None
+    try:
+        embedding = model.get_input_embeddings()
+    except NotImplementedError:
+        return None
+    if not isinstance(embedding, nn.Embedding):
+        return None
+    key = PREFIX + next(bare_path(path) for path, module in model.named_modules() if module is embedding)
+    keys = [f"{key}.{inner}weight" for inner in ("", "base_layer.", "token_adapter.base_layer.")]
+    sizes = [len(stored.tensors[key]) for key in keys if key in stored.tensors]
+    needed = max([0, *sizes, *(max(ids) + 1 for ids in lora.token_rows.values())])
+    return needed if needed > len(embedding.weight) else None
+
+
+def _meta_copy(model: nn.Module) -> nn.Module:
+    copies: dict[int, Any] = {
+        id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()
+    }
+    copies |= {id(buffer): buffer.to("meta") for buffer in model.buffers()}
+    plain = (
+        value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)
+    )
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in plain} | copies)

@@ -1,0 +1,404 @@
+"""Which of a model's tensors make up its adapter, and what PEFT calls them.
+
+A LoRA as PEFT's adapter_config.json, and back.
+
+An adapter's files as PEFT or diffusers wrote them, read into PEFT's words.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from lorakit.compat.modules import WRAPPED_MODULE_NAMES, child_slots, own_tensors
+from lorakit.errors import CheckpointError, ConfigError, some
+from lorakit.files import read_json, read_tensors, write_json, write_tensors
+from lorakit.lora.base_buffers import moved_buffers
+from lorakit.lora.config import LoRA, matches
+from lorakit.lora.experts import AdaptedParameters, fused_experts
+from lorakit.lora.inject import Injection, injection
+from lorakit.lora.layers import Adapted, AdaptedConv1D, LowRank, adapted_layers, factor_names
+from lorakit.parallel.layer_weights import adapter_factors
+from lorakit.parallel.model_tensors import bare_name, bare_path, paths_by_bare_name, tensors_by_name, unwrap
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
+#: In a safetensors file's metadata: diffusers' settings, and our list of weights that other code reads.
+DIFFUSERS_SETTINGS, READ_ELSEWHERE = "lora_adapter_metadata", "lorakit_read_elsewhere"
+PREFIX = "base_model.model."
+_PIPELINE_PART = re.compile(r"(unet|transformer(_\d)?|text_encoder(_\d)?)\.")
+_DIFFUSERS_SPELLINGS = {
+    r"\.(lora|lora_linear_layer)\.down\.": ".lora_A.",
+    r"\.(lora|lora_linear_layer)\.up\.": ".lora_B.",
+    r"(?<=\.lora_magnitude_vector)\.weight$": "",
+}
+#: With grown embeddings PEFT also stores the insides of its wrappers, beside the module that trained.
+_SPARE = re.compile(r"\.(modules_to_save|original_module)\.")
+
+
+@dataclass
+class StoredAdapter:
+    path: Path
+    config: dict[str, Any]
+    #: By PEFT's keys.
+    tensors: dict[str, Tensor]
+    read_elsewhere: list[str] = field(default_factory=list)
+    #: The other parts of a pipeline that the file has adapters for.
+    other_parts: list[str] = field(default_factory=list)
+
+
+def read_adapter(path: Path) -> StoredAdapter:
+    """A folder of PEFT's or of diffusers', or diffusers' file by itself."""
+    if (path / CONFIG_FILE).is_file():
+        return _read_peft(path)
+    for file in (path, path / DIFFUSERS_FILE, path / "pytorch_lora_weights.bin"):
+        if file.is_file():
+            return _read_peft(file.parent) if file.stem == "adapter_model" else _read_diffusers(file)
+    raise CheckpointError(f"{path} is no adapter folder: it has no {CONFIG_FILE}, and no {DIFFUSERS_FILE}.")
+
+
+def _read_peft(folder: Path) -> StoredAdapter:
+    legacy = folder / "adapter_model.bin"
+    is_legacy = legacy.exists() and not (folder / WEIGHTS_FILE).exists()
+    tensors, metadata = _read_file(legacy if is_legacy else folder / WEIGHTS_FILE)
+    tensors = {
+        bare_name(key): value
+        for key, value in tensors.items()
+        if not (_SPARE.search(key) and _SPARE.sub(".", key) in tensors)
+    }
+    read_elsewhere = metadata.get(READ_ELSEWHERE, "").split()
+    return StoredAdapter(folder, read_json(folder / CONFIG_FILE), tensors, read_elsewhere)
+
+
+def _read_diffusers(file: Path) -> StoredAdapter:
+    """A model's file has bare names. A pipeline's has each part's name first, and the denoiser's is taken."""
+    tensors, metadata = _read_file(file)
+    if any(key.startswith(("lora_unet_", "lora_te")) for key in tensors):
+        raise CheckpointError(
+            f"{file} is in Kohya's format, which lorakit doesn't read. Load it with diffusers' "
+            "load_lora_weights, and save it again with save_lora_adapter."
+        )
+    starts = [_PIPELINE_PART.match(key) for key in tensors]
+    parts = sorted({start[0] for start in starts if start}) if all(starts) else []
+    part = next((part for part in parts if not part.startswith("text")), parts[0] if parts else "")
+    own = {}
+    for key in (key for key in tensors if key.startswith(part)):
+        name = key.removeprefix(part).removeprefix(PREFIX)
+        for theirs, pefts in _DIFFUSERS_SPELLINGS.items():
+            name = re.sub(theirs, pefts, name)
+        own[name] = tensors[key]
+    alphas = {
+        name.removesuffix(".alpha"): float(own.pop(name)) for name in list(own) if name.endswith(".alpha")
+    }
+    try:
+        settings = dict(json.loads(metadata.get(DIFFUSERS_SETTINGS, "{}")))
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"can't read the settings in {file}: {error}. It is damaged.") from error
+    config = {
+        option.removeprefix(part): value for option, value in settings.items() if option.startswith(part)
+    }
+    return StoredAdapter(
+        file,
+        config or _config_from_shapes(own, alphas),
+        {PREFIX + name: value for name, value in own.items()},
+        other_parts=[other.rstrip(".") for other in parts if other != part],
+    )
+
+
+def _config_from_shapes(tensors: dict[str, Tensor], alphas: dict[str, float]) -> dict[str, Any]:
+    """A file with no settings has a scale of 1, unless a layer has an `alpha` beside its factors."""
+    ranks = {
+        n.removesuffix(".lora_A.weight"): len(a) for n, a in tensors.items() if n.endswith(".lora_A.weight")
+    }
+    if not ranks:
+        return {}
+    alphas = {layer: alphas.get(layer, rank) for layer, rank in ranks.items()}
+    usual_rank, usual_alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
+    return {
+        "r": usual_rank,
+        "lora_alpha": usual_alpha,
+        "target_modules": list(ranks),
+        # With ^ a pattern is a whole name, as diffusers writes it.
+        "rank_pattern": {f"^{layer}": rank for layer, rank in ranks.items() if rank != usual_rank},
+        "alpha_pattern": {f"^{layer}": alpha for layer, alpha in alphas.items() if alpha != usual_alpha},
+        "use_dora": any(name.endswith("lora_magnitude_vector") for name in tensors),
+    }
+
+
+def _read_file(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    if file.suffix == ".safetensors":
+        tensors = read_tensors(file)
+        with safe_open(file, "pt") as opened:
+            return tensors, opened.metadata() or {}
+    try:
+        tensors = dict(torch.load(file, map_location="cpu", weights_only=True))
+        return {key: value.detach() for key, value in tensors.items()}, {}
+    except Exception as error:
+        raise CheckpointError(f"{file} is damaged, or holds more than tensors.") from error
+
+
+_OUR_WORD = {
+    "r": "rank",
+    "lora_alpha": "alpha",
+    "lora_dropout": "dropout",
+    "target_modules": "targets",
+    "exclude_modules": "exclude",
+    "rank_pattern": "rank_pattern",
+    "alpha_pattern": "alpha_pattern",
+    "use_rslora": "rslora",
+    "use_dora": "dora",
+    "modules_to_save": "also_train",
+}
+# Descriptions, and settings that act only together with an option that is refused.
+_WITHOUT_EFFECT = {
+    "auto_mapping", "base_model_name_or_path", "fan_in_fan_out", "inference_mode", "layers_pattern",
+    "megatron_core", "peft_version", "qalora_group_size", "revision", "runtime_config", "task_type",
+}  # fmt: skip
+# These choose layers, and take a model to be understood.
+_FOR_A_MODEL = {"ensure_weight_tying", "layers_to_transform", "target_parameters", "trainable_token_indices"}
+# Other initialisations (PiSSA, OLoRA, CorDA, LoftQ...) change the base, so the adapter alone is wrong.
+_ACCEPTED = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
+}
+_PEFT_TASKS = {"ForSequenceClassification": "SEQ_CLS", "ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}
+#: The first PEFT that lays out experts' adapters as we do.
+_EXPERTS_VERSION = (0, 19)
+
+
+def peft_config(model: nn.Module, injected: Injection) -> dict[str, Any]:
+    lora, layers = injected.lora, {bare_path(path): layer for path, layer in adapted_layers(model).items()}
+    names = list(paths_by_bare_name(model))
+    targets = [name for name, layer in layers.items() if isinstance(layer, LowRank)]
+    kind = next(
+        kind for kind in type(unwrap(model)).__mro__ if not kind.__name__.startswith(("FSDP", "LoRA"))
+    )
+    config = {theirs: getattr(lora, ours) for theirs, ours in _OUR_WORD.items() if ours != "exclude"}
+    config |= {
+        "peft_type": "LORA",
+        "task_type": _task_type(model, kind.__name__, injected),
+        "base_model_name_or_path": getattr(model, "name_or_path", None) or None,
+        "lora_alpha": lora.rank if lora.alpha is None else lora.alpha,
+        # Beside fused experts, PEFT takes a short name such as down_proj for theirs.
+        "target_modules": targets if fused_experts(model) else _shortest(targets, names),
+        "modules_to_save": [bare_path(path) for path in injected.whole] or None,
+        "fan_in_fan_out": any(isinstance(layer, AdaptedConv1D) for layer in layers.values()),
+        "bias": "none",
+        "inference_mode": True,
+    }
+    if config["task_type"] is None and kind.__module__.startswith("transformers."):
+        config["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    parameters = [
+        name + suffix
+        for name, layer in layers.items()
+        if isinstance(layer, AdaptedParameters)
+        for suffix in layer.scales()
+    ]
+    if parameters:
+        config |= {"target_parameters": parameters, "peft_version": "{}.{}.0".format(*_EXPERTS_VERSION)}
+    if lora.token_rows:
+        config["trainable_token_indices"] = {bare_path(p): list(ids) for p, ids in lora.token_rows.items()}
+    if lora.keep_tied:
+        config["ensure_weight_tying"] = True
+    return config
+
+
+def _shortest(targets: list[str], names: list[str]) -> list[str] | str:
+    """The last parts of the targets' names, or their whole names, or a regex: what selects no other layer."""
+    for selector in (sorted({name.rpartition(".")[2] for name in targets}), targets):
+        wanted = set(selector)
+        if {name for name in names if matches(name, wanted)} == set(targets):
+            return selector
+    return "|".join(map(re.escape, targets))
+
+
+def _task_type(model: Any, class_name: str, injected: Injection) -> str | None:
+    """PEFT's wrapper for a task passes `input_ids`, so a model that reads sound or images gets none."""
+    if getattr(model, "main_input_name", "input_ids") != "input_ids":
+        return None
+    if class_name.endswith("ForConditionalGeneration") and getattr(model.config, "is_encoder_decoder", False):
+        return "SEQ_2_SEQ_LM"
+    task = next((task for ending, task in _PEFT_TASKS.items() if class_name.endswith(ending)), None)
+    # For a classifier PEFT expects the head in the file.
+    return None if task == "SEQ_CLS" and not {"classifier", "score"} & set(injected.whole) else task
+
+
+def read_lora(folder: Path) -> LoRA:
+    """The LoRA that an adapter's folder describes."""
+    is_peft = (folder / CONFIG_FILE).exists()
+    return lora_of(read_json(folder / CONFIG_FILE) if is_peft else read_adapter(folder).config, folder)
+
+
+def lora_of(config: Mapping[str, Any], source: object = "the adapter") -> LoRA:
+    """An option that lorakit lacks is refused by name."""
+    for option, value in config.items():
+        unset = value is None or value is False or value in ({}, [])
+        known = option in _OUR_WORD or option in _WITHOUT_EFFECT or option in _FOR_A_MODEL
+        if not (value in _ACCEPTED[option] if option in _ACCEPTED else known or unset):
+            raise ConfigError(
+                f"{source} uses PEFT's {option}={value!r}, which lorakit doesn't implement. "
+                "Merge that adapter with PEFT, and start from the merged model."
+            )
+    given = {ours: config[theirs] for theirs, ours in _OUR_WORD.items() if config.get(theirs) is not None}
+    given.setdefault("alpha", 8)  # PEFT's default, whatever the rank.
+    if config.get("target_parameters"):
+        given = {"targets": (), "experts": True} | given
+    return LoRA(**given)
+
+
+def stored_token_rows(model: Any, config: Mapping[str, Any]) -> dict[str, list[int]]:
+    """`trainable_token_indices` by the layers' paths. A bare list is for the input embedding."""
+    indices = config.get("trainable_token_indices")
+    if not indices:
+        return {}
+    paths = paths_by_bare_name(model)
+    if isinstance(indices, list):
+        embedding = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
+        named = (name for name, path in paths.items() if model.get_submodule(path) is embedding)
+        indices = {next(named, "embed_tokens"): indices}
+    rows: dict[str, list[int]] = {}
+    for wanted, ids in indices.items():
+        found = [path for name, path in paths.items() if matches(name, [wanted])]
+        if not found or not ids or len(set(ids)) < len(ids) or not all(type(token) is int for token in ids):
+            raise CheckpointError(
+                f"the adapter's trainable_token_indices for {wanted!r} must be different whole numbers, "
+                "for a layer that this model has. Was it made for another model?"
+            )
+        rows |= dict.fromkeys(found, ids)
+    return rows
+
+
+def swaps_experts_sides(config: Mapping[str, Any]) -> bool:
+    version = tuple(map(int, re.findall(r"\d+", str(config.get("peft_version") or ""))[:2]))
+    return bool(version) and version < _EXPERTS_VERSION
+
+
+_MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin", "diffusion_pytorch_model*", "model_index.json")
+
+
+@dataclass
+class AdapterFormat:
+    """All that is needed, beside the tensors, to write a model's adapter with no model at hand."""
+
+    config: dict[str, Any]
+    #: PEFT's key for each of our tensor names.
+    keys: dict[str, str]
+    #: The pipeline's name for a diffusers model, which reads a file of its own.
+    diffusers_part: str | None = None
+    #: Further keys under which PEFT wants a tied tensor, with its name in `keys`.
+    twins: dict[str, str] = field(default_factory=dict)
+    #: The layers whose weights the model also reads without calling them.
+    read_elsewhere: list[str] = field(default_factory=list)
+    #: The layers that train and are registered in several places.
+    shared: list[str] = field(default_factory=list)
+    #: In version 1 no moved buffer is among the keys, and "all-linear" left out only the head.
+    version: int = 1
+
+    def write(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
+        keyed = {key: tensors[name] for name, key in self.keys.items()}
+        keyed |= {key: tensors[name].clone() for key, name in self.twins.items()}
+        metadata = {READ_ELSEWHERE: " ".join(self.read_elsewhere)} if self.read_elsewhere else {}
+        write_tensors(folder / WEIGHTS_FILE, keyed, metadata)
+        write_json(folder / CONFIG_FILE, self.config)
+        if part := self.diffusers_part:
+            settings = json.dumps({f"{part}.{option}": value for option, value in self.config.items()})
+            write_tensors(
+                folder / DIFFUSERS_FILE,
+                {f"{part}.{key.removeprefix(PREFIX)}": tensor for key, tensor in keyed.items()},
+                {DIFFUSERS_SETTINGS: settings},
+            )
+
+    def read(self, folder: Path) -> dict[str, Tensor]:
+        keyed = read_tensors(folder / WEIGHTS_FILE)
+        return {name: keyed[key] for name, key in self.keys.items()}
+
+    def caveats(self) -> list[str]:
+        """Where PEFT would give other outputs."""
+        if not self.shared:
+            return []
+        return [
+            f"The model uses {some(self.shared)} in several places, and PEFT adapts only the first. "
+            "Load this adapter with lk.load_adapter, or merge it."
+        ]
+
+
+def adapter_format(model: nn.Module) -> AdapterFormat:
+    """An adapter is all that differs from the base: what trains, what it came with, and moved buffers."""
+    injected = injection(model)
+    if injected is None:
+        raise ConfigError("this model has no adapters. Pass the module that lk.inject was called on.")
+    tensors, factors, key_of = tensors_by_name(model), factor_names(model), peft_keys(model)
+    required = required_names(model)
+    names = [name for name, tensor in tensors.items() if name in required or tensor.requires_grad]
+    form = AdapterFormat(peft_config(model, injected), {}, version=2)
+    first: dict[Tensor, str] = {}
+    for name in dict.fromkeys(names + moved_buffers(model)):
+        if first.setdefault(tensors[name], name) == name:
+            form.keys[name] = key_of[name]
+        elif name not in factors:
+            form.twins[key_of[name]] = first[tensors[name]]
+    for path in injected.lora.token_rows:  # PEFT wants tied rows under the layer that its config names.
+        name = f"{path}.lora_tokens"
+        if path == next(p for p in injected.lora.token_rows if tensors[f"{p}.lora_tokens"] is tensors[name]):
+            form.keys[first[tensors[name]]] = key_of[name]
+    layers = adapted_layers(model)
+    form.read_elsewhere = [bare_path(path) for path, layer in layers.items() if layer.lora_read_elsewhere]
+    places = Counter(child for module in model.modules() for child in child_slots(module).values())
+    form.shared = [bare_path(p) for p in (*layers, *injected.whole) if places[model.get_submodule(p)] > 1]
+    if any(kind.__module__.startswith("diffusers.") for kind in type(model).__mro__):
+        form.diffusers_part = "unet" if "UNet" in type(model).__name__ else "transformer"
+    return form
+
+
+def required_names(model: nn.Module) -> set[str]:
+    """The tensors that an adapter for this model must have."""
+    injected, factors = injection(model), factor_names(model)
+    assert injected is not None
+    inside_whole = tuple(f"{path}." for path in injected.whole)
+    return {
+        name
+        for name in tensors_by_name(model)
+        if name in factors or name.startswith(inside_whole) or name in injected.loaded
+    }
+
+
+def peft_keys(model: nn.Module) -> dict[str, str]:
+    """PEFT's key for each of the model's tensors."""
+    return dict(_keys_below(model, "", PREFIX))
+
+
+def _keys_below(module: nn.Module, path: str, key: str) -> Iterator[tuple[str, str]]:
+    factors = adapter_factors(module)
+    inner = key + module.peft_base if isinstance(module, Adapted) else key
+    for _, leaf, _ in own_tensors(module):
+        yield path + leaf, key + factors[leaf].peft_key if leaf in factors else inner + leaf
+    for name, child in child_slots(module).items():
+        if child is not None:
+            part = "" if name in WRAPPED_MODULE_NAMES else f"{name}."
+            yield from _keys_below(child, f"{path}{name}.", inner + part)
+
+
+def require_room_for_adapter(folder: Path) -> None:
+    """transformers loads an adapter that it finds beside a model's files on top of that model."""
+    has_config = any((folder / name).exists() for name in ("config.json", "model_index.json"))
+    if has_config and any(any(folder.glob(pattern)) for pattern in _MODEL_FILES):
+        raise ConfigError(
+            f"{folder} holds a model, which would be loaded with this adapter on top from then on. "
+            "Pick another folder."
+        )
+    require_no_checkpoint(folder)
+
+
+def require_no_checkpoint(folder: Path) -> None:
+    sealed = folder.parent if folder.name == "ema" else folder
+    if (sealed / "COMPLETE").exists() and (sealed / "state.json").exists():
+        raise ConfigError(f"{sealed} is a run's checkpoint, which this would damage. Pick another folder.")

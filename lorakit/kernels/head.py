@@ -1,0 +1,378 @@
+"""Log-probabilities from a language model, without its logits ever being whole.
+
+The model's own forward runs, but its head returns `DeferredLogits`, which only note what the family does to
+them next. The head and those steps are then run on a part of the logits at a time. That happens before the
+forward returns, so the hooks of DDP and FSDP2 see the log-probabilities as the model's output.
+
+A linear head and its log-softmax in tiles of tokens by vocabulary, so that no logits outlive their tile.
+
+As in flash attention, one pass keeps a running maximum and sum for each token. The same pass adds up the
+derivative of each token's log-probability by its hidden state, so backward only has to scale that, and a
+frozen head costs no matmul more than with whole logits. A head that trains makes its tiles again in backward.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from lorakit.compat.tensors import map_tensors, tensors_in
+from lorakit.errors import DataError
+from lorakit.parallel import shards
+from lorakit.parallel.layer_weights import base_weight
+from lorakit.parallel.model_tensors import fsdp_modules
+from lorakit.parallel.process import to_device
+from lorakit.parallel.state import parallel_state
+from lorakit.parallel.tensor import CopyToTensorGroup
+
+#: What a family does to each logit after its head, such as scaling or softcapping.
+Finish = Callable[[Tensor], Tensor] | None
+
+# The most tokens and logits of a tile. It stays in a CPU's cache, while a GPU prefers few, large kernels.
+CPU_TILE, GPU_TILE = (1024, 1 << 20), (2048, 1 << 24)
+_LOWEST = -1e30  # It stands for minus infinity, which would give NaN when taken from itself.
+
+
+def tiled_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    finish: Finish = None,
+    group: Any = None,
+) -> Tensor:
+    """The fp32 log-probability of each label, computed in the dtype of `hidden`.
+
+    With a tensor `group`, `weight` is this rank's part of the vocabulary and `labels` count from its start.
+    The gradient of `hidden` is then this rank's term of a sum.
+    """
+    differentiates = torch.is_grad_enabled() and hidden.requires_grad
+    return _TiledLogprobs.apply(hidden, weight, bias, labels, finish, group, differentiates)
+
+
+class _TiledLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        finish: Finish,
+        group: Any,
+        differentiates: bool,
+    ) -> Tensor:
+        # Each token's own logit stays apart from the others', or a probability near 1 would round them away.
+        own, own_slope, total = hidden.new_zeros(3, len(hidden), dtype=torch.float32)
+        top = torch.full_like(total, _LOWEST)
+        mean_row = torch.zeros_like(hidden, dtype=torch.float32) if differentiates else None
+        chunks, blocks = _tiles(hidden, weight)
+        for block in blocks:
+            rows, offsets = _part(weight, block, hidden), _part(bias, block, hidden)
+            for chunk in chunks:
+                logits, slopes = _logits(hidden[chunk], rows, offsets, finish, with_slopes=differentiates)
+                column, is_here = _columns(labels[chunk], block)
+                picked = logits.gather(1, column)
+                own[chunk] += picked.where(is_here, 0)[:, 0]
+                own_slope[chunk] += (is_here if slopes is None else is_here * slopes.gather(1, column))[:, 0]
+                logits.scatter_(1, column, picked.masked_fill(is_here, -torch.inf))
+                new_top = torch.maximum(top[chunk], logits.amax(1))
+                shrink = (top[chunk] - new_top).exp_()
+                shares = logits.sub_(new_top[:, None]).exp_()
+                top[chunk] = new_top
+                total[chunk].mul_(shrink).add_(shares.sum(1))
+                if mean_row is not None:
+                    shares = shares if slopes is None else shares.mul_(slopes)
+                    mean_row[chunk].mul_(shrink[:, None]).add_(shares.to(rows.dtype) @ rows)
+        others = top + total.log()
+        if group is not None:
+            own, others = _over_group(own, others, group)
+        normaliser = torch.logaddexp(own, others)
+        missing, derivative = (others - normaliser).exp(), None
+        if mean_row is not None:
+            own_rows = weight[labels.clamp(0, len(weight) - 1)].to(hidden.dtype)
+            derivative = mean_row.mul_(-(top - normaliser).exp()[:, None])
+            derivative.addcmul_(own_rows, (missing * own_slope)[:, None])
+        ctx.finish, ctx.dtype = finish, hidden.dtype
+        trains = any(ctx.needs_input_grad[1:3])
+        ctx.save_for_backward(
+            derivative, *((hidden, weight, bias, labels, normaliser, missing) if trains else ())
+        )
+        return functional.logsigmoid(own - others)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        derivative, *for_head = ctx.saved_tensors
+        of_hidden = None if derivative is None else (derivative * scale[:, None]).to(ctx.dtype)
+        of_head = _head_gradients(ctx, scale, *for_head) if for_head else (None, None)
+        return of_hidden, *of_head, None, None, None, None
+
+
+def _head_gradients(
+    ctx: Any,
+    scale: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    normaliser: Tensor,
+    missing: Tensor,
+) -> tuple[Tensor | None, Tensor | None]:
+    of_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+    of_bias = torch.zeros_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
+    chunks, blocks = _tiles(hidden, weight)
+    for block in blocks:
+        rows, offsets = _part(weight, block, hidden), _part(bias, block, hidden)
+        for chunk in chunks:
+            logits, slopes = _logits(hidden[chunk], rows, offsets, ctx.finish, with_slopes=True)
+            column, is_here = _columns(labels[chunk], block)
+            change = logits.sub_(normaliser[chunk, None]).exp_()
+            change.scatter_(1, column, torch.where(is_here, -missing[chunk, None], change.gather(1, column)))
+            # Scaled before it is cast down, so that fp16's loss scale saves the small values.
+            change *= -scale[chunk, None] if slopes is None else slopes * -scale[chunk, None]
+            if of_weight is not None:
+                of_weight[block] += change.to(hidden.dtype).T @ hidden[chunk]
+            if of_bias is not None:
+                of_bias[block] += change.sum(0)
+    return of_weight, of_bias
+
+
+def _tiles(hidden: Tensor, weight: Tensor) -> tuple[list[slice], list[slice]]:
+    tokens, logits = CPU_TILE if hidden.is_cpu else GPU_TILE
+    chunks = even_slices(len(hidden), tokens)
+    return chunks, even_slices(len(weight), logits // (chunks[0].stop if chunks else 1))
+
+
+def even_slices(length: int, most: int) -> list[slice]:
+    count = -(-length // most)
+    return [slice(length * index // count, length * (index + 1) // count) for index in range(count)]
+
+
+def _part(parameter: Tensor | None, block: slice, like: Tensor) -> Any:
+    return None if parameter is None else parameter[block].detach().to(like.dtype)
+
+
+def _columns(labels: Tensor, block: slice) -> tuple[Tensor, Tensor]:
+    """Each label's column in a block of the vocabulary, and whether it is in that block at all."""
+    wanted = labels[:, None] - block.start
+    column = wanted.clamp(0, block.stop - block.start - 1)
+    return column, column == wanted
+
+
+def _logits(
+    hidden: Tensor, rows: Tensor, bias: Tensor | None, finish: Finish, *, with_slopes: bool
+) -> tuple[Tensor, Tensor | None]:
+    """A tile's fp32 logits, and the derivative of `finish` at each of them."""
+    raw = functional.linear(hidden, rows, bias)
+    if finish is None or not with_slopes:
+        return (raw if finish is None else finish(raw)).float(), None
+    with torch.enable_grad():
+        logits = finish(raw.requires_grad_())
+        (slopes,) = torch.autograd.grad(logits, raw, torch.ones_like(logits))
+    return logits.detach().float(), slopes
+
+
+def _over_group(own: Tensor, others: Tensor, group: Any) -> tuple[Tensor, Tensor]:
+    """Two numbers a token are all that the ranks of a split vocabulary exchange."""
+    mine = torch.stack([own, others])
+    by_rank = [torch.empty_like(mine) for _ in range(group.size())]
+    dist.all_gather(by_rank, mine, group=group)
+    all_own, all_others = torch.stack(by_rank, 1)
+    return all_own.sum(0), all_others.logsumexp(0)
+
+
+_HEAD = "_lorakit_head"
+_ELEMENTWISE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float", "to", "contiguous"}
+# How many logits a head that isn't a plain linear layer makes at once, and for how few tokens at least.
+_CPU_CHUNK, _GPU_CHUNK, _FEWEST_TOKENS = 1 << 21, 1 << 25, 16
+
+
+def enable_chunking(model: Any) -> None:
+    head = model.get_output_embeddings()
+    # A head in a unit of its own would be gathered for each chunk, and ranks have different numbers of those.
+    if head is not None and not any(
+        head in unit.modules() for unit in fsdp_modules(model) if unit is not model
+    ):
+        vars(model)[_HEAD] = head
+
+
+def call_with_deferred_logits(
+    model: Any, arguments: dict[str, Any], result: Callable[[Any], Tensor]
+) -> Tensor:
+    """`result(model(**arguments))`, inside the model's hooks. Its logits are for `label_logprobs`."""
+    own_forward = vars(model).get("forward")
+    forward, head = model.forward, vars(model).get(_HEAD)
+
+    def forward_to_result(**given: Any) -> Tensor:
+        with nullcontext() if head is None else _Deferral(model, head):
+            output = forward(**given)
+        return result(output)
+
+    vars(model)["forward"] = forward_to_result
+    try:
+        return model(**arguments)
+    finally:
+        del vars(model)["forward"]
+        if own_forward is not None:
+            vars(model)["forward"] = own_forward
+
+
+def label_logprobs(logits: Tensor, places: np.ndarray, labels: np.ndarray) -> Tensor:
+    """Each label's fp32 log-probability under the logits at its place, which counts through all rows."""
+    if len(labels) and not 0 <= labels.min() <= labels.max() < logits.shape[-1]:
+        raise DataError(
+            f"the data has the token {labels.max() if labels.min() >= 0 else labels.min()}, and the model "
+            f"has {logits.shape[-1]} tokens. Use the model's own tokenizer, or Pretrained(add_tokens=)."
+        )
+    if not isinstance(logits, DeferredLogits):
+        at, targets = to_device(np.stack([places, labels]), logits.device)
+        return _logprobs(logits.flatten(0, -2).index_select(0, at), targets)
+    call = logits.call
+    at, targets = to_device(np.stack([places, labels]), call.hidden.device)
+    hidden = call.hidden.flatten(0, -2).index_select(0, at)
+    if call.weight is not None and logits.is_elementwise:
+        return _in_tiles(logits, hidden.to(call.empty.dtype), targets)
+    most = max((_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // logits.shape[-1], _FEWEST_TOKENS)
+    sizes = [chunk.stop - chunk.start for chunk in even_slices(len(hidden), most)] or [0]
+
+    def of_chunk(part: Tensor, part_targets: Tensor) -> Tensor:
+        return _logprobs(logits.finish(call.again(part[None]))[0], part_targets)
+
+    run = (
+        functools.partial(checkpoint, of_chunk, use_reentrant=False) if torch.is_grad_enabled() else of_chunk
+    )
+    return torch.cat([run(*parts) for parts in zip(hidden.split(sizes), targets.split(sizes), strict=True)])
+
+
+def _logprobs(logits: Tensor, labels: Tensor) -> Tensor:
+    return -functional.cross_entropy(logits.float(), labels, reduction="none")
+
+
+def _in_tiles(logits: "DeferredLogits", hidden: Tensor, labels: Tensor) -> Tensor:
+    call, group = logits.call, None
+    assert call.weight is not None
+    if len(call.weight) != logits.shape[-1]:
+        group = call.tensor_group()
+        hidden = CopyToTensorGroup.apply(hidden, group)
+        labels = labels - shards.chunk(slice(0, logits.shape[-1]), group.size(), group.rank()).start
+    return tiled_logprobs(
+        hidden, call.weight, call.bias, labels, logits.finish if logits.steps else None, group
+    )
+
+
+@dataclass
+class _HeadCall:
+    """A call of the head, which was given none of its tokens."""
+
+    model: nn.Module
+    head: nn.Module
+    hidden: Tensor
+    autocast: tuple[str, torch.dtype, bool]
+    hooks: ExitStack
+    #: The logits of no token.
+    empty: Any = None
+    #: What this rank computes with, if the head is a plain linear layer over whole hidden states.
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+    def again(self, hidden: Tensor) -> Tensor:
+        self.hooks.close()
+        with torch.autocast(*self.autocast):
+            return self.head(hidden)
+
+    def tensor_group(self) -> Any:
+        state = parallel_state(self.model)
+        assert state is not None
+        return state.layout.mesh()["tensor"].get_group()
+
+
+class DeferredLogits(Tensor):
+    """Logits with a shape and no values. An operation that can't be noted for later gets the real ones."""
+
+    call: _HeadCall
+    steps: tuple[Callable[[Tensor], Tensor], ...]
+    is_elementwise: bool
+    _real: Tensor | None
+
+    @classmethod
+    def of(cls, call: _HeadCall, steps: tuple[Any, ...] = (), is_elementwise: bool = True) -> Tensor:
+        like = _apply(steps, call.empty.detach())
+        made: Any = like.new_empty(()).expand(*call.hidden.shape[:-1], like.shape[-1]).as_subclass(cls)
+        made.call, made.steps, made.is_elementwise, made._real = call, steps, is_elementwise, None
+        return made
+
+    def finish(self, raw: Tensor) -> Tensor:
+        return _apply(self.steps, raw)
+
+    def whole(self) -> Tensor:
+        if self._real is None:
+            self._real = self.finish(self.call.again(self.call.hidden))
+        return self._real
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        logits, *rest = args or (None,)
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name == "__get__" and func.__self__.__name__ in ("shape", "dtype", "device"):
+            return super().__torch_function__(func, types, args, kwargs)
+        cuts_vocabulary = name == "__getitem__" and isinstance(rest[0], tuple) and rest[0][0] is Ellipsis
+        can_wait = name in _ELEMENTWISE or (cuts_vocabulary and list(map(type, rest[0][1:])) == [slice])
+        if can_wait and isinstance(logits, cls) and logits._real is None and not tensors_in([rest, kwargs]):
+            steps = (*logits.steps, lambda raw: func(raw, *rest, **kwargs))
+            return cls.of(logits.call, steps, logits.is_elementwise and name in _ELEMENTWISE)
+        args, kwargs = map_tensors(lambda x: x.whole() if isinstance(x, cls) else x, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _apply(steps: tuple[Callable[[Tensor], Tensor], ...], logits: Tensor) -> Tensor:
+    for step in steps:
+        logits = step(logits)
+    return logits
+
+
+class _Deferral:
+    """Hooks with which the head runs on no token, which shows the weights and dtype it computes with."""
+
+    def __init__(self, model: nn.Module, head: nn.Module) -> None:
+        self.model, self.head = model, head
+        self._hooks = ExitStack()
+
+    def __enter__(self) -> None:
+        self._hooks.enter_context(self.head.register_forward_pre_hook(self._take_hidden, prepend=True))
+        self._hooks.enter_context(self.head.register_forward_pre_hook(self._take_weights))
+        self._hooks.enter_context(self.head.register_forward_hook(self._defer))
+
+    def __exit__(self, *_: object) -> None:
+        self._hooks.close()
+
+    def _take_hidden(self, head: nn.Module, args: tuple[Tensor]) -> Tensor:
+        kind = "cuda" if args[0].is_cuda else "cpu"
+        autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        self._call = _HeadCall(self.model, head, args[0], autocast, self._hooks)
+        return args[0][..., :0, :]
+
+    def _take_weights(self, head: Any, args: tuple[Tensor]) -> None:
+        if _is_plain(head) and args[0].shape[-1] == head.in_features:
+            self._call.weight, self._call.bias = base_weight(head).dense(), head.bias
+
+    def _defer(self, head: nn.Module, args: Any, empty: Tensor) -> Tensor:
+        self._call.empty = empty
+        return DeferredLogits.of(self._call)
+
+
+def _is_plain(head: nn.Module) -> bool:
+    names = {name for name, _ in head.named_parameters()}
+    return (
+        type(head).forward is nn.Linear.forward
+        and "forward" not in vars(head)
+        and names <= {"weight", "bias"}
+    )

@@ -1,0 +1,134 @@
+"""Which models take packed rows, and how transformers is made to pass them on to attention."""
+
+import re
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorakit.compat.transformers_internals import attention_name, set_attention_name
+from lorakit.compat.versions import require_fit
+from lorakit.kernels.attention import PackedRows, Stretch, by_stretches, packed_attention
+from lorakit.parallel.process import to_device
+
+#: Our name for each of transformers' kinds of attention, to which the calls that aren't packed go.
+_ATTENTION = {"sdpa": "lorakit_packed", "eager": "lorakit_packed_eager"}
+
+#: Families whose tokens meet only in causal attention. The tests hold each to its padded answer.
+PACKABLE = frozenset(
+    """
+    afmoe apertus apertus1p5_text arcee aria_text axk1 beam biogpt bitnet codegen cohere cohere2 cohere2_moe
+    ctrl cwm deepseek_v2 deepseek_v3 diffllama dory emu3_text_model ergo ernie4_5 ernie4_5_moe exaone
+    exaone4 exaone_moe flex_olmo flint fuyu gemma gemma2 gemma3 gemma3_text gemma3n_text gemma4 gemma4_text
+    gemma4_unified gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite got_ocr2 gpt2 gpt_bigcode gpt_neox
+    gpt_oss gptj granite granite_swa granitemoe granitemoe_swa granitemoeshared helium hunyuan_v1_dense
+    hunyuan_v1_moe hy_v3 hyperclovax internlm3 iquestcoder jais2 jetmoe kolibri1 laguna llama mellum
+    mimo_v2_flash minicpm3 minicpm5_moe minimax_m2 ministral ministral3 mistral mixtral mllama_text_model
+    modernbert-decoder moss_transcribe_diarize nanochat olmo olmo2 olmo3 olmoe opt param2moe persimmon phi
+    phi3 phi4_multimodal qwen2 qwen3 qwen3_moe sarvam_mla sarvam_moe seed_oss smollm3 solar_open starcoder2
+    vaultgemma youtu
+    """.split()  # noqa: SIM905
+)
+_NOISE = re.compile(r"(?!summary_|classifier_).*(drop|jitter|noise).*")
+_NOISY = "_lorakit_noisy_modules"
+
+
+def enable_packing(model: Any) -> None:
+    """Let the model take packed rows, if that is exact. Its other calls are answered as before."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    config = model.config.get_text_config()
+    is_stock = any(kind.__module__.startswith("transformers.models.") for kind in type(model).__mro__)
+    text_sees_ahead = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    is_causal = getattr(config, "is_causal", True) and not text_sees_ahead
+    is_known = is_stock and {config.model_type, model.config.model_type} <= PACKABLE
+    only_attends = set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+    plain = attention_name(config) or ""
+    if is_known and is_causal and only_attends and plain in _ATTENTION:
+        AttentionInterface.register(_ATTENTION[plain], partial(_attention, plain))
+        AttentionMaskInterface.register(_ATTENTION[plain], AttentionMaskInterface()[plain])
+        set_attention_name(config, _ATTENTION[plain])
+        vars(model)[_NOISY] = [module for module in model.modules() if _is_noisy(module)]
+
+
+def takes_packed(model: Any) -> bool:
+    return _NOISY in vars(model) and attention_name(model.config.get_text_config()) in _ATTENTION.values()
+
+
+def draws_noise(model: Any) -> bool:
+    """Whether two rows that start alike would get different activations for that start."""
+    return any(module.training for module in vars(model)[_NOISY])
+
+
+def _is_noisy(module: nn.Module) -> bool:
+    if isinstance(module, nn.Dropout):
+        return module.p > 0
+    settings = vars(module)
+    if "config" in settings and not hasattr(module, "base_model_prefix"):  # A layer may read its rate there.
+        settings = settings | vars(settings["config"])
+    return any(isinstance(rate, float) and rate > 0 and _NOISE.match(name) for name, rate in settings.items())
+
+
+def packed_arguments(packed: PackedRows) -> dict[str, Any]:
+    return {
+        "input_ids": to_device(packed.tokens[None], packed.device),
+        "position_ids": to_device(packed.positions[None], packed.device),
+        # transformers takes a 4-D mask as ready-made, and so builds none of (tokens, tokens).
+        "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=packed.device),
+        # An argument and not state, so that a recomputed block sees it again.
+        "packed_rows": packed,
+    }
+
+
+def _attention(
+    plain: str,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    packed = options.pop("packed_rows", None)
+    if packed is None:
+        # If a model dropped the rows on the way here, every token would see every other.
+        is_packed = attention_mask is not None and attention_mask.shape[-1] == 1 < key.shape[2]
+        require_fit(not is_packed, "packing", "transformers")
+        return _plain_attention(plain, module, query, key, value, attention_mask, **options)
+    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    states = (query, key, value)
+    window = options.get("sliding_window")
+    if plain == "sdpa":
+        scale, dropout = options.get("scaling"), options.get("dropout", 0.0)
+        return packed_attention(packed, *states, scale=scale, window=window, dropout=dropout)[None], None
+
+    def attend(stretch: Stretch, *parts: Tensor) -> Tensor:
+        # Only the family's own function knows its capped scores, or its sinks.
+        mask = packed.mask(stretch, window, query.dtype)[None, None]
+        return _plain_attention(plain, module, *parts, mask, **options)[0].transpose(1, 2)
+
+    return by_stretches(packed, *states, attend=attend)[None], None
+
+
+def _plain_attention(
+    plain: str, module: Any, *arguments: Any, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    from transformers import AttentionInterface
+
+    if plain == "eager":
+        return sys.modules[type(module).forward.__module__].eager_attention_forward(
+            module, *arguments, **options
+        )
+    query, key, value, mask = arguments
+    groups = query.shape[1] // key.shape[1]
+    is_grouped = groups > 1 and mask is None and query.shape[2] > 1 and key.shape[3] == value.shape[3] <= 256
+    if is_grouped and query.is_cuda and not _has_flash_attention(value):
+        # transformers would leave these heads grouped, and torch would then hold all the scores.
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
+
+
+def _has_flash_attention(value: Tensor) -> bool:
+    return value.dtype != torch.float32 and torch.cuda.get_device_capability(value.device) >= (8, 0)

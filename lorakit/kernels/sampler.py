@@ -1,0 +1,116 @@
+"""Batches of inference, dealt out among the data ranks."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lorakit.errors import LorakitError
+from lorakit.lora.layers import seed_for
+from lorakit.parallel import process
+from lorakit.parallel.fsdp import staying_gathered
+from lorakit.parallel.randomness import own_random_state
+from lorakit.parallel.state import parallel_state
+from lorakit.tasks.text.base import INFERENCE_BATCH_SIZE, in_batches
+
+Work = TypeVar("Work")
+Result = TypeVar("Result")
+
+
+def batch_size_for_all(model: nn.Module, rows: int, most: int) -> int:
+    """A batch size of at most `most`, with which every data rank gets as many batches."""
+    ranks = _data_ranks(model)[1]
+    batches = ranks * math.ceil(rows / (ranks * most))
+    return math.ceil(rows / batches) if rows else most
+
+
+def balanced_batches(model: nn.Module, sequences: list[list[int]], new_tokens: int = 0) -> list[list[int]]:
+    """The sequences' indices in batches. Those that the data ranks run side by side take about as long."""
+    ranks = _data_ranks(model)[1]
+    batches = in_batches(sequences, batch_size_for_all(model, len(sequences), INFERENCE_BATCH_SIZE))
+    lengths = [len(sequence) + new_tokens for sequence in sequences]
+    turns = (batches[start : start + ranks] for start in range(0, len(batches), ranks))
+    return [batch for turn in turns for batch in _with_like_tokens(turn, lengths)]
+
+
+def _with_like_tokens(batches: list[list[int]], lengths: list[int]) -> list[list[int]]:
+    """Rows in order of length, cut anew so that the largest padded batch is as small as it can be."""
+    rows = [row for batch in batches for row in batch]
+
+    def cut(tokens: int) -> list[list[int]]:
+        parts, left = [], rows
+        while left:
+            count = tokens // lengths[left[-1]]
+            parts.append(left[-count:])
+            left = left[:-count]
+        return parts[::-1]
+
+    longest = lengths[rows[-1]]
+    budgets = range(longest, longest * len(rows) + 1)
+    return cut(budgets[bisect_left(budgets, True, key=lambda tokens: len(cut(tokens)) <= len(batches))])
+
+
+def on_data_ranks(model: Any, batches: Sequence[Work], work: Callable[[Work], Result]) -> list[Result]:
+    """`work(batch)` for each batch, done by one data rank and with no gradients, and returned on every rank.
+
+    All ranks call it with the same batches. `work` may call the model any number of times, but makes no
+    collective of its own, and returns something to pickle. Its random numbers follow torch's seed and the
+    batch's number, so they are the same in every layout. A `LorakitError` on one rank is raised on all.
+    """
+    (rank, ranks), seed = _data_ranks(model), torch.initial_seed()
+
+    def results_of(numbers: range) -> dict[int, Result]:
+        results = {}
+        for number in numbers:
+            with own_random_state(seed_for(seed, number)) if number else nullcontext():
+                results[number] = work(batches[number])
+        return results
+
+    with torch.no_grad(), staying_gathered(model) as is_whole:
+        # An encoder-decoder's forwards gather different blocks, so ranks can't stand in for each other's.
+        if ranks == 1 or (not is_whole and model.config.is_encoder_decoder):
+            return list(results_of(range(len(batches))).values())
+        outcome: dict[int, Result] | LorakitError
+        with nullcontext() if is_whole else _in_step(model):
+            try:
+                outcome = results_of(range(rank, len(batches), ranks))
+            except LorakitError as error:
+                outcome = error
+        outcomes = process.all_gather(outcome)
+    results: dict[int, Result] = {}
+    for theirs in outcomes:
+        if isinstance(theirs, LorakitError):
+            raise outcome if isinstance(outcome, LorakitError) else theirs
+        results |= theirs
+    return [results[number] for number in range(len(batches))]
+
+
+def _data_ranks(model: nn.Module) -> tuple[int, int]:
+    """Which of how many this one is."""
+    state = parallel_state(model)
+    return (state.layout.data_rank(), state.layout.data_size()) if state else (0, 1)
+
+
+@contextmanager
+def _in_step(model: nn.Module) -> Iterator[None]:
+    """Every forward of a sharded model needs all ranks, so one that has ended goes on with a single token."""
+
+    def any_rank_goes_on(this_one: bool) -> bool:
+        flag = torch.tensor(
+            [int(this_one)], device="cpu" if "gloo" in dist.get_backend() else process.device()
+        )
+        dist.all_reduce(flag, dist.ReduceOp.MAX)
+        return bool(flag)
+
+    def announce(*_: Any) -> None:
+        any_rank_goes_on(True)
+
+    with model.register_forward_pre_hook(announce, prepend=True):
+        yield
+    while any_rank_goes_on(False):
+        model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=process.device()))

@@ -1,0 +1,296 @@
+"""The account of a load: what fills each of the model's tensors, and what became of each stored one.
+
+A checkpoint's tensors as the model wants them: renamed, fused, split or grown, but not yet read.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lorakit.compat.transformers_internals import (
+    ConversionRules,
+    Route,
+    is_known_absent,
+    is_known_spare,
+    natural_order,
+)
+from lorakit.errors import CheckpointError, MissingKeyError, some
+from lorakit.lora.inject import injection
+from lorakit.lora.layers import factor_names
+from lorakit.models.stored import StoredFourBit, StoredTensor, TransposedFourBit
+from lorakit.parallel.layer_weights import packed_weights
+from lorakit.parallel.shards import Region
+
+Rename = Callable[[str], str | None] | Mapping[str, str]
+
+
+class Arrival(NamedTuple):
+    """A tensor under the name that the model would have for it, and the source's keys that it comes from."""
+
+    name: str
+    value: Tensor | StoredTensor
+    keys: list[str]
+
+
+def arrivals(
+    model: nn.Module, targets: Mapping[str, Tensor], tensors: Iterable[Any], rename: Rename | None
+) -> Iterator[Arrival]:
+    """A mapping's or an iterator's tensors, through `rename` and then through transformers' rules.
+
+    Tensors that are fused wait for each other. An iterator's take memory meanwhile, so they go on as soon as
+    they have as many values as the model needs.
+    """
+    rules = ConversionRules(model, targets)
+    is_mapping = isinstance(tensors, Mapping)
+    if isinstance(tensors, Mapping):
+        by_key = tensors
+        tensors = ((key, by_key[key]) for key in sorted(by_key, key=lambda key: natural_order(str(key))))
+    waiting: dict[str, Conversion] = {}
+    for key, value in tensors:
+        if not isinstance(value, Tensor | StoredTensor):
+            raise CheckpointError(
+                f"the weights' entry {key!r} is a {type(value).__name__}, not a tensor. Pass the state dict "
+                "itself, or read a whole checkpoint with lk.load."
+            )
+        if (renamed := _renamed(key, rename)) is not None:
+            route = rules.route(renamed)
+            if route.pattern is None or route.name not in targets:
+                yield Arrival(route.name, value, [key])
+            else:
+                waiting.setdefault(route.name, Conversion(rules, route)).add(route.pattern, key, value)
+                if not is_mapping and waiting[route.name].fills(targets):
+                    yield from waiting.pop(route.name).arrivals()
+        del value  # Before the iterator makes the next one.
+    for name in list(waiting):
+        yield from waiting.pop(name).arrivals()
+
+
+def _renamed(key: str, rename: Rename | None) -> str | None:
+    if callable(rename):
+        return rename(key)
+    for pattern, replacement in (rename or {}).items():
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+class Conversion:
+    """The stored tensors that one of transformers' converters takes together, such as a layer's experts.
+
+    `arrivals` runs the converter on meta tensors, for names and shapes. It runs on values when one is read.
+    """
+
+    def __init__(self, rules: ConversionRules, route: Route) -> None:
+        self._rules, self._route = rules, route
+        self._by_pattern: dict[str, dict[str, Any]] = {}
+
+    def add(self, pattern: str, key: str, value: Tensor | StoredTensor) -> None:
+        self._by_pattern.setdefault(pattern, {})[key] = value
+
+    def fills(self, targets: Mapping[str, Tensor]) -> bool:
+        held = sum(value.shape.numel() for group in self._by_pattern.values() for value in group.values())
+        needed = sum(targets[name].numel() for name in self._rules.outputs(self._route) if name in targets)
+        return held >= needed and len(self._by_pattern) == len(self._rules.inputs(self._route))
+
+    def arrivals(self) -> Iterator[Arrival]:
+        keys = [key for group in self._by_pattern.values() for key in group]
+        try:
+            shapes = self._convert(lambda value: torch.empty(value.shape, dtype=value.dtype, device="meta"))
+        except (RuntimeError, ValueError, LookupError) as error:
+            raise CheckpointError(
+                f"can't make {self._route.name} from the weights' {some(keys, 2)}: "
+                f"{str(error).splitlines()[0].rstrip('.')}. Some of them are missing, or have other shapes."
+            ) from error
+        for name, like in shapes.items():
+            yield Arrival(name, ConvertedTensor(self, name, like), keys)
+
+    @property
+    def stacks_experts(self) -> bool:
+        return self._rules.stacks_experts(self._route)
+
+    def read(self, name: str, region: Region) -> Tensor:
+        if not self.stacks_experts:
+            return self._results[name][region]
+        # An expert at a time, and only those in the region.
+        experts = range(len(next(iter(self._groups.values()))))[region[0]]
+        first = self._expert(name, 0)[region[1:]]
+        part = first.new_empty(len(experts), *first.shape)
+        for row, expert in zip(part, experts, strict=True):
+            row.copy_(self._expert(name, expert)[region[1:]])
+        return part
+
+    def _expert(self, name: str, number: int) -> Tensor:
+        return self._convert(lambda value: value[...], slice(number, number + 1))[name][0]
+
+    @cached_property
+    def _results(self) -> dict[str, Tensor]:
+        return self._convert(lambda value: value[...])
+
+    @cached_property
+    def _groups(self) -> dict[str, list[Any]]:
+        return {
+            pattern: [group[key] for key in sorted(group, key=natural_order)]
+            for pattern, group in self._by_pattern.items()
+        }
+
+    def _convert(self, read: Callable[[Any], Tensor], among: slice = slice(None)) -> dict[str, Tensor]:
+        tensors = {
+            pattern: [read(value) for value in group[among]] for pattern, group in self._groups.items()
+        }
+        return self._rules.convert(self._route, tensors)
+
+
+class ConvertedTensor(StoredTensor):
+    def __init__(self, conversion: Conversion, name: str, like: Tensor) -> None:
+        self._conversion, self._name = conversion, name
+        self.shape, self.dtype = like.shape, like.dtype
+        self.stacks_experts = conversion.stacks_experts
+
+    def read(self, region: Region) -> Tensor:
+        return self._conversion.read(self._name, region)
+
+
+class GrownTensor(StoredTensor):
+    """A stored tensor with more rows along `dim`, for new tokens.
+
+    Each new row is the mean of the old ones, which leaves the other tokens' probabilities much as they were.
+    """
+
+    def __init__(self, stored: Tensor | StoredTensor, dim: int, shape: torch.Size) -> None:
+        self._stored, self._dim = stored, dim
+        self.shape, self.dtype = shape, torch.promote_types(stored.dtype, torch.float32)
+
+    def read(self, region: Region) -> Tensor:
+        dim, old = self._dim, self._stored[...]
+        # In fp64 and in pieces: the order of the sum then doesn't show, and no wide copy is made.
+        total: Any = sum(piece.sum(dim, keepdim=True, dtype=torch.float64) for piece in old.split(1024, dim))
+        mean = (total / old.shape[dim]).to(self.dtype).expand(self.shape)
+        part, kept = mean[region].clone(memory_format=torch.contiguous_format), old[region]
+        part.narrow(dim, 0, kept.shape[dim]).copy_(kept)
+        return part
+
+
+@dataclass
+class LoadReport:
+    #: The model's names that the source lacks. Adapters aren't expected there.
+    missing: list[str] = field(default_factory=list)
+    #: The source's names that the model has no place for, without those that its library knows to be spare.
+    unexpected: list[str] = field(default_factory=list)
+    #: The source's name for each of the model's. Of several that are fused, the first.
+    source_names: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LoadTerms:
+    """What a load may do beyond copying, and what its errors can advise."""
+
+    rename: Rename | None = None
+    #: The names that may be absent, or have another shape, and then start anew. None: any may be absent.
+    optional: Collection[str] | None = ()
+    #: The names that have their values already.
+    filled: Collection[str] = ()
+    #: The size to which a vocabulary may grow.
+    vocabulary: int | None = None
+    #: What the caller can do about a missing tensor.
+    advice: str = "Check that these weights belong to this model."
+
+
+class LoadAccount:
+    """One pass over a source. `match` pairs its tensors with the model's, and `close` checks the rest.
+
+    Neither reads a value nor changes the model, so a pass with no copying is a rehearsal of the load.
+    """
+
+    def __init__(self, model: nn.Module, terms: LoadTerms) -> None:
+        self.model, self.terms, self.report = model, terms, LoadReport()
+        self.packed = packed_weights(model)
+        state = {n: v for n, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
+        #: The model's tensors. A packed weight is there as it is stored, and as a float tensor on meta.
+        self.targets = state | {n: torch.empty(w.shape, device="meta") for n, w in self.packed.items()}
+        injected = injection(model)
+        self.filled = {*terms.filled, *(injected.loaded if injected else ())}
+        self.filled |= {name for name in self.packed if self.filled.issuperset(self.parts(name))}
+        self._twins = {name: group for group in (injected.untied if injected else ()) for name in group}
+        self._buffers = {name for name, _ in model.named_buffers()}
+        self._narrow: dict[str, torch.dtype] = {}
+
+    def match(self, tensors: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+        """Each of the model's names that a mapping or an iterator fills, with its value."""
+        for arrival in arrivals(self.model, self.targets, tensors, self.terms.rename):
+            if arrival.name not in self.targets:
+                if not self._is_spare(arrival.name):
+                    self.report.unexpected += arrival.keys
+            elif (value := self._fitted(arrival)) is not None:
+                twins = [n for n in self._twins.get(arrival.name, ()) if n not in self.report.source_names]
+                for name in dict.fromkeys([arrival.name, *twins]):
+                    self.report.source_names[name] = arrival.keys[0]
+                    yield name, value
+                del value
+            del arrival  # Before an iterator makes its next tensor.
+
+    def close(self) -> LoadReport:
+        report, optional = self.report, self.terms.optional
+        self._refuse_unread_quantisation()
+        present = {self.targets[name] for name in report.source_names}
+        parts = {part for name in self.packed for part in self.parts(name)}
+        has_parts = {name for name in self.packed if report.source_names.keys() >= set(self.parts(name))}
+        unneeded = factor_names(self.model) | self.filled | parts | has_parts
+        report.missing = [
+            n for n, tensor in self.targets.items() if tensor not in present and n not in unneeded
+        ]
+        needed = [] if optional is None else [name for name in report.missing if name not in optional]
+        if absent := [name for name in needed if not is_known_absent(self.model, name)]:
+            unused = f" They have unused {some(report.unexpected)}." if report.unexpected else ""
+            raise MissingKeyError(f"the weights lack {some(absent)}.{unused} {self.terms.advice}")
+        return report
+
+    def parts(self, name: str) -> list[str]:
+        """The names of the tensors that hold this one: itself, unless it is packed."""
+        if (weight := self.packed.get(name)) is None:
+            return [name]
+        return [name.removesuffix(weight.name) + part for part in weight.names]
+
+    def _is_spare(self, name: str) -> bool:
+        prefix = f"{getattr(self.model, 'base_model_prefix', '')}."
+        is_computed = not self._buffers.isdisjoint((name, prefix + name, name.removeprefix(prefix)))
+        return is_computed or is_known_spare(self.model, name)
+
+    def _fitted(self, arrival: Arrival) -> Any:
+        """The value in the model's shape, or None if it is a head for other labels."""
+        name, value, keys = arrival
+        target = self.targets[name]
+        if isinstance(value, StoredFourBit) and hasattr(
+            self.model.get_submodule(name.rpartition(".")[0]), "nf"
+        ):
+            value = TransposedFourBit(value)
+        if value.dtype.itemsize == 1 and target.is_floating_point() and name not in self._buffers:
+            self._narrow[keys[0]] = value.dtype
+        if value.shape == target.shape:
+            return value
+        if name in (self.terms.optional or ()):
+            return None
+        self._refuse_unread_quantisation()
+        for dim, size in enumerate(value.shape):
+            grown = torch.Size([*value.shape[:dim], self.terms.vocabulary or 0, *value.shape[dim + 1 :]])
+            if grown == target.shape and size < grown[dim]:
+                return GrownTensor(value, dim, grown)
+        raise CheckpointError(
+            f"{keys[0] if len(keys) == 1 else name} is {tuple(value.shape)} in the weights but "
+            f"{tuple(target.shape)} in the model. Build it with the config that belongs to these weights."
+        )
+
+    def _refuse_unread_quantisation(self) -> None:
+        """Eight bits are a weight's value only if they are a float, and no scale was stored beside them."""
+        owners = {key.rpartition(".")[0]: key for key in self.report.unexpected}
+        for key, dtype in self._narrow.items():
+            scale = owners.get(key.rpartition(".")[0])
+            if scale or not dtype.is_floating_point:
+                kind = "FP8" if dtype.is_floating_point else "integer"
+                raise CheckpointError(
+                    f"{key} is stored as {dtype}{f', with {scale} beside it' if scale else ''}. "
+                    f"lorakit doesn't read this {kind} quantisation. Use the checkpoint it was made from."
+                )

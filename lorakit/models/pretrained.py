@@ -1,0 +1,338 @@
+"""A pretrained model by name: its config and tokenizer, with no weights yet.
+
+Which class a pretrained model is built as, and building it from its config.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lorakit.checks import Settings, require_choice
+from lorakit.compat.transformers_internals import auto_class_builds, from_config_in_fp32, set_attention_name
+from lorakit.errors import ConfigError, nearest, some
+from lorakit.files import StrPath, read_json
+from lorakit.models.four_bit import LEVELS
+
+
+@dataclass(frozen=True, init=False)
+class Pretrained(Settings):
+    """A hub model or a local folder, with more control than its bare name gives.
+
+    - `revision`: a branch, tag or commit. `tokenizer`: another source for the tokenizer.
+    - `trust_remote_code`: whether the model's own code may run.
+    - `quantize`: `"nf4"` or `"fp4"` holds the frozen linear layers in 4 bits, as `lk.quantize` does.
+    - `add_tokens`: new special tokens. The embedding and the head grow to hold them, and keep their old rows.
+    - `chat_template`: another template, as text or as a file, which is read at once.
+    - `model_class`: the name of the transformers class to build, where the task's own guess isn't wanted.
+
+    Other keywords change the model's config.
+    """
+
+    name: str
+    revision: str | None
+    tokenizer: str | None
+    trust_remote_code: bool
+    config: dict[str, Any]
+    # None where they are unset, which is what a run that never knew them has recorded.
+    add_tokens: tuple[str, ...] | None
+    chat_template: str | None
+    model_class: str | None
+    quantize: str | None
+
+    def __init__(
+        self,
+        name: StrPath,
+        *,
+        revision: str | None = None,
+        tokenizer: StrPath | None = None,
+        trust_remote_code: bool = False,
+        add_tokens: Sequence[str] | None = None,
+        chat_template: StrPath | None = None,
+        model_class: str | None = None,
+        quantize: str | None = None,
+        **config: Any,
+    ) -> None:
+        require_choice("quantize", quantize, (None, *LEVELS))
+        if not isinstance(model_class, str | None):
+            raise ConfigError(f"model_class must be a class's name, as a string, not {model_class!r}.")
+        vars(self).update(
+            name=os.path.expanduser(name),
+            revision=revision,
+            tokenizer=None if tokenizer is None else os.path.expanduser(tokenizer),
+            trust_remote_code=trust_remote_code,
+            config=config,
+            add_tokens=None if add_tokens is None else _checked_tokens(add_tokens),
+            chat_template=None if chat_template is None else _template_text(chat_template),
+            model_class=model_class,
+            quantize=quantize,
+        )
+
+    @property
+    def grows_vocabulary(self) -> bool:
+        """Whether the model may have more rows for tokens than its checkpoint has."""
+        return bool(self.add_tokens) or "vocab_size" in self.config
+
+    def changed(self, **options: Any) -> "Pretrained":
+        fields = vars(self) | options
+        config = fields.pop("config")
+        return Pretrained(**fields, **config)
+
+    def load_config(self) -> Any:
+        from transformers import AutoConfig
+
+        if settings := self._diffusers_settings():
+            return self._diffusers_config(settings)
+        with explaining(f"the model {self.name!r}"):
+            config = AutoConfig.from_pretrained(
+                self.name, revision=self.revision, trust_remote_code=self.trust_remote_code
+            )
+        for key, value in self.config.items():
+            self._change(config, key, value)
+        if self.add_tokens:
+            # Many models have spare rows beyond their tokenizer's last token, which new tokens take first.
+            text_config = config.get_text_config()
+            text_config.vocab_size = max(text_config.vocab_size, max(self.added_token_ids()) + 1)
+        return config
+
+    def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        source, revision = (self.tokenizer, None) if self.tokenizer else (self.name, self.revision)
+        with explaining(f"a tokenizer from {source!r}"):
+            tokenizer = AutoTokenizer.from_pretrained(
+                source, revision=revision, trust_remote_code=self.trust_remote_code
+            )
+        # Given a folder with no tokenizer files, transformers makes an empty tokenizer.
+        if Path(source).is_dir() and len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise ConfigError(f"{source} has no tokenizer. Name one with lk.Pretrained(..., tokenizer=).")
+        if self.add_tokens:
+            words = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
+            if ordinary := [repr(token) for token in self.add_tokens if token in words]:
+                raise ConfigError(
+                    f"add_tokens has {some(ordinary)}, which the tokenizer knows as ordinary text. "
+                    "Leave it out, or spell the new token differently."
+                )
+            tokenizer.add_tokens(list(self.add_tokens), special_tokens=True)
+        if self.chat_template is not None:
+            tokenizer.chat_template = self.chat_template
+        return tokenizer
+
+    def added_token_ids(self, tokenizer: Any = None) -> list[int]:
+        """The ids of `add_tokens`. Pass the result of `load_tokenizer` if it is at hand."""
+        if not self.add_tokens:
+            return []
+        return (tokenizer or self.load_tokenizer()).convert_tokens_to_ids(list(self.add_tokens))
+
+    def _change(self, config: Any, key: str, value: Any) -> None:
+        if key == "attn_implementation":
+            set_attention_name(config, value)
+            return
+        # A multimodal model keeps its language model's settings in a config of their own.
+        owner = config if hasattr(config, key) else config.get_text_config()
+        if not hasattr(owner, key):
+            raise ConfigError(f"the config of {self.name!r} has no setting {key!r}. Check its spelling.")
+        if key == "id2label":  # JSON and TOML turn its keys into strings.
+            value = {int(number): label for number, label in value.items()}
+        setattr(owner, key, value)
+
+    def _diffusers_settings(self) -> dict[str, Any] | None:
+        folder = Path(self.name)
+        if (folder / "config.json").is_file():
+            with explaining(f"the model {self.name!r}"):
+                settings = read_json(folder / "config.json")
+            return settings if "_class_name" in settings and "model_type" not in settings else None
+        if (folder / "model_index.json").is_file():
+            parts = sorted(file.parent.name for file in folder.glob("*/config.json"))
+            raise ConfigError(f"{folder} is a whole pipeline. Name one of its folders: {some(parts, 8)}.")
+        return None
+
+    def _diffusers_config(self, settings: dict[str, Any]) -> Any:
+        """The settings under `.diffusers` of an otherwise empty config, so that all models have one kind."""
+        from transformers import PreTrainedConfig
+
+        given = [name for name in ("add_tokens", "chat_template", "model_class") if getattr(self, name)]
+        if unknown := given + [key for key in self.config if key not in settings]:
+            raise ConfigError(
+                f"the diffusers model {self.name!r} has no setting {unknown[0]!r}. Leave it out."
+            )
+        config: Any = PreTrainedConfig()
+        config.diffusers = settings | self.config
+        return config
+
+
+def _checked_tokens(tokens: Any) -> tuple[str, ...] | None:
+    if not isinstance(tokens, list | tuple) or not all(isinstance(t, str) and t.strip() for t in tokens):
+        raise ConfigError(f'add_tokens must be a list of tokens, such as ["<date>"], not {tokens!r}.')
+    return tuple(dict.fromkeys(tokens)) or None
+
+
+def _template_text(template: Any) -> str:
+    if isinstance(template, str) and ("{{" in template or "{%" in template):
+        return template
+    try:
+        text = Path(template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"chat_template must be a Jinja template or a file that holds one, not {template!r:.80}: "
+            f"{getattr(error, 'strerror', None) or error}."
+        ) from error
+    if "{{" not in text:
+        raise ConfigError(f"{template} holds no Jinja template. Give chat_template a file that does.")
+    return text
+
+
+@contextmanager
+def explaining(what: str) -> Iterator[None]:
+    """Turn the hub's many failures into one error."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            fix = "If you trust its code, use lk.Pretrained(name, trust_remote_code=True)."
+        else:
+            fix = (
+                "Give a hub name such as 'HuggingFaceTB/SmolLM2-135M', a folder with a config.json, "
+                "or lk.bundled('tiny-decoder')."
+            )
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        raise ConfigError(f"can't load {what}: {reason}. {fix}") from error
+
+
+def is_multimodal(config: Any) -> bool:
+    """Whether the checkpoint names a class that writes text, and has towers for images or sound beside it."""
+    from transformers import GenerationMixin
+
+    named = _named_class(config)
+    return (
+        named is not None
+        and issubclass(named, GenerationMixin)
+        and named.config_class is type(config)
+        and not config.is_encoder_decoder
+        and config.get_text_config() is not config
+    )
+
+
+def sees_ahead(config: Any) -> bool:
+    """Whether transformers' language model for this config lets a token see those that follow it."""
+    if config.model_type == "xlnet":
+        return config.attn_type != "uni"
+    return config.model_type in ("cpmant", "prophetnet")
+
+
+def class_for(config: Any, auto_class: str, chosen: str | None = None) -> str:
+    """The `chosen` class, or the task's auto class, or the checkpoint's own where that one won't do.
+
+    For a multimodal checkpoint the auto class may build the language model alone. An adapter for that has
+    other names, and a merged model would have lost its towers.
+    """
+    if chosen is not None:
+        return chosen
+    named = _named_class(config)
+    drops_towers = auto_class == "AutoModelForCausalLM" and is_multimodal(config)
+    if named is not None and (drops_towers or not auto_class_builds(auto_class, config)):
+        return named.__name__
+    return auto_class
+
+
+def from_config(config: Any, class_name: str, *, trust_remote_code: bool = False) -> nn.Module:
+    """A model in fp32: transformers', built by an auto class or by its own, or diffusers'."""
+    import transformers
+
+    if hasattr(config, "diffusers"):
+        return _diffusers_model(config.diffusers)
+    kind = getattr(transformers, class_name, None)
+    if class_name.startswith("AutoModel") and kind is not None:
+        return kind.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32)
+    if not _is_model_class(kind):
+        known = (name for name in dir(transformers) if "For" in name or name.endswith("Model"))
+        raise ConfigError(
+            f"transformers has no model class {class_name!r}. Nearest: {nearest(class_name, known)}."
+        )
+    wanted = kind.config_class  # type: ignore[union-attr]
+    fitting = [part for part in (config, config.get_text_config()) if isinstance(part, wanted)]
+    if not fitting:
+        raise ConfigError(
+            f"{class_name} can't be built from this model's {type(config).__name__}. "
+            f"The checkpoint names {', '.join(config.architectures or ['no class'])}."
+        )
+    return from_config_in_fp32(kind, fitting[0])
+
+
+def stored_quantisation(config: Any) -> dict[str, Any]:
+    """How the config says that its checkpoint is quantised. Empty if it isn't."""
+    stored: Any = next(
+        filter(None, (settings.get("quantization_config") for settings in _settings(config))), {}
+    )
+    return stored if isinstance(stored, dict) else stored.to_dict()
+
+
+def is_four_bit(stored: dict[str, Any]) -> bool:
+    """Whether these settings are those of bitsandbytes' 4 bits."""
+    return bool(stored.get("load_in_4bit") or stored.get("_load_in_4bit"))
+
+
+def forget_quantisation(config: Any) -> None:
+    """What lorakit builds, and may export, isn't stored that way."""
+    for settings in _settings(config):
+        settings.pop("quantization_config", None)
+
+
+def require_readable(config: Any, name: str) -> None:
+    """Refuse a quantisation other than bitsandbytes' 4 bits, since its tensors aren't the weights."""
+    if (stored := stored_quantisation(config)) and not is_four_bit(stored):
+        method = stored.get("quant_method", "bitsandbytes")
+        raise ConfigError(
+            f"{name} is quantised with {method}{' in 8 bits' if method == 'bitsandbytes' else ''}, which "
+            'lorakit doesn\'t read. Use the checkpoint that it was made from, and quantize="nf4".'
+        )
+
+
+def require_gradients_reach(model: Any) -> None:
+    """Reformer's layers compute their gradients inside one backward, which runs only if its input trains."""
+    is_reformer = getattr(model.config, "model_type", None) == "reformer"
+    if is_reformer and not model.get_input_embeddings().weight.requires_grad:
+        raise ConfigError(
+            "Reformer's reversible layers give adapters no gradient while the embedding is frozen. "
+            "Pick another model, or train all of it with lora=None."
+        )
+
+
+def _settings(config: Any) -> list[dict[str, Any]]:
+    return (
+        [config.diffusers] if hasattr(config, "diffusers") else [vars(config), vars(config.get_text_config())]
+    )
+
+
+def _named_class(config: Any) -> Any:
+    import transformers
+
+    kind = getattr(transformers, (config.architectures or ["none"])[0], None)
+    return kind if _is_model_class(kind) else None
+
+
+def _is_model_class(kind: Any) -> bool:
+    from transformers import PreTrainedModel
+
+    return isinstance(kind, type) and issubclass(kind, PreTrainedModel)
+
+
+def _diffusers_model(settings: dict[str, Any]) -> nn.Module:
+    name = settings["_class_name"]
+    try:
+        import diffusers
+    except ImportError as error:
+        raise ConfigError(
+            f"{name} is a diffusers model. Install the package: pip install diffusers"
+        ) from error
+    kind = getattr(diffusers, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
+        raise ConfigError(f"diffusers {diffusers.__version__} has no model class {name!r}. Upgrade it.")
+    return kind.from_config(settings)

@@ -1,0 +1,116 @@
+"""Tensors that have a shape and a dtype, and are read only when their values are needed.
+
+Weights that bitsandbytes stored in 4 bits: several tensors each, read as the one that they stand for.
+"""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from torch.nn import functional
+
+from lorakit.errors import CheckpointError
+from lorakit.models.four_bit import LEVELS, decode
+from lorakit.parallel.shards import Region
+
+
+class StoredTensor(ABC):
+    """A tensor that isn't in memory. Index it with `...`, or a slice for each dimension, to read it."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @abstractmethod
+    def read(self, region: Region) -> Tensor: ...
+
+    def __getitem__(self, region: Any) -> Tensor:
+        return self.read(tuple(slice(0, size) for size in self.shape) if region is ... else region)
+
+
+class FileTensor(StoredTensor):
+    """A tensor in a safetensors file."""
+
+    def __init__(self, file: Path, name: str, mapped: Tensor) -> None:
+        self.file, self.name, self.shape, self.dtype = file, name, mapped.shape, mapped.dtype
+
+    def read(self, region: Region) -> Tensor:
+        # Mapping the file anew for each tensor keeps its pages from piling up in this rank's memory.
+        with safe_open(self.file, "pt") as opened:
+            return opened.get_tensor(self.name)[region]
+
+
+_STATE = ".quant_state.bitsandbytes__"
+
+
+class StoredFourBit(StoredTensor):
+    """Read as a tensor, it gives the values in fp32. A 4-bit layer takes `codes` and `scales` instead."""
+
+    dtype = torch.float32
+
+    def __init__(self, name: str, kind: str, tensors: dict[str, Any]) -> None:
+        """Takes the tensors of the weight `name` out of `tensors`."""
+        self.kind = kind
+        try:
+            self._state = json.loads(bytes(tensors.pop(name + _STATE + kind)[...].tolist()))
+            self.shape, self.block = torch.Size(self._state["shape"]), int(self._state["blocksize"])
+            self._codes, self._scales = tensors.pop(name), tensors.pop(f"{name}.absmax")
+            nested = ("nested_absmax", "nested_quant_map") if "nested_offset" in self._state else ()
+            self._nested = [tensors.pop(f"{name}.{part}") for part in nested]
+        except (KeyError, TypeError, ValueError) as error:
+            found = (
+                f"{error.args[0]} is missing" if isinstance(error, KeyError) else "its state is unreadable"
+            )
+            raise CheckpointError(f"{name} is stored in 4 bits, but {found}. Fetch it again.") from error
+        tensors.pop(f"{name}.quant_map", None)  # bitsandbytes goes by the kind too.
+        if kind not in LEVELS:
+            raise CheckpointError(f"{name} is quantised as {kind}. lorakit reads {' and '.join(LEVELS)}.")
+        sizes = (self._codes.shape.numel() * self._codes.dtype.itemsize, self._scales.shape.numel())
+        if sizes != (math.ceil(self.shape.numel() / 2), math.ceil(self.shape.numel() / self.block)):
+            raise CheckpointError(
+                f"{name} is stored in 4 bits, but its codes and scales don't fill {tuple(self.shape)}. "
+                "Fetch it again."
+            )
+
+    def codes(self) -> Tensor:
+        return self._codes[...].flatten().view(torch.uint8)  # They may be stored as floats.
+
+    def scales(self) -> Tensor:
+        """One for each block. Double quantisation has stored them in 8 bits, in blocks of their own."""
+        scales = self._scales[...]
+        if not self._nested:
+            return scales.float()
+        outer, levels = (part[...].float() for part in self._nested)
+        outer = outer.repeat_interleave(self._state["nested_blocksize"])[: len(scales)]
+        return levels[scales.int()] * outer + self._state["nested_offset"]
+
+    def read(self, region: Region) -> Tensor:
+        codes, scales = self.codes(), self.scales()
+        filled = functional.pad(codes, (0, len(scales) * self.block // 2 - len(codes)))
+        return decode(filled, scales, self.kind, self.dtype)[: self.shape.numel()].view(self.shape)[region]
+
+
+class TransposedFourBit(StoredTensor):
+    """bitsandbytes stores (outputs, inputs) also for GPT-2's Conv1D, whose weight is (inputs, outputs)."""
+
+    def __init__(self, stored: StoredFourBit) -> None:
+        self.stored, self.shape, self.dtype = stored, stored.shape[::-1], stored.dtype
+
+    def read(self, region: Region) -> Tensor:
+        return self.stored.read(region[::-1]).T
+
+
+def with_four_bit_joined(tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The same tensors, with one entry for each 4-bit weight."""
+    states = [key.split(_STATE) for key in tensors if _STATE in str(key)]
+    if not states:
+        return tensors
+    joined = dict(tensors)
+    for name, kind in states:
+        joined[name] = StoredFourBit(name, kind, joined)
+    return joined

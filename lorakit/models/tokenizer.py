@@ -1,0 +1,167 @@
+"""A model's config and tokenizer, loaded once a process, and what the tasks need to know of them."""
+
+import hashlib
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lorakit.models.pretrained import Pretrained
+
+_KEPT = 8
+_loaded: dict[str, "ModelText"] = {}
+
+
+class ModelText:
+    """How a pretrained model reads text. Its config and tokenizer are shared: change neither."""
+
+    def __init__(self, model: Pretrained) -> None:
+        self.model = model
+        self.config = model.load_config()
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.model.load_tokenizer()
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes with anything about the model that changes how rows are encoded."""
+        tokenizer, backend = self.tokenizer, getattr(self.tokenizer, "backend_tokenizer", None)
+        if backend is not None:  # it remembers the last call's options
+            backend.no_truncation()
+            backend.no_padding()
+        rules = backend.to_str() if backend is not None else sorted(tokenizer.get_vocab().items())
+        settings = (tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.truncation_side)
+        model = (self.config.id2label, self.end_ids, self.vocabulary_size)
+        return hashlib.sha256(repr((type(tokenizer).__name__, rules, settings, model)).encode()).hexdigest()
+
+    @property
+    def vocabulary_size(self) -> int | None:
+        return getattr(self.config.get_text_config(), "vocab_size", None)
+
+    @cached_property
+    def context(self) -> int | None:
+        """The most tokens that the model takes, if it has a limit."""
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        if positions and self.config.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet"):
+            return int(positions) - 2  # they count positions from the pad token's id on
+        return positions if positions and positions > 0 else None
+
+    @cached_property
+    def default_length(self) -> int:
+        trained_on = self.tokenizer.model_max_length  # huge when it is unknown
+        return self.context or (trained_on if trained_on < 1e6 else 2048)
+
+    @cached_property
+    def end_ids(self) -> list[int]:
+        """Every token that ends a text, the tokenizer's own first."""
+        in_config = getattr(self.config.get_text_config(), "eos_token_id", None)
+        ids = [self.tokenizer.eos_token_id, *(in_config if isinstance(in_config, list) else [in_config])]
+        return [token for token in dict.fromkeys(ids) if token is not None]
+
+    @property
+    def end_id(self) -> int | None:
+        return self.end_ids[0] if self.end_ids else None
+
+    @cached_property
+    def pad_id(self) -> int:
+        """Padding is masked, so a tokenizer with no pad token can use any other."""
+        choices = (self.tokenizer.pad_token_id, self.end_id, self.tokenizer.unk_token_id, 0)
+        return next(token for token in choices if token is not None and token < (self.vocabulary_size or 1e9))
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """The special tokens that the tokenizer puts before a text."""
+        marked, bare = self.encode(["a"], special=True)[0], self.encode(["a"])[0]
+        return marked[: marked.index(bare[0])] if bare and bare[0] in marked else []
+
+    def started(self, ids: list[int]) -> list[int]:
+        """A text's tokens after the start tokens, unless it has those already."""
+        start = self.start_ids
+        return ids if ids[: len(start)] == start else start + ids
+
+    def ending(self, text: str) -> list[int]:
+        """The end token to put after a text, unless it has one already."""
+        return [] if text.rstrip().endswith(self._end_texts) else self.end_ids[:1]
+
+    def end_notes(self) -> list[str]:
+        note = (
+            f"{self.model.name} has no end token, so it can't learn to stop. "
+            "Name one with lk.Pretrained(..., eos_token_id=)."
+        )
+        return [] if self.end_ids else [note]
+
+    @cached_property
+    def _end_texts(self) -> tuple[str, ...]:
+        return tuple(self.tokenizer.decode([token]) for token in self.end_ids if token in self.special_ids)
+
+    @cached_property
+    def _frame(self) -> tuple[str, str]:
+        """The special tokens that the tokenizer puts before and after a text, as text."""
+        marked, bare = self.encode(["a"], special=True)[0], self.encode(["a"])[0]
+        start = len(self.start_ids)
+        return self.tokenizer.decode(marked[:start]), self.tokenizer.decode(marked[start + len(bare) :])
+
+    @cached_property
+    def special_ids(self) -> set[int]:
+        added = self.tokenizer.added_tokens_decoder
+        return {*self.tokenizer.all_special_ids, *(token for token in added if added[token].special)}
+
+    def offers(self, auto_class: str) -> bool:
+        """Whether transformers, or the model's own code, builds it for this auto class."""
+        from transformers.models.auto import modeling_auto
+
+        task = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", auto_class.removeprefix("Auto")).upper()
+        families = getattr(modeling_auto, f"{task}_MAPPING_NAMES")
+        return self.config.model_type in families or auto_class in getattr(self.config, "auto_map", {})
+
+    def encode(self, texts: list[str], *, special: bool = False, **options: Any) -> list[list[int]]:
+        if not texts:
+            return []
+        if not special and not options and self.tokenizer.is_fast:
+            return [each.ids for each in self._backend().encode_batch_fast(texts, add_special_tokens=False)]
+        options |= {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
+        return self.tokenizer(texts, add_special_tokens=special, **options)["input_ids"]
+
+    def encode_with_offsets(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        """Each text's tokens, and the characters that each stands for."""
+        encodings = self._backend().encode_batch(texts, add_special_tokens=False)
+        return [(each.ids, each.offsets) for each in encodings]
+
+    def encode_within(self, texts: list[str], max_length: int) -> list[tuple[list[int], bool]]:
+        """Each text between its special tokens, which survive a cut, and whether it was cut."""
+        texts = list(map(self._unframed, texts))
+        return [
+            (ids, False)
+            if len(ids) <= max_length
+            else (self.encode([text], special=True, truncation=True, max_length=max_length)[0], True)
+            for text, ids in zip(texts, self.encode(texts, special=True), strict=True)
+        ]
+
+    def _unframed(self, text: str) -> str:
+        before, after = self._frame
+        if before and text.startswith(before):
+            text = text.removeprefix(before)
+        return text.rstrip().removesuffix(after) if after and text.rstrip().endswith(after) else text
+
+    def _backend(self) -> Any:
+        """The Rust tokenizer. transformers' wrapping of each result costs as much as tokenising does."""
+        backend = self.tokenizer.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = self.tokenizer.split_special_tokens
+        return backend
+
+
+def model_text(model: Pretrained) -> ModelText:
+    """The same object for the same model, until its folder changes."""
+    folders = [
+        Path(name).absolute() for name in (model.name, model.tokenizer) if name and os.path.isdir(name)
+    ]
+    files = [file for folder in folders for file in sorted(folder.iterdir()) if file.is_file()]
+    key = repr((model, [(file, file.stat().st_mtime_ns, file.stat().st_size) for file in files]))
+    _loaded[key] = _loaded.pop(key) if key in _loaded else ModelText(model)
+    if len(_loaded) > _KEPT:
+        del _loaded[next(iter(_loaded))]
+    return _loaded[key]

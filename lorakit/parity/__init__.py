@@ -1,0 +1,1 @@
+"""How `verify` observes training and compares the ranks with one process."""

@@ -1,0 +1,122 @@
+"""What `verify` runs on one process and on the ranks."""
+
+import copy
+import math
+import random
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lorakit.engine.batches import step_indices
+from lorakit.engine.engine import TrainState
+from lorakit.engine.experiment import Experiment
+from lorakit.engine.loop import train_state
+from lorakit.engine.objective import Prepared
+from lorakit.lora.layers import seed_for
+from lorakit.parallel import process
+from lorakit.parallel.gradients import GradScaler
+from lorakit.parallel.randomness import own_random_state, seed_everything
+from lorakit.parallel.spare_memory import drop_spares
+from lorakit.parity.draws import Draw, Seeder, Site, row_seeds
+from lorakit.parity.observer import Observer
+from lorakit.parity.trace import Guide, Trace
+
+# At the usual scale the first steps overflow, and not the same ones in every layout.
+_LOSS_SCALE = 2.0**8
+
+
+def observe_function(
+    fn: Callable[..., Any], args: tuple[Any, ...], steps: int, guide: Guide | None, seeder: Seeder | None
+) -> Trace:
+    if process.device().type == "cuda":
+        drop_spares()
+    # Unseeded, real ranks all draw different numbers. Rank 0 draws what the one process does.
+    seed_everything(process.rank())
+    with Observer(steps, guide).watching() as observer:
+        observer.draws.seeder = seeder or observer.draws.seeder
+        fn(*args)
+    return observer.trace
+
+
+def observe_experiment(
+    experiment: Experiment, prepared: Prepared, steps: int, guide: Guide | None, regroup: bool = False
+) -> Trace:
+    """With `regroup`, micro-batches put other examples together than the ranks of a layout would."""
+    with Observer(steps, guide).watching() as observer, train_state(experiment, prepared) as state:
+        state.last_step = max(state.last_step, steps)
+        state.scaler = GradScaler(init_scale=_LOSS_SCALE, enabled=state.scaler.enabled)
+        observer.models.notice(state.model)
+        observer.draws.note_other_generators()
+        observer.draws.log.clear()  # Both sides built the model from one seed.
+        examples = _SeededExamples(state, observer)
+        for number in range(1, steps + 1):
+            examples.begin_step(number, regroup)
+            done = state.step(number)
+            if done.updated:
+                seen = observer.trace.steps[observer.trace.taken]
+                seen.indices, seen.loss, seen.count = list(done.indices), float(done.loss), float(done.count)
+    return observer.trace
+
+
+class _SeededExamples:
+    """Stands in for a state's examples, and wraps its task, so that draws depend on the example alone.
+
+    The dataset reads each example under a seed of its own. In `collate` and `loss`, a draw with a row for
+    each example takes each row from that example's seed, and any other draw is the same for all batches.
+    """
+
+    def __init__(self, state: TrainState, observer: Observer) -> None:
+        self._experiment, self._examples, self._task = state.experiment, state.examples, state.task
+        self._draws, self._models = observer.draws, observer.models
+        self._step, self._draws_made = 0, 0
+        self._swaps: dict[int, int] = {}
+        self._read: list[int] = []
+        self._collated: deque[list[int]] = deque()
+        state.examples, state.task = self, copy.copy(state.task)
+        vars(state.task).update(collate=self._collate, loss=self._loss)
+
+    def begin_step(self, number: int, regroup: bool) -> None:
+        self._step, self._swaps = number, {}
+        if regroup:
+            # The ranks take runs of the batch, and even out their tokens. This does the opposite of both.
+            indices = step_indices(self._experiment, len(self), number)
+            parts = math.ceil(len(indices) / int(self._experiment.micro_batch_size or 1))
+            sizes = dict(zip(indices, self._task.sizes(self, indices), strict=True))
+            mixed = [index for start in range(parts) for index in indices[start::parts]]
+            self._swaps = dict(zip(indices, sorted(mixed, key=sizes.__getitem__), strict=True))
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, index: int) -> Any:
+        self._read.append(index := self._swaps.get(index, index))
+        with self._draws.paused(), own_random_state(seed_for(self._experiment.seed, self._step, index)):
+            return self._examples[index]
+
+    def _collate(self, examples: list[Any]) -> Any:
+        self._collated.append(self._read[-len(examples) :])
+        return self._seeded("collate", self._collated[-1], partial(self._task.collate, examples))
+
+    def _loss(self, *args: Any, **kwargs: Any) -> Any:
+        return self._seeded("loss", self._collated.popleft(), partial(self._task.loss, *args, **kwargs))
+
+    def _seeded(self, phase: str, indices: list[int], action: Callable[[], Any]) -> Any:
+        random.seed(seed := seed_for(self._experiment.seed, self._step, phase))
+        np.random.seed(seed % 2**32)
+        self._draws.seeder, self._draws_made = partial(self._seeds, seed, indices), 0
+        result = action()
+        # Those two generators give every batch the same numbers, whichever examples it has.
+        self._draws.note_other_generators(indices)
+        return result
+
+    def _seeds(self, seed: int, indices: list[int], step: int, site: Site, draw: Draw) -> tuple[Any, Draw]:
+        self._draws_made += 1
+        fits, per_example = draw.shape[:1] == (len(indices),), self._models.guide.per_example
+        if fits and self._models.leads:
+            per_example.add(site)
+        if fits and site in per_example:
+            return row_seeds(indices, seed, self._draws_made), Draw((), b"")
+        return row_seeds(range(draw.rows), seed, self._draws_made), Draw(draw.shape, b"")

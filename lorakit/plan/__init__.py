@@ -1,1 +1,0 @@
-"""Memory and traffic, predicted with no weights and no ranks."""

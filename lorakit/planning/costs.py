@@ -1,0 +1,293 @@
+"""The arithmetic of a plan: the bytes that a rank holds and sends when the trainer takes one step."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from lorakit.compat.modules import trainable_parameters
+from lorakit.lora.layers import Adapted
+from lorakit.parallel import shards
+from lorakit.parallel.blocks import has_forward
+from lorakit.parallel.layer_weights import packed_weights
+from lorakit.parallel.layout import Layout, uses_fsdp
+from lorakit.parallel.precision import compute_dtypes
+from lorakit.parallel.tensor import TensorStyle, split_dim
+from lorakit.planning.trace import ForwardTrace, LayerCall, Segment
+
+#: How many values an optimizer keeps for each trainable one.
+MOMENTS = {"adamw": 2, "sgd": 0}
+_FP32, _BF16 = 4, 2
+
+
+class Weight(NamedTuple):
+    """All that a parameter's cost depends on. Equal ones are counted together."""
+
+    shape: tuple[int, ...]
+    element: int
+    trainable: bool
+    #: The dimension that tensor parallelism splits.
+    dim: int | None
+    #: An element's bytes when FSDP2 gathers it.
+    gathered: int
+
+
+class Exchange(NamedTuple):
+    purpose: str
+    kind: str
+    #: The mesh axis whose ranks take part, or "all".
+    axis: str
+    #: The whole tensor: an all-gather's output, a reduce-scatter's input.
+    bytes: int
+
+
+@dataclass
+class Workload:
+    """A meta model and the settings of a step, whatever the layout."""
+
+    model: nn.Module
+    blocks: list[nn.Module]
+    styles: Mapping[nn.Module, TensorStyle]
+    trace: ForwardTrace | None
+    adapted: bool
+    precision: str
+    optimizer: str
+    ema: bool
+    batch_size: int
+    micro_batch_size: int | None
+
+    @cached_property
+    def units(self) -> dict[nn.Module, Counter[Weight]]:
+        """What FSDP2 gathers together: each block's parameters, and under the model itself the rest."""
+        dims = {
+            parameter: split_dim(layer, style, name)
+            for layer, style in self.styles.items()
+            for name, parameter in layer.named_parameters(recurse=False)
+        }
+        units: dict[nn.Module, Counter[Weight]] = {}
+        taken: set[Tensor] = set()
+        dtypes = compute_dtypes(self.model, self.precision)
+
+        def weight(p: Any) -> Weight:
+            gathered = dtypes.get(p, p.dtype).itemsize
+            return Weight(tuple(p.shape), p.element_size(), p.requires_grad, dims.get(p), gathered)
+
+        for unit in [*reversed(self.blocks), self.model]:
+            own = [p for p in unit.parameters() if p not in taken]
+            taken.update(own)
+            units[unit] = Counter(map(weight, own))
+        return units
+
+    @cached_property
+    def weights(self) -> Counter[Weight]:
+        return sum(self.units.values(), Counter())
+
+    @cached_property
+    def parameters(self) -> int:
+        """The model's, with its adapters. A 4-bit weight counts as the values that it stands for."""
+        packed = {(weight.layer, weight.name): weight for weight in packed_weights(self.model).values()}
+        parts = {getattr(weight.layer, name) for weight in packed.values() for name in weight.names}
+        dense = sum(parameter.numel() for parameter in self.model.parameters() if parameter not in parts)
+        return dense + sum(math.prod(weight.shape) for weight in packed.values())
+
+    @cached_property
+    def trainable(self) -> int:
+        return sum(parameter.numel() for parameter in trainable_parameters(self.model))
+
+    @cached_property
+    def parents(self) -> dict[nn.Module, nn.Module]:
+        return {child: parent for parent in self.model.modules() for child in parent.children()}
+
+    @cached_property
+    def decoded_bytes(self) -> int:
+        """What the largest 4-bit weight takes while it is decoded: about two copies in fp32."""
+        return 2 * _FP32 * max((math.prod(w.shape) for w in packed_weights(self.model).values()), default=0)
+
+    @cached_property
+    def buffer_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.model.buffers())
+
+
+class Costs:
+    """A workload under one layout. Where no rank is named it is rank 0, whose parts are the largest."""
+
+    def __init__(self, work: Workload, layout: Layout) -> None:
+        self.work, self.layout = work, layout
+        self.replicate, self.shard, self.tensor = layout.sizes(layout.ranks)
+        self.ranks = self.replicate * self.shard * self.tensor
+        self.uses_fsdp = uses_fsdp(layout)
+        self.rows = math.ceil(work.batch_size / (self.replicate * self.shard))
+        self.micro_batches = math.ceil(self.rows / (work.micro_batch_size or self.rows))
+        self.rows_at_once = math.ceil(self.rows / self.micro_batches)
+        self._holds_back = self.micro_batches > 1 and (work.adapted or self.shard == 1)
+
+    def memory(self, rank: int = 0) -> Counter[tuple[str, str]]:
+        """Bytes by kind and by place, which is "gpu" or "host"."""
+        work, held = self.work, Counter[tuple[str, str]]()
+        for weight, count in work.weights.items():
+            size = count * math.prod(self._part(weight, rank)) * weight.element
+            place = "host" if self.layout.cpu_offload and self._is_managed(weight) else "gpu"
+            held["adapters" if weight.trainable and work.adapted else "base", place] += size
+            if weight.trainable:
+                held["gradients", place] += size
+                held["optimizer", place] += size * MOMENTS[work.optimizer]
+                held["ema", place] += size if work.ema else 0
+        held["activations", "gpu"], held["scratch", "gpu"] = self._estimates
+        return held
+
+    def peak(self) -> int:
+        """The bytes on the fullest rank's GPU."""
+        return sum(size for (_, place), size in self.memory().items() if place == "gpu")
+
+    def traffic(self) -> list[Exchange]:
+        """A step's collectives, those of a purpose, kind and axis added up. Flags and counts are left out."""
+        totals = Counter[tuple[str, str, str]]()
+        for found in (*self._gathers(), *self._reductions(), *self._tensor_sums(), self._buffers()):
+            if found.bytes and self.group_size(found.axis) > 1:
+                totals[found.purpose, found.kind, found.axis] += found.bytes
+        return [Exchange(*key, size) for key, size in totals.items()]
+
+    def group_size(self, axis: str) -> int:
+        return self.ranks if axis == "all" else getattr(self, axis)
+
+    def sent(self, exchange: Exchange) -> int:
+        """What one rank puts on the wire in a ring. An all-reduce is a reduce-scatter and an all-gather."""
+        size = self.group_size(exchange.axis)
+        if exchange.kind == "broadcast":
+            return exchange.bytes
+        return exchange.bytes * (size - 1) // size * (2 if exchange.kind == "all-reduce" else 1)
+
+    def leaves_machine(self, axis: str, per_machine: int) -> bool:
+        """Whether a group of this axis has ranks on several machines. Tensor groups are neighbours."""
+        span = {"tensor": self.tensor, "shard": self.shard * self.tensor}.get(axis, self.ranks)
+        return self.ranks > per_machine and per_machine % span != 0
+
+    def _is_managed(self, weight: Weight) -> bool:
+        return self.uses_fsdp and not (weight.trainable and self.layout.adapters == "replicated")
+
+    def _part(self, weight: Weight, rank: int) -> list[int]:
+        spans = [slice(0, size) for size in weight.shape or (1,)]
+        if weight.dim is not None:
+            spans[weight.dim] = shards.chunk(spans[weight.dim], self.tensor, rank % self.tensor)
+        if self._is_managed(weight):
+            spans[0] = shards.chunk(spans[0], self.shard, rank // self.tensor % self.shard)
+        return [span.stop - span.start for span in spans]
+
+    def _padded(self, weights: Counter[Weight], *, gradients: bool = False) -> int:
+        """FSDP2's buffer for these or their gradients. Every rank's part is padded to the first's size."""
+        return self.shard * sum(
+            count * math.prod(self._part(weight, 0)) * (weight.element if gradients else weight.gathered)
+            for weight, count in weights.items()
+            if self._is_managed(weight) and (weight.trainable or not gradients)
+        )
+
+    def _unmanaged_gradients(self) -> int:
+        """The bytes of the gradients that FSDP2 doesn't look after."""
+        return sum(
+            count * math.prod(self._part(weight, 0)) * weight.element
+            for weight, count in self.work.weights.items()
+            if weight.trainable and not self._is_managed(weight)
+        )
+
+    @cached_property
+    def _unit_bytes(self) -> dict[nn.Module, int]:
+        return {unit: self._padded(weights) for unit, weights in self.work.units.items()}
+
+    @cached_property
+    def _estimates(self) -> tuple[int, int]:
+        """What a forward keeps, and what is held for a while on top of the state and that."""
+        work, layout, rows = self.work, self.layout, self.rows_at_once
+        kept, scratch = 0, work.buffer_bytes
+        if work.trace:
+            outside = work.trace.outside.kept(rows, self.tensor, self.uses_fsdp)
+            inside = [segment.kept(rows, self.tensor, self.uses_fsdp) for segment in work.trace.blocks]
+            kept = outside + sum(inside)
+            if layout.recompute and inside:
+                kept = outside + rows * sum(s.input_bytes for s in work.trace.blocks if s.has_backward)
+            # Backward needs about as much again as the block that it is in, which may be computed anew too.
+            in_block = max(inside, default=0) * (2 if layout.recompute else 1) + work.decoded_bytes
+            if work.trace.head is None:
+                scratch += in_block + rows * work.trace.output_bytes  # The loss keeps the logits.
+            else:  # The head's tiles are gone by the time that backward reaches a block.
+                scratch += max(in_block, work.trace.head.peak(rows, self.tensor))
+        if self.ranks > self.tensor:
+            scratch += self._unmanaged_gradients()  # DDP's buckets, or the one flat all-reduce.
+        if self.shard > 1 or layout.cpu_offload:
+            blocks = sorted((self._unit_bytes[block] for block in work.blocks), reverse=True)
+            # One block computes while the next ones arrive, each in a buffer that is then copied out.
+            gathered = blocks[: 1 + max(layout.prefetch, 1)] if layout.reshard else blocks
+            scratch += self._unit_bytes[work.model] + sum(gathered) + sum(blocks[:1])
+        gradients = [self._padded(weights, gradients=True) for weights in work.units.values()]
+        return kept, scratch + max(gradients) + (sum(gradients) if self._holds_back else max(gradients))
+
+    def _gathers(self) -> Iterator[Exchange]:
+        work, layout = self.work, self.layout
+        segments = work.trace.blocks if work.trace else [Segment(block) for block in work.blocks]
+        forward = [segment.block or work.model for segment in segments]
+        # Backward fetches ahead, also into blocks that turn out to need no gradient.
+        ahead = 1 + max(layout.prefetch, 1)
+        backward = [
+            block for at, block in enumerate(forward) if any(s.has_backward for s in segments[at:][:ahead])
+        ]
+        root = [work.model] if has_forward(work.model) else []
+        if layout.reshard:
+            units = root + forward + (backward if work.blocks else root)
+        else:
+            units = root + list(dict.fromkeys(forward))
+        size = sum(self._unit_bytes[unit] for unit in units)
+        yield Exchange("weights", "all-gather", "shard", self.micro_batches * size)
+
+    def _reductions(self) -> Iterator[Exchange]:
+        times = 1 if self._holds_back else self.micro_batches
+        managed = times * self._padded(self.work.weights, gradients=True)
+        yield Exchange("gradients", "reduce-scatter", "shard", managed)
+        yield Exchange("gradients", "all-reduce", "replicate", managed // self.shard)
+        for axis in ("replicate", "shard"):
+            yield Exchange("gradients", "all-reduce", axis, self._unmanaged_gradients())
+
+    def _buffers(self) -> Exchange:
+        return Exchange("bookkeeping", "broadcast", "all", self.work.buffer_bytes)
+
+    def _tensor_sums(self) -> Iterator[Exchange]:
+        trace = self.work.trace
+        if self.tensor == 1 or trace is None:
+            return
+        for segment in (trace.outside, *trace.blocks):
+            recomputed = self.layout.recompute and (segment.block is not None or not self.work.blocks)
+            copied: set[tuple[int, nn.Module | None]] = set()
+            for call in segment.calls:
+                for saves, found in self._forward_of(call):
+                    # Recomputation stops as soon as it has the last tensor that backward needs.
+                    yield from [found] * (2 if recomputed and saves < segment.saves else 1)
+                yield from self._backward_of(call, copied)
+
+    def _forward_of(self, call: LayerCall) -> Iterable[tuple[int, Exchange]]:
+        """Each exchange, and how many tensors its block has saved by then."""
+        layer, style, (before, after) = call.layer, self.work.styles[call.layer], call.saved
+        outputs, width = self.rows * call.outputs.numel(), call.outputs.shape[-1]
+        if style.splits == "inputs":
+            yield (
+                after,
+                Exchange("activations", "all-reduce", "tensor", outputs * call.outputs.element_size()),
+            )
+            if isinstance(layer, Adapted) and layer.is_dora:  # Its norms are summed too.
+                yield before, Exchange("weights", "all-reduce", "tensor", self.micro_batches * width * _FP32)
+        elif style.whole:
+            padded = outputs // width * math.ceil(width / self.tensor) * self.tensor
+            yield after, Exchange("activations", "all-gather", "tensor", padded * call.outputs.element_size())
+
+    def _backward_of(self, call: LayerCall, copied: set[tuple[int, nn.Module | None]]) -> Iterator[Exchange]:
+        """`copied` has the inputs so far: a module's layers that share one share its all-reduce."""
+        layer, style = call.layer, self.work.styles[call.layer]
+        source = (id(call.inputs), self.work.parents.get(layer))
+        if call.inputs.requires_grad and (style.splits == "outputs" or style.whole) and source not in copied:
+            copied.add(source)
+            element = _BF16 if self.work.precision == "bf16-mixed" else call.inputs.element_size()
+            yield Exchange("activations", "all-reduce", "tensor", self.rows * call.inputs.numel() * element)
+        for name, parameter in layer.named_parameters(recurse=False):
+            if parameter.requires_grad and split_dim(layer, style, name) is None:
+                yield Exchange("gradients", "all-reduce", "tensor", self.micro_batches * parameter.nbytes)

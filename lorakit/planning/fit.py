@@ -1,0 +1,128 @@
+"""Whether an experiment fits its device, by the plan, and what would. It runs on the ranks, with the GPUs."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lorakit.engine.build import adapted_model, precision_of
+from lorakit.engine.experiment import Experiment
+from lorakit.engine.objective import Prepared
+from lorakit.parallel import process
+from lorakit.parallel.layout import Layout
+from lorakit.parallel.randomness import own_random_state
+from lorakit.planning.costs import Costs, Workload
+from lorakit.planning.workload import largest_micro_batch, workload
+from lorakit.tasks.text.base import TextTask
+from lorakit.views.plan import USABLE
+from lorakit.views.style import size
+
+_IN_GENERAL = "Try a smaller micro_batch_size or max_length, Layout(recompute=True), shard=, or 4 bits."
+#: After running out of memory in spite of the plan, a setting has to save this much to be named.
+_CLEAR_SAVING = 0.7
+
+
+def micro_batch_size(experiment: Experiment, prepared: Prepared) -> int | None:
+    """The experiment's, with `"auto"` resolved. Warns if the run can't fit a GPU. Call it on every rank."""
+    given = experiment.micro_batch_size
+    if given != "auto" and process.device().type == "cpu":
+        return given
+    room = min(process.all_gather(_room()))
+    return process.on_first_rank(lambda: _checked_size(experiment, prepared, room))
+
+
+@contextmanager
+def advising_on_memory(experiment: Experiment, prepared: Prepared) -> Iterator[None]:
+    """Add to an out-of-memory error the settings that would fit. One rank may be alone in this."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        advice, room = _IN_GENERAL, _room()
+        if work := _workload(experiment, prepared):
+            peak = Costs(work, experiment.layout.resolved()).peak()
+            advice = _what_fits(
+                experiment, prepared, work, min(room, _CLEAR_SAVING * peak if peak <= room else room)
+            )
+        raise torch.OutOfMemoryError(f"{error}\n\n{advice}").with_traceback(error.__traceback__) from None
+
+
+def _checked_size(experiment: Experiment, prepared: Prepared, room: float) -> int | None:
+    given: Any = experiment.micro_batch_size
+    work, layout = _workload(experiment, prepared), experiment.layout.resolved()
+    if work is None:
+        if given == "auto":
+            print(
+                'This model has no plan, so micro_batch_size="auto" takes all of a rank\'s examples at once.'
+            )
+        return None if given == "auto" else given
+    if given == "auto":
+        work = replace(work, micro_batch_size=largest_micro_batch(work, layout, room) or 1)
+        print(f'micro_batch_size="auto" is {work.micro_batch_size}.')
+    if (peak := Costs(work, layout).peak()) > room:
+        warnings.warn(
+            f"With its longest examples this run needs about {size(peak)} a rank, and has {size(room)}. "
+            + _what_fits(experiment, prepared, work, room),
+            stacklevel=1,
+        )
+    return work.micro_batch_size
+
+
+def _what_fits(experiment: Experiment, prepared: Prepared, work: Workload, room: float) -> str:
+    """Each remedy is added to those before it, the cheapest first, until one example at a time fits."""
+    layout, changes = experiment.layout.resolved(), []
+    for change, changed_layout, changed_work in _remedies(experiment, prepared, work, layout):
+        changes += [change] if change else []
+        if rows := largest_micro_batch(changed_work, changed_layout, room):
+            return f"By the plan it fits with {', '.join([*changes, f'micro_batch_size={rows}'])}."
+    return "By the plan no setting makes it fit these devices. Use more of them, or a shorter max_length."
+
+
+def _remedies(
+    experiment: Experiment, prepared: Prepared, work: Workload, layout: Layout
+) -> Iterator[tuple[str, Layout, Workload]]:
+    yield "", layout, work
+    if not layout.recompute:
+        yield "recompute=True", (layout := replace(layout, recompute=True)), work
+    if layout.replicate != 1 or not layout.reshard:
+        layout = replace(layout, replicate=1, shard=layout.data_size(), reshard=True)
+        yield f"shard={layout.shard} with replicate=1 and reshard=True", layout, work
+    base = experiment.pretrained
+    if base and not base.quantize and experiment.lora is not None:
+        work = _workload(experiment.replace(model=base.changed(quantize="nf4")), prepared) or work
+        yield 'quantize="nf4"', layout, work
+    if not layout.cpu_offload and process.device().type == "cuda":
+        yield "cpu_offload=True", replace(layout, cpu_offload=True), work
+
+
+def _workload(experiment: Experiment, prepared: Prepared) -> Workload | None:
+    """A step of the longest examples. Only a pretrained model on text has a known input."""
+    task = prepared.task
+    if not isinstance(task, TextTask):
+        return None
+    precision, given = precision_of(experiment), experiment.micro_batch_size
+    with process.using_device("cpu"), own_random_state(0):
+        work, _ = workload(
+            adapted_model(experiment, task, shapes_only=True),
+            experiment.layout.resolved(),
+            precision=precision,
+            length=prepared.train.longest(),  # type: ignore[attr-defined]
+            own_loss=experiment.loss is not None,
+            adapted=experiment.lora is not None,
+            optimizer="sgd" if experiment.optimizer == "sgd" else "adamw",
+            ema=experiment.ema is not None,
+            batch_size=experiment.batch_size,
+            micro_batch_size=None if isinstance(given, str) else given,
+        )
+    return work if work.trace else None
+
+
+def _room() -> float:
+    """From the size of the memory, not from what is free, so that a resume gets the same answer."""
+    if process.device().type == "cuda":
+        return USABLE * torch.cuda.mem_get_info()[1]
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", process.world_size()))
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / ranks_here / 2

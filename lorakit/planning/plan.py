@@ -1,0 +1,287 @@
+"""`plan`: memory and traffic per rank, predicted from a model's config alone.
+
+How long a step takes at a stated compute rate and bandwidth.
+"""
+
+import copy
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import nn
+
+from lorakit.checks import require_choice, require_count, require_number
+from lorakit.engine.build import adapted_model
+from lorakit.engine.experiment import Experiment
+from lorakit.engine.objective import Task
+from lorakit.errors import ConfigError
+from lorakit.lora.config import LoRA
+from lorakit.lora.layers import factor_names
+from lorakit.models.pretrained import Pretrained, from_config
+from lorakit.models.tokenizer import model_text
+from lorakit.parallel import process
+from lorakit.parallel.layout import Layout, require_batch_fits
+from lorakit.parallel.precision import PRECISIONS
+from lorakit.parallel.randomness import own_random_state
+from lorakit.planning.costs import MOMENTS, Costs, Workload
+from lorakit.planning.workload import largest_micro_batch, tensor_styles, workload
+from lorakit.tasks.custom import OwnTask, UserFunctions
+from lorakit.views.plan import KINDS, USABLE, Plan
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Of one rank: FLOPs a second, and bytes sent a second inside a machine and between machines."""
+
+    flops: float
+    inside: float
+    between: float
+
+    def seconds(self, costs: Costs, per_machine: int) -> dict[str, float]:
+        """A ring is as slow as its slowest link, so a group that spans machines goes at that rate."""
+        traffic = sum(
+            costs.sent(each) / (self.between if costs.leaves_machine(each.axis, per_machine) else self.inside)
+            for each in costs.traffic()
+        )
+        return {"compute_seconds": step_flops(costs) / self.flops, "traffic_seconds": traffic}
+
+
+def stated_rates(tflops: Any, bandwidth: Any) -> Rates | None:
+    if tflops is None and bandwidth is None:
+        return None
+    links = list(bandwidth) if isinstance(bandwidth, tuple | list) else [bandwidth] * 2
+    if tflops is None or bandwidth is None or len(links) != 2:
+        raise ConfigError(
+            "seconds take both tflops= and bandwidth=, in GB/s: one number, or (inside a machine, between)."
+        )
+    for name, rate in (("tflops", tflops), ("bandwidth", links[0]), ("bandwidth", links[1])):
+        require_number(name, rate, 1e-9, below=1e7)
+    return Rates(tflops * 1e12, links[0] * 1e9, links[1] * 1e9)
+
+
+def step_flops(costs: Costs) -> float:
+    """Of one rank, in matrix products. Backward repeats each for its input, and for a trained weight."""
+    work = costs.work
+    if work.trace is None:
+        return math.nan
+    trainable = work.trainable / work.parameters
+    total = 0.0
+    for segment in (work.trace.outside, *work.trace.blocks):
+        forward = segment.flops + segment.attention_flops
+        total += forward
+        if segment.has_backward:
+            total += segment.flops * (1 + trainable) + 2 * segment.attention_flops
+            total += forward if costs.layout.recompute and segment.block is not None else 0
+    return costs.rows * total / costs.tensor
+
+
+#: Memory in GB, as the makers state it.
+_GPUS = {"T4": 16, "L4": 24, "A10": 24, "A100-40GB": 40, "L40S": 48, "A100": 80, "H100": 80, "H200": 141}
+
+
+def plan(
+    model: Any,
+    lora: LoRA | None,
+    layout: Layout,
+    *,
+    gpu: str | float = "H100",
+    ranks: int | None = None,
+    per_machine: int = 8,
+    batch_size: int | None = None,
+    micro_batch_size: int | str | None = None,
+    length: int | None = None,
+    example: Any = None,
+    precision: str = "auto",
+    optimizer: str = "adamw",
+    ema: bool | float | None = False,
+    tflops: float | None = None,
+    bandwidth: float | tuple[float, float] | None = None,
+) -> Plan:
+    """Predict each rank's memory and traffic, and which layouts fit a GPU. Needs no weights and no ranks.
+
+    - `model`: a hub name, a folder, an `lk.Pretrained`, a transformers config, or a function that returns
+      an `nn.Module`. `lora=None` trains everything.
+    - `gpu`: a name such as `"A100"`, or its memory in GB. There are `per_machine` in a machine.
+      `ranks` is needed only where a size of `layout` is `"auto"`.
+    - `batch_size` is global, one example per rank by default. `micro_batch_size` is per rank, or `"auto"`
+      for the largest that fits.
+    - `length`: tokens in an example, 2,048 or the model's limit by default. For a model that doesn't read
+      tokens, `example` is its input for a batch of one: a tensor, a tuple or a dict of arguments.
+    - `precision`, `optimizer` and `ema` are as in an `Experiment`; `"auto"` is bf16 for transformers' models.
+    - `tflops` and `bandwidth` add a step's `.seconds`: what a rank computes in a second, and the GB that it
+      sends. A pair gives the GB inside a machine and between machines.
+
+    The result is a view, with the tables `.data` (memory), `.traffic` and `.layouts`, and `.fits`.
+    """
+    counts = {
+        "ranks": ranks,
+        "batch_size": batch_size,
+        "micro_batch_size": None if micro_batch_size == "auto" else micro_batch_size,
+        "length": length,
+    }
+    _check_arguments(lora, layout, counts, per_machine, precision, optimizer)
+    gpu_bytes, gpu_name = _gpu(gpu)
+    rates = stated_rates(tflops, bandwidth)
+    layout = _resolved(layout, ranks, per_machine)
+    replicate, shard, tensor = layout.sizes(layout.ranks)
+    batch_size = batch_size or replicate * shard * tensor
+    require_batch_fits(batch_size, replicate * shard)
+
+    module = _meta_model(model, lora)
+    if precision == "auto":
+        precision = "fp32" if callable(model) else "bf16"
+    work, remark = workload(
+        module,
+        layout,
+        precision=precision,
+        example=example,
+        length=length,
+        adapted=lora is not None,
+        optimizer=optimizer,
+        ema=bool(ema),
+        batch_size=batch_size,
+        micro_batch_size=None if isinstance(micro_batch_size, str) else micro_batch_size,
+    )
+    if micro_batch_size == "auto":
+        work = replace(work, micro_batch_size=largest_micro_batch(work, layout, USABLE * gpu_bytes) or 1)
+
+    costs = Costs(work, layout)
+    others = [Costs(work, other) for other in _alternatives(work, layout, per_machine)]
+    factors = factor_names(module)
+    base = work.parameters - sum(p.numel() for name, p in module.named_parameters() if name in factors)
+    return Plan(
+        layout,
+        memory=_memory(costs),
+        traffic=_traffic(costs, per_machine),
+        layouts=pd.DataFrame(_summary(other, per_machine, gpu_bytes, rates) for other in others),
+        seconds=rates.seconds(costs, per_machine) if rates else None,
+        gpu=(gpu_name, gpu_bytes),
+        remarks=[
+            f"{base:,} parameters, {work.trainable:,} trainable, in {precision}. A step has {batch_size:,} "
+            f"examples: {costs.rows:,} per data rank, {costs.rows_at_once:,} at a time.",
+            remark,
+        ],
+    )
+
+
+def _check_arguments(
+    lora: object,
+    layout: object,
+    counts: Mapping[str, object],
+    per_machine: int,
+    precision: str,
+    optimizer: str,
+) -> None:
+    if not isinstance(lora, LoRA | None) or not isinstance(layout, Layout):
+        found = f"{type(lora).__name__} and {type(layout).__name__}"
+        raise ConfigError(f"plan takes a model, an lk.LoRA or None, and an lk.Layout, but got {found}.")
+    if lora is None and layout.adapters == "replicated":
+        raise ConfigError("lora=None has no adapters, so it can't take adapters='replicated'.")
+    for name, count in counts.items():
+        if count is not None:
+            require_count(name, count)
+    require_count("per_machine", per_machine)
+    require_choice("precision", precision, PRECISIONS)
+    require_choice("optimizer", optimizer, tuple(MOMENTS))
+
+
+def _gpu(gpu: str | float) -> tuple[int, str]:
+    if isinstance(gpu, str):
+        require_choice("gpu, unless it is a number of GB,", gpu.upper(), tuple(_GPUS))
+        return _GPUS[gpu.upper()] * 10**9, gpu.upper()
+    require_number("gpu, its memory in GB,", gpu, 1e-9, below=10_000)
+    return round(gpu * 10**9), "GPU"
+
+
+def _resolved(layout: Layout, ranks: int | None, per_machine: int) -> Layout:
+    ranks = ranks or layout.ranks
+    if ranks is None:
+        raise ConfigError(f"{layout!r} takes as many ranks as there are. Say how many with ranks=.")
+    if layout.tensor == "auto":
+        fixed = math.prod(size for size in (layout.replicate, layout.shard) if size != "auto")
+        layout = replace(layout, tensor=math.gcd(per_machine, max(1, ranks // fixed)))
+    return layout.resolved(ranks)
+
+
+def _meta_model(model: Any, lora: LoRA | None) -> nn.Module:
+    """The model as `train` would build it, up to the point where it needs weights."""
+    if isinstance(model, nn.Module):
+        raise ConfigError(
+            "plan builds the model itself, on meta. Pass a function that returns it, or its name."
+        )
+    class_name = Task.auto_class
+    if isinstance(model, str | os.PathLike | Pretrained):
+        model = model if isinstance(model, Pretrained) else Pretrained(model)
+        class_name = _class_name(model_text(model).config)
+    elif hasattr(model, "model_type") and not callable(model):
+        model = partial(_on_meta, copy.deepcopy(model))
+    elif not callable(model):
+        raise ConfigError(f"model must be a name, a transformers config or a function, not {model!r:.80}.")
+    task = OwnTask(UserFunctions(), None, class_name)
+    with process.using_device("cpu"), own_random_state(0):
+        return adapted_model(Experiment(model, (), lora=lora), task, shapes_only=True)
+
+
+def _on_meta(config: Any) -> nn.Module:
+    with torch.device("meta"):
+        return from_config(config, _class_name(config))
+
+
+def _class_name(config: Any) -> str:
+    """The class that the checkpoint names, or else a language model if there is one."""
+    import transformers
+
+    if config.architectures and hasattr(transformers, config.architectures[0]):
+        return config.architectures[0]
+    own_classes = getattr(config, "auto_map", None) or ()
+    is_causal = (
+        type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own_classes
+    )
+    return "AutoModelForCausalLM" if is_causal else "AutoModel"
+
+
+def _alternatives(work: Workload, layout: Layout, per_machine: int) -> Iterator[Layout]:
+    """Each way to arrange as many ranks, with the same options. Tensor groups stay inside a machine."""
+    ranks = layout.ranks or 1
+    sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
+    for tensor in sizes:
+        possible = tensor == 1 or (per_machine % tensor == 0 and tensor_styles(work.model, layout, tensor))
+        if tensor == layout.tensor or (possible and work.batch_size >= ranks // tensor):
+            for shard in (size for size in sizes if ranks // tensor % size == 0):
+                yield replace(layout, replicate=ranks // tensor // shard, shard=shard, tensor=tensor)
+
+
+def _memory(costs: Costs) -> pd.DataFrame:
+    replica = [costs.memory(rank) for rank in range(costs.shard * costs.tensor)]
+    rows = [
+        (rank, kind, held[kind, place], place)
+        for rank, held in enumerate(replica * costs.replicate)
+        for kind in KINDS
+        for place in ("gpu", "host")
+        if place == "gpu" or held[kind, place]
+    ]
+    return pd.DataFrame(rows, columns=["rank", "kind", "bytes", "place"])
+
+
+def _traffic(costs: Costs, per_machine: int) -> pd.DataFrame:
+    rows = [(*x, costs.sent(x), costs.leaves_machine(x.axis, per_machine)) for x in costs.traffic()]
+    return pd.DataFrame(rows, columns=["purpose", "kind", "axis", "bytes", "sent", "between_machines"])
+
+
+def _summary(costs: Costs, per_machine: int, gpu_bytes: int, rates: Rates | None) -> dict[str, Any]:
+    memory = costs.peak()
+    sent = [(costs.sent(x), costs.leaves_machine(x.axis, per_machine)) for x in costs.traffic()]
+    return {
+        "replicate": costs.replicate,
+        "shard": costs.shard,
+        "tensor": costs.tensor,
+        "memory": memory,
+        "sent": sum(size for size, _ in sent),
+        "between_machines": sum(size for size, leaves in sent if leaves),
+        "fits": memory <= USABLE * gpu_bytes,
+    } | (rates.seconds(costs, per_machine) if rates else {})

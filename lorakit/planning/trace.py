@@ -1,0 +1,226 @@
+"""One forward on meta tensors: what it keeps for backward, and what tensor parallelism would exchange."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from lorakit.compat.tensors import map_tensors, tensors_in
+from lorakit.kernels.head import GPU_TILE, DeferredLogits, call_with_deferred_logits, enable_chunking
+from lorakit.kernels.lean_blocks import make_lean
+from lorakit.parallel import guards
+from lorakit.parallel.precision import compute_dtypes
+from lorakit.parallel.tensor import TensorStyle
+
+# Matrix products by name, and which argument is the left factor.
+_PRODUCTS = dict.fromkeys(["linear", "matmul", "mm", "bmm"], 0) | dict.fromkeys(
+    ["addmm", "addmm_", "baddbmm"], 1
+)
+_AUTOCAST = (functional.linear, torch.addmm, torch.conv1d, torch.conv2d, torch.conv3d)
+
+
+@dataclass
+class LayerCall:
+    """A call of a layer that tensor parallelism splits, on one example."""
+
+    layer: Any
+    inputs: Tensor
+    outputs: Tensor
+    #: How many tensors its block had saved when the call began and when it ended.
+    saved: tuple[int, int]
+
+
+@dataclass
+class Segment:
+    """A call of a block, or all that happens outside the blocks."""
+
+    block: nn.Module | None
+    has_backward: bool = True
+    input_bytes: int = 0
+    saves: int = 0
+    calls: list[LayerCall] = field(default_factory=list)
+    #: Of its forward: in products with weights, and in attention.
+    flops: int = 0
+    attention_flops: int = 0
+    #: Saved bytes: whole on every rank of a tensor group, split over it, and weights cast to another dtype.
+    whole: int = 0
+    split: int = 0
+    casts: int = 0
+    #: Those of the casts that FSDP2 spares, by gathering in that dtype.
+    gathered_casts: int = 0
+
+    def kept(self, rows: int, tensor: int, fsdp: bool) -> int:
+        casts = self.casts - self.gathered_casts if fsdp else self.casts
+        return rows * (self.whole + self.split // tensor) + casts // tensor
+
+
+@dataclass
+class TiledHead:
+    """A decoder's head, which makes its logits a tile at a time, for one example."""
+
+    tokens: int
+    width: int
+    vocabulary: int
+    element: int
+
+    def peak(self, rows: int, tensor: int) -> int:
+        """Two copies of the hidden states, their derivative in fp32, and two tiles."""
+        tokens = rows * self.tokens
+        tile = min(tokens * self.vocabulary // tensor, GPU_TILE[1])
+        return tokens * self.width * (2 * self.element + 4) + 2 * tile * 4
+
+
+@dataclass
+class ForwardTrace:
+    outside: Segment
+    blocks: list[Segment]
+    output_bytes: int = 0
+    head: TiledHead | None = None
+
+
+def trace(
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    styles: Mapping[nn.Module, TensorStyle],
+    example: Any,
+    *,
+    precision: str,
+    as_decoder: bool = False,
+) -> ForwardTrace:
+    """Follow `model`, which is on meta, through a batch of one `example`, perhaps as a decoder's task."""
+    if as_decoder:
+        enable_chunking(model)
+        make_lean(model)
+    guards.allow_forward(model)
+    tracer = _Tracer(model, precision)
+    example = map_tensors(lambda tensor: tensor.to("meta"), example)
+    with ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(tracer.enter_block))
+            hooks.enter_context(block.register_forward_hook(tracer.leave_block))
+        for layer, style in styles.items():
+            hooks.enter_context(layer.register_forward_pre_hook(partial(tracer.enter_layer, style)))
+            hooks.enter_context(layer.register_forward_hook(partial(tracer.leave_layer, style)))
+        saving = torch.autograd.graph.saved_tensors_hooks(tracer.save, lambda kept: kept)
+        with torch.enable_grad(), saving, tracer:
+            if as_decoder:
+                output = call_with_deferred_logits(model, example, tracer.note_head)
+            elif isinstance(example, Mapping):
+                output = model(**example)
+            else:
+                output = model(*example) if isinstance(example, tuple) else model(example)
+    tracer.found.output_bytes = sum(tensor.nbytes for tensor in tensors_in(output)[:1])
+    return tracer.found
+
+
+class _FusedAttention(torch.autograd.Function):
+    """On meta, attention would keep its matrix of scores. Real kernels keep only inputs and output."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        *batch, heads, length, _ = query.shape
+        output = query.new_empty(*batch, length, heads, value.shape[-1]).transpose(-3, -2)
+        ctx.save_for_backward(query, key, value, output)
+        return output
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, model: nn.Module, precision: str) -> None:
+        self.found = ForwardTrace(Segment(None), [])
+        self._open = [self.found.outside]
+        self._autocast = precision == "bf16-mixed"
+        self._gathered_narrow = compute_dtypes(model, precision)
+        # Storages by identity. Holding them keeps an identity from being used again.
+        self._counted = dict(map(_storage, [*model.parameters(), *model.buffers()]))
+        self._casts: dict[int, tuple[Any, Tensor]] = {}  # With the parameter that each is a cast of.
+        self._whole: dict[int, Any] = {}
+        self._is_split = False
+        self._saves_before: dict[nn.Module, int] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "scaled_dot_product_attention" and len(args) >= 3:
+            flops = 4 * args[0].numel() * args[1].shape[-2]
+            self._open[-1].attention_flops += flops // 2 if (kwargs or {}).get("is_causal") else flops
+            return _FusedAttention.apply(*(map(self._narrow, args[:3]) if self._autocast else args[:3]))
+        if func is Tensor.__bool__ and args[0].is_meta:
+            return True  # transformers asks questions such as "is all of this one sequence?".
+        if self._autocast and func in _AUTOCAST:  # Autocast passes meta tensors by.
+            args = map_tensors(self._narrow, args)
+        result = func(*args, **kwargs or {})
+        if name in _PRODUCTS and len(args) > _PRODUCTS[name]:
+            self._open[-1].flops += 2 * result.numel() * args[_PRODUCTS[name]].shape[-1]
+        elif name in ("conv1d", "conv2d", "conv3d") and len(args) > 1:
+            self._open[-1].flops += 2 * result.numel() * args[1].shape[1:].numel()
+        if func is Tensor.to and isinstance(args[0], nn.Parameter):
+            self._note_cast(result, args[0])
+        return result
+
+    def _narrow(self, tensor: Tensor) -> Tensor:
+        narrow = tensor.to(torch.bfloat16)
+        if isinstance(tensor, nn.Parameter):
+            self._note_cast(narrow, tensor)
+        return narrow
+
+    def _note_cast(self, cast: Tensor, parameter: Tensor) -> None:
+        key, storage = _storage(cast)
+        self._casts[key] = (storage, parameter)
+
+    def save(self, tensor: Tensor) -> None:
+        segment, (key, storage) = self._open[-1], _storage(tensor)
+        segment.saves += 1
+        if key in self._counted:
+            return
+        self._counted[key] = storage
+        if key in self._casts:
+            segment.casts += storage.nbytes()
+            segment.gathered_casts += storage.nbytes() if self._casts[key][1] in self._gathered_narrow else 0
+        elif self._is_split and key not in self._whole:
+            segment.split += storage.nbytes()
+        else:
+            segment.whole += storage.nbytes()
+
+    def note_head(self, output: Any) -> Tensor:
+        logits = output.logits
+        if not isinstance(logits, DeferredLogits):
+            return logits
+        hidden = logits.call.hidden
+        self.found.head = TiledHead(
+            hidden.shape[-2], hidden.shape[-1], logits.shape[-1], hidden.element_size()
+        )
+        self.found.outside.flops += 2 * hidden.numel() * logits.shape[-1]
+        return hidden
+
+    def enter_block(self, block: nn.Module, args: Any) -> None:
+        self._open.append(Segment(block, input_bytes=sum(tensor.nbytes for tensor in tensors_in(args)[:1])))
+
+    def leave_block(self, block: nn.Module, args: Any, output: Any) -> None:
+        segment = self._open.pop()
+        segment.has_backward = any(t.requires_grad for t in (*tensors_in(output), *block.parameters()))
+        self.found.blocks.append(segment)
+
+    def enter_layer(self, style: TensorStyle, layer: nn.Module, args: Any) -> None:
+        self._saves_before[layer] = self._open[-1].saves
+        if style.splits == "outputs":
+            self._whole.update([_storage(args[0])])
+
+    def leave_layer(self, style: TensorStyle, layer: nn.Module, args: Any, output: Any) -> None:
+        segment = self._open[-1]
+        saved = (self._saves_before[layer], segment.saves)
+        segment.calls.append(LayerCall(layer, args[0], tensors_in(output)[0], saved))
+        if style.splits is not None:
+            # From a column layer to the next row layer, a rank computes only its own share.
+            self._is_split = style.splits == "outputs" and not style.whole
+
+
+def _storage(tensor: Tensor) -> tuple[int, torch.UntypedStorage]:
+    storage = tensor.untyped_storage()
+    return id(storage), storage

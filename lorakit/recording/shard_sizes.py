@@ -1,0 +1,154 @@
+"""How much of each parameter this rank holds, and of its gradient, optimizer state and EMA."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorakit.compat.fsdp import fsdp1_pieces
+from lorakit.compat.tensors import is_dtensor, local_tensor
+from lorakit.errors import ConfigError
+from lorakit.lora.layers import is_factor_name
+from lorakit.models.quantize import FourBitWeight
+from lorakit.parallel import process
+from lorakit.parallel.layer_weights import packed_weights
+from lorakit.parallel.model_tensors import ModelTensor, bare_name, model_tensors, unwrap
+from lorakit.parallel.state import parallel_state
+
+Sizes = dict[str, dict[str, Any]]
+_TENSOR_AXES = {"tensor", "tp", "model"}
+
+
+@dataclass(frozen=True, eq=False)
+class FourBitPart(ModelTensor):
+    """The codes or the scales of a 4-bit weight."""
+
+    #: That weight's kind, name and shape.
+    quantized: dict[str, Any]
+
+
+def measured_parameters(model: nn.Module) -> list[ModelTensor]:
+    if fsdp1_pieces(model):
+        raise ConfigError("FSDP1's flat shards can't be measured. Shard with fully_shard or lk.parallelize.")
+    parts = {
+        bare_name(name.removesuffix(weight.name) + part): {
+            "kind": weight.format.kind,
+            "weight": bare_name(name),
+            "shape": list(weight.shape),
+        }
+        for name, weight in packed_weights(unwrap(model)).items()
+        if isinstance(weight, FourBitWeight)
+        for part in weight.names
+    }
+    return [
+        FourBitPart(**vars(each), quantized=parts[each.name]) if each.name in parts else each
+        for each in model_tensors(model)
+        if each.is_parameter
+    ]
+
+
+def shadow_of(parameter: ModelTensor, ema: Any) -> Tensor | None:
+    """This rank's part of the parameter's average, if there is one."""
+    return None if ema is None else ema.shadow.get(parameter.name)
+
+
+def mesh_sizes(model: nn.Module) -> dict[str, int]:
+    """The sizes of the replicate, shard and tensor axes; for a model sharded by hand, from its DTensors."""
+    sizes = {"replicate": 1, "shard": 1, "tensor": 1}
+    if parallel := parallel_state(model):
+        sizes |= {"shard": int(parallel.layout.shard), "tensor": int(parallel.layout.tensor)}
+    else:
+        for tensor in model.parameters():
+            if is_dtensor(tensor):
+                names = tensor.device_mesh.mesh_dim_names or [""] * tensor.device_mesh.ndim
+                for name, size, placement in zip(
+                    names, tensor.device_mesh.shape, tensor.placements, strict=True
+                ):
+                    if name in _TENSOR_AXES or hasattr(placement, "dim"):
+                        sizes["tensor" if name in _TENSOR_AXES else "shard"] = size
+    return sizes | {"replicate": max(1, process.world_size() // (sizes["shard"] * sizes["tensor"]))}
+
+
+def local_sizes(
+    parameters: list[ModelTensor], optimizer: torch.optim.Optimizer | None, ema: Any
+) -> dict[str, Sizes]:
+    """What this rank holds now, by the kind of state and then by the parameter's name."""
+    sizes: dict[str, Sizes] = {
+        "weights": {},
+        "gradients": gradient_sizes(parameters),
+        "optimizer": {},
+        "ema": {},
+    }
+    for each in parameters:
+        sizes["weights"][each.name] = _describe(each, [each.tensor])
+        state = optimizer.state.get(each.tensor, {}) if optimizer else {}
+        if moments := [value for key, value in state.items() if torch.is_tensor(value) and key != "step"]:
+            sizes["optimizer"][each.name] = _describe(each, moments)
+        if (shadow := shadow_of(each, ema)) is not None:
+            sizes["ema"][each.name] = _describe(each, [shadow])
+    return sizes
+
+
+def gradient_sizes(parameters: Iterable[ModelTensor]) -> Sizes:
+    return {
+        each.name: _describe(each, [each.tensor.grad]) for each in parameters if each.tensor.grad is not None
+    }
+
+
+def shard_record(
+    parameters: list[ModelTensor], mesh: dict[str, int], by_rank: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """One description of the model from what each rank holds: `by_rank[rank][state][name]`."""
+    adapters = adapter_parameters(parameters)
+    described = [
+        {
+            "name": each.name,
+            "shape": list(each.tensor.shape),
+            "trainable": each.tensor.requires_grad,
+            "adapter": each in adapters,
+            "placements": _placements(each.tensor),
+            **({"quantized": each.quantized} if isinstance(each, FourBitPart) else {}),
+            "parts": {
+                state: parts
+                for state in by_rank[0]
+                if any(parts := [states[state].get(each.name) for states in by_rank])
+            },
+        }
+        for each in parameters
+    ]
+    return {"mesh": mesh, "ranks": len(by_rank), "parameters": described}
+
+
+def adapter_parameters(parameters: list[ModelTensor]) -> set[ModelTensor]:
+    """In an adapted model, modules trained whole travel with the adapter and count as part of it."""
+    factors = {each for each in parameters if is_factor_name(each.name)}
+    return factors | {each for each in parameters if factors and each.tensor.requires_grad}
+
+
+def _describe(parameter: ModelTensor, tensors: Sequence[Tensor]) -> dict[str, Any]:
+    parts = [local_tensor(tensor) for tensor in tensors]
+    are_scales = isinstance(parameter, FourBitPart) and parts[0].dtype == torch.int32  # held as their bits
+    return {
+        "start": [span.start for span in parameter.shard.region],
+        "shape": list(parts[0].shape),
+        "dtype": "float32" if are_scales else str(parts[0].dtype).removeprefix("torch."),
+        "bytes": sum(part.nbytes for part in parts),
+    }
+
+
+def _placements(tensor: Tensor) -> str:
+    if not is_dtensor(tensor):
+        return "Replicate"
+    mesh = tensor.device_mesh
+    words = [
+        f"Shard({placement.dim})" if hasattr(placement, "dim") else type(placement).__name__
+        for placement in tensor.placements
+    ]
+    named = zip(
+        words, mesh.mesh_dim_names or [f"axis {axis}" for axis in range(mesh.ndim)], mesh.shape, strict=True
+    )
+    # An axis of one rank places nothing.
+    real = [(word, axis) for word, axis, size in named if size > 1] or [("Replicate", "")]
+    return real[0][0] if len(real) == 1 else ", ".join(f"{word} on {axis}" for word, axis in real)

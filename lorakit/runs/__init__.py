@@ -1,1 +1,0 @@
-"""The run folder, and the calls that make and open one: train, Run, sweep."""

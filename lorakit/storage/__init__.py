@@ -1,0 +1,1 @@
+"""What lorakit keeps on disk: the run folder, checkpoints and experiment files."""

@@ -1,0 +1,1 @@
+"""Conversations: reading messages, and writing them in a model's chat template."""

@@ -1,0 +1,1 @@
+"""Tasks in which a language model reads and writes text."""

@@ -1,0 +1,130 @@
+"""Next-token prediction with a decoder: on plain text, on a prompt's response, or on a chat."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lorakit.engine.objective import IGNORE, Encoded, RowStatus
+from lorakit.errors import ConfigError
+from lorakit.kernels.attention import PackedRows
+from lorakit.kernels.cross_entropy import balances_routers
+from lorakit.kernels.head import call_with_deferred_logits, enable_chunking, label_logprobs
+from lorakit.kernels.lean_blocks import make_lean
+from lorakit.kernels.packing import draws_noise, enable_packing, packed_arguments, takes_packed
+from lorakit.models.pretrained import is_multimodal, sees_ahead
+from lorakit.models.tokenizer import ModelText
+from lorakit.parallel.process import on_host, to_device
+from lorakit.tasks.text.base import Batch, pad, to_model
+from lorakit.tasks.text.generating import GeneratingTask
+
+
+class CausalTask(GeneratingTask):
+    """Labels line up with the inputs, and each is predicted from the tokens before it."""
+
+    auto_class = "AutoModelForCausalLM"
+
+    @classmethod
+    def check_model(cls, text: ModelText) -> None:
+        name = text.model.name
+        if text.config.is_encoder_decoder:
+            raise ConfigError(f"{name} is an encoder-decoder model. Give it Data(prompt=, response=).")
+        if sees_ahead(text.config):
+            raise ConfigError(
+                f"in {name} a token sees those that follow it, so it can't learn to predict them. "
+                "Pick another model, or give a loss= and a dataset of your own."
+            )
+        if text.model.model_class or is_multimodal(text.config):
+            return
+        # transformers builds BERT as a language model too, in which each token sees the one that it predicts.
+        is_decoder = any(getattr(text.config, word, False) for word in ("is_decoder", "causal"))
+        if text.offers("AutoModelForMaskedLM") and not is_decoder:
+            raise ConfigError(
+                f"{name} is an encoder, and can't write text. Use Data(text=, label=), or a decoder."
+            )
+        if not text.offers(cls.auto_class):
+            raise ConfigError(
+                f"{name} isn't a language model. Pick one, or give a loss= and a dataset of your own."
+            )
+
+    def attach(self, model: nn.Module) -> None:
+        enable_packing(model)
+        enable_chunking(model)
+        make_lean(model)
+
+    def packs(self, model: nn.Module) -> bool:
+        """Whether this task's loss is computed with no padding."""
+        return self.user.loss is None and takes_packed(model) and not balances_routers(model)
+
+    def model_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, float]:
+        count = float((on_host(batch["labels"])[:, 1:] != IGNORE).sum())
+        if balances_routers(model):
+            return _loss_with_routers(model, batch) * count, count
+        return -self.token_logprobs(model, batch).sum(), count
+
+    def token_logprobs(self, model: nn.Module, batch: Batch) -> Tensor:
+        """For a right-padded batch: each label's fp32 log-probability where the label is, and 0 elsewhere."""
+        labels, device = on_host(batch["labels"]), batch["labels"].device
+        rows, columns = np.nonzero(labels[:, 1:] != IGNORE)
+        if takes_packed(model) and not balances_routers(model):
+            packed = PackedRows(_needed_tokens(batch, rows, columns), device, share=not draws_noise(model))
+            arguments = packed_arguments(packed)
+            places = pad(packed.places, 0).numpy()[rows, columns]
+        else:
+            arguments = {name: batch[name] for name in ("input_ids", "attention_mask")}
+            places = rows * labels.shape[1] + columns
+        # Labels inside a shared prefix are the same prediction for all its rows.
+        pairs, inverse = np.unique([places, labels[rows, columns + 1]], axis=1, return_inverse=True)
+        logprobs = call_with_deferred_logits(
+            model, {**arguments, "use_cache": False}, lambda output: label_logprobs(output.logits, *pairs)
+        )
+        sources = np.zeros(labels.shape, np.int64)
+        sources[rows, columns + 1] = 1 + inverse.ravel()
+        after_zero = functional.pad(logprobs, (1, 0))
+        return after_zero.index_select(0, to_device(sources.ravel(), logprobs.device)).view(labels.shape)
+
+    def continuations(self, model: Any, prompts: list[list[int]], options: dict[str, Any]) -> Tensor:
+        width, context = max(map(len, prompts)), self.text.context
+        if context is not None:
+            if width >= context:
+                raise ConfigError(f"a prompt has {width} tokens, and the model takes {context}. Shorten it.")
+            options = {**options, "max_new_tokens": min(options["max_new_tokens"], context - width)}
+        if balances_routers(model):  # their loss can't be computed for one new token at a time
+            options = {**options, "output_router_logits": False}
+        return model.generate(**to_model(self.inputs(prompts, left=True), model), **options)[:, width:]
+
+    def truncated(self, inputs: list[int], labels: list[int]) -> Encoded:
+        """An example of at most `max_length` tokens, or none if no token that carries loss is left."""
+        labels = labels[: self.max_length]
+        if max(labels[1:], default=IGNORE) == IGNORE:
+            return Encoded(status=RowStatus.UNLABELLED)
+        return Encoded(
+            inputs[: self.max_length], labels, RowStatus.CUT if len(inputs) > len(labels) else RowStatus.WHOLE
+        )
+
+
+def _needed_tokens(batch: Batch, rows: np.ndarray, columns: np.ndarray) -> list[np.ndarray]:
+    """Each row's tokens, up to the last one that predicts a label."""
+    lengths = on_host(batch["attention_mask"]).sum(1)
+    needed = np.zeros_like(lengths)
+    np.maximum.at(needed, rows, columns + 1)
+    # Some rotary embeddings follow the longest row's length.
+    needed[lengths.argmax()] = lengths.max()
+    return [row[:length] for row, length in zip(on_host(batch["input_ids"]), needed, strict=True)]
+
+
+def _loss_with_routers(model: Any, batch: Batch) -> Tensor:
+    """The mean loss with the routers' added by the model itself, since each family weighs them in its way."""
+    labels = on_host(batch["labels"])
+    rows, columns = np.nonzero(labels[:, 1:] != IGNORE)
+
+    def mean_loss(logits: Tensor, *_: Any, **__: Any) -> Tensor:
+        logprobs = label_logprobs(logits, rows * labels.shape[1] + columns, labels[rows, columns + 1])
+        return -logprobs.sum() / max(len(rows), 1)
+
+    stock, model.loss_function = model.loss_function, mean_loss
+    try:
+        return call_with_deferred_logits(model, {**batch, "use_cache": False}, lambda output: output.loss)
+    finally:
+        model.loss_function = stock

@@ -1,1 +1,0 @@
-"""One process against the ranks."""

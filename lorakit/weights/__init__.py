@@ -1,1 +1,0 @@
-"""Pretrained models, models on meta, and streaming weights into them."""
