@@ -32,7 +32,7 @@ from lorakit.lora.layers import seed_for
 from lorakit.parallel import process
 
 _TORCH, _LORAKIT = (f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent))
-_WATCHERS = (f"{_LORAKIT}verify", f"{_LORAKIT}compat{os.sep}observing")
+_WATCHERS = (f"{_LORAKIT}parity", f"{_LORAKIT}compat{os.sep}observing")
 _JUST_SEEDED = 624  # The position of a Mersenne Twister that has drawn nothing yet.
 
 
