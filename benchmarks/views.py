@@ -17,6 +17,7 @@ import torch
 from contenders import spread
 
 import lorakit as lk
+from lorakit.recording.recorder import sampling_gap
 from lorakit.storage.folder import RunFolder
 from lorakit.views.markup import lasting_view
 from lorakit.views.widgets import LiveView
@@ -87,7 +88,7 @@ def lengthen(short, path):
     """A folder as `short`'s model would leave it after a long run that took every sample it may."""
     long, sampled = RunFolder(path), [1]
     while sampled[-1] < LONG_RUN:
-        sampled.append(min(LONG_RUN, sampled[-1] + max(1, sampled[-1] // 10)))
+        sampled.append(min(LONG_RUN, sampled[-1] + sampling_gap(sampled[-1])))
     shutil.copytree(short.path, path, ignore=shutil.ignore_patterns("*.jsonl"))
     row = short.rows("metrics")[-1]
     long.log("metrics").append(row | {"step": n, "loss": 1 / math.log(n + 1)} for n in range(1, LONG_RUN + 1))

@@ -37,6 +37,14 @@ _SLOW_SECONDS = 10
 _MOST_NUMBERS = 32
 
 
+def sampling_gap(step: int) -> int:
+    """Return the number of steps from a sample at `step` to the next one.
+
+    Early steps change fastest, so the gap grows from 1 to 5. After step 50 it is a tenth of the run so far.
+    """
+    return max(1, min(step // 2, 5), step // 10)
+
+
 class Recorder:
     """Writes the steps of a loop to a run folder. Every rank enters it, and calls it once a step.
 
@@ -199,8 +207,7 @@ class Recorder:
         if self._every is not None:
             is_due = coming % self._every == 0
         else:
-            # Gaps grow with the run, so 100,000 steps leave about a hundred samples.
-            is_due = coming >= self._sampled_step + self._sampled_step // 10
+            is_due = coming >= self._sampled_step + sampling_gap(self._sampled_step)
             is_due = is_due and self._last_sample_is_paid()
         self._is_due = False
         if is_due or coming == self._steps:

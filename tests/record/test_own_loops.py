@@ -161,9 +161,9 @@ def test_last_step_of_a_loop_of_unknown_length_is_sampled_in_full(tmp_path):
 
 def test_samples_thin_out_as_the_run_grows(tmp_path):
     steps = sampled(run(tmp_path, 1000, steps=1000))
-    assert steps[:20] == list(range(1, 21))
+    assert steps[:18] == [1, 2, 3, 4, 6, 9, 13, 18, 23, 28, 33, 38, 43, 48, 53, 58, 63, 69]
     assert steps[-1] == 1000
-    assert len(steps) < 70
+    assert len(steps) < 50
 
 
 def test_large_model_is_sampled_only_as_its_training_time_pays_for(tmp_path, monkeypatch):
