@@ -30,7 +30,7 @@ def render(source: Path, page: Path) -> None:
     ]
     for cell in notebook.cells:
         if cell.cell_type == "code":
-            # Controls need a kernel. Each view has a lasting output too.
+            # Controls need a kernel. Each view has a static output too.
             cell.outputs = [output for output in cell.outputs if _WIDGET not in output.get("data", {})]
         else:
             cell.source = re.sub(r"\]\(([\w./-]+)\.ipynb\)", r"](\1.html)", cell.source)

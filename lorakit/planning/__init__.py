@@ -1,1 +1,1 @@
-"""Predictions of memory, traffic and time."""
+"""Predictions of memory, traffic and time, computed from a model on the meta device."""

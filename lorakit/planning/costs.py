@@ -21,18 +21,20 @@ from lorakit.planning.trace import ForwardTrace, LayerCall, Segment
 
 #: How many values an optimizer keeps for each trainable one.
 MOMENTS = {"adamw": 2, "sgd": 0}
+#: The share of a GPU left for tensors, beside CUDA's context, NCCL's buffers and fragmentation.
+USABLE = 0.9
 _FP32, _BF16 = 4, 2
 
 
 class Weight(NamedTuple):
-    """All that a parameter's cost depends on. Equal ones are counted together."""
+    """The properties that decide a parameter's cost. Equal parameters are counted together."""
 
     shape: tuple[int, ...]
-    element: int
+    element: int  # Its size in bytes.
     trainable: bool
     #: The dimension that tensor parallelism splits.
     dim: int | None
-    #: An element's bytes when FSDP2 gathers it.
+    #: The bytes of an element when FSDP2 gathers it.
     gathered: int
 
 
@@ -47,7 +49,7 @@ class Exchange(NamedTuple):
 
 @dataclass
 class Workload:
-    """A meta model and the settings of a step, whatever the layout."""
+    """A meta model and the settings of a step. It doesn't depend on the layout."""
 
     model: nn.Module
     blocks: list[nn.Module]
@@ -62,7 +64,7 @@ class Workload:
 
     @cached_property
     def units(self) -> dict[nn.Module, Counter[Weight]]:
-        """What FSDP2 gathers together: each block's parameters, and under the model itself the rest."""
+        """The parameters that FSDP2 gathers together: one unit per block, and the rest under the model."""
         dims = {
             parameter: split_dim(layer, style, name)
             for layer, style in self.styles.items()
@@ -88,7 +90,7 @@ class Workload:
 
     @cached_property
     def parameters(self) -> int:
-        """The model's, with its adapters. A 4-bit weight counts as the values that it stands for."""
+        """The parameter count, with adapters. A 4-bit weight counts as its dequantised values."""
         packed = {(weight.layer, weight.name): weight for weight in packed_weights(self.model).values()}
         parts = {getattr(weight.layer, name) for weight in packed.values() for name in weight.names}
         dense = sum(parameter.numel() for parameter in self.model.parameters() if parameter not in parts)
@@ -104,7 +106,7 @@ class Workload:
 
     @cached_property
     def decoded_bytes(self) -> int:
-        """What the largest 4-bit weight takes while it is decoded: about two copies in fp32."""
+        """The bytes needed to decode the largest 4-bit weight: about two copies in fp32."""
         return 2 * _FP32 * max((math.prod(w.shape) for w in packed_weights(self.model).values()), default=0)
 
     @cached_property
@@ -113,7 +115,7 @@ class Workload:
 
 
 class Costs:
-    """A workload under one layout. Where no rank is named it is rank 0, whose parts are the largest."""
+    """The costs of a workload under one layout. They default to rank 0, whose shards are the largest."""
 
     def __init__(self, work: Workload, layout: Layout) -> None:
         self.work, self.layout = work, layout
@@ -123,10 +125,10 @@ class Costs:
         self.rows = math.ceil(work.batch_size / (self.replicate * self.shard))
         self.micro_batches = math.ceil(self.rows / (work.micro_batch_size or self.rows))
         self.rows_at_once = math.ceil(self.rows / self.micro_batches)
-        self._holds_back = self.micro_batches > 1 and (work.adapted or self.shard == 1)
+        self._defers_sync = self.micro_batches > 1 and (work.adapted or self.shard == 1)
 
     def memory(self, rank: int = 0) -> Counter[tuple[str, str]]:
-        """Bytes by kind and by place, which is "gpu" or "host"."""
+        """Return bytes by kind and by place, which is "gpu" or "host"."""
         work, held = self.work, Counter[tuple[str, str]]()
         for weight, count in work.weights.items():
             size = count * math.prod(self._part(weight, rank)) * weight.element
@@ -140,11 +142,11 @@ class Costs:
         return held
 
     def peak(self) -> int:
-        """The bytes on the fullest rank's GPU."""
+        """Return the bytes on the fullest rank's GPU."""
         return sum(size for (_, place), size in self.memory().items() if place == "gpu")
 
     def traffic(self) -> list[Exchange]:
-        """A step's collectives, those of a purpose, kind and axis added up. Flags and counts are left out."""
+        """Return a step's collectives, summed by purpose, kind and axis. Flags and counts are left out."""
         totals = Counter[tuple[str, str, str]]()
         for found in (*self._gathers(), *self._reductions(), *self._tensor_sums(), self._buffers()):
             if found.bytes and self.group_size(found.axis) > 1:
@@ -155,14 +157,14 @@ class Costs:
         return self.ranks if axis == "all" else getattr(self, axis)
 
     def sent(self, exchange: Exchange) -> int:
-        """What one rank puts on the wire in a ring. An all-reduce is a reduce-scatter and an all-gather."""
+        """Return the bytes that one rank sends in a ring. An all-reduce goes round it twice."""
         size = self.group_size(exchange.axis)
         if exchange.kind == "broadcast":
             return exchange.bytes
         return exchange.bytes * (size - 1) // size * (2 if exchange.kind == "all-reduce" else 1)
 
     def leaves_machine(self, axis: str, per_machine: int) -> bool:
-        """Whether a group of this axis has ranks on several machines. Tensor groups are neighbours."""
+        """Return whether a group of this axis spans machines. A tensor group has consecutive ranks."""
         span = {"tensor": self.tensor, "shard": self.shard * self.tensor}.get(axis, self.ranks)
         return self.ranks > per_machine and per_machine % span != 0
 
@@ -178,7 +180,7 @@ class Costs:
         return [span.stop - span.start for span in spans]
 
     def _padded(self, weights: Counter[Weight], *, gradients: bool = False) -> int:
-        """FSDP2's buffer for these or their gradients. Every rank's part is padded to the first's size."""
+        """Return the size of FSDP2's buffer for weights or their gradients, with equally padded shards."""
         return self.shard * sum(
             count * math.prod(self._part(weight, 0)) * (weight.element if gradients else weight.gathered)
             for weight, count in weights.items()
@@ -186,7 +188,7 @@ class Costs:
         )
 
     def _unmanaged_gradients(self) -> int:
-        """The bytes of the gradients that FSDP2 doesn't look after."""
+        """Return the bytes of the gradients that FSDP2 doesn't manage."""
         return sum(
             count * math.prod(self._part(weight, 0)) * weight.element
             for weight, count in self.work.weights.items()
@@ -199,7 +201,7 @@ class Costs:
 
     @cached_property
     def _estimates(self) -> tuple[int, int]:
-        """What a forward keeps, and what is held for a while on top of the state and that."""
+        """The bytes of activations, and of scratch: temporary memory beyond the state and activations."""
         work, layout, rows = self.work, self.layout, self.rows_at_once
         kept, scratch = 0, work.buffer_bytes
         if work.trace:
@@ -208,7 +210,7 @@ class Costs:
             kept = outside + sum(inside)
             if layout.recompute and inside:
                 kept = outside + rows * sum(s.input_bytes for s in work.trace.blocks if s.has_backward)
-            # Backward needs about as much again as the block that it is in, which may be computed anew too.
+            # A block's backward needs about as much as its activations, and twice that with recomputation.
             in_block = max(inside, default=0) * (2 if layout.recompute else 1) + work.decoded_bytes
             if work.trace.head is None:
                 scratch += in_block + rows * work.trace.output_bytes  # The loss keeps the logits.
@@ -218,17 +220,17 @@ class Costs:
             scratch += self._unmanaged_gradients()  # DDP's buckets, or the one flat all-reduce.
         if self.shard > 1 or layout.cpu_offload:
             blocks = sorted((self._unit_bytes[block] for block in work.blocks), reverse=True)
-            # One block computes while the next ones arrive, each in a buffer that is then copied out.
+            # One block computes while the next ones arrive, each in a buffer that is then reduced out.
             gathered = blocks[: 1 + max(layout.prefetch, 1)] if layout.reshard else blocks
             scratch += self._unit_bytes[work.model] + sum(gathered) + sum(blocks[:1])
         gradients = [self._padded(weights, gradients=True) for weights in work.units.values()]
-        return kept, scratch + max(gradients) + (sum(gradients) if self._holds_back else max(gradients))
+        return kept, scratch + max(gradients) + (sum(gradients) if self._defers_sync else max(gradients))
 
     def _gathers(self) -> Iterator[Exchange]:
         work, layout = self.work, self.layout
         segments = work.trace.blocks if work.trace else [Segment(block) for block in work.blocks]
         forward = [segment.block or work.model for segment in segments]
-        # Backward fetches ahead, also into blocks that turn out to need no gradient.
+        # Backward prefetches, even blocks that turn out to need no gradient.
         ahead = 1 + max(layout.prefetch, 1)
         backward = [
             block for at, block in enumerate(forward) if any(s.has_backward for s in segments[at:][:ahead])
@@ -242,7 +244,7 @@ class Costs:
         yield Exchange("weights", "all-gather", "shard", self.micro_batches * size)
 
     def _reductions(self) -> Iterator[Exchange]:
-        times = 1 if self._holds_back else self.micro_batches
+        times = 1 if self._defers_sync else self.micro_batches
         managed = times * self._padded(self.work.weights, gradients=True)
         yield Exchange("gradients", "reduce-scatter", "shard", managed)
         yield Exchange("gradients", "all-reduce", "replicate", managed // self.shard)
@@ -258,34 +260,32 @@ class Costs:
             return
         for segment in (trace.outside, *trace.blocks):
             recomputed = self.layout.recompute and (segment.block is not None or not self.work.blocks)
-            copied: set[tuple[int, nn.Module | None]] = set()
+            reduced: set[tuple[int, nn.Module | None]] = set()
             for call in segment.calls:
                 for saves, found in self._forward_of(call):
                     # Recomputation stops as soon as it has the last tensor that backward needs.
                     yield from [found] * (2 if recomputed and saves < segment.saves else 1)
-                yield from self._backward_of(call, copied)
+                yield from self._backward_of(call, reduced)
 
     def _forward_of(self, call: LayerCall) -> Iterable[tuple[int, Exchange]]:
-        """Each exchange, and how many tensors its block has saved by then."""
+        """Yield each forward exchange, with the number of tensors that its block has saved by then."""
         layer, style, (before, after) = call.layer, self.work.styles[call.layer], call.saved
         outputs, width = self.rows * call.outputs.numel(), call.outputs.shape[-1]
         if style.splits == "inputs":
-            yield (
-                after,
-                Exchange("activations", "all-reduce", "tensor", outputs * call.outputs.element_size()),
-            )
+            size = outputs * call.outputs.element_size()
+            yield after, Exchange("activations", "all-reduce", "tensor", size)
             if isinstance(layer, Adapted) and layer.is_dora:  # Its norms are summed too.
                 yield before, Exchange("weights", "all-reduce", "tensor", self.micro_batches * width * _FP32)
         elif style.whole:
             padded = outputs // width * math.ceil(width / self.tensor) * self.tensor
             yield after, Exchange("activations", "all-gather", "tensor", padded * call.outputs.element_size())
 
-    def _backward_of(self, call: LayerCall, copied: set[tuple[int, nn.Module | None]]) -> Iterator[Exchange]:
-        """`copied` has the inputs so far: a module's layers that share one share its all-reduce."""
+    def _backward_of(self, call: LayerCall, reduced: set[tuple[int, nn.Module | None]]) -> Iterator[Exchange]:
+        """Yield each backward exchange. Sibling layers with the same input share one all-reduce."""
         layer, style = call.layer, self.work.styles[call.layer]
         source = (id(call.inputs), self.work.parents.get(layer))
-        if call.inputs.requires_grad and (style.splits == "outputs" or style.whole) and source not in copied:
-            copied.add(source)
+        if call.inputs.requires_grad and (style.splits == "outputs" or style.whole) and source not in reduced:
+            reduced.add(source)
             element = _BF16 if self.work.precision == "bf16-mixed" else call.inputs.element_size()
             yield Exchange("activations", "all-reduce", "tensor", self.rows * call.inputs.numel() * element)
         for name, parameter in layer.named_parameters(recurse=False):

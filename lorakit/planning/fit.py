@@ -15,10 +15,9 @@ from lorakit.engine.objective import Prepared
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
 from lorakit.parallel.randomness import own_random_state
-from lorakit.planning.costs import Costs, Workload
+from lorakit.planning.costs import USABLE, Costs, Workload
 from lorakit.planning.workload import largest_micro_batch, workload
 from lorakit.tasks.text.base import TextTask
-from lorakit.views.plan import USABLE
 from lorakit.views.style import size
 
 _IN_GENERAL = "Try a smaller micro_batch_size or max_length, Layout(recompute=True), shard=, or 4 bits."

@@ -1,7 +1,4 @@
-"""`plan`: memory and traffic per rank, predicted from a model's config alone.
-
-How long a step takes at a stated compute rate and bandwidth.
-"""
+"""`lk.plan`: predict each rank's memory, traffic and step time from a model's config alone."""
 
 import copy
 import math
@@ -28,15 +25,15 @@ from lorakit.parallel import process
 from lorakit.parallel.layout import Layout, require_batch_fits
 from lorakit.parallel.precision import PRECISIONS
 from lorakit.parallel.randomness import own_random_state
-from lorakit.planning.costs import MOMENTS, Costs, Workload
+from lorakit.planning.costs import MOMENTS, USABLE, Costs, Workload
 from lorakit.planning.workload import largest_micro_batch, tensor_styles, workload
 from lorakit.tasks.custom import OwnTask, UserFunctions
-from lorakit.views.plan import KINDS, USABLE, Plan
+from lorakit.views.memory import PLANNED_KINDS, Plan
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Of one rank: FLOPs a second, and bytes sent a second inside a machine and between machines."""
+    """One rank's FLOPs per second, and the bytes per second that it sends inside and between machines."""
 
     flops: float
     inside: float
@@ -48,10 +45,10 @@ class Rates:
             costs.sent(each) / (self.between if costs.leaves_machine(each.axis, per_machine) else self.inside)
             for each in costs.traffic()
         )
-        return {"compute_seconds": step_flops(costs) / self.flops, "traffic_seconds": traffic}
+        return {"compute_seconds": _step_flops(costs) / self.flops, "traffic_seconds": traffic}
 
 
-def stated_rates(tflops: Any, bandwidth: Any) -> Rates | None:
+def _rates(tflops: Any, bandwidth: Any) -> Rates | None:
     if tflops is None and bandwidth is None:
         return None
     links = list(bandwidth) if isinstance(bandwidth, tuple | list) else [bandwidth] * 2
@@ -64,8 +61,8 @@ def stated_rates(tflops: Any, bandwidth: Any) -> Rates | None:
     return Rates(tflops * 1e12, links[0] * 1e9, links[1] * 1e9)
 
 
-def step_flops(costs: Costs) -> float:
-    """Of one rank, in matrix products. Backward repeats each for its input, and for a trained weight."""
+def _step_flops(costs: Costs) -> float:
+    """Return one rank's FLOPs. Backward repeats each product for its input and for a trained weight."""
     work = costs.work
     if work.trace is None:
         return math.nan
@@ -113,8 +110,8 @@ def plan(
     - `length`: tokens in an example, 2,048 or the model's limit by default. For a model that doesn't read
       tokens, `example` is its input for a batch of one: a tensor, a tuple or a dict of arguments.
     - `precision`, `optimizer` and `ema` are as in an `Experiment`; `"auto"` is bf16 for transformers' models.
-    - `tflops` and `bandwidth` add a step's `.seconds`: what a rank computes in a second, and the GB that it
-      sends. A pair gives the GB inside a machine and between machines.
+    - `tflops` and `bandwidth` add a step's `.seconds`: a rank's TFLOP/s, and the GB/s that it sends. A pair
+      gives the GB/s inside a machine and between machines.
 
     The result is a view, with the tables `.data` (memory), `.traffic` and `.layouts`, and `.fits`.
     """
@@ -126,7 +123,7 @@ def plan(
     }
     _check_arguments(lora, layout, counts, per_machine, precision, optimizer)
     gpu_bytes, gpu_name = _gpu(gpu)
-    rates = stated_rates(tflops, bandwidth)
+    rates = _rates(tflops, bandwidth)
     layout = _resolved(layout, ranks, per_machine)
     replicate, shard, tensor = layout.sizes(layout.ranks)
     batch_size = batch_size or replicate * shard * tensor
@@ -161,6 +158,7 @@ def plan(
         layouts=pd.DataFrame(_summary(other, per_machine, gpu_bytes, rates) for other in others),
         seconds=rates.seconds(costs, per_machine) if rates else None,
         gpu=(gpu_name, gpu_bytes),
+        usable=USABLE,
         remarks=[
             f"{base:,} parameters, {work.trainable:,} trainable, in {precision}. A step has {batch_size:,} "
             f"examples: {costs.rows:,} per data rank, {costs.rows_at_once:,} at a time.",
@@ -233,7 +231,7 @@ def _on_meta(config: Any) -> nn.Module:
 
 
 def _class_name(config: Any) -> str:
-    """The class that the checkpoint names, or else a language model if there is one."""
+    """Return the class that the checkpoint names, or else the causal language model class if there is one."""
     import transformers
 
     if config.architectures and hasattr(transformers, config.architectures[0]):
@@ -246,7 +244,7 @@ def _class_name(config: Any) -> str:
 
 
 def _alternatives(work: Workload, layout: Layout, per_machine: int) -> Iterator[Layout]:
-    """Each way to arrange as many ranks, with the same options. Tensor groups stay inside a machine."""
+    """Yield every layout with the same ranks and options whose tensor groups stay inside a machine."""
     ranks = layout.ranks or 1
     sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
     for tensor in sizes:
@@ -261,7 +259,7 @@ def _memory(costs: Costs) -> pd.DataFrame:
     rows = [
         (rank, kind, held[kind, place], place)
         for rank, held in enumerate(replica * costs.replicate)
-        for kind in KINDS
+        for kind in PLANNED_KINDS
         for place in ("gpu", "host")
         if place == "gpu" or held[kind, place]
     ]

@@ -1,4 +1,4 @@
-"""One forward on meta tensors: what it keeps for backward, and what tensor parallelism would exchange."""
+"""Trace a forward on meta tensors, to count what it saves for backward, computes and would exchange."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -38,21 +38,21 @@ class LayerCall:
 
 @dataclass
 class Segment:
-    """A call of a block, or all that happens outside the blocks."""
+    """One call of a block, or everything that happens outside the blocks."""
 
     block: nn.Module | None
     has_backward: bool = True
     input_bytes: int = 0
     saves: int = 0
     calls: list[LayerCall] = field(default_factory=list)
-    #: Of its forward: in products with weights, and in attention.
+    #: The forward's FLOPs in products with weights, and in attention.
     flops: int = 0
     attention_flops: int = 0
-    #: Saved bytes: whole on every rank of a tensor group, split over it, and weights cast to another dtype.
+    #: Saved bytes that are replicated in a tensor group, that are split over it, and that are cast weights.
     whole: int = 0
     split: int = 0
     casts: int = 0
-    #: Those of the casts that FSDP2 spares, by gathering in that dtype.
+    #: The part of `casts` that FSDP2 avoids, because it gathers those weights in the compute dtype.
     gathered_casts: int = 0
 
     def kept(self, rows: int, tensor: int, fsdp: bool) -> int:
@@ -62,7 +62,7 @@ class Segment:
 
 @dataclass
 class TiledHead:
-    """A decoder's head, which makes its logits a tile at a time, for one example."""
+    """The sizes of a decoder's head for one example. The head computes its logits a tile at a time."""
 
     tokens: int
     width: int
@@ -70,7 +70,7 @@ class TiledHead:
     element: int
 
     def peak(self, rows: int, tensor: int) -> int:
-        """Two copies of the hidden states, their derivative in fp32, and two tiles."""
+        """Return the bytes of two copies of the hidden states, their fp32 gradient, and two tiles."""
         tokens = rows * self.tokens
         tile = min(tokens * self.vocabulary // tensor, GPU_TILE[1])
         return tokens * self.width * (2 * self.element + 4) + 2 * tile * 4
@@ -93,7 +93,7 @@ def trace(
     precision: str,
     as_decoder: bool = False,
 ) -> ForwardTrace:
-    """Follow `model`, which is on meta, through a batch of one `example`, perhaps as a decoder's task."""
+    """Run a meta model on a batch of one `example`. `as_decoder` turns on the fast paths for decoders."""
     if as_decoder:
         enable_chunking(model)
         make_lean(model)
@@ -135,10 +135,10 @@ class _Tracer(TorchFunctionMode):
         self.found = ForwardTrace(Segment(None), [])
         self._open = [self.found.outside]
         self._autocast = precision == "bf16-mixed"
-        self._gathered_narrow = compute_dtypes(model, precision)
-        # Storages by identity. Holding them keeps an identity from being used again.
+        self._gathered_dtypes = compute_dtypes(model, precision)
+        # Storages by id. Holding them prevents Python from reusing an id.
         self._counted = dict(map(_storage, [*model.parameters(), *model.buffers()]))
-        self._casts: dict[int, tuple[Any, Tensor]] = {}  # With the parameter that each is a cast of.
+        self._casts: dict[int, tuple[Any, Tensor]] = {}  # Each cast's storage and its source parameter.
         self._whole: dict[int, Any] = {}
         self._is_split = False
         self._saves_before: dict[nn.Module, int] = {}
@@ -150,11 +150,11 @@ class _Tracer(TorchFunctionMode):
         if name == "scaled_dot_product_attention" and len(args) >= 3:
             flops = 4 * args[0].numel() * args[1].shape[-2]
             self._open[-1].attention_flops += flops // 2 if (kwargs or {}).get("is_causal") else flops
-            return _FusedAttention.apply(*(map(self._narrow, args[:3]) if self._autocast else args[:3]))
+            return _FusedAttention.apply(*(map(self._to_bf16, args[:3]) if self._autocast else args[:3]))
         if func is Tensor.__bool__ and args[0].is_meta:
             return True  # transformers asks questions such as "is all of this one sequence?".
-        if self._autocast and func in _AUTOCAST:  # Autocast passes meta tensors by.
-            args = map_tensors(self._narrow, args)
+        if self._autocast and func in _AUTOCAST:  # Autocast ignores meta tensors.
+            args = map_tensors(self._to_bf16, args)
         result = func(*args, **kwargs or {})
         if name in _PRODUCTS and len(args) > _PRODUCTS[name]:
             self._open[-1].flops += 2 * result.numel() * args[_PRODUCTS[name]].shape[-1]
@@ -164,11 +164,11 @@ class _Tracer(TorchFunctionMode):
             self._note_cast(result, args[0])
         return result
 
-    def _narrow(self, tensor: Tensor) -> Tensor:
-        narrow = tensor.to(torch.bfloat16)
+    def _to_bf16(self, tensor: Tensor) -> Tensor:
+        cast = tensor.to(torch.bfloat16)
         if isinstance(tensor, nn.Parameter):
-            self._note_cast(narrow, tensor)
-        return narrow
+            self._note_cast(cast, tensor)
+        return cast
 
     def _note_cast(self, cast: Tensor, parameter: Tensor) -> None:
         key, storage = _storage(cast)
@@ -182,7 +182,7 @@ class _Tracer(TorchFunctionMode):
         self._counted[key] = storage
         if key in self._casts:
             segment.casts += storage.nbytes()
-            segment.gathered_casts += storage.nbytes() if self._casts[key][1] in self._gathered_narrow else 0
+            segment.gathered_casts += storage.nbytes() if self._casts[key][1] in self._gathered_dtypes else 0
         elif self._is_split and key not in self._whole:
             segment.split += storage.nbytes()
         else:

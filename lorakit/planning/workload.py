@@ -29,10 +29,10 @@ def workload(
     own_loss: bool = False,
     **settings: Any,
 ) -> tuple[Workload, str]:
-    """With a sentence on its activations. `settings` are the workload's other fields."""
+    """Return the workload and a note about its activations. `settings` are the workload's other fields."""
     if hasattr(getattr(model, "config", None), "use_cache"):
         model.config.use_cache = False  # type: ignore[union-attr, assignment]
-    # Autocast doesn't reach meta tensors, so the trace stands in for it.
+    # Autocast ignores meta tensors, so the trace imitates it.
     set_precision(model.train(), "fp32" if precision == "bf16-mixed" else precision)
     blocks, tensor = find_blocks(model, layout.blocks), layout.sizes(layout.ranks)[2]
     styles = plan_layers(model, layout.tensor_plan, tensor) if tensor > 1 else tensor_styles(model, layout, 1)
@@ -41,18 +41,18 @@ def workload(
 
 
 def largest_micro_batch(work: Workload, layout: Layout, room: float) -> int | None:
-    """The most examples that a rank can take at once within `room` bytes, or None if not even one."""
+    """Return the largest micro-batch size that fits in `room` bytes, or None if one example doesn't fit."""
     sizes = range(1, Costs(work, layout).rows + 1)
 
     def peak(size: int) -> int:
         return Costs(replace(work, micro_batch_size=size), layout).peak()
 
-    # All at once is tried apart, since accumulating over micro-batches takes memory of its own.
+    # Try the whole batch separately, since accumulating over micro-batches takes extra memory.
     return sizes[-1] if peak(sizes[-1]) <= room else bisect_right(sizes[:-1], room, key=peak) or None
 
 
 def tensor_styles(model: nn.Module, layout: Layout, tensor: int) -> dict[nn.Module, TensorStyle]:
-    """The split layers, or none if the model can't be split over so many ranks."""
+    """Return the style of each split layer, or {} if the model can't be split over `tensor` ranks."""
     try:
         return plan_layers(model, layout.tensor_plan, tensor)
     except ConfigError:
@@ -68,7 +68,7 @@ def _trace(
     precision: str,
     own_loss: bool,
 ) -> tuple[ForwardTrace | None, str]:
-    """The trace if there can be one, and a sentence on it."""
+    """Return the trace, or None if the model can't be traced, and a note for the user."""
     left_out = "Warning: activations are left out, in memory and in traffic"
     given, what = example is not None, "the example given"
     if not given:

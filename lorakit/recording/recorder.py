@@ -1,6 +1,6 @@
-"""The views for any training loop: `record`, with one call a step, and `shards`.
+"""Record a training loop in a run folder: metrics at every step, and samples for the views at some steps.
 
-The recorder of lorakit's own loop, which also reads its log back, and can pause.
+`lk.record` serves users' own loops, and `LoopRecorder` serves lorakit's.
 """
 
 import math
@@ -21,7 +21,7 @@ from lorakit.errors import CheckpointError, ConfigError
 from lorakit.files import StrPath
 from lorakit.parallel import process
 from lorakit.parallel.gradients import sum_over_ranks
-from lorakit.recording import shard_sizes
+from lorakit.recording import memory
 from lorakit.recording.step_hooks import MeasuredStep, StepHooks, learning_rate
 from lorakit.storage.folder import RunFolder
 from lorakit.storage.writer import EarlierRun, RunWriter
@@ -29,12 +29,12 @@ from lorakit.storage.writer import EarlierRun, RunWriter
 if TYPE_CHECKING:
     from lorakit.views.view import View
 
-# Samples may take this share of a model's training time. Those of a small one are too quick to ration.
+# Sampling may take this share of the training time. A small model is exempt, since its samples are quick.
 _SAMPLING_SHARE = 0.01
 _SMALL_MODEL = 5_000_000
-# Beside a step this long, capturing it costs little, and a stop needn't wait for another.
+# Steps longer than this are always captured. It costs little, and a stop then needs no extra step.
 _SLOW_SECONDS = 10
-_MOST_NUMBERS = 32
+_MAX_EXTRA_METRICS = 32
 
 
 def sampling_gap(step: int) -> int:
@@ -48,10 +48,12 @@ def sampling_gap(step: int) -> int:
 class Recorder:
     """Writes the steps of a loop to a run folder. Every rank enters it, and calls it once a step.
 
-    A call makes one all-reduce, of the step's numbers and of each rank's wish to stop. So the decision to
-    stop is made here and nowhere else, and `stop_requested` turns true on all ranks in the same step. A wish
-    comes from the folder's STOP file, from a signal in `signals`, or from `wants_stop = True` on any one
-    rank.
+    Each call all-reduces the step's metrics together with each rank's request to stop, so `stop_requested`
+    turns true on all ranks in the same step. A request comes from the folder's STOP file, from a signal in
+    `signals`, or from setting `wants_stop = True` on any rank.
+
+    A step is *captured* when each rank keeps its own gradients and timings of it. A captured step becomes a
+    *sample* when the ranks exchange those measurements and rank 0 writes them to the logs.
     """
 
     def __init__(
@@ -70,21 +72,21 @@ class Recorder:
         self.step = first_step - 1
         self.wants_stop = self.stop_requested = False
         self._signals = signals
-        self._was_captured = self._has_good_step = False
+        self._was_captured = self._has_finite_step = False
         self._steps, self._every = steps, every
         self._step_hooks = StepHooks(model, optimizer, ema)
         self._optimizer = optimizer
         self._hooks = ExitStack()
-        self._failure: CheckpointError | None = None
-        self._is_due = False
+        self._write_error: CheckpointError | None = None
+        self._sample_is_due = False
         self._unsampled: MeasuredStep | None = None
         self._sampled_step = 0
-        self._last_cost = 0.0
-        self._credit = 0.0  # Seconds that sampling may still take.
+        self._sampling_seconds = 0.0
+        self._sampling_budget = 0.0  # Seconds that sampling may still take.
 
     def __enter__(self) -> "Recorder":
         if views_off := self._step_hooks.views_off:
-            process.on_first_rank(lambda: self._announce(views_off))
+            process.on_first_rank(lambda: self._report_views_off(views_off))
         self._write_sample(None)
         self._step_hooks.attach(self._hooks)
         self.measure_next()
@@ -92,10 +94,10 @@ class Recorder:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._hooks.close()
-        if kind is None:  # After an error the other ranks may be anywhere, so nothing is sent.
+        if kind is None:  # After an error the other ranks may not join a collective.
             if self._unsampled is not None:
                 self._write_sample(self._unsampled)
-            process.on_first_rank(self._raise_failure)
+            process.on_first_rank(self._raise_write_error)
 
     def __call__(
         self,
@@ -110,43 +112,43 @@ class Recorder:
         `loss` is this rank's mean, or its sum over `count` items. `tokens` is how many this rank's batch
         held. Further `numbers` become columns of the metrics, as their means over the ranks.
         """
-        if "step" in numbers or "seconds" in numbers or len(numbers) > _MOST_NUMBERS:
+        if "step" in numbers or "seconds" in numbers or len(numbers) > _MAX_EXTRA_METRICS:
             raise ConfigError(
-                f"log takes at most {_MOST_NUMBERS} more numbers, and none named step or seconds."
+                f"log takes at most {_MAX_EXTRA_METRICS} extra numbers, and none named step or seconds."
             )
         step, step_hooks = self._step_hooks.end_step(), self._step_hooks
         given = {"loss": loss, "count": 1 if count is None else count, "tokens": tokens or 0}
-        sums, extra = self._add_up(step, given, numbers)
+        sums, extra = self._reduce_metrics(step, given, numbers)
         self.step += 1
         self.stop_requested = self.stop_requested or sums["stop"] > 0
         ranks = process.world_size()
         row = {
             "step": self.step,
             "loss": sums["loss"] / sums["count"] if sums["count"] else 0.0,
-            "grad_norm": math.sqrt(sums["norm"]) if sums["normed"] else math.nan,
+            "grad_norm": math.sqrt(sums["norm"]) if sums["has_norm"] else math.nan,
             "lr": learning_rate(self._optimizer) if step.lr is None else step.lr,
             "tokens": None if tokens is None else round(sums["tokens"] / step_hooks.mesh["tensor"]),
             "seconds": round(sums["seconds"] / ranks, 6),
             **{name: total / ranks for name, total in extra.items()},
         }
-        self._credit += (_SAMPLING_SHARE * sums["seconds"] - sums["cost"]) / ranks
-        self._last_cost = 0.0
+        self._sampling_budget += (_SAMPLING_SHARE * sums["seconds"] - sums["cost"]) / ranks
+        self._sampling_seconds = 0.0
         step_hooks.products.catch_up_if_behind()
         self._was_captured = step.is_captured
-        self._unsampled = step if step.is_captured and not self._is_due else None
-        if self._is_due:
+        self._unsampled = step if step.is_captured and not self._sample_is_due else None
+        if self._sample_is_due:
             self._write_sample(step)
         self._write("metrics", row)
-        is_good = math.isfinite(sums["loss"]) and (step.was_skipped or math.isfinite(sums["norm"]))
-        if is_good and not self._has_good_step:
-            self._has_good_step = True
+        is_finite = math.isfinite(sums["loss"]) and (step.was_skipped or math.isfinite(sums["norm"]))
+        if is_finite and not self._has_finite_step:
+            self._has_finite_step = True
             process.on_first_rank(self._replace_earlier_run)
         self._prepare_next(is_slow=sums["seconds"] / ranks > _SLOW_SECONDS)
         return row
 
     def measure_next(self) -> None:
-        """Sample the coming step for the views, whatever that costs. Call it on every rank."""
-        self._is_due = True
+        """Sample the next step for the views, regardless of the cost. Call it on every rank."""
+        self._sample_is_due = True
         self._step_hooks.capture(activations=True)
 
     def evaluation(self, step: int, weights: str, metrics: Mapping[str, SupportsFloat]) -> None:
@@ -157,98 +159,131 @@ class Recorder:
 
     @property
     def should_stop(self) -> bool:
-        """Like `stop_requested`, but it may wait one quick step, so that the views have the last one."""
+        """Whether to stop now. It may lag `stop_requested` by a step, so that the last step is captured."""
         return self.stop_requested and self._was_captured
 
     def poll_stop(self) -> bool:
-        """Between steps: whether any rank wishes to stop. Call it on every rank."""
-        return sum_over_ranks(float(self._wishes_to_stop())) > 0
+        """Return whether any rank requests a stop. Call it between steps, on every rank."""
+        return sum_over_ranks(float(self._rank_requests_stop())) > 0
 
-    def _wishes_to_stop(self) -> bool:
+    def _rank_requests_stop(self) -> bool:
         return (
             self.wants_stop or bool(self._signals) or (process.rank() == 0 and self.folder.stop_requested())
         )
 
-    def _add_up(
+    def _reduce_metrics(
         self, step: MeasuredStep, given: Mapping[str, SupportsFloat], numbers: Mapping[str, SupportsFloat]
     ) -> tuple[dict[str, float], dict[str, float]]:
-        """The step's one collective. Its size is fixed, so ranks that log other names can be told so."""
+        """Sum the step's metrics over the ranks.
+
+        The buffer has a fixed size, so ranks that log different names get an error instead of a hang.
+        """
         names = sorted(numbers)
-        mine = {name: _number(name, value) for name, value in given.items()}
+        local = {name: _number(name, value) for name, value in given.items()}
         extra = [_number(name, numbers[name]) for name in names]
         checksum = zlib.crc32(repr(names).encode())
         device = self._step_hooks.device
         if device.type == "cuda":  # The optimizer's kernels may still be running.
             torch.cuda.synchronize(device)
-        mine |= {
+        local |= {
             "seconds": time.perf_counter() - step.began,
             "norm": step.norm_term or 0.0,
-            "normed": step.norm_term is not None,
-            "cost": self._last_cost,
-            "stop": self._wishes_to_stop(),
-            "failed": self._failure is not None,
+            "has_norm": step.norm_term is not None,
+            "cost": self._sampling_seconds,
+            "stop": self._rank_requests_stop(),
+            "failed": self._write_error is not None,
             "names": checksum,
         }
-        totals = [float(value) for value in (*mine.values(), *extra, *[0] * (_MOST_NUMBERS - len(extra)))]
+        totals = [
+            float(value) for value in (*local.values(), *extra, *[0] * (_MAX_EXTRA_METRICS - len(extra)))
+        ]
         if process.world_size() > 1:
             packed = torch.tensor(totals, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
             dist.all_reduce(packed)
             totals = packed.tolist()
         step.synced_at = time.perf_counter()
-        sums = dict(zip(mine, totals, strict=False))
+        sums = dict(zip(local, totals, strict=False))
         if sums["failed"]:
-            process.on_first_rank(self._raise_failure)
+            process.on_first_rank(self._raise_write_error)
         if sums["names"] != checksum * process.world_size():
             raise ConfigError(f"every rank must log the same names in a step, but not all logged {names}.")
-        return sums, dict(zip(names, totals[len(mine) :], strict=False))
+        return sums, dict(zip(names, totals[len(local) :], strict=False))
 
     def _prepare_next(self, *, is_slow: bool) -> None:
-        coming = self.step + 1
+        next_step = self.step + 1
         if self._every is not None:
-            is_due = coming % self._every == 0
+            is_due = next_step % self._every == 0
         else:
-            is_due = coming >= self._sampled_step + sampling_gap(self._sampled_step)
-            is_due = is_due and self._last_sample_is_paid()
-        self._is_due = False
-        if is_due or coming == self._steps:
+            is_due = next_step >= self._sampled_step + sampling_gap(self._sampled_step)
+            is_due = is_due and self._can_afford_sample()
+        self._sample_is_due = False
+        if is_due or next_step == self._steps:
             self.measure_next()
-        elif self._steps is None or coming > self._steps or self.stop_requested or is_slow:
-            # Any step may be the last. Capturing one is local and cheap; only the last is made a sample.
+        elif self._steps is None or next_step > self._steps or self.stop_requested or is_slow:
+            # The next step may be the last. Capture it, and sample it on exit if it was.
             self._step_hooks.capture(activations=False)
         else:
             self._step_hooks.stop_capturing()
         self._step_hooks.restart_clock()
 
-    def _last_sample_is_paid(self) -> bool:
+    def _can_afford_sample(self) -> bool:
         # All ranks must sample the same steps, so the decision uses the cost that the last step all-reduced.
-        return self._step_hooks.size <= _SMALL_MODEL or (self._sampled_step < self.step and self._credit >= 0)
+        return self._step_hooks.size <= _SMALL_MODEL or (
+            self._sampled_step < self.step and self._sampling_budget >= 0
+        )
 
     def _write_sample(self, step: MeasuredStep | None) -> None:
         began = time.perf_counter()
         for log, row in self._step_hooks.sample(step).items():
             self._write(log, {"step": self.step} | row)
         self._sampled_step = self.step
-        self._last_cost += time.perf_counter() - began
+        self._sampling_seconds += time.perf_counter() - began
 
-    def _announce(self, views_off: Mapping[str, str]) -> None:
+    def _report_views_off(self, views_off: Mapping[str, str]) -> None:
         self.folder.update_info(views_off=views_off)
         for reason in views_off.values():
             warnings.warn(reason, stacklevel=1)
 
     def _write(self, log: str, row: Mapping[str, Any]) -> None:
-        if process.rank() == 0 and self._failure is None:
+        if process.rank() == 0 and self._write_error is None:
             try:
                 self.folder.log(log).append([row])
             except CheckpointError as error:
-                self._failure = error  # All ranks raise it together, at their next collective.
+                self._write_error = error  # All ranks raise it together, at their next collective.
 
     def _replace_earlier_run(self) -> None:
-        self._raise_failure()
+        self._raise_write_error()
         EarlierRun(self.folder).drop()
 
-    def _raise_failure(self) -> None:
-        if self._failure is not None:
-            raise self._failure
+    def _raise_write_error(self) -> None:
+        if self._write_error is not None:
+            raise self._write_error
+
+
+class LoopRecorder(Recorder):
+    """The recorder of lorakit's own loop. It also logs sample answers, reads evaluations back, and pauses."""
+
+    def start_step(self) -> None:
+        step = self._step_hooks.step
+        step.began, step.has_forward = time.perf_counter(), True
+
+    def samples(self, step: int, rows: Sequence[Mapping[str, str]]) -> None:
+        for row in rows:
+            self._write("samples", {"step": step, **row})
+
+    def evaluations(self) -> list[dict[str, Any]]:
+        return process.on_first_rank(lambda: self.folder.rows("evals"))
+
+    def pause(self) -> None:
+        """Remove all hooks, so that other work on these ranks isn't measured."""
+        self._hooks.close()
+
+    def resume(self) -> None:
+        """Continue after a `pause`, and clear any earlier request to stop."""
+        self.stop_requested = False
+        self._step_hooks.attach(self._hooks)
+        if self._step_hooks.step.is_captured:
+            self._step_hooks.capture(activations=self._sample_is_due)
 
 
 @contextmanager
@@ -273,8 +308,8 @@ def record(
 
     Enter it on every rank, once the model is adapted, parallel and loaded; only rank 0 writes. The first
     and last steps are always sampled for the views, and others as their cost allows, or each `every` steps.
-    Give `steps`, the planned last step, if you know it: other steps then need not be captured in case they
-    are the last. `resume_after` goes on with the run in `path` after that step. `overwrite` replaces it.
+    Give `steps`, the planned last step, if you know it: otherwise every step is captured, in case it is the
+    last. `resume_after` continues the run in `path` after that step. `overwrite` replaces that run.
     """
     _check_arguments(model, optimizer, ema, {"steps": steps, "every": every}, resume_after)
     folder, done = RunFolder(path), resume_after or 0
@@ -317,7 +352,7 @@ def _number(name: str, value: Any) -> float:
 
 
 def shards(model: nn.Module, *, optimizer: Optimizer | None = None, ema: Any = None) -> "View":
-    """What each rank holds of `model` now, as `Run.shards` shows it. Call it on every rank.
+    """Show which part of `model` each rank holds now, like `Run.shards`. Call it on every rank.
 
     Gradients are shown if there are any, and so is the state of an `optimizer` or an `ema` that is given.
     As the last line of a `%%ranks` cell, it is shown once, in the notebook.
@@ -328,34 +363,6 @@ def shards(model: nn.Module, *, optimizer: Optimizer | None = None, ema: Any = N
         raise ConfigError(
             f"shards takes an nn.Module, not {type(model).__name__}. For a run, use run.shards()."
         )
-    parameters = shard_sizes.measured_parameters(model)
-    states = shard_sizes.local_sizes(parameters, optimizer, ema)
-    return Shards(
-        shard_sizes.shard_record(parameters, shard_sizes.mesh_sizes(model), process.all_gather(states))
-    )
-
-
-class LoopRecorder(Recorder):
-    """The `StepLog` of `train/loop.py`. Every rank makes the same calls."""
-
-    def start_step(self) -> None:
-        step = self._step_hooks.step
-        step.began, step.has_forward = time.perf_counter(), True
-
-    def samples(self, step: int, rows: Sequence[Mapping[str, str]]) -> None:
-        for row in rows:
-            self._write("samples", {"step": step, **row})
-
-    def evaluations(self) -> list[dict[str, Any]]:
-        return process.on_first_rank(lambda: self.folder.rows("evals"))
-
-    def pause(self) -> None:
-        """Take all hooks off, so that other work on these ranks isn't measured."""
-        self._hooks.close()
-
-    def resume(self) -> None:
-        """Go on after a `pause`. A request to stop that was heard before has been served."""
-        self.stop_requested = False
-        self._step_hooks.attach(self._hooks)
-        if self._step_hooks.step.is_captured:
-            self._step_hooks.capture(activations=self._is_due)
+    parameters = memory.measured_parameters(model)
+    states = memory.local_sizes(parameters, optimizer, ema)
+    return Shards(memory.shard_record(parameters, memory.mesh_sizes(model), process.all_gather(states)))

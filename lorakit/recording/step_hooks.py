@@ -1,24 +1,15 @@
-"""The hooks that follow a step, and the sample of the views that is made from a captured one.
-
-The bytes that autograd keeps for a backward, and the most that a rank ever used.
-"""
+"""The hooks that measure a training step, and the log rows that are made from their measurements."""
 
 import math
-import re
-import resource
 import socket
-import sys
 import time
-import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lorakit.compat.autograd import check_node_numbers, running_node_number, saved_tensors_are_hooked
 from lorakit.compat.distributed import check_collectives
@@ -28,65 +19,14 @@ from lorakit.parallel import events, process
 from lorakit.parallel.blocks import find_blocks
 from lorakit.parallel.gradients import squared_norm
 from lorakit.parallel.model_tensors import ModelTensor
-from lorakit.recording import drift, shard_sizes
-from lorakit.recording.gradients import GradientProbe, StepGradients
-from lorakit.recording.timeline import Span, SpanTimer
-
-
-class Activations:
-    """`most` is the largest number of bytes that one forward left saved for its backward."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.most = 0
-        self._model = model
-        self._saved: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
-        self._counting = ExitStack()
-
-    def forward_starts(self) -> None:
-        # Only the innermost hooks run, so ours would switch off the user's, such as offloading.
-        if not saved_tensors_are_hooked():
-            self._counting.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(self._note, lambda kept: kept)
-            )
-
-    def forward_ends(self) -> None:
-        self._counting.close()
-        if self._saved:
-            weights = chain(self._model.parameters(), self._model.buffers())
-            others = {id(local_tensor(weight).untyped_storage()) for weight in weights}
-            saved = sum(storage.nbytes() for key, storage in self._saved.items() if key not in others)
-            self.most = max(self.most, saved)
-            self._saved.clear()
-
-    def _note(self, tensor: Tensor) -> Tensor:
-        with suppress(RuntimeError):  # Sparse tensors have no one storage.
-            storage = local_tensor(tensor).untyped_storage()
-            self._saved[id(storage)] = storage
-        return tensor.detach()  # An output that is saved as itself would keep its own graph alive.
-
-
-def reset_peak(device: torch.device) -> None:
-    """Forget the peaks of earlier jobs in this process, where the system allows that."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    else:
-        with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")
-
-
-def peak(device: torch.device) -> int:
-    """On a GPU, the most that torch had allocated; on a CPU, the most that the whole process had resident."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    with suppress(OSError):
-        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
-            return int(found[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+from lorakit.recording import memory, tensors
+from lorakit.recording.tensors import GradientProbe, StepGradients
+from lorakit.recording.timeline import Span, SpanTimer, align_clocks
 
 
 @dataclass
 class MeasuredStep:
-    """What this rank saw of one step. Only a captured step has spans and gradients."""
+    """This rank's measurements of one step. Only a captured step has spans and gradients."""
 
     began: float
     has_forward: bool = False
@@ -94,7 +34,7 @@ class MeasuredStep:
     lr: float | None = None
     # This rank's term of the squared gradient norm; the ranks' terms add up to the whole.
     norm_term: float | None = None
-    # When all ranks left the collective that ends the step, which sets different machines' clocks alike.
+    # When the step's last collective ended. The timeline uses it to align the clocks of different machines.
     synced_at: float = 0.0
     is_captured: bool = False
     spans: list[Span] = field(default_factory=list)
@@ -102,26 +42,26 @@ class MeasuredStep:
 
 
 class StepHooks:
-    """Follows the steps of one model and optimizer.
+    """Measures the steps of one model and optimizer.
 
     `attach` adds cheap hooks that time every step and take its gradient norm. `capture` adds the costly ones
-    for a step that may be shown in the views, and `end_step` hands over what they saw. None of that
-    communicates: the ranks exchange their measurements only in `sample` and in `products`.
+    for a step that may be shown in the views, and `end_step` returns their measurements. The hooks never
+    communicate. The ranks exchange measurements only in `sample` and in `products`.
     """
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, ema: Any) -> None:
         self._model, self._optimizer, self._ema = model, optimizer, ema
-        #: Why each view that this torch can't give is off.
+        #: The views that this version of torch doesn't support, each with the reason.
         self.views_off = _views_off()
-        self._parameters = shard_sizes.measured_parameters(model)
+        self._parameters = memory.measured_parameters(model)
         self._trainable = [each for each in self._parameters if each.tensor.requires_grad]
         self.size = sum(each.tensor.numel() for each in self._parameters)
-        self.mesh = shard_sizes.mesh_sizes(model)
+        self.mesh = memory.mesh_sizes(model)
         self.device = _compute_device(model)
-        self.products = drift.ProductAverage(self._trainable, ema)
+        self.products = tensors.ProductAverage(self._trainable, ema)
         self.step = MeasuredStep(time.perf_counter())
         self._probe = GradientProbe(model, self._trainable, self.device)
-        self._activations = Activations(model)
+        self._activations = memory.Activations(model)
         self._counts_activations = False
         self._timeline = SpanTimer(self.device)
         blocks = set(find_blocks(model))
@@ -131,7 +71,7 @@ class StepHooks:
         self._states: list[dict[str, Any]] = [{} for _ in range(process.world_size())]
 
     def attach(self, hooks: ExitStack) -> None:
-        reset_peak(self.device)
+        memory.reset_peak(self.device)
         hooks.enter_context(self._model.register_forward_pre_hook(self._forward_starts, prepend=True))
         hooks.enter_context(
             self._model.register_forward_hook(self._forward_ends, prepend=True, always_call=True)
@@ -145,7 +85,7 @@ class StepHooks:
         hooks.callback(self._activations.forward_ends)
 
     def capture(self, *, activations: bool) -> None:
-        """Keep what a sample needs of the coming step."""
+        """Capture the next step, so that it can become a sample."""
         self._counts_activations = activations and "memory" not in self.views_off
         self.step.is_captured = True
         if self._capture is None:
@@ -158,7 +98,7 @@ class StepHooks:
             self._probe.attach(self._capture)
 
     def stop_capturing(self) -> None:
-        """Take the costly hooks off. They stay on from one captured step to the next."""
+        """Remove the costly hooks. They stay in place between consecutive captured steps."""
         if self._capture is not None:
             self._capture.close()
             self._capture = None
@@ -171,21 +111,21 @@ class StepHooks:
         return ended
 
     def restart_clock(self) -> None:
-        """For a loop that never calls the model's own forward, a step is timed from here."""
+        """Time the step from now. The model's first training forward, if there is one, restarts the clock."""
         if not self.step.has_forward:
             self.step.began = time.perf_counter()
 
     def sample(self, step: MeasuredStep | None = None) -> dict[str, dict[str, Any]]:
-        """Rows by log, on rank 0: of what the ranks hold, and of a captured `step`. All ranks call it."""
-        states = shard_sizes.local_sizes(self._parameters, self._optimizer, self._ema)
-        states["gradients"] = dict(self._gradient_sizes)  # The step has dropped them by now.
+        """Gather the shard sizes and a captured `step`. All ranks call it, and rank 0 gets a row per log."""
+        states = memory.local_sizes(self._parameters, self._optimizer, self._ema)
+        states["gradients"] = dict(self._gradient_sizes)  # The loop has freed the gradients by now.
         report: dict[str, Any] = {"states": None if states == self._states[process.rank()] else states}
         if step is not None:
             products = self.products.row()
             report |= {
                 "memory": self._memory(states),
                 "gradients": self._probe.measure(step.gradients),
-                "drift": drift.distances(self._trainable, self._ema),
+                "drift": tensors.distances(self._trainable, self._ema),
                 "timeline": (
                     socket.gethostname(),
                     step.synced_at,
@@ -197,23 +137,23 @@ class StepHooks:
         self._states = [new or old for new, old in zip(by_rank["states"], self._states, strict=True)]
         rows: dict[str, dict[str, Any]] = {}
         if process.rank() == 0 and any(by_rank["states"]):
-            rows["shards"] = shard_sizes.shard_record(self._parameters, self.mesh, self._states)
+            rows["shards"] = memory.shard_record(self._parameters, self.mesh, self._states)
         if process.rank() == 0 and "memory" in report:
             rows |= self._probe.rows(by_rank["gradients"], self.mesh["tensor"])
             rows["memory"] = {"device": self.device.type, "ranks": by_rank["memory"]}
-            rows["timeline"] = {"ranks": _on_one_clock(by_rank["timeline"])}
+            rows["timeline"] = {"ranks": align_clocks(by_rank["timeline"])}
             if report["drift"]:
-                rows["drift"] = drift.drift_row(by_rank["drift"]) | products
+                rows["drift"] = tensors.drift_row(by_rank["drift"]) | products
         return {log: row for log, row in rows.items() if log not in self.views_off}
 
     def _memory(self, states: dict[str, Any]) -> dict[str, int]:
         totals = {state: sum(part["bytes"] for part in parts.values()) for state, parts in states.items()}
-        adapters = sum(each.local.nbytes for each in shard_sizes.adapter_parameters(self._parameters))
+        adapters = sum(each.local.nbytes for each in memory.adapter_parameters(self._parameters))
         weights = {"base": totals.pop("weights") - adapters, "adapters": adapters}
-        return weights | totals | {"activations": self._activations.most, "peak": peak(self.device)}
+        return weights | totals | {"activations": self._activations.most, "peak": memory.peak(self.device)}
 
     def _is_training_forward(self) -> bool:
-        """Neither an evaluation nor a recomputation."""
+        """Return whether the running forward is neither an evaluation nor a recomputation."""
         return torch.is_grad_enabled() and ("timeline" in self.views_off or running_node_number() is None)
 
     def _forward_starts(self, *_: Any) -> None:
@@ -230,7 +170,7 @@ class StepHooks:
         if self.step.is_captured and self._is_training_forward():
             self._timeline.end("forward")
             if "timeline" not in self.views_off:
-                self._timeline.await_backward(output)
+                self._timeline.watch_backward(output)
             self._activations.forward_ends()
 
     def _optimizer_starts(self, *_: Any) -> None:
@@ -254,18 +194,20 @@ class StepHooks:
                 self._gradients_are_final(value if event == "clipping" else None)
 
     def _gradients_are_final(self, norm: float | None = None) -> None:
-        """The first call of a step counts: it comes after the sync, and before any clipping."""
+        """Measure the gradients after the sync and before clipping. Later calls in a step do nothing."""
         if self.step.norm_term is not None:
             return
-        graded = [each for each in self._trainable if each.tensor.grad is not None]
-        # With no hook in torch's clipping, these gradients may have been clipped already.
-        if norm is None and (not graded or "gradients" in self.views_off):
+        with_gradient = [each for each in self._trainable if each.tensor.grad is not None]
+        # Without the hook on torch's clipping, these gradients may have been clipped already.
+        if norm is None and (not with_gradient or "gradients" in self.views_off):
             return
-        self.step.norm_term = _norm_term(graded) if norm is None else norm * norm / process.world_size()
+        self.step.norm_term = (
+            _norm_term(with_gradient) if norm is None else norm * norm / process.world_size()
+        )
         if self.step.is_captured:
             self._probe.keep_synced()
-            self._gradient_sizes |= shard_sizes.gradient_sizes(
-                each for each in graded if each.name not in self._gradient_sizes
+            self._gradient_sizes |= memory.gradient_sizes(
+                each for each in with_gradient if each.name not in self._gradient_sizes
             )
 
 
@@ -290,28 +232,15 @@ def _views_off() -> dict[str, str]:
     return reasons
 
 
-def _norm_term(graded: list[ModelTensor]) -> float:
-    gradients: list[Any] = [each.tensor.grad for each in graded]
+def _norm_term(with_gradient: list[ModelTensor]) -> float:
+    gradients: list[Any] = [each.tensor.grad for each in with_gradient]
     parts = [local_tensor(gradient).to_dense() for gradient in gradients]
-    return float(squared_norm(parts, [each.shard.copies for each in graded]))
+    return float(squared_norm(parts, [each.shard.copies for each in with_gradient]))
 
 
 def _compute_device(model: nn.Module) -> torch.device:
-    # Offloaded shards rest on the CPU, but their mesh is on the GPUs.
+    # Offloaded shards are stored on the CPU, but their mesh is on the GPUs.
     types = {p.device_mesh.device_type if is_dtensor(p) else p.device.type for p in model.parameters()}
     if "cuda" not in types:
         return torch.device("cpu")
     return next((p.device for p in model.parameters() if p.is_cuda), process.device())
-
-
-def _on_one_clock(by_rank: list[tuple[str, float, list[list[Any]]]]) -> list[list[list[Any]]]:
-    """Every rank's spans, in seconds since the first of them. Ranks on one machine share a clock already."""
-    synced_on = {host: moment for host, moment, _ in by_rank}
-    first = min((span[2] - synced_on[host] for host, _, spans in by_rank for span in spans), default=0.0)
-    return [
-        [
-            [kind, module, round(start - synced_on[host] - first, 6), round(seconds, 6), *rest]
-            for kind, module, start, seconds, *rest in spans
-        ]
-        for host, _, spans in by_rank
-    ]

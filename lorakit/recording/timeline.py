@@ -1,4 +1,4 @@
-"""When each phase and each collective of one step began and ended on this rank."""
+"""Time the phases, blocks and collectives of one step on this rank."""
 
 import bisect
 import time
@@ -17,7 +17,7 @@ from lorakit.compat.distributed import Collective, fsdp_caller, intercept_collec
 from lorakit.parallel import events
 from lorakit.parallel.model_tensors import bare_name, nested_tensors
 
-# By the first fragment that a c10d operator's name holds.
+# A collective's kind, by the first of these substrings that occurs in the name of its c10d operator.
 _KINDS = {
     "reduce_scatter": "reduce-scatter",
     "allgather": "all-gather",
@@ -40,22 +40,22 @@ class Span:
 
 
 class SpanTimer:
-    """The spans of one step. On a GPU they are timed by events, so that timing makes no stream wait."""
+    """Collects the spans of one step. On a GPU it uses CUDA events, so that timing never blocks a stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._inside = [""]
+        self._module_stack = [""]
         self.restart()
 
     def restart(self) -> None:
         """Begin a new list of `spans`."""
         self.spans: list[Span] = []
         self._open: dict[str, Span] = {}
-        # From which autograd node on, which module was running.
+        # Pairs of an autograd node's number and the module that created the nodes from that number on.
         self._owners: list[tuple[int, str]] = [(-1, "")]
 
     def watch_collectives(self, hooks: ExitStack, model: nn.Module, *, name_layers: bool) -> None:
-        """FSDP2 says which module it works for; `name_layers` finds that out for tensor parallelism too."""
+        """Time each collective. FSDP2 names its module; tensor parallelism needs `name_layers` for that."""
         if dist.is_initialized():
             hooks.enter_context(intercept_collectives(self._time_collective))
             hooks.enter_context(events.listen(self._time_shared_gather))
@@ -66,7 +66,7 @@ class SpanTimer:
             hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
 
     def watch_blocks(self, hooks: ExitStack, blocks: Mapping[str, nn.Module]) -> None:
-        """A block's backward is taken to last until the next one's begins."""
+        """Time each block. A block's backward counts as running until the next block's backward begins."""
         for name, block in blocks.items():
             hooks.enter_context(block.register_forward_pre_hook(partial(self._block_starts, name)))
             hooks.enter_context(block.register_forward_hook(partial(self._block_ends, name)))
@@ -80,13 +80,13 @@ class SpanTimer:
         if span := self._open.pop(phase, None):
             span.end = self._now()
 
-    def await_backward(self, output: Any) -> None:
+    def watch_backward(self, output: Any) -> None:
         for tensor in nested_tensors(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(self._backward_starts)
 
     def rows(self, spans: list[Span], since: float) -> list[list[Any]]:
-        """Rows of kind, module, start, seconds, bytes and group, with starts on the host's clock."""
+        """Return `[kind, module, start, seconds, bytes, group]` for each span, on the host's clock."""
         last = self._now()
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
@@ -112,12 +112,12 @@ class SpanTimer:
     def _backward_starts(self, _: Tensor) -> None:
         if "backward" not in self._open:
             self.begin("backward")
-            # Queued from a callback, the end comes after those in which DDP and FSDP2 finish reducing.
+            # Queue the end from inside a callback, so that it runs after DDP's and FSDP2's own callbacks.
             end = partial(after_backward, partial(self.end, "backward"))
             after_backward(end)
 
     def _block_starts(self, name: str, *_: Any) -> None:
-        if "forward" in self._open:  # Neither an evaluation nor a recomputation.
+        if "forward" in self._open:  # Skip evaluations and recomputations.
             self.begin("block forward", name)
 
     def _block_ends(self, name: str, _module: nn.Module, _args: Any, output: Any) -> None:
@@ -135,7 +135,7 @@ class SpanTimer:
     def _collective_starts(self, kind: str, size: int, group: Any) -> Span:
         module, purpose = fsdp_caller() or (self._running_module(), "")
         if not module and (purpose or self._open.keys() & {"forward", "backward"}):
-            module = "(model)"  # FSDP2's root, or a bucket of DDP's.
+            module = "(model)"  # FSDP2's root module, or a DDP bucket.
         ranks = dist.get_process_group_ranks(group)
         span = Span(purpose or kind, self._now(), None, module, size, f"{ranks[0]}-{ranks[-1]}/{len(ranks)}")
         self.spans.append(span)
@@ -148,11 +148,11 @@ class SpanTimer:
             self.end("gathering")
 
     def _time_collective(self, call: Collective) -> None:
-        if "gathering" in self._open:  # Its barriers are part of it.
+        if "gathering" in self._open:  # A shared-memory gather's barriers count as part of the gather.
             call.start()
             return
         kind = next((kind for part, kind in _KINDS.items() if part in call.name), call.name.strip("_"))
-        # The whole tensor: an all-gather's output, a reduce-scatter's input.
+        # Count the whole tensor: an all-gather's output, a reduce-scatter's input.
         size = max(sum(tensor.nbytes for tensor in nested_tensors(argument)) for argument in call.tensors)
         span = self._collective_starts(kind, 0 if kind == "barrier" else size, call.group)
 
@@ -163,27 +163,40 @@ class SpanTimer:
         if work is not None and call.is_async:
             try:
                 work.get_future().add_done_callback(finish)
-            except RuntimeError:  # Some of gloo's operations can't say when they end.
+            except RuntimeError:  # Some of gloo's operations have no future.
                 finish()
         else:
             if work is not None:
-                work.wait()  # Its caller is about to.
+                work.wait()  # The caller of a blocking collective would wait next anyway.
             finish()
 
     def _running_module(self) -> str:
         node = running_node_number()
         if node is None:
-            return self._inside[-1]
+            return self._module_stack[-1]
         return self._owners[bisect.bisect_right(self._owners, node, key=lambda owner: owner[0]) - 1][1]
 
     def _enter(self, name: str, *_: Any) -> None:
-        self._inside.append(name)
+        self._module_stack.append(name)
         self._note_owner()
 
     def _leave(self, *_: Any) -> None:
-        self._inside = self._inside[:-1] or [""]
+        self._module_stack = self._module_stack[:-1] or [""]
         self._note_owner()
 
     def _note_owner(self) -> None:
-        if running_node_number() is None:  # A recomputed forward leaves no nodes to run.
-            self._owners.append((next_node_number(), self._inside[-1]))
+        if running_node_number() is None:  # Backward never runs the nodes of a recomputed forward.
+            self._owners.append((next_node_number(), self._module_stack[-1]))
+
+
+def align_clocks(by_rank: list[tuple[str, float, list[list[Any]]]]) -> list[list[list[Any]]]:
+    """Express every rank's spans in seconds since the earliest one. Ranks on one machine share a clock."""
+    synced_on = {host: moment for host, moment, _ in by_rank}
+    first = min((span[2] - synced_on[host] for host, _, spans in by_rank for span in spans), default=0.0)
+    return [
+        [
+            [kind, module, round(start - synced_on[host] - first, 6), round(seconds, 6), *rest]
+            for kind, module, start, seconds, *rest in spans
+        ]
+        for host, _, spans in by_rank
+    ]

@@ -1,1 +1,1 @@
-"""Tables to figures to widgets. Knows nothing of ranks."""
+"""Views turn a run folder into tables, figures and widgets. They know nothing of ranks."""

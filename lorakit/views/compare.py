@@ -1,4 +1,4 @@
-"""Several runs side by side: their curves, and a table of what differed and what came of it."""
+"""Several runs side by side: their curves, and a table of their differing settings and their results."""
 
 import math
 import textwrap
@@ -11,12 +11,12 @@ from matplotlib.figure import FigureBase
 
 from lorakit.storage.folder import RunFolder
 from lorakit.storage.settings import differences
-from lorakit.views import curves, style, tables
+from lorakit.views import curves, drawing, style, tables
 from lorakit.views.curves import excerpt
-from lorakit.views.parts import Control, Key, Panel, Table
+from lorakit.views.drawing import Control, Key, Panel, Table
 from lorakit.views.view import View
 
-_MOST_RUNS, _MOST_SETTING_COLUMNS = 24, 3
+_MAX_RUNS, _MAX_SETTING_COLUMNS = 24, 3
 _HEADINGS = {"steps_done": "steps done", "train_loss": "train loss", "peak_bytes": "peak memory"}
 
 
@@ -25,7 +25,7 @@ class RunComparison(View):
 
     def __init__(self, folders: Sequence[RunFolder]) -> None:
         self._folders = list(folders)
-        self.nothing = "" if self._folders else "There are no runs to compare."
+        self.empty_message = "" if self._folders else "There are no runs to compare."
         self._metrics = [tables.metrics(folder) for folder in self._folders]
         self._evals = [tables.evals(folder) for folder in self._folders]
         self._answers = [_latest_answer(folder) for folder in self._folders]
@@ -34,7 +34,7 @@ class RunComparison(View):
         ]
         self._infos = [tables.info(folder) for folder in self._folders]
         self._settings = differences(*(info.get("experiment") or {} for info in self._infos))
-        self._qualities = tables.qualities(self._evals)
+        self._metric_names = tables.eval_metrics(self._evals)
 
     def table(self) -> pd.DataFrame:
         rows = []
@@ -45,7 +45,7 @@ class RunComparison(View):
             row["train_loss"] = metrics["loss"].tail(max(1, len(metrics) // 20)).mean()
             for weights, prefix in (("live", "eval"), ("ema", "ema")):
                 for _, last in evals[evals["weights"] == weights].tail(1).iterrows():
-                    row |= {f"{prefix}_{key}": last.get(key, math.nan) for key in self._qualities}
+                    row |= {f"{prefix}_{key}": last.get(key, math.nan) for key in self._metric_names}
             if answer := self._answers[index]:
                 row |= {"prompt": answer["prompt"], "answer": answer["answer"]}
             timed = metrics.iloc[1:] if len(metrics) > 1 else metrics  # The first step warms everything up.
@@ -57,7 +57,7 @@ class RunComparison(View):
         return table.reindex(columns=[column for column in table if column not in last] + last)
 
     def controls(self) -> list[Control]:
-        options = self._qualities or ["loss"]
+        options = self._metric_names or ["loss"]
         return [Control("metric", options, "accuracy" if "accuracy" in options else options[0], "buttons")]
 
     def title(self, **choices: Any) -> str:
@@ -66,12 +66,12 @@ class RunComparison(View):
             return f"{runs}, scored on different data"
         if (best := self._best(column)) is None:
             return runs
-        who = self._settings_of(best)
-        if not who or len(who) > 50:
-            who = style.shorten(self.data["run"][best], 50)
+        winner = self._settings_of(best)
+        if not winner or len(winner) > 50:
+            winner = style.shorten(self.data["run"][best], 50)
         what = column.replace("eval_", "held-out ").replace("train_", "training ")
         extreme = "lowest" if _lower_is_better(column) else "highest"
-        return f"{runs}: {who} has the {extreme} {what}, {_cell(column, self.data[column][best])}"
+        return f"{runs}: {winner} has the {extreme} {what}, {_cell(column, self.data[column][best])}"
 
     def notes(self, **choices: Any) -> list[str]:
         notes = [
@@ -86,7 +86,7 @@ class RunComparison(View):
                 "the best. Score them on one file with run.evaluate(data)."
             )
         for folder, info, status, metrics in zip(
-            self._folders[:_MOST_RUNS], self._infos, self._statuses, self._metrics, strict=False
+            self._folders[:_MAX_RUNS], self._infos, self._statuses, self._metrics, strict=False
         ):
             if status[0] == "stopped" and info.get("steps"):
                 notes.append(
@@ -97,8 +97,8 @@ class RunComparison(View):
                 notes.append(
                     f"{folder.path.name} answers {answer['prompt']!r:.70} with {answer['answer']!r:.140}"
                 )
-        if len(self._folders) > _MOST_RUNS:
-            notes.append(f"The first {_MOST_RUNS} runs are shown; `.data` has all.")
+        if len(self._folders) > _MAX_RUNS:
+            notes.append(f"The first {_MAX_RUNS} runs are shown; `.data` has all.")
         return notes
 
     def panels(self, **choices: Any) -> list[Panel | Table]:
@@ -108,35 +108,35 @@ class RunComparison(View):
             "Training loss", f"A line for each run. They end at {ends}.", self._draw_training, 2.2
         )
         held_out = Panel("Held-out loss", "No run was evaluated.")
-        if self._qualities:
+        if self._metric_names:
             alt = f"A line for each run. {self.title(**choices)}."
             held_out = Panel(f"Held-out {metric}", alt, partial(self._draw_held_out, metric), 2.2)
         return [training, held_out, self._results(metric)]
 
     def _draw_training(self, figure: FigureBase) -> None:
-        axes, drawn = style.axes(figure, "step", "loss"), []
-        for index, metrics in enumerate(self._metrics[:_MOST_RUNS]):
+        axes, drawn = drawing.axes(figure, "step", "loss"), []
+        for index, metrics in enumerate(self._metrics[:_MAX_RUNS]):
             smooth = metrics["loss"].rolling(max(1, len(metrics) // 40), min_periods=1, center=True).mean()
             steps, losses = curves.thinned(metrics["step"], smooth)
             curves.plot(axes, steps, losses, _key(index)._replace(marker=""))
             drawn += list(losses)
-        style.logarithmic(axes, drawn)
+        drawing.logarithmic(axes, drawn)
 
     def _draw_held_out(self, metric: str, figure: FigureBase) -> None:
-        axes = style.axes(figure, "step", style.shorten(metric, 24))
-        for index, evals in enumerate(self._evals[:_MOST_RUNS]):
+        axes = drawing.axes(figure, "step", style.shorten(metric, 24))
+        for index, evals in enumerate(self._evals[:_MAX_RUNS]):
             values = curves.evaluated(evals, "live", metric)
             curves.plot(axes, values.index, values, _key(index), markersize=5)
         axes.set_xlim(left=0)
 
     def _results(self, metric: str) -> Table:
-        table = self.data.head(_MOST_RUNS)
+        table = self.data.head(_MAX_RUNS)
         columns = [["run", *table["run"]]]
-        if len(self._settings) > _MOST_SETTING_COLUMNS:
+        if len(self._settings) > _MAX_SETTING_COLUMNS:
             columns.append(["settings", *map(self._settings_of, table.index)])
         else:
             for key, values in self._settings.items():
-                columns.append([key, *(_cell(key, value) for value in values[:_MOST_RUNS])])
+                columns.append([key, *(_cell(key, value) for value in values[:_MAX_RUNS])])
         units = sorted({tables.unit(folder) for folder in self._folders if folder.holds_run()})
         headings = _HEADINGS | {"tokens_per_second": f"{units[0]}/s" if len(units) == 1 else "items/s"}
         scores = ("train_loss", f"eval_{metric}", f"ema_{metric}")
@@ -158,13 +158,14 @@ class RunComparison(View):
         return self.data[column].where(self.data["status"] != "failed").dropna()
 
     def _is_comparable(self, column: str) -> bool:
-        """Whether the runs with this score got it on the same rows, as far as their folders tell."""
+        """Return whether the runs that have this score were all scored on the same rows."""
         runs = self._scores(column).index
         records = [self._infos[run].get("data") or {} for run in runs]
         if column == "train_loss":
             return len({record.get("fingerprint") for record in records} - {None}) <= 1
         if all("held_out" in record for record in records):
             return len({record["held_out"] for record in records}) <= 1
+        # Runs stored by older releases have no fingerprint of their held-out rows.
         sizes = {self._evals[run].iloc[-1].get("examples") for run in runs}
         return len(sizes) <= 1 and not any(key.startswith("data.") for key in self._settings)
 
@@ -180,7 +181,7 @@ def compare(folders: Sequence[RunFolder]) -> View:
 
 
 def _latest_answer(folder: RunFolder) -> dict[str, Any] | None:
-    """To the first held-out prompt."""
+    """Return the latest answer to the first held-out prompt."""
     rows = folder.rows("samples")
     return next((row for row in rows if row["step"] == rows[-1]["step"]), None)
 

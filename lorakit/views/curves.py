@@ -1,8 +1,6 @@
-"""The loss curve of a run, with its gradient norm and its speed, and the lines that other views share.
+"""The loss curve and the sample answers of a run, and the line plots that other views share."""
 
-The answers that a run gave to held-out prompts while it trained.
-"""
-
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,17 +11,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 
 from lorakit.storage.folder import RunFolder
-from lorakit.views import style, tables
-from lorakit.views.parts import Control, Key, Panel, Table
-from lorakit.views.tables import NO_STEPS, qualities
+from lorakit.views import drawing, style, tables
+from lorakit.views.drawing import Control, Key, Panel, Table
+from lorakit.views.tables import NO_STEPS, eval_metrics
 from lorakit.views.view import View
 
-_POINTS, _MARKS, _MOST_RANKS = 400, 14, 8
+_MAX_POINTS, _MAX_MARKERS = 400, 14  # A line has at most this many points, and this many markers.
 HELD_OUT = {"live": Key("live weights", style.ROSE, "o", "-"), "ema": Key("EMA", style.INDIGO, "D", "--")}
+_MAX_ROWS, _MAX_CHARACTERS = 8, 240
 
 
 class Curves(View):
-    """`best` is the experiment's, such as "min loss"."""
+    """Loss, gradient norm and speed by step. `best` is the experiment's setting, such as "min loss"."""
 
     def __init__(
         self,
@@ -34,7 +33,7 @@ class Curves(View):
         best: str | None = None,
     ) -> None:
         self._metrics, self._evals, self._steps, self._unit = metrics, evals, steps, unit
-        self.nothing = NO_STEPS if metrics.empty else ""
+        self.empty_message = NO_STEPS if metrics.empty else ""
         self._best = _best_evaluation(evals, best)
 
     def table(self) -> pd.DataFrame:
@@ -72,34 +71,32 @@ class Curves(View):
             alt = f"{heading}, by step. The last is {style.number(values.iloc[-1])}."
             panels.append(Panel(heading, alt, partial(self._draw_small, values), 1.15))
         wanted = ("grade", "accuracy", *(self._best[:1] if self._best else ()))
-        for metric in (name for name in qualities([self._evals]) if name in wanted and name != "loss"):
+        for metric in (name for name in eval_metrics([self._evals]) if name in wanted and name != "loss"):
             key = held_out_key(self._evals, metric) + self._best_key(metric)
-            alt = held_out_words(self._evals, metric)
-            panels.append(
-                Panel(f"Held-out {metric}", alt, partial(self._draw_quality, metric), 1.15, key=key)
-            )
+            alt = describe_held_out(self._evals, metric)
+            panels.append(Panel(f"Held-out {metric}", alt, partial(self._draw_metric, metric), 1.15, key=key))
         return panels
 
     def _axes(self, figure: FigureBase, y: str = "") -> Axes:
-        axes = style.axes(figure, "step", y)
+        axes = drawing.axes(figure, "step", y)
         last = max(self._steps or 0, self._metrics["step"].iloc[-1])
         axes.set_xlim(-0.01 * last, 1.02 * last)
         return axes
 
     def _draw_loss(self, figure: FigureBase) -> None:
         axes, steps, loss = self._axes(figure, "loss"), self._metrics["step"], self._metrics["loss"]
-        plot_thinned(axes, steps, loss, color=style.INK)
+        _plot_thinned(axes, steps, loss, style.INK)
         plot_held_out(axes, self._evals)
         self._mark_best(axes, "loss")
-        style.logarithmic(axes, thinned(steps, loss)[1])
+        drawing.logarithmic(axes, thinned(steps, loss)[1])
 
     def _draw_small(self, values: pd.Series, figure: FigureBase) -> None:
         axes = self._axes(figure)
-        plot_thinned(axes, self._metrics["step"], values, color=style.FAINT)
+        _plot_thinned(axes, self._metrics["step"], values, style.FAINT)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
         axes.locator_params(axis="y", nbins=3)
 
-    def _draw_quality(self, metric: str, figure: FigureBase) -> None:
+    def _draw_metric(self, metric: str, figure: FigureBase) -> None:
         axes = self._axes(figure)
         plot_held_out(axes, self._evals, metric)
         self._mark_best(axes, metric)
@@ -114,93 +111,14 @@ class Curves(View):
             axes.plot(*self._best[1:], "*", color=style.STRONG, markersize=13, markeredgewidth=0)
 
 
-def _best_evaluation(evals: pd.DataFrame, best: str | None) -> tuple[str, int, float] | None:
-    direction, _, metric = (best or "").partition(" ")
-    rows = evaluated(evals, "live", metric)
-    if rows.empty:
-        return None
-    at = rows.idxmin() if direction == "min" else rows.idxmax()
-    return metric, int(at), float(rows[at])
-
-
-def evaluated(evals: pd.DataFrame, weights: str, metric: str) -> pd.Series:
-    """A metric's finite values, by step."""
-    if metric not in evals:
-        return pd.Series(dtype=float)
-    rows = evals[evals["weights"] == weights].drop_duplicates("step", keep="last")
-    values = rows.set_index("step")[metric].astype(float)
-    return values[np.isfinite(values)]
-
-
-def thinned(steps: pd.Series, values: pd.Series) -> tuple[np.ndarray, np.ndarray]:
-    """At most a few hundred points, each the mean of neighbouring steps."""
-    table = pd.DataFrame({"step": steps.to_numpy(float), "value": values.to_numpy(float)})
-    table = table.replace([np.inf, -np.inf], np.nan)
-    if len(table) > _POINTS:
-        table = table.groupby(np.arange(len(table)) * _POINTS // len(table)).mean()
-    return table["step"].to_numpy(), table["value"].to_numpy()
-
-
-def plot_thinned(axes: Axes, steps: pd.Series, values: pd.Series, **look: Any) -> Any:
-    look = {"linewidth": 1.3, "marker": "o" if len(steps) <= 20 else "", "markersize": 3} | look
-    return axes.plot(*thinned(steps, values), **look)[0]
-
-
-def plot(axes: Axes, steps: Any, values: Any, key: Key, **look: Any) -> None:
-    """A line as its key shows it. Of many points, only some get a marker."""
-    known = np.flatnonzero(np.isfinite(np.asarray(values, float)))
-    look = {
-        "linewidth": 1.3,
-        "markersize": 4,
-        "markevery": known[:: -(-len(known) // _MARKS) or 1].tolist(),
-    } | look
-    axes.plot(steps, values, color=key.colour, marker=key.marker, linestyle=key.line, **look)
-
-
-def plot_ranks(axes: Axes, steps: Sequence[int], by_step: Sequence[np.ndarray], step: int) -> None:
-    """A line per rank, and a dotted one at `step`. After a resume, steps may have other numbers of ranks."""
-    ranks = min(_MOST_RANKS, max(map(len, by_step)))
-    for rank, key in enumerate(style.rank_key(ranks, markers=True)):
-        values = [each[rank] if rank < len(each) else np.nan for each in by_step]
-        # Replicas lie on one line, so each rank's markers are smaller than the last one's.
-        plot(axes, steps, values, key._replace(line="-"), linewidth=1, markersize=max(2.2, 4.2 - 0.7 * rank))
-    axes.axvline(step, color=style.FAINT, linewidth=1, linestyle=":")
-
-
-def held_out_key(evals: pd.DataFrame, metric: str, prefix: str = "") -> list[Key]:
-    counts = {weights: len(evaluated(evals, weights, metric)) for weights in HELD_OUT}
-    return [
-        key._replace(label=prefix + key.label, line=key.line if counts[weights] > 1 else "")
-        for weights, key in HELD_OUT.items()
-        if counts[weights]
-    ]
-
-
-def held_out_words(evals: pd.DataFrame, metric: str) -> str:
-    found = {key.label: evaluated(evals, weights, metric) for weights, key in HELD_OUT.items()}
-    last = [
-        f"{style.number(rows.iloc[-1], 4)} for the {label} at step {rows.index[-1]:,.0f}"
-        for label, rows in found.items()
-        if len(rows)
-    ]
-    return f"Held-out {metric} is {', and '.join(last) or 'not finite'}."
-
-
-def plot_held_out(axes: Axes, evals: pd.DataFrame, metric: str = "loss") -> None:
-    for weights, key in HELD_OUT.items():
-        if len(rows := evaluated(evals, weights, metric)):
-            plot(axes, rows.index, rows, key)
-
-
-_MOST_ROWS, _MOST_CHARACTERS = 8, 240
-
-
 class Answers(View):
     """A row per prompt, with its answer and the expected one. Choose with `step=`."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._table = tables.samples(folder)
-        self.nothing = "" if len(self._table) else "There are no answers yet. They come with each evaluation."
+        self.empty_message = (
+            "" if len(self._table) else "There are no answers yet. They come with each evaluation."
+        )
 
     def table(self) -> pd.DataFrame:
         return self._table
@@ -218,7 +136,7 @@ class Answers(View):
         return ["`run.samples` has all of them, in full."]
 
     def panels(self, **choices: Any) -> list[Panel | Table]:
-        rows = self._at(choices["step"]).head(_MOST_ROWS)
+        rows = self._at(choices["step"]).head(_MAX_ROWS)
         return [Table("", [list(map(excerpt, row)) for row in [rows.columns, *rows.to_numpy()]])]
 
     def _at(self, step: int) -> pd.DataFrame:
@@ -226,6 +144,80 @@ class Answers(View):
 
 
 def excerpt(text: str) -> str:
-    """The start of a text, on one line."""
+    """Return the start of a text, on one line."""
     line = "".join(character if character.isprintable() else " " for character in text.replace("\n", "↵"))
-    return line if len(line) <= _MOST_CHARACTERS else f"{line[:_MOST_CHARACTERS]}…"
+    return line if len(line) <= _MAX_CHARACTERS else f"{line[:_MAX_CHARACTERS]}…"
+
+
+def _best_evaluation(evals: pd.DataFrame, best: str | None) -> tuple[str, int, float] | None:
+    direction, _, metric = (best or "").partition(" ")
+    rows = evaluated(evals, "live", metric)
+    if rows.empty:
+        return None
+    at = rows.idxmin() if direction == "min" else rows.idxmax()
+    return metric, int(at), float(rows[at])
+
+
+def evaluated(evals: pd.DataFrame, weights: str, metric: str) -> pd.Series:
+    """Return a metric's finite values, by step."""
+    if metric not in evals:
+        return pd.Series(dtype=float)
+    rows = evals[evals["weights"] == weights].drop_duplicates("step", keep="last")
+    values = rows.set_index("step")[metric].astype(float)
+    return values[np.isfinite(values)]
+
+
+def thinned(steps: pd.Series, values: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    """Reduce a curve to a few hundred points, each the mean of neighbouring steps."""
+    table = pd.DataFrame({"step": steps.to_numpy(float), "value": values.to_numpy(float)})
+    table = table.replace([np.inf, -np.inf], np.nan)
+    if len(table) > _MAX_POINTS:
+        table = table.groupby(np.arange(len(table)) * _MAX_POINTS // len(table)).mean()
+    return table["step"].to_numpy(), table["value"].to_numpy()
+
+
+def _plot_thinned(axes: Axes, steps: pd.Series, values: pd.Series, colour: str) -> None:
+    marker = "o" if len(steps) <= 20 else ""
+    axes.plot(*thinned(steps, values), color=colour, linewidth=1.3, marker=marker, markersize=3)
+
+
+def plot(axes: Axes, steps: Any, values: Any, key: Key, **look: Any) -> None:
+    """Plot a line in the style of its legend entry. On a long line, only some points get a marker."""
+    known = np.flatnonzero(np.isfinite(np.asarray(values, float)))
+    stride = max(1, math.ceil(len(known) / _MAX_MARKERS))
+    look = {"linewidth": 1.3, "markersize": 4, "markevery": known[::stride].tolist()} | look
+    axes.plot(steps, values, color=key.colour, marker=key.marker, linestyle=key.line, **look)
+
+
+def plot_ranks(axes: Axes, steps: Sequence[int], by_step: Sequence[np.ndarray], step: int) -> None:
+    """Plot a line per rank, and mark `step`. The number of ranks may change after a resume."""
+    for rank, key in enumerate(drawing.rank_key(max(map(len, by_step)), markers=True)):
+        values = [each[rank] if rank < len(each) else np.nan for each in by_step]
+        # The lines of replicas coincide, so each rank's markers are smaller than the previous rank's.
+        plot(axes, steps, values, key._replace(line="-"), linewidth=1, markersize=max(2.2, 4.2 - 0.7 * rank))
+    axes.axvline(step, color=style.FAINT, linewidth=1, linestyle=":")
+
+
+def held_out_key(evals: pd.DataFrame, metric: str, prefix: str = "") -> list[Key]:
+    counts = {weights: len(evaluated(evals, weights, metric)) for weights in HELD_OUT}
+    return [
+        key._replace(label=prefix + key.label, line=key.line if counts[weights] > 1 else "")
+        for weights, key in HELD_OUT.items()
+        if counts[weights]
+    ]
+
+
+def describe_held_out(evals: pd.DataFrame, metric: str) -> str:
+    found = {key.label: evaluated(evals, weights, metric) for weights, key in HELD_OUT.items()}
+    last = [
+        f"{style.number(rows.iloc[-1], 4)} for the {label} at step {rows.index[-1]:,.0f}"
+        for label, rows in found.items()
+        if len(rows)
+    ]
+    return f"Held-out {metric} is {', and '.join(last) or 'not finite'}."
+
+
+def plot_held_out(axes: Axes, evals: pd.DataFrame, metric: str = "loss") -> None:
+    for weights, key in HELD_OUT.items():
+        if len(rows := evaluated(evals, weights, metric)):
+            plot(axes, rows.index, rows, key)

@@ -1,4 +1,4 @@
-"""What a run shows while it trains: widgets in a notebook, a progress bar in a terminal."""
+"""Show a run's progress while it trains: with widgets in a notebook, or a progress bar in a terminal."""
 
 import math
 import threading
@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from lorakit.storage.folder import RunFolder
-from lorakit.views import tables
-from lorakit.views.progress import Progress, attention
+from lorakit.views import run_views, tables
+from lorakit.views.progress import Progress, current_activity
 from lorakit.views.view import in_notebook
 
 _TEXT_SECONDS = 0.4
@@ -16,7 +16,7 @@ _RECENT_STEPS = 30
 
 
 class Dashboard:
-    """Follows the run in `folder`. Make it in the cell that is to show it; any thread may refresh it."""
+    """Follows the run in `folder`. Create it in the cell that should show it; any thread may refresh it."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -25,35 +25,35 @@ class Dashboard:
         self._display: Any = _ProgressBar()
         self._last = self._progress()
         if in_notebook():
-            from lorakit.views.tabs import Tabs
+            from lorakit.views.widgets import Tabs
 
-            self._display = Tabs(folder, self._last)
+            self._display = Tabs(folder, self._last, run_views.views_of(folder))
         self._refreshed = -math.inf
         self._is_closed = False
         self.refresh()
 
     def refresh(self) -> None:
-        """Catch up with the run. Calls that come too often return at once."""
-        if not self._is_closed and time.monotonic() - self._refreshed >= _TEXT_SECONDS and self._is_there():
+        """Show the run's latest state. Calls that come too often return at once."""
+        if not self._is_closed and time.monotonic() - self._refreshed >= _TEXT_SECONDS and self._run_exists():
             self._refreshed, self._last = time.monotonic(), self._progress()
             self._display.update(self._last)
 
     def close(self) -> None:
-        """Show the final state, which stays as it is whatever becomes of the folder."""
+        """Show the final state. Later changes to the folder don't affect it."""
         if self._is_closed:
             return
         self._is_closed = True
-        if self._is_there():
+        if self._run_exists():
             self._display.close(self._progress(), may_read=True)
         else:
-            reason = "it left no run in its folder, or another has replaced it"
+            reason = "its folder no longer holds this run"
             self._display.close(replace(self._last, status="ended", reason=reason), may_read=False)
 
     def follow(self) -> None:
-        """Refresh it until the run ends, in the background. Of a run that has ended, it is closed at once."""
+        """Refresh in the background until the run ends. If it has already ended, close at once."""
 
         def until_it_ends() -> None:
-            while self._is_there() and self._folder.status()[0] == "running":
+            while self._run_exists() and self._folder.status()[0] == "running":
                 self.refresh()
                 time.sleep(_TEXT_SECONDS)
             self.close()
@@ -63,12 +63,12 @@ class Dashboard:
         else:
             self.close()
 
-    def _is_there(self) -> bool:
+    def _run_exists(self) -> bool:
         return self._folder.holds_run() and tables.info(self._folder).get("id") == self._run_id
 
     def _progress(self) -> Progress:
         status, reason = self._folder.status()
-        if status == "running" and attention(self._folder) == "idles":
+        if status == "running" and current_activity(self._folder) == "idles":
             status = "idle"
         elif status == "running" and self._folder.stop_requested():
             status = "stopping"
@@ -91,11 +91,11 @@ class _ProgressBar:
                 total=progress.steps, bar_format=shape + "{postfix}", dynamic_ncols=True, delay=1e-9
             )
             self._shown = -math.inf
-        if self._bar.disable:  # By TQDM_DISABLE.
+        if self._bar.disable:  # The user set TQDM_DISABLE.
             return
         self._bar.n = progress.step
-        self._bar.set_postfix_str(", ".join(progress.figures()), refresh=False)
-        # A log file keeps every redraw, so it gets few.
+        self._bar.set_postfix_str(", ".join(progress.statistics()), refresh=False)
+        # A log file keeps every redraw, so redraw rarely unless this is a terminal.
         is_terminal = getattr(self._bar.fp, "isatty", bool)()
         if (is_terminal and progress.status != "idle") or (
             progress.status == "running" and time.monotonic() - self._shown > 10

@@ -1,7 +1,4 @@
-"""How far the EMA is from the live weights, and what that does to held-out loss and to B @ A.
-
-Held-out loss against the width of an EMA that was chosen after training.
-"""
+"""The views of the EMA: its distance from the live weights, and held-out loss by post-hoc EMA width."""
 
 from functools import cached_property, partial
 from typing import Any
@@ -11,51 +8,39 @@ import pandas as pd
 from matplotlib.figure import FigureBase
 
 from lorakit.storage.folder import RunFolder
-from lorakit.views import bars, curves, style, tables
-from lorakit.views.curves import HELD_OUT, plot
-from lorakit.views.grid import LayerGrid, Scores
-from lorakit.views.parts import Control, Key, Panel, Shortcut, Table
+from lorakit.views import curves, drawing, style, tables
+from lorakit.views.curves import HELD_OUT
+from lorakit.views.drawing import Bar, Key, Panel, Table, bar_panel
+from lorakit.views.grid import WHOLE_MODEL, Scores, TensorView
 from lorakit.views.view import View
 
-_ALL = "whole model"
 _NO_EMA = "This run has no EMA, so nothing drifts. Train with ema=0.99, or pass ema= to lk.record."
 _GAPS = {
-    "live_gap": curves.HELD_OUT["live"]._replace(label="live B @ A"),
-    "gap": curves.HELD_OUT["ema"]._replace(label="EMA(B) @ EMA(A)"),
+    "live_gap": HELD_OUT["live"]._replace(label="live B @ A"),
+    "gap": HELD_OUT["ema"]._replace(label="EMA(B) @ EMA(A)"),
 }
+_AVERAGES = HELD_OUT["ema"]._replace(label="post-hoc EMA", line="-")
+_LIVE = HELD_OUT["live"]._replace(marker="", line="--")
 
 
-class Drift(View):
+class Drift(TensorView):
     """The distance between EMA and live weights on each rank's shard. Choose with `step=` and `name=`."""
 
     def __init__(self, folder: RunFolder) -> None:
-        rows = folder.rows("drift")
-        self._names = rows[-1]["names"] if rows else []
-        self._rows = {
-            r["step"]: r | {key: np.array(r[key], float) for key in ("distance", "norm")} for r in rows
-        }
+        super().__init__([_as_arrays(row) for row in folder.rows("drift")])
         self._evals = tables.evals(folder)
-        if not rows:
-            self.nothing = _NO_EMA if folder.log("memory").steps() else tables.NO_STEPS
+        if not self._rows:
+            self.empty_message = _NO_EMA if folder.log("memory").steps() else tables.NO_STEPS
 
     def table(self) -> pd.DataFrame:
-        tables = []
-        for step, row in self._rows.items():
-            ranks, tensors = row["distance"].shape
-            keys = {
-                "step": step,
-                "name": np.repeat(row["names"], ranks),
-                "rank": np.tile(range(ranks), tensors),
-            }
-            distance, norm = row["distance"].T.ravel(), row["norm"].T.ravel()
-            tables.append(pd.DataFrame(keys | {"distance": distance, "relative": _ratio(distance, norm)}))
-        empty = pd.DataFrame(columns=["step", "name", "rank", "distance", "relative"])
-        return pd.concat(tables, ignore_index=True) if tables else empty
+        return self._long_table(["distance", "relative"])
 
     @cached_property
     def products(self) -> pd.DataFrame:
-        """By step and layer, how far EMA(B) @ EMA(A) (`gap`) and the live B @ A (`live_gap`) are from
-        the average of B @ A, relative to its norm."""
+        """Relative distances from the average of B @ A, by step and layer.
+
+        `gap` is the distance to EMA(B) @ EMA(A), and `live_gap` is the distance to the live B @ A.
+        """
         rows = [
             (step, *numbers)
             for step, row in self._rows.items()
@@ -63,18 +48,14 @@ class Drift(View):
         ]
         return pd.DataFrame(rows, columns=["step", "layer", "gap", "live_gap"])
 
-    def controls(self) -> list[Control]:
-        steps = [step for step, row in self._rows.items() if row["names"] == self._names]
-        return [Control("step", steps, steps[-1], "slider"), Control("name", [_ALL, *self._names], _ALL)]
-
     def title(self, **choices: Any) -> str:
         row, tensors = self._rows[choices["step"]], self._tensors(choices["name"])
         share = float(_ratio(*(np.linalg.norm(row[key][:, tensors]) for key in ("distance", "norm"))))
-        what = "the live weights" if choices["name"] == _ALL else "this tensor's live weights"
+        what = "the live weights" if choices["name"] == WHOLE_MODEL else "this tensor's live weights"
         return f"Step {row['step']:,}: the EMA trails {what} by {style.number(100 * share)}% of their norm"
 
     def notes(self, **choices: Any) -> list[str]:
-        worst = self._grid.listed("Furthest from their EMA", self._scores(choices["step"]))
+        worst = self._grid.describe_worst("Furthest from their EMA", self._scores(choices["step"]))
         notes = [worst] if worst else []
         gaps = self._gaps.loc[choices["step"]] if choices["step"] in self._gaps.index else None
         if gaps is not None and not gaps.isna().any():
@@ -85,11 +66,8 @@ class Drift(View):
             )
         return notes
 
-    def shortcuts(self, **choices: Any) -> list[Shortcut]:
-        return self._grid.shortcuts(self._scores(choices["step"]))
-
     def key(self, **choices: Any) -> list[Key]:
-        return style.rank_key(len(self._rows[choices["step"]]["distance"]), markers=True)
+        return drawing.rank_key(len(self._rows[choices["step"]]["distance"]), markers=True)
 
     def panels(self, **choices: Any) -> list[Panel | Table]:
         step, name = choices["step"], choices["name"]
@@ -107,16 +85,12 @@ class Drift(View):
         ]
 
     @cached_property
-    def _grid(self) -> LayerGrid:
-        return LayerGrid(self._names)
-
-    @cached_property
     def _gaps(self) -> pd.DataFrame:
         """The median layer's gaps, in percent."""
         return self.products.groupby("step")[["gap", "live_gap"]].median() * 100
 
     def _tensors(self, name: str) -> Any:
-        return slice(None) if name == _ALL else [self._names.index(name)]
+        return slice(None) if name == WHOLE_MODEL else [self._names.index(name)]
 
     def _scores(self, step: int) -> Scores:
         relative = _ratio(*(np.linalg.norm(self._rows[step][key], axis=0) for key in ("distance", "norm")))
@@ -124,38 +98,35 @@ class Drift(View):
         return Scores(100 * relative, "{}%", faults=faults)
 
     def _draw_history(self, step: int, name: str, figure: FigureBase) -> None:
-        steps, tensors = self.controls()[0].options, self._tensors(name)
+        steps, tensors = self._steps, self._tensors(name)
         series = [np.linalg.norm(self._rows[at]["distance"][:, tensors], axis=1) for at in steps]
         top = np.nan_to_num(np.concatenate(series)).max()
         overlap = all(len(each) > 1 and np.ptp(each) <= 0.02 * top for each in series)
-        axes = style.axes(figure, "step (the ranks' lines overlap)" if overlap else "step", "L2 distance")
+        axes = drawing.axes(figure, "step (the ranks' lines overlap)" if overlap else "step", "L2 distance")
         curves.plot_ranks(axes, steps, series, step)
         axes.set_ylim(0, 1.08 * top or 1)
 
     def _held_out_panel(self) -> Panel:
-        losses = {
-            key: curves.evaluated(self._evals, weights, "loss") for weights, key in curves.HELD_OUT.items()
-        }
+        losses = {key: curves.evaluated(self._evals, weights, "loss") for weights, key in HELD_OUT.items()}
         steps = {step for rows in losses.values() for step in rows.index}
         if not steps:
-            return Panel("Held-out loss", "Not measured yet. It takes an eval set in Data, and eval_every.")
-        alt = curves.held_out_words(self._evals, "loss")
+            return Panel("Held-out loss", "Not measured yet. It needs Data(eval=) and eval_every=.")
+        alt = curves.describe_held_out(self._evals, "loss")
         if len(steps) > 1:
             return Panel(
                 "Held-out loss", alt, self._draw_held_out, key=curves.held_out_key(self._evals, "loss")
             )
         groups = [
-            (key.label, [bars.Bar(loss, style.number(loss, 4), key.colour)])
+            (key.label, [Bar(loss, style.number(loss, 4), key.colour)])
             for key, rows in losses.items()
             for loss in rows
         ]
-        heading = f"Held-out loss, measured once, at step {min(steps):,.0f}"
-        return Panel(heading, alt, partial(bars.draw, groups), bars.height(groups))
+        return bar_panel(f"Held-out loss, measured once, at step {min(steps):,.0f}", groups)
 
     def _draw_held_out(self, figure: FigureBase) -> None:
-        axes = style.axes(figure, "step", "loss")
+        axes = drawing.axes(figure, "step", "loss")
         curves.plot_held_out(axes, self._evals)
-        style.logarithmic(axes, self._evals["loss"])
+        drawing.logarithmic(axes, self._evals["loss"])
 
     def _gaps_panel(self) -> Panel:
         heading = "Distance from the average of B @ A"
@@ -170,22 +141,23 @@ class Drift(View):
         )
 
     def _draw_gaps(self, figure: FigureBase) -> None:
-        axes = style.axes(figure, "step", "%, median layer")
-        # Until A has moved the gap is only rounding, which would take up most of a log axis.
+        axes = drawing.axes(figure, "step", "%, median layer")
+        # Until A has moved, the gap is only rounding error, which would take up most of a log axis.
         gaps = self._gaps.where(self._gaps > 1e-3)
         for column, key in _GAPS.items():
             curves.plot(axes, gaps.index, gaps[column], key, markersize=3)
-        style.logarithmic(axes, gaps.to_numpy().ravel())
+        drawing.logarithmic(axes, gaps.to_numpy().ravel())
+
+
+def _as_arrays(row: dict[str, Any]) -> dict[str, Any]:
+    distance, norm = np.array(row["distance"], float), np.array(row["norm"], float)
+    return row | {"distance": distance, "norm": norm, "relative": _ratio(distance, norm)}
 
 
 def _ratio(distance: Any, norm: Any) -> np.ndarray:
-    """An empty or all-zero shard that hasn't moved is at no distance."""
+    """Divide, with 0 / 0 as 0 for shards that are empty or all zero."""
     with np.errstate(all="ignore"):
         return np.where(distance == 0, 0.0, distance / norm)
-
-
-_AVERAGES = HELD_OUT["ema"]._replace(label="post-hoc EMA", line="-")
-_LIVE = HELD_OUT["live"]._replace(marker="", line="--")
 
 
 class Widths(View):
@@ -193,8 +165,8 @@ class Widths(View):
 
     def __init__(self, data: pd.DataFrame, live_loss: float) -> None:
         self._data, self.live_loss = data, live_loss
-        self._known = data[data["loss"].abs() < float("inf")].sort_values("sigma_rel").reset_index(drop=True)
-        self.nothing = "No width has a finite held-out loss to show." if self._known.empty else ""
+        self._finite = data[data["loss"].abs() < float("inf")].sort_values("sigma_rel").reset_index(drop=True)
+        self.empty_message = "No width has a finite held-out loss to show." if self._finite.empty else ""
 
     def table(self) -> pd.DataFrame:
         return self._data
@@ -209,9 +181,7 @@ class Widths(View):
     def notes(self, **choices: Any) -> list[str]:
         best = self._best()
         if best["loss"] >= self.live_loss:
-            return [
-                "An average trails the weights, so it helps only once they wander more than they improve."
-            ]
+            return ["An average lags the weights, so it helps only once their noise exceeds their progress."]
         return [f"Use it with weights=lk.PostHoc({best['sigma_rel']:.3g})."]
 
     def panels(self, **choices: Any) -> list[Panel | Table]:
@@ -223,8 +193,8 @@ class Widths(View):
 
     def _draw(self, figure: FigureBase) -> None:
         width = "sigma_rel: the width of the average, as a share of the run"
-        axes, best = style.axes(figure, width, "held-out loss"), self._best()
-        plot(axes, self._known["sigma_rel"], self._known["loss"], _AVERAGES)
+        axes, best = drawing.axes(figure, width, "held-out loss"), self._best()
+        curves.plot(axes, self._finite["sigma_rel"], self._finite["loss"], _AVERAGES)
         axes.axhline(self.live_loss, color=_LIVE.colour, linestyle=_LIVE.line)
         if best["loss"] < self.live_loss:
             axes.plot(
@@ -232,10 +202,10 @@ class Widths(View):
             )
         axes.margins(y=0.12)
         axes.set_xlim(left=0)
-        style.logarithmic(axes, self._known["loss"])
+        drawing.logarithmic(axes, self._finite["loss"])
 
     def _best(self) -> pd.Series:
-        return self._known.loc[self._known["loss"].idxmin()]
+        return self._finite.loc[self._finite["loss"].idxmin()]
 
 
 def ema_widths(data: pd.DataFrame, live_loss: float) -> View:

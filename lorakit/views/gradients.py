@@ -1,10 +1,7 @@
-"""Each rank's own gradient before the sync, and the common one after it.
-
-The plots of the gradients view: norms and cosines by step, and some entries of one tensor.
-"""
+"""The gradients view: each rank's own gradient before the sync, and the common one after it."""
 
 import base64
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,81 +10,28 @@ from matplotlib.figure import FigureBase
 
 from lorakit.errors import some
 from lorakit.storage.folder import RunFolder
-from lorakit.views import curves, style, tables
-from lorakit.views.boxes import Box, Boxes
-from lorakit.views.grid import LayerGrid, Scores
-from lorakit.views.parts import Control, Key, Panel, Shortcut, Table
-from lorakit.views.view import View
+from lorakit.views import curves, drawing, style, tables
+from lorakit.views.drawing import Box, Boxes, Key, Panel, Table
+from lorakit.views.grid import WHOLE_MODEL, Scores, TensorView
 
-
-def draw_norms(steps: Any, local: Any, synced: Any, step: int, figure: FigureBase) -> None:
-    axes = style.axes(figure, "step", "L2 norm")
-    curves.plot_ranks(axes, steps, local, step)
-    axes.plot(steps, synced, color=style.INK, linewidth=1.6, marker="_" if len(steps) < 3 else "")
-    style.logarithmic(axes, synced)
-    if axes.get_yscale() == "linear":
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.04)
-
-
-def draw_cosines(steps: Any, cosines: Any, step: int, figure: FigureBase) -> None:
-    axes = style.axes(figure, "step", "cosine")
-    curves.plot_ranks(axes, steps, cosines, step)
-    axes.set_ylim(min(0, np.nan_to_num(np.concatenate(cosines)).min()) - 0.05, 1.05)
-
-
-def draw_values(values: pd.DataFrame, figure: FigureBase) -> None:
-    axes = style.axes(figure, "evenly spaced entries", "gradient")
-    axes.set_xticks([])
-    if "synced" not in values:
-        return
-    synced = values["synced"][np.isfinite(values["synced"])]
-    bars = [
-        Box(at - 0.3, 0, 0.6, value, style.tint(style.GREY, 0.35), f"synced: {style.number(value)}")
-        for at, value in synced.items()
-    ]
-    axes.add_artist(Boxes(bars, axes.transData))
-    axes.hlines(synced, synced.index - 0.4, synced.index + 0.4, color=style.INK, linewidth=2)
-    axes.update_datalim([(0, 0)])
-    for key, column in zip(style.rank_key(len(values.columns) - 1, markers=True), values, strict=False):
-        # Hollow, so that ranks with equal values all show.
-        curves.plot(axes, values.index, values[column], key, markersize=5, fillstyle="none", markevery=None)
-
-
-_ALL = "whole model"
 _NUMBERS = ("local_norm", "synced_norm", "cosine")
 _NOISE_SAMPLES = 10
 
 
-class Gradients(View):
+class Gradients(TensorView):
     """Norms, agreement and values of the ranks' gradients. Choose with `step=` and `name=`."""
 
     def __init__(self, folder: RunFolder) -> None:
-        rows = folder.rows("gradients")
+        super().__init__([_as_arrays(row) for row in folder.rows("gradients")])
         self._values = tables.FrozenLog(folder.log("values").file)
         self._batch = (tables.info(folder).get("experiment") or {}).get("batch_size")
-        self._names = rows[-1]["names"] if rows else []
-        self._rows = {row["step"]: _as_arrays(row) for row in rows}
-        self.nothing = "" if rows else tables.NO_STEPS
+        self.empty_message = "" if self._rows else tables.NO_STEPS
 
     def table(self) -> pd.DataFrame:
-        found = []
-        for step, row in self._rows.items():
-            ranks, tensors = row["cosine"].shape
-            keys = {
-                "step": step,
-                "name": np.repeat(row["names"], ranks),
-                "rank": np.tile(range(ranks), tensors),
-            }
-            found.append(pd.DataFrame(keys | {key: row[key].T.ravel() for key in _NUMBERS}))
-        empty = pd.DataFrame(columns=["step", "name", "rank", *_NUMBERS])
-        return pd.concat(found, ignore_index=True) if found else empty
-
-    def controls(self) -> list[Control]:
-        steps = [step for step, row in self._rows.items() if row["names"] == self._names]
-        return [Control("step", steps, steps[-1], "slider"), Control("name", [_ALL, *self._names], _ALL)]
+        return self._long_table(_NUMBERS)
 
     def values(self, step: int, name: str) -> pd.DataFrame:
-        """Up to 16 evenly spaced entries of a tensor's gradient: `synced`, and each rank's own."""
+        """Return up to 16 evenly spaced entries of a tensor's gradient: `synced`, and each rank's own."""
         self.choose({"step": step, "name": name})
         row = self._values.at(step)
         packed = {f"rank {rank}": text for rank, text in enumerate(row.get("local", ()))}
@@ -98,7 +42,7 @@ class Gradients(View):
         return table.dropna(how="all")
 
     def noise_scale(self, step: int | None = None) -> float:
-        """The batch size, as a multiple of the run's, at which noise and signal in a gradient are equal.
+        """Return the batch size at which a gradient is half noise, as a multiple of the run's.
 
         It is the simple noise scale of McCandlish et al. (arXiv 1812.06162), from the ten samples up to
         `step`: infinite if they show no signal, and NaN with a single data rank.
@@ -125,7 +69,7 @@ class Gradients(View):
         if not np.isfinite(synced):
             return f"Step {step:,}: the gradient is not finite"
         if _data_ranks(row) == 1:
-            return f"Step {step:,}: one tensor group, no average; the norm is {style.number(synced)}"
+            return f"Step {step:,}: one data rank, so nothing is averaged; the norm is {style.number(synced)}"
         if not np.isfinite(cosine).any():
             return f"Step {step:,}: agreement is undefined here; the norm is {style.number(synced)}"
         mean = np.mean(cosine[np.isfinite(cosine)])
@@ -143,7 +87,7 @@ class Gradients(View):
                 f"Warning: replicas differ after the sync in {listed(row['unequal'])}, so the ranks will "
                 "drift apart. Add adapters before parallelizing, and sync gradients before the optimizer."
             )
-        if len(broken := np.flatnonzero(~np.isfinite(row["synced_norm"]).all(0))):
+        if broken := _not_finite(row):
             notes.append(f"Warning: the gradient is not finite in {listed(broken)}.")
         unused = set.intersection(*map(set, row["missing"]))
         if unused:
@@ -153,13 +97,13 @@ class Gradients(View):
             notes.append(f"Warning: rank {rank} had no gradient for {listed(tensors)}, and counts as zero.")
         notes += self._scale_note(row)
         heading = "Least agreement" if _data_ranks(row) > 1 else "Largest gradients"
-        scores = _scores(row)
-        notes += filter(None, [self._grid.listed("Worst" if scores.faults else heading, scores)])
+        scores = self._scores(choices["step"])
+        notes += filter(None, [self._grid.describe_worst("Worst" if scores.faults else heading, scores)])
         notes += self._noise_note(choices["step"])
         if row["tensor"] > 1:
             notes.append(
-                "In a tensor group a rank has its slice of a split tensor's gradient. Of any other it may "
-                "have only a term of a sum, so agreement is undefined there."
+                "Under tensor parallelism a rank has a slice of each split tensor's gradient. For the other "
+                "tensors it may have only a partial sum, so their agreement is undefined."
             )
         if row["trainable"] > len(row["names"]):
             notes.append(
@@ -167,21 +111,18 @@ class Gradients(View):
             )
         return notes
 
-    def shortcuts(self, **choices: Any) -> list[Shortcut]:
-        return self._grid.shortcuts(_scores(self._rows[choices["step"]]))
-
     def key(self, **choices: Any) -> list[Key]:
-        ranks = style.rank_key(len(self._rows[choices["step"]]["cosine"]), markers=True)
+        ranks = drawing.rank_key(len(self._rows[choices["step"]]["cosine"]), markers=True)
         return [*ranks, Key("synced", style.INK, "", "-")]
 
     def panels(self, **choices: Any) -> list[Panel | Table]:
         step, name, row = choices["step"], choices["name"], self._rows[choices["step"]]
-        steps, scores = self.controls()[0].options, _scores(row)
+        steps, scores = self._steps, self._scores(step)
         local, synced, cosine = zip(*(self._summary(self._rows[at], name) for at in steps), strict=True)
         now, short = steps.index(step), style.shorten(name, 44)
         alt = f"Norms by step. At step {step:,} the ranks' own are {style.spread(local[now])}"
         alt += f", and the synced one is {style.number(synced[now])}."
-        norms = Panel(f"Norm: {short}", alt, partial(draw_norms, steps, local, synced, step))
+        norms = Panel(f"Norm: {short}", alt, partial(_draw_norms, steps, local, synced, step))
         heading = "Agreement with the synced gradient"
         if _data_ranks(row) == 1:
             agreement = Panel(heading, "With one data rank there is no other gradient to agree with.")
@@ -190,9 +131,9 @@ class Gradients(View):
             agreement = Panel(heading, f"It is undefined at every sampled step: {why}.")
         else:
             alt = f"Each rank's cosine by step. At step {step:,}: {style.spread(cosine[now])}."
-            agreement = Panel(heading, alt, partial(draw_cosines, steps, cosine, step))
+            agreement = Panel(heading, alt, partial(_draw_cosines, steps, cosine, step))
         heading = "Mean cosine in each tensor" if _data_ranks(row) > 1 else "Norm in each tensor"
-        shown = self._names[next(iter(scores.worst()), 0)] if name == _ALL else name
+        shown = self._names[next(iter(scores.worst()), 0)] if name == WHOLE_MODEL else name
         values = self.values(step, shown)
         alt = f"{len(values)} entries of the gradient of {shown}, on each rank and synced."
         height = max(1.45, self._grid.height)
@@ -200,22 +141,26 @@ class Gradients(View):
             norms,
             agreement,
             self._grid.panel(heading, scores, name),
-            Panel(
-                f"Values: {style.shorten(shown, 44)}",
-                alt,
-                partial(draw_values, values),
-                height,
-            ),
+            Panel(f"Values: {style.shorten(shown, 44)}", alt, partial(_draw_values, values), height),
         ]
 
-    @cached_property
-    def _grid(self) -> LayerGrid:
-        return LayerGrid(self._names)
+    def _scores(self, step: int) -> Scores:
+        row = self._rows[step]
+        faults = dict.fromkeys(_not_finite(row), "not finite")
+        for index in row["unequal"]:
+            faults.setdefault(index, "differs after the sync")
+        for rank, missing in enumerate(row["missing"]):
+            for index in missing:
+                faults.setdefault(index, f"no gradient on rank {rank}")
+        if _data_ranks(row) == 1:
+            return Scores(row["synced_norm"][0], "norm {}", faults=faults)
+        cosines = np.ma.masked_invalid(row["cosine"]).mean(0).filled(np.nan)
+        return Scores(cosines, "cosine {}", low_is_worst=True, min_span=0.05, faults=faults)
 
     def _summary(self, row: dict[str, Any], name: str) -> tuple[np.ndarray, float, np.ndarray]:
-        """Each rank's norm, the synced norm and each rank's cosine, of one tensor or of all as one vector."""
+        """Return each rank's norm, the synced norm and each rank's cosine, for a tensor or the model."""
         local, synced, cosine = (row[key] for key in _NUMBERS)
-        if name != _ALL:
+        if name != WHOLE_MODEL:
             index = row["names"].index(name)
             return local[:, index], synced[0, index], cosine[:, index]
         whole = float(np.linalg.norm(synced[0]))
@@ -239,8 +184,7 @@ class Gradients(View):
 
     def _noise_note(self, step: int) -> list[str]:
         scale, row = self.noise_scale(step), self._rows[step]
-        is_sound = np.isfinite(row["synced_norm"]).all() and not row["unequal"] and not self._scale_note(row)
-        if np.isnan(scale) or not is_sound:
+        if np.isnan(scale) or _not_finite(row) or row["unequal"] or self._scale_note(row):
             return []
         if scale < 1e-5:
             return ["Warning: every data rank had the same gradient, so they probably got the same batch."]
@@ -256,13 +200,13 @@ class Gradients(View):
 
 
 def _as_arrays(row: dict[str, Any]) -> dict[str, Any]:
-    """A row of the log, with no cosine where it would compare the wrong things."""
+    """Convert a log row to arrays, and set the cosines that have no meaning to NaN."""
     row = row | {key: np.array(row[key], float) for key in _NUMBERS}
     row["part_norm"] = np.array(row.get("part_norm", row["synced_norm"]))
-    # A rank of a tensor group may have only a term of the gradient of a tensor that isn't split.
-    row["terms"] = sorted(set(range(len(row["names"]))) - set(row["split"])) if row["tensor"] > 1 else []
+    # Under tensor parallelism, a rank's gradient of an unsplit tensor may be only a partial sum.
+    unsplit = sorted(set(range(len(row["names"]))) - set(row["split"])) if row["tensor"] > 1 else []
     # A rank that never synced would be compared with itself.
-    row["cosine"][:, row["terms"] + row["unequal"]] = np.nan
+    row["cosine"][:, unsplit + row["unequal"]] = np.nan
     return row
 
 
@@ -270,19 +214,43 @@ def _data_ranks(row: dict[str, Any]) -> int:
     return len(row["cosine"]) // row["tensor"]
 
 
-def _scores(row: dict[str, Any]) -> Scores:
-    faults = dict.fromkeys(np.flatnonzero(~np.isfinite(row["synced_norm"]).all(0)).tolist(), "not finite")
-    for index in row["unequal"]:
-        faults.setdefault(index, "differs after the sync")
-    for rank, missing in enumerate(row["missing"]):
-        for index in missing:
-            faults.setdefault(index, f"no gradient on rank {rank}")
-    if _data_ranks(row) == 1:
-        return Scores(row["synced_norm"][0], "norm {}", faults=faults)
-    cosines = np.ma.masked_invalid(row["cosine"]).mean(0).filled(np.nan)
-    return Scores(cosines, "cosine {}", low_is_worst=True, least_span=0.05, faults=faults)
+def _not_finite(row: dict[str, Any]) -> list[int]:
+    return np.flatnonzero(~np.isfinite(row["synced_norm"]).all(0)).tolist()
 
 
 def _comparable(row: dict[str, Any]) -> Any:
-    """The tensors whose own norms add up to those of the data ranks: in a tensor group, the split ones."""
+    """Index the tensors that can be compared across ranks. Under tensor parallelism, only split ones can."""
     return row["split"] if row["tensor"] > 1 else slice(None)
+
+
+def _draw_norms(steps: Any, local: Any, synced: Any, step: int, figure: FigureBase) -> None:
+    axes = drawing.axes(figure, "step", "L2 norm")
+    curves.plot_ranks(axes, steps, local, step)
+    axes.plot(steps, synced, color=style.INK, linewidth=1.6, marker="_" if len(steps) < 3 else "")
+    drawing.logarithmic(axes, synced)
+    if axes.get_yscale() == "linear":
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.04)
+
+
+def _draw_cosines(steps: Any, cosines: Any, step: int, figure: FigureBase) -> None:
+    axes = drawing.axes(figure, "step", "cosine")
+    curves.plot_ranks(axes, steps, cosines, step)
+    axes.set_ylim(min(0, np.nan_to_num(np.concatenate(cosines)).min()) - 0.05, 1.05)
+
+
+def _draw_values(values: pd.DataFrame, figure: FigureBase) -> None:
+    axes = drawing.axes(figure, "evenly spaced entries", "gradient")
+    axes.set_xticks([])
+    if "synced" not in values:
+        return
+    synced = values["synced"][np.isfinite(values["synced"])]
+    bars = [
+        Box(at - 0.3, 0, 0.6, value, style.tint(style.GREY, 0.35), f"synced: {style.number(value)}")
+        for at, value in synced.items()
+    ]
+    axes.add_artist(Boxes(bars, axes.transData))
+    axes.hlines(synced, synced.index - 0.4, synced.index + 0.4, color=style.INK, linewidth=2)
+    axes.update_datalim([(0, 0)])
+    for key, column in zip(drawing.rank_key(len(values.columns) - 1, markers=True), values, strict=False):
+        # Hollow markers stay visible where ranks have equal values.
+        curves.plot(axes, values.index, values[column], key, markersize=5, fillstyle="none", markevery=None)

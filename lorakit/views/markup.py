@@ -1,22 +1,46 @@
-"""A frame as HTML, the same in a widget, a saved notebook and a report. None of it needs a script.
+"""Render a frame as HTML with inline SVG, which is the same in a widget, a saved notebook and a report.
 
-Views without a kernel: a few frames to switch between, and a picture for where styles are dropped.
+Without a kernel, radio buttons and CSS switch between a few saved frames. None of it needs a script.
 """
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from html import escape
-from itertools import zip_longest
-from pathlib import Path
-from typing import Any
+from importlib import resources
+from itertools import groupby, zip_longest
+from typing import TYPE_CHECKING, Any
 
-from lorakit.views import page
-from lorakit.views.parts import PANEL_WIDTH, Drawable, Frame, Key, Panel, Shortcut, Table
-from lorakit.views.svg import paint, svg
+import numpy as np
+from matplotlib.backend_bases import RendererBase
+from matplotlib.colors import to_hex, to_rgba
+from matplotlib.figure import Figure
+from matplotlib.path import Path
 
-#: How many choices a `switch` can have.
-MOST_CHOICES = 12
+from lorakit.views import figures, style
+from lorakit.views.drawing import PANEL_WIDTH, Box, Frame, Key, Panel, Shortcut, Table
+
+if TYPE_CHECKING:
+    from lorakit.views.view import View
+
+DOTS_PER_INCH = 96
+#: A text with this gid is shown only where the page is wide enough for two panels.
+IF_WIDE = "lk-if-wide"
+_THEMED = {
+    style.INK: "currentColor",
+    style.FAINT: "var(--lk-faint)",
+    style.GRID: "var(--lk-grid)",
+    style.PAPER: "var(--lk-paper)",
+    style.ALARM: "var(--lk-alarm)",
+    style.STRONG: "var(--lk-strong)",
+}
+_COMMANDS = {Path.MOVETO: "M", Path.LINETO: "L", Path.CURVE3: "Q", Path.CURVE4: "C"}
+_ANCHORS = {"center": (0.5, " text-anchor='middle'"), "right": (1.0, " text-anchor='end'")}
+_MAX_TIPS = 1300  # For each artist. The widest boxes get tooltips, since the others are too thin to hover.
+#: The stylesheet supports this many choices in a `switch`.
+MAX_CHOICES = 12
 _MARKS = {
     "box": "M5 0h10v10H5z",
     "o": "M7 5a3 3 0 1 0 6 0a3 3 0 1 0-6 0",
@@ -31,13 +55,18 @@ _MARKS = {
     "*": "M10 0l1.2 3.6H15l-3 2.3l1.1 3.6L10 7.3L6.9 9.5L8 5.9L5 3.6h3.8z",
 }
 _DASHES = {"-": "none", "--": "5 2", ":": "1.5 2"}
+#: The size limit for the frames of one output. With two copies of its PNG, the output stays under 1 MB.
+NOTEBOOK_BYTES = 740_000
+Bundle = tuple[dict[str, str], dict[str, Any]]
 
 
 def _stylesheet() -> str:
-    rules = re.sub(r"/\*.*?\*/", "", Path(__file__).with_name("views.css").read_text(), flags=re.DOTALL)
+    rules = re.sub(
+        r"/\*.*?\*/", "", resources.files(__package__).joinpath("views.css").read_text(), flags=re.DOTALL
+    )
     chosen = ",".join(
         f".lk-switch:has(>form>label:nth-of-type({n})>:checked)>div:nth-of-type({n})"
-        for n in range(1, MOST_CHOICES + 1)
+        for n in range(1, MAX_CHOICES + 1)
     )
     return f"<style>{' '.join(rules.split())}{chosen}{{display:block}}</style>"
 
@@ -58,26 +87,14 @@ def paragraphs(notes: Sequence[str]) -> str:
     )
 
 
-def switch(choices: Sequence[tuple[str, str]], first: int = 0, *, tabs: bool = False) -> str:
-    """Radio buttons with these labels, each of which shows its HTML. Their form keeps them a group apart."""
-    if len(choices) == 1:
-        return choices[0][1]
-    buttons = "".join(
-        f"<label><input type='radio' name='choice'{' checked' if at == first else ''}>{escape(label)}</label>"
-        for at, (label, _) in enumerate(choices)
-    )
-    bodies = "".join(f"<div>{body}</div>" for _, body in choices)
-    return f"<div class='lk-switch{' lk-tabs' if tabs else ''}'><form>{buttons}</form>{bodies}</div>"
-
-
 def _panel(panel: Panel) -> str:
     if panel.draw is None:
         body = f"<div class='lk-note lk-faint'>{escape(panel.alt)}</div>"
     else:
-        with page.drawing:
-            figure = page.blank(PANEL_WIDTH, panel.height, "none")
+        with figures.lock:
+            figure = figures.blank(PANEL_WIDTH, panel.height, "none")
             panel.draw(figure)
-            body = svg(page.as_written(figure), panel.alt, panel.gutter)
+            body = _svg(figures.without_math(figure), panel.alt, panel.gutter)
     head = f"<div class='lk-head'><b>{escape(panel.heading)}</b>{_key(panel.key)}</div>"
     return f"<div class='lk-panel{' lk-wide' if panel.wide else ''}'>{head}{body}</div>"
 
@@ -100,39 +117,55 @@ def _key(key: Sequence[Key]) -> str:
 
 
 def _mark(entry: Key) -> str:
-    shapes = f"<path d='{_MARKS[entry.marker]}' style='{paint(entry.colour)}'/>" if entry.marker else ""
+    shapes = f"<path d='{_MARKS[entry.marker]}' style='{_paint(entry.colour)}'/>" if entry.marker else ""
     if entry.line:
-        look = f"{paint(entry.colour, 'stroke')};stroke-width:1.8;stroke-dasharray:{_DASHES[entry.line]}"
+        look = f"{_paint(entry.colour, 'stroke')};stroke-width:1.8;stroke-dasharray:{_DASHES[entry.line]}"
         shapes += f"<path d='M0 5h20' style='{look}'/>"
     box = "viewBox='0 0 20 10' width='20'" if entry.line else "viewBox='4 0 12 10' width='12'"
     return f"<svg class='lk-mark' aria-hidden='true' {box} height='10'>{shapes}</svg>"
 
 
-#: For the frames of one output. With its picture, which is there twice, it stays under 1 MB.
-NOTEBOOK_BYTES = 740_000
-Bundle = tuple[dict[str, str], dict[str, Any]]
+def static_output(view: "View", choices: Mapping[str, Any], classes: str = "") -> Bundle:
+    """Return the notebook output that shows a view without a kernel."""
+    (html,) = switches([(view, choices)], max_bytes=NOTEBOOK_BYTES)
+    return with_picture(html, view.picture(**choices), classes)
+
+
+def with_picture(html: str, picture: Bundle, classes: str = "", above: str = "") -> Bundle:
+    """Return an output that shows `html`. A viewer that drops styles shows `above` and the picture."""
+    data, metadata = picture
+    text = "\n".join(filter(None, [above, data["text/plain"]]))
+    plain = f"<p class='lk-plain'>{escape(above if 'image/png' in data else text)}</p>" if text else ""
+    if "image/png" in data:
+        plain = plain if above else ""
+        source, width = f"data:image/png;base64,{data['image/png']}", metadata["image/png"]["width"]
+        plain += f'<img alt="{escape(data["text/plain"])}" width="{width}" src="{source}">'
+    # Some sanitisers keep the hidden attribute, and others the inline style.
+    hidden = f"<div class='lk' hidden style='display:none'>{html}</div>"
+    page = f"<div class='lk-static {classes}'>{hidden}{plain}</div>"
+    return data | {"text/plain": text, "text/html": page}, metadata
 
 
 def switches(
-    views: Sequence[tuple[Drawable, Mapping[str, Any]]],
+    views: Sequence[tuple["View", Mapping[str, Any]]],
     *,
-    most_bytes: int,
+    max_bytes: int,
     steps: int = 5,
     worst: bool = True,
 ) -> list[str]:
-    """For each view and the choices that it opens with, HTML with as many frames as `most_bytes` allow."""
-    wanted = [_worth_keeping(view, choices, steps, worst) for view, choices in views]
+    """Return a switch for each (view, initial choices) pair, with as many frames as fit in `max_bytes`."""
+    wanted = [_frames_by_priority(view, choices, steps, worst) for view, choices in views]
     kept: list[dict[int, tuple[str, str]]] = [{} for _ in views]
-    sizes = [0] * len(views)  # Of each view's last frame, which foretells that of its next.
+    sizes = [0] * len(views)  # The size of each view's latest frame predicts that of its next.
     for turn in zip_longest(*wanted):
         for index, ((view, _), frame) in enumerate(zip(views, turn, strict=True)):
-            if frame is not None and sizes[index] <= most_bytes:
+            if frame is not None and sizes[index] <= max_bytes:
                 place, (label, choices) = frame
                 html = view.html(**choices)
                 sizes[index] = len(json.dumps(html))
-                if sizes[index] <= most_bytes:
+                if sizes[index] <= max_bytes:
                     kept[index][place] = label, html
-                    most_bytes -= sizes[index]
+                    max_bytes -= sizes[index]
     return [
         switch([frames[place] for place in sorted(frames)], sorted(frames).index(next(iter(frames))))
         if frames
@@ -141,31 +174,23 @@ def switches(
     ]
 
 
-def with_picture(html: str, picture: Bundle, classes: str = "", above: str = "") -> Bundle:
-    """An output that shows `html`, or where styles and SVG are dropped, the line `above` and the picture."""
-    data, metadata = picture
-    text = "\n".join(filter(None, [above, data["text/plain"]]))
-    plain = f"<p class='lk-plain'>{escape(above if 'image/png' in data else text)}</p>" if text else ""
-    if "image/png" in data:
-        plain = plain if above else ""
-        source, width = f"data:image/png;base64,{data['image/png']}", metadata["image/png"]["width"]
-        plain += f'<img alt="{escape(data["text/plain"])}" width="{width}" src="{source}">'
-    # Sanitisers differ in which of the two they keep.
-    hidden = f"<div class='lk' hidden style='display:none'>{html}</div>"
-    page = f"<div class='lk-lasting {classes}'>{hidden}{plain}</div>"
-    return data | {"text/plain": text, "text/html": page}, metadata
+def switch(choices: Sequence[tuple[str, str]], first: int = 0, *, tabs: bool = False) -> str:
+    """Return a radio button for each (label, HTML) pair. The form separates them from other switches."""
+    if len(choices) == 1:
+        return choices[0][1]
+    buttons = "".join(
+        f"<label><input type='radio' name='choice'{' checked' if at == first else ''}>{escape(label)}</label>"
+        for at, (label, _) in enumerate(choices)
+    )
+    bodies = "".join(f"<div>{body}</div>" for _, body in choices)
+    return f"<div class='lk-switch{' lk-tabs' if tabs else ''}'><form>{buttons}</form>{bodies}</div>"
 
 
-def lasting_view(view: Drawable, choices: Mapping[str, Any], classes: str = "") -> Bundle:
-    (html,) = switches([(view, choices)], most_bytes=NOTEBOOK_BYTES)
-    return with_picture(html, view.picture(**choices), classes)
-
-
-def _worth_keeping(
-    view: Drawable, picked: Mapping[str, Any], steps: int, worst: bool
+def _frames_by_priority(
+    view: "View", picked: Mapping[str, Any], steps: int, worst: bool
 ) -> list[tuple[int, Shortcut]]:
-    """Frames with their places in the row of buttons, the most needed first. The first is what was picked."""
-    if view.nothing:
+    """Return the frames to save, each with its button's position. The picked frame comes first."""
+    if view.empty_message:
         return [(0, Shortcut("", {}))]
     chosen, controls = view.choose(picked), view.controls()
     main = next((control for control in controls if control.kind != "menu"), None)
@@ -185,4 +210,149 @@ def _worth_keeping(
     after = 1 + max(place for place, _ in frames)
     shortcuts = view.shortcuts(**chosen) if worst else []
     more = [(after + at, Shortcut(label, chosen | dict(each))) for at, (label, each) in enumerate(shortcuts)]
-    return (frames[:3] + more + frames[3:])[:MOST_CHOICES]
+    return (frames[:3] + more + frames[3:])[:MAX_CHOICES]
+
+
+def _svg(figure: Figure, alt: str, gutter: float) -> str:
+    """Render a figure as SVG that stretches to the page's width, except for its first `gutter` inches."""
+    figure.set_dpi(DOTS_PER_INCH)
+    width, height = figure.bbox.size
+    renderer = _SvgRenderer(width, height, round(gutter * DOTS_PER_INCH))
+    figure.draw(renderer)
+    box = f"margin-left:{renderer.gutter}px;width:calc(100% - {renderer.gutter}px)"
+    label = f"role='img' aria-label='{escape(alt)}'"
+    return f"<svg {label} height='{height:.0f}' style='{box}'>{renderer.markup()}</svg>"
+
+
+@lru_cache(maxsize=1024)
+def _paint(colour: Any, what: str = "fill") -> str:
+    """Return the CSS that sets `what`, which is "fill" or "stroke", to a colour."""
+    *rgb, opacity = to_rgba("none" if colour is None else colour)
+    if colour is None:
+        return f"{what}:none"
+    solid = to_hex(rgb)  # type: ignore[arg-type]
+    return f"{what}:{_THEMED.get(solid, solid)}" + (f";{what}-opacity:{opacity:.2g}" if opacity < 1 else "")
+
+
+class _SvgRenderer(RendererBase):
+    """Writes SVG in which shapes stretch, while text, markers and line widths keep their size.
+
+    matplotlib's own SVG scales its text with the picture, has fixed colours, and is three times as large.
+    """
+
+    def __init__(self, width: float, height: float, gutter: int) -> None:
+        super().__init__()
+        self.width, self.height, self.gutter = width, height, gutter
+        self._elements: list[tuple[str, str, str]] = []  # Viewport (if it stretches), style and markup.
+
+    def markup(self) -> str:
+        pieces = []
+        for viewport, inside in groupby(self._elements, lambda element: element[0]):
+            groups = "".join(
+                f"<g style='{look}'>{''.join(element[2] for element in alike)}</g>"
+                for look, alike in groupby(inside, lambda element: element[1])
+            )
+            pieces.append(f"{viewport}{groups}</svg>" if viewport else groups)
+        return "".join(pieces)
+
+    def get_canvas_width_height(self) -> tuple[float, float]:
+        return self.width, self.height
+
+    def points_to_pixels(self, points: Any) -> Any:
+        return points * DOTS_PER_INCH / 72
+
+    def get_text_width_height_descent(self, s: str, prop: Any, ismath: Any) -> tuple[float, float, float]:
+        # An estimate is enough, because the browser picks the font and aligns the text by its anchor.
+        size = self.points_to_pixels(prop.get_size_in_points())
+        return 0.58 * size * len(s), 0.97 * size, 0.21 * size
+
+    def draw_text(  # type: ignore[override]
+        self, gc: Any, x: float, y: float, s: str, prop: Any, angle: float, ismath: Any, mtext: Any = None
+    ) -> None:
+        share, anchor = _ANCHORS.get(mtext.get_horizontalalignment() if mtext else "", (0.0, ""))
+        along = share * self.get_text_width_height_descent(s, prop, ismath)[0]
+        look = f"{_paint(gc.get_rgb())};font-size:{self.points_to_pixels(prop.get_size_in_points()):.1f}px"
+        look += ";font-weight:600" if prop.get_weight() == "bold" else ""
+        anchor += f" class='{IF_WIDE}'" if mtext and mtext.get_gid() == IF_WIDE else ""
+        if angle:  # A label of the y axis.
+            text = f"<text transform='rotate(-90)'{anchor}>{escape(s)}</text>"
+            element = f"<svg x='{self._across(x)}' y='{y - along:.0f}'>{text}</svg>"
+        else:
+            element = f"<text x='{self._across(x + along)}' y='{y:.0f}'{anchor}>{escape(s)}</text>"
+        self._elements.append(("", look, element))
+
+    def draw_path(self, gc: Any, path: Path, transform: Any, rgbFace: Any = None) -> None:
+        is_filled = rgbFace is not None and to_rgba(rgbFace)[3] > 0
+        if is_filled or (gc.get_linewidth() and gc.get_rgb()[3]):
+            shape = f"<path d='{_outline(path, transform, self.height)}'/>"
+            self._elements.append((self._viewport(gc.get_clip_rectangle()), self._look(gc, rgbFace), shape))
+
+    def draw_markers(
+        self, gc: Any, marker_path: Path, marker_trans: Any, path: Path, trans: Any, rgbFace: Any = None
+    ) -> None:
+        look, clip = self._look(gc, rgbFace), gc.get_clip_rectangle()
+        is_round = marker_path.codes is not None and Path.CURVE4 in np.asarray(marker_path.codes)
+        radius = marker_trans.transform(marker_path.vertices)[:, 0].max()
+        shape = "" if is_round else _outline(marker_path, marker_trans, 0)
+        bounds = clip.padded(1) if clip else None
+        for x, y in trans.transform(path.vertices):
+            if np.isfinite(x + y) and (bounds is None or bounds.contains(x, y)):
+                left, top = self._across(x), f"{self.height - y:.1f}"
+                if is_round:
+                    element = f"<circle cx='{left}' cy='{top}' r='{radius:.1f}'/>"
+                else:
+                    element = f"<svg x='{left}' y='{top}'><path d='{shape}'/></svg>"
+                self._elements.append(("", look, element))
+
+    def draw_boxes(self, lows: np.ndarray, highs: np.ndarray, boxes: Sequence[Box]) -> None:
+        """Draw the boxes grouped by colour, in the order in which the colours first appear."""
+        sizes = highs - lows
+        widest = [at for at in np.argsort(-sizes[:, 0], kind="stable").tolist() if boxes[at].tip]
+        with_tips = set(widest[:_MAX_TIPS])
+        by_colour: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+        places = np.column_stack([lows[:, 0], self.height - highs[:, 1], sizes]).round(1).tolist()
+        for at, (box, (x, y, width, height)) in enumerate(zip(boxes, places, strict=True)):
+            shape, (plain, tipped) = f"M{x:g} {y:g}h{width:g}v{height:g}H{x:g}z", by_colour[box.colour]
+            if at in with_tips:
+                tipped.append(f"<path d='{shape}'><title>{escape(box.tip)}</title></path>")
+            else:
+                plain.append(shape)
+        for colour, (plain, tipped) in by_colour.items():
+            shapes = f"<path d='{''.join(plain)}'/>" if plain else ""
+            shapes += f"<g class='lk-tips'>{''.join(tipped)}</g>" if tipped else ""
+            self._elements.append((self._viewport(None), _paint(colour), shapes))
+
+    def _across(self, x: float) -> str:
+        if x < self.gutter:
+            return f"{x - self.gutter:.0f}"
+        return f"{100 * (x - self.gutter) / (self.width - self.gutter):.1f}%"
+
+    def _viewport(self, clip: Any) -> str:
+        left, bottom, right, top = clip.extents if clip else (self.gutter, 0, self.width, self.height)
+        width, y, height = right - left, self.height - top, top - bottom
+        share = 100 / (self.width - self.gutter)
+        place = f"x='{(left - self.gutter) * share:.2f}%' y='{y:.1f}' width='{width * share:.2f}%'"
+        inside = f"viewBox='{left:.1f} {y:.1f} {width:.1f} {height:.1f}' preserveAspectRatio='none'"
+        clipping = " style='overflow:hidden'" if clip else ""
+        return f"<svg {place} height='{height:.1f}' {inside}{clipping}>"
+
+    def _look(self, gc: Any, face: Any) -> str:
+        look = _paint(None if face is None else tuple(face))
+        if gc.get_linewidth() and gc.get_rgb()[3]:
+            look += f";{_paint(tuple(gc.get_rgb()), 'stroke')}"
+            look += f";stroke-width:{self.points_to_pixels(gc.get_linewidth()):.1f}"
+            if (dashes := gc.get_dashes()[1]) is not None:
+                look += f";stroke-dasharray:{' '.join(f'{self.points_to_pixels(d):.1f}' for d in dashes)}"
+        return look
+
+
+def _outline(path: Path, transform: Any, height: float) -> str:
+    """Return SVG path data, whose y axis points down."""
+    pieces = []
+    for points, code in path.iter_segments(transform, simplify=False):
+        if code == Path.CLOSEPOLY:
+            pieces.append("z")
+        else:
+            pairs = zip(points[::2].tolist(), points[1::2].tolist(), strict=True)
+            pieces.append(_COMMANDS[code] + " ".join(f"{x:.1f} {height - y:.1f}" for x, y in pairs))
+    return re.sub(r"\.0(?!\d)", "", "".join(pieces))

@@ -1,4 +1,4 @@
-"""How far the ranks are from one process: each step's checks as a table, and each tensor as a dot."""
+"""The result of `lk.verify`: each step's checks as a table, and each tensor's error as a dot."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import FigureBase
 
-from lorakit.views import style
-from lorakit.views.boxes import Box
-from lorakit.views.parts import Key, Panel, Table
+from lorakit.views import drawing, style
+from lorakit.views.drawing import Box, Key, Panel, Table
 from lorakit.views.view import View
 
 _LABELS = {
@@ -30,10 +29,10 @@ _LABELS = {
 _MARKERS = {"gradient": "o", "clipped": "v", "weight": "s", "ema": "D"}
 _COLOURS = {"gradient": style.INDIGO, "clipped": "#56b4e9", "weight": style.GREY, "ema": style.OLIVE}
 _LEFT, _TOP, _ROW = 1.3, 0.24, 0.22  # Inches.
-_MOST_STEPS_WITH_NUMBERS = 7
+_MAX_STEPS_WITH_NUMBERS = 7
 _SMALLEST, _LARGEST = 1e-9, 10.0
-_MOST_STEPS = 20
-_MOST_DOTS = 5000  # Of more, those with the largest errors are drawn.
+_MAX_STEPS = 20
+_MAX_DOTS = 5000  # Beyond this, only the largest errors are drawn.
 
 
 class ParityView(View):
@@ -42,9 +41,9 @@ class ParityView(View):
     def __init__(self, checks: pd.DataFrame, headline: str, remarks: Sequence[str]) -> None:
         self._checks, self._headline, self._remarks = checks, headline, list(remarks)
         steps, failed = sorted(set(checks["step"])), checks["step"][~checks["ok"]]
-        # Of many steps, those up to and around the first mismatch are the ones to see.
-        end = max(steps.index(failed.min()) + 5 if len(failed) else len(steps), _MOST_STEPS)
-        self._steps = steps[:end][-_MOST_STEPS:]
+        # If there are too many steps to show, show those around the first mismatch.
+        end = max(steps.index(failed.min()) + 5 if len(failed) else len(steps), _MAX_STEPS)
+        self._steps = steps[:end][-_MAX_STEPS:]
         self._kinds = [kind for kind in _LABELS if kind in set(checks["kind"])]
 
     def table(self) -> pd.DataFrame:
@@ -77,7 +76,7 @@ class ParityView(View):
         return f"{self.text()}\n{pd.DataFrame(table, [_LABELS[kind] for kind in self._kinds]).to_string()}"
 
     def _cells(self, checks: pd.DataFrame) -> dict[tuple[str, int], tuple[str, bool]]:
-        """For each kind and step: the largest error in words, and whether all its checks hold."""
+        """Return, for each kind and step, the largest error as text and whether all its checks pass."""
         cells = {}
         for (kind, step), rows in checks.groupby(["kind", "step"]):
             ok, worst = bool(rows["ok"].all()), rows["error"].max()
@@ -87,35 +86,32 @@ class ParityView(View):
         return cells
 
     def _draw_table(self, checks: pd.DataFrame, figure: FigureBase) -> None:
-        width, boxes = (style.inches(figure)[0] - _LEFT - 0.1) / len(self._steps), []
-        has_room = len(self._steps) <= _MOST_STEPS_WITH_NUMBERS
-        style.write(figure, _LEFT - 0.08, _TOP / 2, "step", ha="right", color=style.FAINT)
+        width, boxes = (drawing.inches(figure)[0] - _LEFT - 0.1) / len(self._steps), []
+        has_room = len(self._steps) <= _MAX_STEPS_WITH_NUMBERS
+        drawing.write(figure, _LEFT - 0.08, _TOP / 2, "step", ha="right", color=style.FAINT)
         for column, step in list(enumerate(self._steps))[:: self._label_every()]:
-            style.write(figure, _LEFT + (column + 0.5) * width, _TOP / 2, str(step), ha="center")
+            drawing.write(figure, _LEFT + (column + 0.5) * width, _TOP / 2, str(step), ha="center")
         for row, kind in enumerate(self._kinds):
-            style.write(figure, _LEFT - 0.08, _TOP + (row + 0.5) * _ROW, _LABELS[kind], ha="right")
+            drawing.write(figure, _LEFT - 0.08, _TOP + (row + 0.5) * _ROW, _LABELS[kind], ha="right")
         for (kind, step), (text, ok) in self._cells(checks).items():
             left, top = _LEFT + self._steps.index(step) * width, _TOP + self._kinds.index(kind) * _ROW
             colour, tip = style.GRID if ok else style.ALARM, f"{_LABELS[kind]} at step {step}\n{text}"
             boxes.append(Box(left + 0.01, top + 0.01, width - 0.02, _ROW - 0.02, colour, tip))
             if has_room or not ok:
                 look = {"ha": "center", "color": style.text_colour_on(colour)}
-                style.write(figure, left + width / 2, top + _ROW / 2, text if has_room else "✗", **look)
-        style.fill(figure, boxes)
+                drawing.write(figure, left + width / 2, top + _ROW / 2, text if has_room else "✗", **look)
+        drawing.fill(figure, boxes)
 
     def _draw_tensors(self, checks: pd.DataFrame, figure: FigureBase) -> None:
-        axes = style.axes(figure, "step", "relative error")
+        axes = drawing.axes(figure, "step", "relative error")
         kinds = [kind for kind in self._kinds if kind in _MARKERS]
         for (kind, step), rows in checks.groupby(["kind", "step"]):
             # Within its lane, a step's tensors run from the model's first to its last.
             lane = kinds.index(kind) + np.linspace(0.1, 0.9, len(rows) + 2)[1:-1]
             rows = rows.assign(place=self._steps.index(step) - 0.45 + 0.9 * lane / len(kinds))
-            rows = rows.nlargest(max(5, _MOST_DOTS * len(rows) // len(checks)), "error")
-            look: Any = {
-                "marker": _MARKERS[kind],
-                "markersize": 4 if len(checks) < 500 else 2.2,
-                "linestyle": "",
-            }
+            rows = rows.nlargest(max(5, _MAX_DOTS * len(rows) // len(checks)), "error")
+            size = 4 if len(checks) < 500 else 2.2
+            look: Any = {"marker": _MARKERS[kind], "markersize": size, "linestyle": ""}
             for ok, dots in rows.groupby("ok"):
                 colour = _COLOURS[kind] if ok else style.ALARM
                 errors = dots["error"].clip(_SMALLEST, _LARGEST)
@@ -130,4 +126,4 @@ class ParityView(View):
         axes.minorticks_off()
 
     def _label_every(self) -> int:
-        return math.ceil(len(self._steps) / _MOST_STEPS_WITH_NUMBERS)
+        return math.ceil(len(self._steps) / _MAX_STEPS_WITH_NUMBERS)

@@ -1,4 +1,4 @@
-"""How far a run has come, and how it can be stopped from here."""
+"""A run's progress, and what this process is doing with the run. It imports no drawing library."""
 
 import math
 from collections import defaultdict
@@ -11,24 +11,24 @@ from typing import Any, Literal
 from lorakit.storage.folder import RunFolder
 from lorakit.views import style
 
-#: What this process is doing about a run. While it "trains", an interrupt stops the run; while it "waits",
+#: What this process is doing with a run. While it "trains", an interrupt stops the run; while it "waits",
 #: an interrupt only ends the wait. A `Trainer` between its calls "idles", with nothing to stop.
-Attention = Literal["trains", "waits", "idles"]
-_attention: dict[Path, list[Attention]] = defaultdict(list)
+Activity = Literal["trains", "waits", "idles"]
+_activities: dict[Path, list[Activity]] = defaultdict(list)
 
 
 @contextmanager
-def attending(folder: RunFolder, how: Attention) -> Iterator[None]:
-    """Tell this process's dashboards of the run what their Stop has to do."""
-    _attention[folder.path].append(how)
+def attending(folder: RunFolder, how: Activity) -> Iterator[None]:
+    """Tell the run's dashboards what this process is doing with it, which decides how Stop works."""
+    _activities[folder.path].append(how)
     try:
         yield
     finally:
-        _attention[folder.path].remove(how)
+        _activities[folder.path].remove(how)
 
 
-def attention(folder: RunFolder) -> Attention | None:
-    return next(iter(_attention[folder.path][::-1]), None)
+def current_activity(folder: RunFolder) -> Activity | None:
+    return next(iter(_activities[folder.path][::-1]), None)
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class Progress:
     def step(self) -> int:
         return self.recent[-1]["step"] if self.recent else 0
 
-    def figures(self) -> list[str]:
-        """Loss, speed and time left, as far as they are known."""
+    def statistics(self) -> list[str]:
+        """Return the loss, the speed and the time left, as far as they are known."""
         if not self.recent:
             return []
         timed = self.recent[1:] or self.recent  # The first step is slow: it warms everything up.
@@ -52,8 +52,8 @@ class Progress:
         seconds = max(seconds, 1e-9)
         done, unit = (tokens, self.unit) if tokens else (len(timed), "steps")
         speed = f"{style.number(done / seconds)} {unit}/s"
-        figures = [f"loss {style.number(self.recent[-1]['loss'], digits=4)}", speed]
+        parts = [f"loss {style.number(self.recent[-1]['loss'], digits=4)}", speed]
         if self.status == "running" and self.steps and self.step < self.steps:
             left = (self.steps - self.step) * seconds / len(timed)
-            figures.append(f"{style.duration(math.ceil(left))} left")
-        return figures
+            parts.append(f"{style.duration(math.ceil(left))} left")
+        return parts

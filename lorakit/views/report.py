@@ -20,13 +20,13 @@ th, td { text-align: left; vertical-align: top; padding: 0.2em 2em 0.2em 0; bord
 td, .reason { white-space: pre-wrap }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_MOST_BYTES = 4_000_000
+_MAX_BYTES = 4_000_000
 
 
 def write_report(folder: RunFolder, file: StrPath) -> Path:
     info, (status, reason), metrics = folder.info(), folder.status(), tables.metrics(folder)
     views = {name: make(folder) for name, make in run_views.views_of(folder).items()}
-    drawings = markup.switches([(view, {}) for view in views.values()], most_bytes=_MOST_BYTES)
+    drawings = markup.switches([(view, {}) for view in views.values()], max_bytes=_MAX_BYTES)
     loss, *others = (
         f"<h2>{name.capitalize()}</h2><div class='lk'>{html}</div>"
         for name, html in zip(views, drawings, strict=True)

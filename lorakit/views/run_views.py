@@ -1,4 +1,4 @@
-"""Every view of a run, each a function of its folder."""
+"""The views of a run, each as a function of the run's folder."""
 
 from collections.abc import Callable
 
@@ -53,8 +53,9 @@ def memory(folder: RunFolder) -> View:
 
 
 def _unless_off(name: str, view: View, folder: RunFolder) -> View:
-    if view.nothing and folder.holds_run():
-        view.nothing = folder.info().get("views_off", {}).get(name, view.nothing)
+    """If the recorder had to turn this view off, show its reason."""
+    if view.empty_message and folder.holds_run():
+        view.empty_message = folder.info().get("views_off", {}).get(name, view.empty_message)
     return view
 
 
@@ -64,6 +65,6 @@ VIEWS: dict[str, Callable[[RunFolder], View]] = {
 
 
 def views_of(folder: RunFolder) -> dict[str, Callable[[RunFolder], View]]:
-    """The loss, the views of every run, and the answers if this one asks for some."""
+    """Return the views for a dashboard or report: the loss, `VIEWS`, and any sample answers."""
     has_samples = (info(folder).get("experiment") or {}).get("samples")
     return {"loss": loss} | VIEWS | ({"samples": Answers} if has_samples else {})

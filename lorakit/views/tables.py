@@ -1,4 +1,4 @@
-"""A run's metrics and evaluations as tables, and its logs as they were at one moment."""
+"""Read a run's logs as tables."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +13,7 @@ NO_STEPS = "This run has not finished a step yet, so there is nothing to show."
 
 
 def metrics(folder: RunFolder) -> pd.DataFrame:
-    """A row per finished step."""
+    """Return a row per finished step."""
     return metrics_table(folder.rows("metrics"))
 
 
@@ -23,24 +23,24 @@ def metrics_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
 
 
 def unit(folder: RunFolder) -> str:
-    """What the `tokens` column counts. lorakit can't see the tokens of a user's own task."""
+    """Return what the `tokens` column counts. lorakit can't see the tokens of a user's own task."""
     task = info(folder).get("task")
     return "examples" if task and task["kind"] == "own" else "tokens"
 
 
 def evals(folder: RunFolder) -> pd.DataFrame:
-    """A row per evaluation of the live or the EMA weights."""
+    """Return a row per evaluation of the live or the EMA weights."""
     rows = folder.rows("evals")
     return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["step", "weights", "loss"])
 
 
 def samples(folder: RunFolder) -> pd.DataFrame:
-    """A row per answer to a held-out prompt."""
+    """Return a row per answer to a held-out prompt."""
     return pd.DataFrame(folder.rows("samples"), columns=["step", "prompt", "answer", "expected"])
 
 
-def qualities(evaluations: Iterable[pd.DataFrame]) -> list[str]:
-    """The metrics that any of these tables has."""
+def eval_metrics(evaluations: Iterable[pd.DataFrame]) -> list[str]:
+    """Return the names of the metrics in these tables of evaluations."""
     measured = dict.fromkeys(key for table in evaluations if len(table) for key in table.columns)
     return [key for key in measured if key not in ("step", "weights", "examples")]
 
@@ -50,7 +50,7 @@ def info(folder: RunFolder) -> dict[str, Any]:
 
 
 class FrozenLog(Log):
-    """A log as it is now. A view parses its rows only when asked, and by then the file may be another's."""
+    """A snapshot of a log. Views parse rows lazily, and by then another run may have replaced the file."""
 
     def __init__(self, file: Path) -> None:
         super().__init__(file)

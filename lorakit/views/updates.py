@@ -1,4 +1,4 @@
-"""What the adapters learnt: where they changed the model, and how much of their rank that takes."""
+"""What the adapters learnt: how much they changed each layer, and how much of their rank they use."""
 
 import math
 from collections.abc import Mapping
@@ -10,13 +10,12 @@ import pandas as pd
 from matplotlib.figure import FigureBase
 
 from lorakit.formats.spectra import Spectrum
-from lorakit.views import style
-from lorakit.views.boxes import Box, Boxes
+from lorakit.views import drawing, style
+from lorakit.views.drawing import Box, Boxes, Control, Key, Panel, Shortcut, Table
 from lorakit.views.grid import LayerGrid, Scores
-from lorakit.views.parts import Control, Key, Panel, Shortcut, Table
 from lorakit.views.view import View
 
-_KEPT = 0.95  # Of the squared norm.
+_KEPT = 0.95  # The share of the squared norm that a smaller rank must keep.
 
 
 class Updates(View):
@@ -27,9 +26,9 @@ class Updates(View):
         self._base_norms = [spectrum.base_norm for spectrum in spectra.values()]
         self._grid = LayerGrid(list(spectra))
         if not spectra:
-            self.nothing = "This run has no LoRA adapters, so it has no low-rank updates to show."
+            self.empty_message = "This run has no LoRA adapters, so it has no low-rank updates to show."
         elif not self.data["norm"].any():
-            self.nothing = "The adapters are still zero: they have not changed the model."
+            self.empty_message = "The adapters are still zero: they have not changed the model."
 
     def table(self) -> pd.DataFrame:
         norms = pd.Series([np.linalg.norm(values) for values in self._values.values()], dtype=float)
@@ -38,7 +37,7 @@ class Updates(View):
         return pd.DataFrame({"name": list(self._values)} | columns)
 
     def singular_values(self, name: str) -> np.ndarray:
-        """Of a layer's `scale B A`, largest first."""
+        """Return the singular values of a layer's update, `scale B A`, largest first."""
         return self._values[self.choose({"name": name})["name"]].copy()
 
     def controls(self) -> list[Control]:
@@ -50,7 +49,11 @@ class Updates(View):
         return f"The adapters changed the median layer by {typical}% of its norm, and none by over {most}%"
 
     def notes(self, **choices: Any) -> list[str]:
-        return [note for note in (self._grid.listed("Most changed", self._sizes()), self._advice()) if note]
+        return [
+            note
+            for note in (self._grid.describe_worst("Most changed", self._sizes()), self._advice())
+            if note
+        ]
 
     def shortcuts(self, **choices: Any) -> list[Shortcut]:
         return self._grid.shortcuts(self._sizes())
@@ -90,7 +93,7 @@ class Updates(View):
 
 
 def _effective_rank(values: np.ndarray) -> float:
-    """e to the entropy of the singular values' shares. An update of zero has rank 0."""
+    """Return the exponential of the entropy of the normalised singular values, or 0 for a zero update."""
     if not values.sum() > 0:
         return 0.0 if values.sum() == 0 else math.nan
     shares = values[values > 0] / values.sum()
@@ -102,19 +105,12 @@ def _rank_needed(values: np.ndarray) -> int:
 
 
 def _draw_values(values: np.ndarray, figure: FigureBase) -> None:
-    axes, values = style.axes(figure, "direction, strongest first", "singular value"), np.nan_to_num(values)
+    axes, values = drawing.axes(figure, "direction, strongest first", "singular value"), np.nan_to_num(values)
     needed = _rank_needed(values)
-    bars = [
-        Box(
-            at - 0.4,
-            0,
-            0.8,
-            value,
-            style.INDIGO if at <= needed else style.GREY,
-            f"{at}: {style.number(value)}",
-        )
-        for at, value in enumerate(values, 1)
-    ]
+    bars = []
+    for at, value in enumerate(values, 1):
+        colour = style.INDIGO if at <= needed else style.GREY
+        bars.append(Box(at - 0.4, 0, 0.8, value, colour, f"{at}: {style.number(value)}"))
     axes.add_artist(Boxes(bars, axes.transData))
     axes.set(xlim=(0.4, len(values) + 0.6), ylim=(0, 1.08 * values.max() or 1))
     axes.set_xticks(range(1, len(values) + 1, math.ceil(len(values) / 16)))

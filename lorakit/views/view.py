@@ -1,4 +1,4 @@
-"""What all views share: a table, a few sentences, and panels that follow the reader's choices."""
+"""The base class of all views: a table, a few sentences, and panels that follow the reader's choices."""
 
 import base64
 import sys
@@ -10,30 +10,29 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lorakit.errors import ConfigError, nearest
-from lorakit.views import markup, page
-from lorakit.views.page import png
-from lorakit.views.parts import Control, Frame, Key, Panel, Shortcut, Table
+from lorakit.views import figures, markup
+from lorakit.views.drawing import Control, Frame, Key, Panel, Shortcut, Table
 
-_FRAMES_KEPT = 16
+_CACHED_FRAMES = 16
 
 
 class View:
     """A measurement as a table (`data`), a matplotlib `figure()` and text. In a notebook it has controls.
 
-    A subclass gives `table`, `title` and `panels`, and may give `controls`, `key`, `notes`, `shortcuts` and
-    `nothing`. The choices of its controls reach those methods as keywords.
+    A subclass defines `table`, `title` and `panels`, and may define `controls`, `key`, `notes` and
+    `shortcuts`. The values of its controls are passed to those methods as keywords.
     """
 
-    #: Set to a plain sentence when there is nothing to show.
-    nothing = ""
-    # `%%ranks` sends it to the notebook's kernel, where its controls work.
+    #: If this is set, the view has no data, and shows this sentence instead.
+    empty_message = ""
+    # `%%ranks` sends the view to the notebook's kernel, where its controls work.
     shown_by_kernel = True
 
     def table(self) -> pd.DataFrame:
         raise NotImplementedError
 
     def title(self, **choices: Any) -> str:
-        """The figure's point, in a line."""
+        """Return one line that states the figure's point."""
         raise NotImplementedError
 
     def panels(self, **choices: Any) -> list[Panel | Table]:
@@ -43,15 +42,15 @@ class View:
         return []
 
     def key(self, **choices: Any) -> list[Key]:
-        """The legend that the panels share."""
+        """Return the legend that the panels share."""
         return []
 
     def notes(self, **choices: Any) -> list[str]:
-        """Sentences under the figure. One that starts with "Warning" is set in red."""
+        """Return the sentences under the figure. Those that start with "Warning" are shown in red."""
         return []
 
     def shortcuts(self, **choices: Any) -> list[Shortcut]:
-        """Where to look next, such as the worst tensors."""
+        """Return buttons that lead to what is worth a look, such as the worst tensors."""
         return []
 
     @cached_property
@@ -60,19 +59,20 @@ class View:
         return self.table()
 
     def figure(self, **choices: Any) -> Figure:
-        """The view as a matplotlib figure. Keywords choose what its controls do, such as `step=1`."""
+        """Return the view as a matplotlib figure. Each control is a keyword, such as `step=1`."""
         frame = self._frame(choices)
-        with page.drawing:
-            return page.figure_of(frame)
+        with figures.lock:
+            return figures.figure_of(frame)
 
     def text(self, **choices: Any) -> str:
-        """The title and the notes."""
-        if self.nothing:
-            return self.nothing
+        """Return the title and the notes."""
+        if self.empty_message:
+            return self.empty_message
         choices = self.choose(choices)
         return "\n".join([self.title(**choices), *self.notes(**choices)])
 
     def choose(self, choices: Mapping[str, Any]) -> dict[str, Any]:
+        """Check `choices`, and add the defaults of the other controls."""
         controls = {control.name: control for control in self.controls()}
         for name, value in choices.items():
             if name not in controls:
@@ -88,45 +88,45 @@ class View:
         return {name: choices.get(name, control.default) for name, control in controls.items()}
 
     def picture(self, **choices: Any) -> tuple[dict[str, str], dict[str, Any]]:
-        """As text and PNG: a notebook output's data and metadata. If the figure fails, the text is there."""
-        if self.nothing:
-            return {"text/plain": self.nothing}, {}
+        """Return a notebook output's data and metadata: the text, and a PNG if the figure can be drawn."""
+        if self.empty_message:
+            return {"text/plain": self.empty_message}, {}
         bundle, choices = {"text/plain": ""}, self.choose(choices)
         try:
             bundle["text/plain"] = self.text(**choices)
-            bundle["image/png"] = base64.b64encode(png(self.figure(**choices))).decode()
+            bundle["image/png"] = base64.b64encode(figures.png(self.figure(**choices))).decode()
         except Exception as error:  # A dashboard draws while a run trains, and must not end it.
             return {"text/plain": f"{bundle['text/plain']}\nThe figure can't be drawn: {error!r}"}, {}
-        return bundle, {"image/png": {"width": page.PIXELS_WIDE}}
+        return bundle, {"image/png": {"width": figures.PIXELS_WIDE}}
 
     def html(self, **choices: Any) -> str:
-        """What a widget, a saved notebook and a report show. If the figure fails, the text is there."""
-        if self.nothing:
-            return markup.paragraphs([self.nothing])
+        """Return the HTML for a widget, a saved notebook or a report. If drawing fails, return the text."""
+        if self.empty_message:
+            return markup.paragraphs([self.empty_message])
         choices = self.choose(choices)
-        which = tuple(choices.values())
-        if (drawn := self._drawn.get(which)) is None:
+        cache_key = tuple(choices.values())
+        if (drawn := self._html_cache.get(cache_key)) is None:
             try:
                 drawn = markup.html_of(self._frame(choices))
             except Exception as error:
                 text = self.picture(**choices)[0]["text/plain"].partition("\nThe figure can't")[0]
                 return markup.paragraphs([*text.splitlines(), f"The figure can't be drawn: {error!r}"])
-            self._drawn = dict([*self._drawn.items(), (which, drawn)][-_FRAMES_KEPT:])
+            self._html_cache = dict([*self._html_cache.items(), (cache_key, drawn)][-_CACHED_FRAMES:])
         return drawn
 
     @cached_property
-    def _drawn(self) -> dict[tuple[Any, ...], str]:
+    def _html_cache(self) -> dict[tuple[Any, ...], str]:
         return {}
 
     def _frame(self, choices: Mapping[str, Any]) -> Frame:
-        if self.nothing:
-            return Frame(self.nothing, [], [], [])
-        made = self.choose(choices)
-        return Frame(self.title(**made), self.key(**made), self.panels(**made), self.notes(**made))
+        if self.empty_message:
+            return Frame(self.empty_message, [], [], [])
+        chosen = self.choose(choices)
+        return Frame(self.title(**chosen), self.key(**chosen), self.panels(**chosen), self.notes(**chosen))
 
     def __repr__(self) -> str:
-        if self.nothing:
-            return self.nothing
+        if self.empty_message:
+            return self.empty_message
         return f"{self.text()}\n{self.data.to_string(max_rows=12, max_colwidth=60, index=False)}"
 
     def _ipython_display_(self) -> None:

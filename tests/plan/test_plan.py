@@ -8,7 +8,7 @@ import toy
 from tiny_models import FAMILIES, tiny_model
 
 import lorakit as lk
-from lorakit.views.page import png
+from lorakit.views.figures import png
 
 LORA = lk.LoRA(rank=2, targets=["up", "down"])
 TOKENS = torch.zeros(1, 6, dtype=torch.long)

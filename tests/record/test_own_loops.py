@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import lorakit as lk
-from lorakit.recording import gradients, recorder
+from lorakit.recording import recorder, tensors
 from lorakit.storage.folder import RunFolder
 from lorakit.views import run_views
 
@@ -173,7 +173,7 @@ def test_large_model_is_sampled_only_as_its_training_time_pays_for(tmp_path, mon
 
 
 def test_only_some_tensors_of_a_huge_model_are_watched_and_the_view_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(gradients, "_WATCHED_ELEMENTS", 50)
+    monkeypatch.setattr(tensors, "_WATCHED_ELEMENTS", 50)
     view = run_views.gradients(run(tmp_path, 1))
     assert list(view.data["name"]) == ["0.weight"]
     assert "1 of 4 trainable tensors are watched" in view.text()

@@ -43,7 +43,7 @@ def test_stored_run_opens_whole_and_resumes(version, train, tmp_path):
     toy.assert_equal(run.adapter()[name], expected["live at 2"])
     toy.assert_matches(run.evaluate(weights="ema")["loss"], float(run.evals.loss.iloc[-1]))
     for view in (run.shards(), run.gradients(), run.drift(), run.timeline(), run.memory()):
-        assert set(view.data["rank"]) == {0, 1} and view.figure().axes
+        assert set(view.data["rank"]) == {0, 1} and "image/png" in view.picture()[0]
 
     train(experiment, resume=True)
     for weights in ("live", "ema", lk.PostHoc(0.1)):

@@ -67,7 +67,7 @@ class Cell:
         self._lab, self._model = lab, f"jupyterapp.shell.currentWidget.model.cells.get({index})"
         self._index = index
         self.area = lab.page.locator(".jp-Notebook .jp-Cell").nth(index).locator(".jp-OutputArea").first
-        self.live, self.lasting = self.area.locator(".lk-live"), self.area.locator(".lk-lasting")
+        self.live, self.static = self.area.locator(".lk-live"), self.area.locator(".lk-static")
         #: Of the drawing that the reader sees.
         self.title = self.area.locator(".lk-title:visible")
 

@@ -122,7 +122,7 @@ def test_saved_view_of_thirty_blocks_is_under_a_megabyte(two_ranks, tmp_path):
                 log(loss=loss)
 
     two_ranks.run(loop)
-    data, _ = markup.lasting_view(run_views.gradients(RunFolder(tmp_path)), {})
+    data, _ = markup.static_output(run_views.gradients(RunFolder(tmp_path)), {})
     assert len(json.dumps(data)) < 1e6 and data["text/html"].count("type='radio'") == 5 + 3
 
 

@@ -64,7 +64,7 @@ def test_dashboard_outlives_its_run_and_fits_a_laptop(lab, trained):
     training = lab.cell("lk.train(")
     expect(training.live).to_contain_text(re.compile(r"finished · step 8 of 8 · loss .* tokens/s.*first"))
     expect(training.area.get_by_role("button", name="Stop")).to_be_hidden()
-    expect(training.lasting).to_be_hidden()
+    expect(training.static).to_be_hidden()
     room = lab.page.locator(".jp-Notebook").bounding_box()["height"]
     for tab, title in (TABS | {"samples": "of 2 answers"}).items():
         training.tab(tab)
@@ -122,7 +122,7 @@ def test_reopened_notebook_has_tabs_and_steps_with_no_kernel(lab, trained):
     lab.save_and_shut_down()
     lab.open("views.ipynb")
     training, drift = lab.cell("lk.train("), lab.cell("run.drift()")
-    expect(training.lasting.locator(".lk-status")).to_contain_text("finished · step 8 of 8")
+    expect(training.static.locator(".lk-status")).to_contain_text("finished · step 8 of 8")
     for tab, title in TABS.items():
         training.area.get_by_label(tab, exact=True).first.check()
         expect(training.title).to_contain_text(title)

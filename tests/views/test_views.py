@@ -24,7 +24,7 @@ from lorakit.views.compare import compare
 from lorakit.views.curves import Curves
 from lorakit.views.dashboard import Dashboard
 from lorakit.views.drift import ema_widths
-from lorakit.views.page import png
+from lorakit.views.figures import png
 from lorakit.views.report import write_report
 
 ODD = r"<img src=x>$\nope{$"

@@ -1,48 +1,50 @@
-"""A frame as one matplotlib figure, for `view.figure()` and for places that show only pictures."""
+"""Lay a frame out as one matplotlib figure, for `view.figure()`, and render figures as PNGs."""
 
+import io
+import math
 import textwrap
 import threading
+import warnings
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
-from matplotlib.backends.backend_agg import FigureCanvasAgg
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
 from matplotlib.figure import Figure, FigureBase
+from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
+from PIL import Image
 
-from lorakit.views import raster, style
-from lorakit.views.boxes import Box
-from lorakit.views.parts import PANEL_WIDTH, Frame, Key, Panel, Table
+from lorakit.views import drawing, style
+from lorakit.views.drawing import PANEL_WIDTH, Box, Frame, Key, Panel, Table
 
+_DOTS_PER_INCH = 130
+_LABEL_PADDING = 4  # Pixels around a label, for glyphs that reach beyond its box.
 _MARGIN, _LINE = 0.2, 0.19  # Inches.
 _WIDTH = 2 * PANEL_WIDTH + 2 * _MARGIN
 PIXELS_WIDE = round(96 * _WIDTH)
 _TITLE_COLUMNS, _NOTE_COLUMNS, _TABLE_COLUMNS = 88, 130, 122
 #: Controls and dashboards draw from other threads than the cell's, and matplotlib's fonts are shared.
-drawing = threading.RLock()
+lock = threading.RLock()
 
 
-class Page(Figure):
-    """A figure that pyplot doesn't know of, and that a notebook shows all the same."""
+class NotebookFigure(Figure):
+    """A figure that a notebook can display without pyplot."""
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         return png(self), {"width": PIXELS_WIDE}
 
 
-def png(figure: Figure) -> bytes:
-    with drawing:
-        return raster.png(figure)
-
-
 def blank(width: float, height: float, colour: str = style.PAPER) -> Figure:
-    figure = Page(figsize=(width, height), facecolor=colour, linewidth=0)
+    figure = NotebookFigure(figsize=(width, height), facecolor=colour, linewidth=0)
     figure.set_layout_engine("none")
     return figure
 
 
-def as_written(figure: Figure) -> Figure:
-    """Names come from users, and a dollar sign in one is no formula."""
+def without_math(figure: Figure) -> Figure:
+    """Turn off formula parsing, because a user's names may contain dollar signs."""
     for text in figure.findobj(Text):
         text.set_parse_math(False)
         text.set_usetex(False)
@@ -50,18 +52,18 @@ def as_written(figure: Figure) -> Figure:
 
 
 def figure_of(frame: Frame) -> Figure:
-    """The title, then the panels two to a row, then the notes."""
+    """Lay out the title, then the panels two to a row, then the notes."""
     titles = textwrap.wrap(frame.title, _TITLE_COLUMNS)
     notes = [(line, note) for note in frame.notes for line in textwrap.wrap(note, _NOTE_COLUMNS)]
     top = 0.15 + 0.25 * len(titles) + _LINE * len(_key_lines(frame.key, 2 * PANEL_WIDTH))
-    rows = [[_fitted(part) for part in row] for row in _rows(frame.parts)]
+    rows = [[_as_drawing(part) for part in row] for row in _rows(frame.parts)]
     above = [0.12 + _LINE * max(_heading_lines(panel) for panel in row) for row in rows]
     heights = [max(panel.height for panel in row) for row in rows]
     bottom = top + sum(above) + sum(heights) + 0.1
     figure = blank(_WIDTH, bottom + _LINE * len(notes) + 0.1)
     FigureCanvasAgg(figure)
     for at, line in enumerate(titles):
-        style.write(figure, _MARGIN, 0.25 * (at + 1), line, size=11.5, weight="bold" if rows else "normal")
+        drawing.write(figure, _MARGIN, 0.25 * (at + 1), line, size=11.5, weight="bold" if rows else "normal")
     _draw_key(figure, _MARGIN, 0.25 * (len(titles) + 1), frame.key, 2 * PANEL_WIDTH)
     for row, heading, height in zip(rows, above, heights, strict=True):
         for column, panel in enumerate(row):
@@ -69,8 +71,8 @@ def figure_of(frame: Frame) -> Figure:
         top += heading + height
     for at, (line, note) in enumerate(notes):
         colour = style.ALARM if note.startswith("Warning") else style.INK
-        style.write(figure, _MARGIN, bottom + (at + 0.5) * _LINE, line, color=colour, size=9)
-    return as_written(figure)
+        drawing.write(figure, _MARGIN, bottom + (at + 0.5) * _LINE, line, color=colour, size=9)
+    return without_math(figure)
 
 
 def _rows(parts: Sequence[Panel | Table]) -> list[list[Panel | Table]]:
@@ -86,8 +88,8 @@ def _rows(parts: Sequence[Panel | Table]) -> list[list[Panel | Table]]:
     return rows
 
 
-def _fitted(part: Panel | Table) -> Panel:
-    """Text wraps by itself in a page. In a figure it is drawn line by line."""
+def _as_drawing(part: Panel | Table) -> Panel:
+    """Turn a table or a text panel into a panel that draws its wrapped lines."""
     if isinstance(part, Table):
         widths = _column_widths(part.rows)
         cells = [[textwrap.wrap(*each) for each in zip(row, widths, strict=True)] for row in part.rows]
@@ -110,7 +112,7 @@ def _heading_lines(panel: Panel) -> int:
 def _draw_panel(figure: Figure, panel: Panel, left: float, top: float, heading: float) -> None:
     width = _width(panel)
     title = style.shorten(panel.heading, round(11.5 * width))
-    style.write(figure, left, top + _LINE, title, size=9.5, weight="bold")
+    drawing.write(figure, left, top + _LINE, title, size=9.5, weight="bold")
     _draw_key(figure, left, top + _LINE * (1 + bool(panel.heading)), panel.key, width)
     top += heading
     grid = figure.add_gridspec(
@@ -120,10 +122,7 @@ def _draw_panel(figure: Figure, panel: Panel, left: float, top: float, heading: 
         height_ratios=[top, panel.height, figure.get_figheight() - top - panel.height],
     )
     assert panel.draw
-    area = figure.add_subfigure(grid[1, 1], facecolor="none")
-    panel.draw(area)
-    if not area.axes:  # Maps and bars need none, but a program may annotate `figure.axes`.
-        area.add_axes((0, 0, 1, 1)).set_axis_off()
+    panel.draw(figure.add_subfigure(grid[1, 1], facecolor="none"))
 
 
 def _key_lines(key: Sequence[Key], width: float) -> list[list[tuple[float, Key]]]:
@@ -143,11 +142,11 @@ def _draw_key(figure: FigureBase, left: float, middle: float, key: Sequence[Key]
     for at, line in enumerate(_key_lines(key, width)):
         for offset, entry in line:
             _draw_mark(figure, left + offset, middle + at * _LINE, entry)
-            style.write(figure, left + offset + 0.29, middle + at * _LINE, entry.label)
+            drawing.write(figure, left + offset + 0.29, middle + at * _LINE, entry.label)
 
 
 def _draw_mark(figure: FigureBase, left: float, middle: float, entry: Key) -> None:
-    width, height = style.inches(figure)
+    width, height = drawing.inches(figure)
     is_box = entry.marker == "box"
     look: dict[str, Any] = {"marker": "s" if is_box else entry.marker, "markersize": 8 if is_box else 5}
     look |= {"color": entry.colour, "linestyle": entry.line, "markevery": [1], "markeredgewidth": 0}
@@ -157,11 +156,11 @@ def _draw_mark(figure: FigureBase, left: float, middle: float, entry: Key) -> No
 
 def _draw_lines(lines: Sequence[str], figure: FigureBase) -> None:
     for at, line in enumerate(lines):
-        style.write(figure, 0, (at + 0.5) * _LINE, line, color=style.FAINT)
+        drawing.write(figure, 0, (at + 0.5) * _LINE, line, color=style.FAINT)
 
 
 def _column_widths(rows: Sequence[Sequence[str]]) -> list[int]:
-    """In characters. The widest columns give way, and wrap."""
+    """Return each column's width in characters. The widest columns shrink until the table fits."""
     widths = [max(1, *map(len, column)) for column in zip(*rows, strict=True)]
     most = max(widths)
     while most > 1 and sum(min(width, most) + 2 for width in widths) > _TABLE_COLUMNS - 4:
@@ -181,7 +180,61 @@ def _draw_table(table: Table, widths: list[int], cells: list[list[list[str]]], f
             _draw_mark(figure, 0, top + 0.12, table.marks[index])
         for lines, width in zip(row, widths, strict=True):
             for at, line in enumerate(lines):
-                style.write(figure, left, top + 0.12 + at * _LINE, line, weight=weight)
+                drawing.write(figure, left, top + 0.12 + at * _LINE, line, weight=weight)
             left += (width + 2) * character
         top += _row_height(row)
-        style.fill(figure, [Box(0, top - 0.01, 2 * PANEL_WIDTH, 0.01, style.GRID)])
+        drawing.fill(figure, [Box(0, top - 0.01, 2 * PANEL_WIDTH, 0.01, style.GRID)])
+
+
+def png(figure: Figure) -> bytes:
+    """Render a figure as a PNG of 256 colours, which is small enough to store in a notebook."""
+    with lock, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The HTML version has the browser's fonts.
+        figure.set_dpi(_DOTS_PER_INCH)
+        renderer = _CachingRenderer(round(figure.bbox.width), round(figure.bbox.height), _DOTS_PER_INCH)
+        figure.draw(renderer)
+    image = Image.fromarray(np.asarray(renderer.buffer_rgba())).convert("RGB")
+    with io.BytesIO() as file:
+        image.quantize(256, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE).save(file, "png")
+        return file.getvalue()
+
+
+class _CachingRenderer(RendererAgg):
+    """Reuses rendered labels. Text takes half of the drawing time, and most labels repeat between figures."""
+
+    def get_text_width_height_descent(self, s: str, prop: FontProperties, ismath: Any) -> Any:
+        return _extent(s, prop.copy(), ismath)
+
+    def draw_text(
+        self,
+        gc: Any,
+        x: float,
+        y: float,
+        s: str,
+        prop: Any,
+        angle: float,
+        ismath: Any = False,
+        mtext: Any = None,
+    ) -> None:
+        if angle or ismath:
+            super().draw_text(gc, x, y, s, prop, angle, ismath, mtext)
+            return
+        pixels, below = _label(s, prop.copy(), tuple(gc.get_rgb()))
+        self.draw_image(gc, round(x) - _LABEL_PADDING, round(self.height - y) - below, pixels)
+
+
+@lru_cache(maxsize=4096)
+def _extent(text: str, font: FontProperties, ismath: Any) -> tuple[float, float, float]:
+    return RendererAgg(1, 1, _DOTS_PER_INCH).get_text_width_height_descent(text, font, ismath)
+
+
+@lru_cache(maxsize=512)
+def _label(text: str, font: FontProperties, colour: Any) -> tuple[np.ndarray, int]:
+    """Return the text's pixels, bottom row first, and the number of rows below its baseline."""
+    width, height, descent = (math.ceil(length) for length in _extent(text, font, False))
+    scratch = RendererAgg(width + 2 * _LABEL_PADDING, height + 2 * _LABEL_PADDING, _DOTS_PER_INCH)
+    pen = scratch.new_gc()
+    pen.set_foreground(colour)
+    below = descent + _LABEL_PADDING
+    scratch.draw_text(pen, _LABEL_PADDING, scratch.height - below, text, font, 0)
+    return np.asarray(scratch.buffer_rgba())[::-1].copy(), below

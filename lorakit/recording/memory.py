@@ -1,12 +1,20 @@
-"""How much of each parameter this rank holds, and of its gradient, optimizer state and EMA."""
+"""Measure a rank's memory: its shards of weights, gradients, optimizer state and EMA, and its activations."""
 
+import re
+import resource
+import sys
+import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lorakit.compat.autograd import saved_tensors_are_hooked
 from lorakit.compat.fsdp import fsdp1_pieces
 from lorakit.compat.tensors import is_dtensor, local_tensor
 from lorakit.errors import ConfigError
@@ -25,7 +33,7 @@ _TENSOR_AXES = {"tensor", "tp", "model"}
 class FourBitPart(ModelTensor):
     """The codes or the scales of a 4-bit weight."""
 
-    #: That weight's kind, name and shape.
+    #: The 4-bit weight's kind, name and shape.
     quantized: dict[str, Any]
 
 
@@ -50,12 +58,12 @@ def measured_parameters(model: nn.Module) -> list[ModelTensor]:
 
 
 def shadow_of(parameter: ModelTensor, ema: Any) -> Tensor | None:
-    """This rank's part of the parameter's average, if there is one."""
+    """Return this rank's shard of the parameter's EMA, if it has one."""
     return None if ema is None else ema.shadow.get(parameter.name)
 
 
 def mesh_sizes(model: nn.Module) -> dict[str, int]:
-    """The sizes of the replicate, shard and tensor axes; for a model sharded by hand, from its DTensors."""
+    """Return the sizes of the three mesh axes. For a model sharded by hand, infer them from its DTensors."""
     sizes = {"replicate": 1, "shard": 1, "tensor": 1}
     if parallel := parallel_state(model):
         sizes |= {"shard": int(parallel.layout.shard), "tensor": int(parallel.layout.tensor)}
@@ -74,7 +82,7 @@ def mesh_sizes(model: nn.Module) -> dict[str, int]:
 def local_sizes(
     parameters: list[ModelTensor], optimizer: torch.optim.Optimizer | None, ema: Any
 ) -> dict[str, Sizes]:
-    """What this rank holds now, by the kind of state and then by the parameter's name."""
+    """Describe this rank's shards, by the kind of state and then by the parameter's name."""
     sizes: dict[str, Sizes] = {
         "weights": {},
         "gradients": gradient_sizes(parameters),
@@ -100,7 +108,7 @@ def gradient_sizes(parameters: Iterable[ModelTensor]) -> Sizes:
 def shard_record(
     parameters: list[ModelTensor], mesh: dict[str, int], by_rank: list[dict[str, Any]]
 ) -> dict[str, Any]:
-    """One description of the model from what each rank holds: `by_rank[rank][state][name]`."""
+    """Combine every rank's `local_sizes` into a row of the shards log."""
     adapters = adapter_parameters(parameters)
     described = [
         {
@@ -122,14 +130,14 @@ def shard_record(
 
 
 def adapter_parameters(parameters: list[ModelTensor]) -> set[ModelTensor]:
-    """In an adapted model, modules trained whole travel with the adapter and count as part of it."""
+    """Return the LoRA factors, and the other trainable parameters that are saved with them."""
     factors = {each for each in parameters if is_factor_name(each.name)}
     return factors | {each for each in parameters if factors and each.tensor.requires_grad}
 
 
 def _describe(parameter: ModelTensor, tensors: Sequence[Tensor]) -> dict[str, Any]:
     parts = [local_tensor(tensor) for tensor in tensors]
-    are_scales = isinstance(parameter, FourBitPart) and parts[0].dtype == torch.int32  # held as their bits
+    are_scales = isinstance(parameter, FourBitPart) and parts[0].dtype == torch.int32  # Stored as their bits.
     return {
         "start": [span.start for span in parameter.shard.region],
         "shape": list(parts[0].shape),
@@ -149,6 +157,57 @@ def _placements(tensor: Tensor) -> str:
     named = zip(
         words, mesh.mesh_dim_names or [f"axis {axis}" for axis in range(mesh.ndim)], mesh.shape, strict=True
     )
-    # An axis of one rank places nothing.
+    # Leave out axes of size one, which don't affect the placement.
     real = [(word, axis) for word, axis, size in named if size > 1] or [("Replicate", "")]
     return real[0][0] if len(real) == 1 else ", ".join(f"{word} on {axis}" for word, axis in real)
+
+
+class Activations:
+    """Counts the bytes that each forward saves for its backward. `most` is the largest count so far."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.most = 0
+        self._model = model
+        self._saved: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+        self._counting = ExitStack()
+
+    def forward_starts(self) -> None:
+        # Only the innermost hooks run, so these would disable the user's own, such as offloading.
+        if not saved_tensors_are_hooked():
+            self._counting.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(self._note, lambda kept: kept)
+            )
+
+    def forward_ends(self) -> None:
+        self._counting.close()
+        if self._saved:
+            weights = chain(self._model.parameters(), self._model.buffers())
+            others = {id(local_tensor(weight).untyped_storage()) for weight in weights}
+            saved = sum(storage.nbytes() for key, storage in self._saved.items() if key not in others)
+            self.most = max(self.most, saved)
+            self._saved.clear()
+
+    def _note(self, tensor: Tensor) -> Tensor:
+        with suppress(RuntimeError):  # Sparse tensors have no single storage.
+            storage = local_tensor(tensor).untyped_storage()
+            self._saved[id(storage)] = storage
+        return tensor.detach()  # Saving an output undetached would keep its own graph alive.
+
+
+def reset_peak(device: torch.device) -> None:
+    """Forget the peaks of earlier jobs in this process, where the system allows that."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak(device: torch.device) -> int:
+    """Return torch's peak allocated bytes on a GPU, or the process's peak resident size on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    with suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            return int(found[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

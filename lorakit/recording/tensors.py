@@ -1,9 +1,13 @@
-"""Each rank's own gradient, caught before the reduction, beside the common one after it."""
+"""Statistics of the trainable tensors, for the gradients and drift views.
+
+`GradientProbe` compares each rank's own gradient, caught before the reduction, with the synced gradient.
+`distances` and `ProductAverage` measure how far the EMA is from the live weights and from the mean of B @ A.
+"""
 
 import base64
 import math
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,11 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.compat.tensors import is_dtensor, local_tensor
+from lorakit.lora.layers import factor_pairs
 from lorakit.parallel import shards
 from lorakit.parallel.model_tensors import ModelTensor
-from lorakit.parallel.shards import Region
+from lorakit.parallel.shards import LocalShard, Region, gather, to_host
+from lorakit.recording.memory import shadow_of
 
-# A rank's own gradient is as large as the unsharded tensor, so a huge model has only some of them watched.
+# A rank's own gradient is as large as the unsharded tensor, so only some tensors of a huge model are watched.
 _WATCHED_ELEMENTS = 50_000_000
 _VALUES_KEPT = 16
 _RANKS_WITH_VALUES = 8
@@ -31,10 +37,10 @@ class StepGradients:
 
 
 class GradientProbe:
-    """Tensor hooks add up this rank's own gradients in backward, and `keep_synced` copies the common ones.
+    """Accumulates this rank's own gradients during backward. `keep_synced` then copies the synced ones.
 
-    For a sampled step every rank calls `measure`, which gathers the synced gradients and boils each tensor
-    down to a few numbers. Rank 0 turns all ranks' numbers into the logs' `rows`.
+    For a sampled step every rank calls `measure`, which gathers the synced gradients and reduces each
+    tensor to a few numbers. Rank 0 turns all ranks' numbers into the logs' `rows`.
     """
 
     def __init__(self, model: nn.Module, trainable: list[ModelTensor], device: torch.device) -> None:
@@ -60,7 +66,7 @@ class GradientProbe:
                 self.current.synced[each] = _dense_copy(each.tensor.grad)
 
     def measure(self, gradients: StepGradients) -> dict[str, Any]:
-        """This rank's numbers for a step. All ranks call it."""
+        """Return this rank's statistics of a step. All ranks call it."""
         parts = {
             each: gradients.synced[each] if each in gradients.synced else torch.zeros_like(each.local).float()
             for each in self.watched
@@ -74,7 +80,9 @@ class GradientProbe:
             own = torch.zeros_like(whole) if own is None else own * gradients.scale
             norms = [torch.linalg.vector_norm(tensor.float()) for tensor in (own, whole, whole[region], part)]
             numbers.append(torch.stack([*norms, (own * whole[region]).sum(), part.float().sum()]))
-            values.append(torch.stack([_some_values(own, whole, region), _some_values(whole, whole, ...)]))
+            values.append(
+                torch.stack([_spaced_values(own, whole, region), _spaced_values(whole, whole, ...)])
+            )
             is_part.append(own.shape != whole.shape)
         return {
             "numbers": torch.stack(numbers).tolist() if numbers else [],
@@ -85,7 +93,7 @@ class GradientProbe:
         }
 
     def rows(self, by_rank: list[dict[str, Any]], tensor_size: int) -> dict[str, dict[str, Any]]:
-        """The rows of the gradients and values logs, from every rank's `measure`."""
+        """Combine every rank's `measure` into a row each for the gradients and values logs."""
         if not self.watched:
             return {}
         # Each of these is indexed by rank, then by tensor.
@@ -112,7 +120,7 @@ class GradientProbe:
         return {"gradients": row, "values": {"synced": packed[0], "local": packed[1:]}}
 
     def _watch_layer(self, places: list[tuple[ModelTensor, nn.Module, str]], *_: Any) -> None:
-        # Only now does the layer hold the gathered or local tensor that the rank's own gradient flows into.
+        # The rank's own gradient flows into the gathered or local tensor, which only exists during forward.
         if torch.is_grad_enabled():
             for each, owner, key in places:
                 self._watch(each, getattr(owner, key))
@@ -131,7 +139,7 @@ class GradientProbe:
 
 
 def rounded(numbers: Tensor) -> list[list[float]]:
-    """A table of fp32 numbers with no more digits than they have."""
+    """Return a matrix as lists, rounded to fp32's seven digits so that the logs stay small."""
     return [[float(f"{number:.7g}") for number in row] for row in numbers.tolist()]
 
 
@@ -153,7 +161,7 @@ def _within_budget(trainable: list[ModelTensor]) -> list[ModelTensor]:
 def _layers_holding(
     model: nn.Module, watched: list[ModelTensor]
 ) -> dict[nn.Module, list[tuple[ModelTensor, nn.Module, str]]]:
-    """For each layer that is called with a watched DTensor: the tensor, its owner and its key there."""
+    """Map each layer to the watched DTensors that its forward uses, as (tensor, owner, attribute name)."""
     wanted = {id(each.tensor): each for each in watched if is_dtensor(each.tensor)}
     layers: dict[nn.Module, list[tuple[ModelTensor, nn.Module, str]]] = {}
     for path, owner in model.named_modules():
@@ -169,7 +177,7 @@ def _layers_holding(
 
 
 def _own_region(parameter: ModelTensor, own: Tensor | None) -> Region:
-    """Where a rank's own gradient lies: everywhere, or in the part that tensor parallelism gave it."""
+    """Return the region that a rank's own gradient covers: the whole tensor, or its tensor-parallel slice."""
     tensor = parameter.tensor
     spans = [slice(0, size) for size in tensor.shape]
     if own is not None and own.shape != tensor.shape and is_dtensor(tensor):
@@ -178,7 +186,7 @@ def _own_region(parameter: ModelTensor, own: Tensor | None) -> Region:
     return tuple(spans)
 
 
-def _some_values(part: Tensor, whole: Tensor, region: Any) -> Tensor:
+def _spaced_values(part: Tensor, whole: Tensor, region: Any) -> Tensor:
     if part.shape != whole.shape:
         part, placed = torch.full_like(whole, math.nan), part
         part[region] = placed
@@ -189,10 +197,10 @@ def _some_values(part: Tensor, whole: Tensor, region: Any) -> Tensor:
 
 
 def _unequal_replicas(regions: list[list[str]], norms: Tensor, sums: Tensor) -> list[int]:
-    """Tensors for which two ranks hold the same region of the synced gradient, with other numbers in it."""
-    prints = torch.stack([norms, sums], -1).transpose(0, 1).tolist()
+    """Return the indices of tensors whose synced gradient differs between ranks that hold the same region."""
+    fingerprints = torch.stack([norms, sums], -1).transpose(0, 1).tolist()
     unequal = []
-    for index, by_rank in enumerate(prints):
+    for index, by_rank in enumerate(fingerprints):
         first: dict[str, list[float]] = {}
         for (norm, total), rank_regions in zip(by_rank, regions, strict=True):
             other_norm, other_total = first.setdefault(rank_regions[index], [norm, total])
@@ -204,3 +212,121 @@ def _unequal_replicas(regions: list[list[str]], norms: Tensor, sums: Tensor) -> 
 
 def _indices(flags: list[bool]) -> list[int]:
     return [index for index, flag in enumerate(flags) if flag]
+
+
+# B @ A is as large as the base weight, so only a grid of its entries is averaged, in a subset of layers.
+_GRID = 32
+_LAYERS = 24
+_UPDATES_PER_COLLECTIVE = 64
+
+
+def distances(trainable: list[ModelTensor], ema: Any) -> dict[str, list[float]]:
+    """Return, for this rank's shard of each weight, its L2 distance from its EMA and its norm."""
+    norms = {}
+    for each in trainable:
+        if (shadow := shadow_of(each, ema)) is not None:
+            live = each.local.to(shadow)
+            norms[each.name] = torch.stack([(live - shadow).norm(), live.norm()])
+    return {name: pair.tolist() for name, pair in zip(norms, to_host(list(norms.values())), strict=True)}
+
+
+def drift_row(by_rank: list[dict[str, list[float]]]) -> dict[str, Any]:
+    distance, norm = torch.tensor([list(report.values()) for report in by_rank]).unbind(-1)
+    return {"names": list(by_rank[0]), "distance": rounded(distance), "norm": rounded(norm)}
+
+
+@dataclass(frozen=True)
+class _SampledFactor:
+    """Evenly spaced rows of B, or columns of A. `taken` indexes this rank's, and `shard` places them."""
+
+    factor: ModelTensor
+    shard: LocalShard
+    taken: Region
+
+    @classmethod
+    def of(cls, factor: ModelTensor, dim: int) -> "_SampledFactor":
+        shape, region, taken = list(factor.shard.shape), list(factor.shard.region), [slice(None)] * 2
+        stride, span = math.ceil(shape[dim] / _GRID), region[dim]
+        shape[dim] = math.ceil(shape[dim] / stride)
+        region[dim] = slice(math.ceil(span.start / stride), math.ceil(span.stop / stride))
+        taken[dim] = slice(-span.start % stride, None, stride)
+        return cls(factor, replace(factor.shard, shape=tuple(shape), region=tuple(region)), tuple(taken))
+
+    def stacked(self, count: int) -> LocalShard:
+        """Return the shard of a stack of `count` such samples."""
+        return replace(self.shard, shape=(count, *self.shard.shape), region=(slice(None), *self.shard.region))
+
+
+class ProductAverage:
+    """Averages B @ A with the EMA's own decays.
+
+    An update only copies this rank's samples of the factors. Every so many updates, and for a `row`, the
+    ranks gather those copies in one collective, multiply them, and add the products to the average.
+    """
+
+    def __init__(self, trainable: list[ModelTensor], ema: Any) -> None:
+        matrices = (each for each in trainable if each.tensor.ndim == 2)
+        averaged = {each.name: each for each in matrices if shadow_of(each, ema) is not None}
+        pairs = factor_pairs(averaged)
+        self._ema = ema
+        self._layers = list(pairs)[:: max(1, math.ceil(len(pairs) / _LAYERS))]
+        self._factors: list[_SampledFactor] = []
+        for a, b in (pairs[layer] for layer in self._layers):
+            self._factors += [_SampledFactor.of(averaged[b], 0), _SampledFactor.of(averaged[a], 1)]
+        self._averages: list[Tensor] = []
+        # An update with decay 0 starts the average at the EMA's current factors.
+        self._updates = [(0.0, self._copy_shadow())]
+
+    def updated(self, decay: float) -> None:
+        self._updates.append((decay, self._copy_live()))
+
+    def catch_up_if_behind(self) -> None:
+        if len(self._updates) >= _UPDATES_PER_COLLECTIVE:
+            self._catch_up()
+
+    def row(self) -> dict[str, Any]:
+        """Return each layer's relative distances from the average to EMA(B) @ EMA(A) and to live B @ A."""
+        self._catch_up()
+        errors = [
+            ((both - average).norm(dim=(1, 2)) / average.norm()).tolist()
+            for both, average in zip(
+                self._products([self._copy_shadow(), self._copy_live()]), self._averages, strict=True
+            )
+        ]
+        gap, live = rounded(torch.tensor(errors).reshape(-1, 2).T)
+        return {"layers": self._layers, "gap": gap, "live_gap": live}
+
+    def _catch_up(self) -> None:
+        updates, self._updates = self._updates, []
+        if not updates:
+            return
+        weights: list[float] = []
+        kept = 1.0
+        for decay, _ in reversed(updates):
+            weights.insert(0, kept * (1 - decay))
+            kept *= decay
+        coefficients = torch.tensor(weights, dtype=torch.float64)
+        added = [
+            torch.tensordot(coefficients, stack, 1) for stack in self._products([copy for _, copy in updates])
+        ]
+        before = self._averages or added
+        self._averages = [kept * old + new for old, new in zip(before, added, strict=True)]
+
+    def _products(self, copies: list[list[Tensor]]) -> list[Tensor]:
+        """Return, for each layer, the grid of B @ A for each of these copies of the factors."""
+        parts = [
+            (sample.stacked(len(copies)), torch.stack(taken))
+            for sample, taken in zip(self._factors, zip(*copies, strict=True), strict=True)
+        ]
+        wholes = [whole.double() for whole in to_host(gather(parts))]
+        return [b @ a for b, a in zip(wholes[::2], wholes[1::2], strict=True)]
+
+    def _copy_live(self) -> list[Tensor]:
+        return [sample.factor.local[sample.taken].clone() for sample in self._factors]
+
+    def _copy_shadow(self) -> list[Tensor]:
+        shadows: list[Any] = [shadow_of(sample.factor, self._ema) for sample in self._factors]
+        return [
+            shadow[sample.taken].to(sample.factor.local, copy=True)
+            for sample, shadow in zip(self._factors, shadows, strict=True)
+        ]
