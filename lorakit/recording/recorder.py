@@ -109,8 +109,8 @@ class Recorder:
     ) -> dict[str, Any]:
         """End a step, after the optimizer and the EMA, and return its metrics, the same on every rank.
 
-        `loss` is this rank's mean, or its sum over `count` items. `tokens` is how many this rank's batch
-        held. Further `numbers` become columns of the metrics, as their means over the ranks.
+        `loss` is this rank's mean, or its sum over `count` items. `tokens` counts the tokens in this
+        rank's batch. Other `numbers` are averaged over the ranks, and become columns of the metrics.
         """
         if "step" in numbers or "seconds" in numbers or len(numbers) > _MAX_EXTRA_METRICS:
             raise ConfigError(
@@ -167,9 +167,8 @@ class Recorder:
         return sum_over_ranks(float(self._rank_requests_stop())) > 0
 
     def _rank_requests_stop(self) -> bool:
-        return (
-            self.wants_stop or bool(self._signals) or (process.rank() == 0 and self.folder.stop_requested())
-        )
+        has_stop_file = process.rank() == 0 and self.folder.stop_requested()
+        return self.wants_stop or bool(self._signals) or has_stop_file
 
     def _reduce_metrics(
         self, step: MeasuredStep, given: Mapping[str, SupportsFloat], numbers: Mapping[str, SupportsFloat]
@@ -194,9 +193,7 @@ class Recorder:
             "failed": self._write_error is not None,
             "names": checksum,
         }
-        totals = [
-            float(value) for value in (*local.values(), *extra, *[0] * (_MAX_EXTRA_METRICS - len(extra)))
-        ]
+        totals = [*map(float, local.values()), *extra] + [0.0] * (_MAX_EXTRA_METRICS - len(extra))
         if process.world_size() > 1:
             packed = torch.tensor(totals, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
             dist.all_reduce(packed)
@@ -228,9 +225,8 @@ class Recorder:
 
     def _can_afford_sample(self) -> bool:
         # All ranks must sample the same steps, so the decision uses the cost that the last step all-reduced.
-        return self._step_hooks.size <= _SMALL_MODEL or (
-            self._sampled_step < self.step and self._sampling_budget >= 0
-        )
+        within_budget = self._sampled_step < self.step and self._sampling_budget >= 0
+        return within_budget or self._step_hooks.size <= _SMALL_MODEL
 
     def _write_sample(self, step: MeasuredStep | None) -> None:
         began = time.perf_counter()

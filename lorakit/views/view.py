@@ -3,6 +3,7 @@
 import base64
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -91,13 +92,13 @@ class View:
         """Return a notebook output's data and metadata: the text, and a PNG if the figure can be drawn."""
         if self.empty_message:
             return {"text/plain": self.empty_message}, {}
-        bundle, choices = {"text/plain": ""}, self.choose(choices)
+        choices = self.choose(choices)
         try:
-            bundle["text/plain"] = self.text(**choices)
-            bundle["image/png"] = base64.b64encode(figures.png(self.figure(**choices))).decode()
-        except Exception as error:  # A dashboard draws while a run trains, and must not end it.
-            return {"text/plain": f"{bundle['text/plain']}\nThe figure can't be drawn: {error!r}"}, {}
-        return bundle, {"image/png": {"width": figures.PIXELS_WIDE}}
+            image = base64.b64encode(figures.png(self.figure(**choices))).decode()
+        except Exception as error:  # A dashboard draws while a run trains, and must not end the run.
+            return {"text/plain": self._failure_text(choices, error)}, {}
+        metadata = {"image/png": {"width": figures.PIXELS_WIDE}}
+        return {"text/plain": self.text(**choices), "image/png": image}, metadata
 
     def html(self, **choices: Any) -> str:
         """Return the HTML for a widget, a saved notebook or a report. If drawing fails, return the text."""
@@ -109,14 +110,19 @@ class View:
             try:
                 drawn = markup.html_of(self._frame(choices))
             except Exception as error:
-                text = self.picture(**choices)[0]["text/plain"].partition("\nThe figure can't")[0]
-                return markup.paragraphs([*text.splitlines(), f"The figure can't be drawn: {error!r}"])
+                return markup.paragraphs(self._failure_text(choices, error).splitlines())
             self._html_cache = dict([*self._html_cache.items(), (cache_key, drawn)][-_CACHED_FRAMES:])
         return drawn
 
     @cached_property
     def _html_cache(self) -> dict[tuple[Any, ...], str]:
         return {}
+
+    def _failure_text(self, choices: Mapping[str, Any], error: Exception) -> str:
+        text = ""
+        with suppress(Exception):  # The title or the notes may be what failed.
+            text = self.text(**choices)
+        return f"{text}\nThe figure can't be drawn: {error!r}"
 
     def _frame(self, choices: Mapping[str, Any]) -> Frame:
         if self.empty_message:
