@@ -122,3 +122,12 @@ def fsdp1_pieces(model: nn.Module) -> dict[int, tuple[torch.Size, int, Any]]:
 def hides_parameters(names: Iterable[str]) -> bool:
     """Whether these are the names of a model that was wrapped without `use_orig_params=True`."""
     return any(name.endswith("_flat_param") for name in names)
+
+
+def is_fsdp_module(module: nn.Module) -> bool:
+    # Checking by name avoids FSDP2's slow import in a process that doesn't use it.
+    return any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__)
+
+
+def fsdp_modules(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if is_fsdp_module(module)]

@@ -1,1 +1,17 @@
-"""Fast paths for language models. Each gives the same result as a plain twin."""
+"""Fast paths for language models. Each gives the same result as the plain code that it replaces."""
+
+from torch import nn
+
+from lorakit.kernels.head import enable_chunking
+from lorakit.kernels.lean_blocks import make_lean
+from lorakit.kernels.packing import enable_packing
+
+
+def enable_fast_paths(model: nn.Module) -> None:
+    """Turn on the fast paths that suit a transformers decoder: packing, the tiled head and lean blocks.
+
+    This is a stage of the build. The model may be on meta, and is parallelized afterwards.
+    """
+    enable_packing(model)
+    enable_chunking(model)
+    make_lean(model)

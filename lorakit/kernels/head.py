@@ -11,10 +11,10 @@ derivative of each token's log-probability by its hidden state, so backward only
 frozen head costs no matmul more than with whole logits. A head that trains makes its tiles again in backward.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,13 +24,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from lorakit.compat.fsdp import is_fsdp_module
 from lorakit.compat.tensors import map_tensors, tensors_in
 from lorakit.errors import DataError
 from lorakit.parallel import shards
 from lorakit.parallel.layer_weights import base_weight
-from lorakit.parallel.model_tensors import fsdp_modules
 from lorakit.parallel.process import to_device
-from lorakit.parallel.state import parallel_state
+from lorakit.parallel.state import add_fast_path, parallel_state, state_of, wrap_forward
 from lorakit.parallel.tensor import CopyToTensorGroup
 
 #: What a family does to each logit after its head, such as scaling or softcapping.
@@ -190,40 +190,41 @@ def _over_group(own: Tensor, others: Tensor, group: Any) -> tuple[Tensor, Tensor
     return all_own.sum(0), all_others.logsumexp(0)
 
 
-_HEAD = "_lorakit_head"
 _ELEMENTWISE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float", "to", "contiguous"}
 # How many logits a head that isn't a plain linear layer makes at once, and for how few tokens at least.
 _CPU_CHUNK, _GPU_CHUNK, _FEWEST_TOKENS = 1 << 21, 1 << 25, 16
 
 
 def enable_chunking(model: Any) -> None:
+    """Let `call_with_deferred_logits` run the model's head on a part of the logits at a time."""
     head = model.get_output_embeddings()
-    # A head in a unit of its own would be gathered for each chunk, and ranks have different numbers of those.
-    if head is not None and not any(
-        head in unit.modules() for unit in fsdp_modules(model) if unit is not model
-    ):
-        vars(model)[_HEAD] = head
+    if head is not None and "tiled head" not in state_of(model).fast_paths:
+        add_fast_path(
+            model, "tiled head", (m for m in model.modules() if m is not model and head in m.modules())
+        )
+        wrap_forward(model, "fast paths", functools.partial(_forward_deferring, model, head))
 
 
 def call_with_deferred_logits(
     model: Any, arguments: dict[str, Any], result: Callable[[Any], Tensor]
 ) -> Tensor:
-    """`result(model(**arguments))`, inside the model's hooks. Its logits are for `label_logprobs`."""
-    own_forward = vars(model).get("forward")
-    forward, head = model.forward, vars(model).get(_HEAD)
+    """Return `result(model(**arguments))`. `result` should pass the output's logits to `label_logprobs`."""
+    if "tiled head" not in state_of(model).fast_paths:
+        return result(model(**arguments))
+    return model(**arguments, lorakit_result=result)
 
-    def forward_to_result(**given: Any) -> Tensor:
-        with nullcontext() if head is None else _Deferral(model, head):
-            output = forward(**given)
-        return result(output)
 
-    vars(model)["forward"] = forward_to_result
-    try:
-        return model(**arguments)
-    finally:
-        del vars(model)["forward"]
-        if own_forward is not None:
-            vars(model)["forward"] = own_forward
+def _forward_deferring(
+    model: nn.Module, head: nn.Module, forward: Any, /, *args: Any, lorakit_result: Any = None, **kwargs: Any
+) -> Any:
+    """Compute the result inside the forward, where FSDP2 still holds the head's gathered weight."""
+    if lorakit_result is None:
+        return forward(*args, **kwargs)
+    # A head in its own FSDP2 unit would be gathered for each chunk, and the ranks' numbers of chunks differ.
+    has_own_unit = any(map(is_fsdp_module, state_of(model).fast_paths["tiled head"]))
+    with nullcontext() if has_own_unit else _HeadCall(model, head).hooks:
+        output = forward(*args, **kwargs)
+    return lorakit_result(output)
 
 
 def label_logprobs(logits: Tensor, places: np.ndarray, labels: np.ndarray) -> Tensor:
@@ -245,7 +246,7 @@ def label_logprobs(logits: Tensor, places: np.ndarray, labels: np.ndarray) -> Te
     sizes = [chunk.stop - chunk.start for chunk in even_slices(len(hidden), most)] or [0]
 
     def of_chunk(part: Tensor, part_targets: Tensor) -> Tensor:
-        return _logprobs(logits.finish(call.again(part[None]))[0], part_targets)
+        return _logprobs(logits.finish(call.run_head(part[None]))[0], part_targets)
 
     run = (
         functools.partial(checkpoint, of_chunk, use_reentrant=False) if torch.is_grad_enabled() else of_chunk
@@ -269,30 +270,50 @@ def _in_tiles(logits: "DeferredLogits", hidden: Tensor, labels: Tensor) -> Tenso
     )
 
 
-@dataclass
 class _HeadCall:
-    """A call of the head, which was given none of its tokens."""
+    """Intercepts a call of the head, and makes it return `DeferredLogits`.
 
-    model: nn.Module
-    head: nn.Module
+    The head runs on zero tokens, which reveals the weights and the dtype that it computes with.
+    """
+
     hidden: Tensor
-    autocast: tuple[str, torch.dtype, bool]
-    hooks: ExitStack
-    #: The logits of no token.
-    empty: Any = None
-    #: What this rank computes with, if the head is a plain linear layer over whole hidden states.
+    #: The head's output for zero tokens.
+    empty: Tensor
+    #: This rank's weight and bias, if the head is a plain linear layer that takes whole hidden states.
     weight: Tensor | None = None
     bias: Tensor | None = None
 
-    def again(self, hidden: Tensor) -> Tensor:
+    def __init__(self, model: nn.Module, head: nn.Module) -> None:
+        self.model, self.head, self.hooks = model, head, ExitStack()
+        self.hooks.enter_context(head.register_forward_pre_hook(self._take_hidden, prepend=True))
+        self.hooks.enter_context(head.register_forward_pre_hook(self._take_weights))
+        self.hooks.enter_context(head.register_forward_hook(self._defer))
+
+    def run_head(self, hidden: Tensor) -> Tensor:
+        """Compute real logits, under the autocast settings of the intercepted call."""
         self.hooks.close()
-        with torch.autocast(*self.autocast):
+        with torch.autocast(*self._autocast):
             return self.head(hidden)
 
     def tensor_group(self) -> Any:
         state = parallel_state(self.model)
         assert state is not None
         return state.layout.mesh()["tensor"].get_group()
+
+    def _take_hidden(self, head: nn.Module, args: tuple[Tensor]) -> Tensor:
+        kind = "cuda" if args[0].is_cuda else "cpu"
+        self._autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        self.hidden = args[0]
+        return args[0][..., :0, :]
+
+    def _take_weights(self, head: Any, args: tuple[Tensor]) -> None:
+        if _is_plain(head) and args[0].shape[-1] == head.in_features:
+            self.weight, self.bias = base_weight(head).dense(), head.bias
+
+    def _defer(self, head: nn.Module, args: Any, empty: Tensor) -> Tensor:
+        self.empty = empty
+        # A model that calls its head twice gets separate logits for each call.
+        return DeferredLogits.of(copy.copy(self))
 
 
 class DeferredLogits(Tensor):
@@ -315,7 +336,7 @@ class DeferredLogits(Tensor):
 
     def whole(self) -> Tensor:
         if self._real is None:
-            self._real = self.finish(self.call.again(self.call.hidden))
+            self._real = self.finish(self.call.run_head(self.call.hidden))
         return self._real
 
     @classmethod
@@ -337,36 +358,6 @@ def _apply(steps: tuple[Callable[[Tensor], Tensor], ...], logits: Tensor) -> Ten
     for step in steps:
         logits = step(logits)
     return logits
-
-
-class _Deferral:
-    """Hooks with which the head runs on no token, which shows the weights and dtype it computes with."""
-
-    def __init__(self, model: nn.Module, head: nn.Module) -> None:
-        self.model, self.head = model, head
-        self._hooks = ExitStack()
-
-    def __enter__(self) -> None:
-        self._hooks.enter_context(self.head.register_forward_pre_hook(self._take_hidden, prepend=True))
-        self._hooks.enter_context(self.head.register_forward_pre_hook(self._take_weights))
-        self._hooks.enter_context(self.head.register_forward_hook(self._defer))
-
-    def __exit__(self, *_: object) -> None:
-        self._hooks.close()
-
-    def _take_hidden(self, head: nn.Module, args: tuple[Tensor]) -> Tensor:
-        kind = "cuda" if args[0].is_cuda else "cpu"
-        autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-        self._call = _HeadCall(self.model, head, args[0], autocast, self._hooks)
-        return args[0][..., :0, :]
-
-    def _take_weights(self, head: Any, args: tuple[Tensor]) -> None:
-        if _is_plain(head) and args[0].shape[-1] == head.in_features:
-            self._call.weight, self._call.bias = base_weight(head).dense(), head.bias
-
-    def _defer(self, head: nn.Module, args: Any, empty: Tensor) -> Tensor:
-        self._call.empty = empty
-        return DeferredLogits.of(self._call)
 
 
 def _is_plain(head: nn.Module) -> bool:

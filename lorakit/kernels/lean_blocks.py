@@ -18,24 +18,32 @@ from lorakit.compat.autograd import can_nest_saved_tensor_hooks
 from lorakit.compat.modules import child_slots, parameter_slots, shallow_copy
 from lorakit.kernels.rebuilding import rebuildable, rebuilding, rebuilt_in_backward
 from lorakit.parallel.blocks import find_blocks
+from lorakit.parallel.state import add_fast_path, is_wrapped, state_of, wrap_forward
 
-_LEAN = "_lorakit_lean"
 _WIDTH = 32  # Of a stand-in.
 
 
 def make_lean(model: nn.Module) -> None:
-    if _LEAN in vars(model) or not can_nest_saved_tensor_hooks():
+    """Give the model's blocks, and the norms and MLPs in them, forwards that save less for backward."""
+    if "lean blocks" in state_of(model).fast_paths or not can_nest_saved_tensor_hooks():
         return
-    vars(model)[_LEAN] = True
+    add_fast_path(model, "lean blocks")
     for block in find_blocks(model):
         for module in block.modules():
             if "forward" not in vars(module) and (lean := _lean_norm(module) or _lean_mlp(module)):
-                vars(module)["forward"] = partial(lean, module)
-        vars(block)["forward"] = partial(_forward_rebuilding, block.forward)
+                wrap_forward(module, "fast paths", partial(_instead_of_stock, lean, module))
+        wrap_forward(block, "fast paths", partial(_forward_rebuilding, block))
 
 
-def _forward_rebuilding(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled() or not can_nest_saved_tensor_hooks():
+def _instead_of_stock(
+    lean: Callable[..., Any], module: nn.Module, stock: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    return lean(module, *args, **kwargs)
+
+
+def _forward_rebuilding(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # A recomputed block already drops its activations, so rebuilding them as well would only cost time.
+    if not torch.is_grad_enabled() or not can_nest_saved_tensor_hooks() or is_wrapped(block, "recompute"):
         return forward(*args, **kwargs)
     with rebuilding():
         return forward(*args, **kwargs)

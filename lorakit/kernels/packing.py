@@ -12,6 +12,7 @@ from lorakit.compat.transformers_internals import attention_name, set_attention_
 from lorakit.compat.versions import require_fit
 from lorakit.kernels.attention import PackedRows, Stretch, by_stretches, packed_attention
 from lorakit.parallel.process import to_device
+from lorakit.parallel.state import add_fast_path, state_of
 
 #: Our name for each of transformers' kinds of attention, to which the calls that aren't packed go.
 _ATTENTION = {"sdpa": "lorakit_packed", "eager": "lorakit_packed_eager"}
@@ -32,7 +33,6 @@ PACKABLE = frozenset(
     """.split()  # noqa: SIM905
 )
 _NOISE = re.compile(r"(?!summary_|classifier_).*(drop|jitter|noise).*")
-_NOISY = "_lorakit_noisy_modules"
 
 
 def enable_packing(model: Any) -> None:
@@ -50,16 +50,17 @@ def enable_packing(model: Any) -> None:
         AttentionInterface.register(_ATTENTION[plain], partial(_attention, plain))
         AttentionMaskInterface.register(_ATTENTION[plain], AttentionMaskInterface()[plain])
         set_attention_name(config, _ATTENTION[plain])
-        vars(model)[_NOISY] = [module for module in model.modules() if _is_noisy(module)]
+        add_fast_path(model, "packing", filter(_is_noisy, model.modules()))
 
 
 def takes_packed(model: Any) -> bool:
-    return _NOISY in vars(model) and attention_name(model.config.get_text_config()) in _ATTENTION.values()
+    is_on = "packing" in state_of(model).fast_paths
+    return is_on and attention_name(model.config.get_text_config()) in _ATTENTION.values()
 
 
 def draws_noise(model: Any) -> bool:
     """Whether two rows that start alike would get different activations for that start."""
-    return any(module.training for module in vars(model)[_NOISY])
+    return any(module.training for module in state_of(model).fast_paths["packing"])
 
 
 def _is_noisy(module: nn.Module) -> bool:

@@ -11,20 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.compat.modules import buffer_slots, own_tensors
-
-_ATTRIBUTE = "_lorakit_base_buffers"
+from lorakit.parallel.state import state_of, update_state
 
 
 def watch_buffers(model: nn.Module) -> None:
-    owners = [module for module in model.modules() if _persistent(module)]
-    for module in owners:
-        vars(module)[_ATTRIBUTE] = {}
-        module.register_forward_pre_hook(_remember)
-
-
-def stop_watching_buffers(model: nn.Module) -> None:
     for module in model.modules():
-        vars(module).pop(_ATTRIBUTE, None)
+        if _persistent(module):
+            update_state(module, base_buffers={})
+            module.register_forward_pre_hook(_remember)
 
 
 def remember_buffers(model: nn.Module) -> None:
@@ -37,17 +31,17 @@ def remember_base_value(model: nn.Module, name: str, value: Any) -> None:
     path, _, key = name.rpartition(".")
     with suppress(AttributeError):  # A wrapper's state_dict may have names that lead to no module.
         module = model.get_submodule(path)
-        if _ATTRIBUTE in vars(module) and key in buffer_slots(module):
-            vars(module)[_ATTRIBUTE][key] = value[...].to("cpu", copy=True)
+        if (kept := state_of(module).base_buffers) is not None and key in buffer_slots(module):
+            kept[key] = value[...].to("cpu", copy=True)
 
 
 def moved_buffers(model: nn.Module) -> list[str]:
-    """The names of those that aren't the base's any more."""
+    """The names of the buffers that training has changed."""
     return [
         f"{path}.{key}".lstrip(".")
-        for path, module, kept in _watched(model)
-        for key, buffer in _persistent(module).items()
-        if key in kept and not torch.equal(buffer.cpu(), kept[key].to(buffer.dtype))
+        for path, module in model.named_modules()
+        for _, key, buffer, base in _with_base_values(module)
+        if not torch.equal(buffer.cpu(), base.to(buffer.dtype))
     ]
 
 
@@ -55,12 +49,7 @@ def moved_buffers(model: nn.Module) -> list[str]:
 def with_base_buffers(model: nn.Module) -> Iterator[None]:
     """Forwards see copies of the base's buffers, so they leave no trace in the model's own."""
     remember_buffers(model)
-    swapped = [
-        (buffer_slots(module), key, buffer, kept[key])
-        for _, module, kept in _watched(model)
-        for key, buffer in _persistent(module).items()
-        if key in kept
-    ]
+    swapped = [entry for module in model.modules() for entry in _with_base_values(module)]
     try:
         for slots, key, buffer, base in swapped:
             slots[key] = base.to(buffer, copy=True)
@@ -71,18 +60,20 @@ def with_base_buffers(model: nn.Module) -> Iterator[None]:
 
 
 def _remember(module: nn.Module, args: Any = ()) -> None:
-    kept = vars(module).get(_ATTRIBUTE)
+    kept = state_of(module).base_buffers
     if kept is not None:
         for key, buffer in _persistent(module).items():
             if key not in kept and not buffer.is_meta:
                 kept[key] = buffer.detach().to("cpu", copy=True)
 
 
-def _watched(model: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, Tensor]]]:
-    for path, module in model.named_modules():
-        if _ATTRIBUTE in vars(module):
-            yield path, module, vars(module)[_ATTRIBUTE]
-
-
 def _persistent(module: nn.Module) -> dict[str, Tensor]:
     return {key: tensor for table, key, tensor in own_tensors(module) if table is buffer_slots(module)}
+
+
+def _with_base_values(module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor, Tensor]]:
+    """For each buffer with a remembered base value: its table, its key, the buffer and that value."""
+    kept = state_of(module).base_buffers or {}
+    return [
+        (buffer_slots(module), key, b, kept[key]) for key, b in _persistent(module).items() if key in kept
+    ]

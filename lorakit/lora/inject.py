@@ -16,13 +16,12 @@ from lorakit.lora.base_buffers import watch_buffers, with_base_buffers
 from lorakit.lora.config import AdapterPlan, LoRA
 from lorakit.lora.experts import adapt_parameters
 from lorakit.lora.layers import adapt, adapted_layers, seed_for
-from lorakit.lora.outside_reads import watch_reads
 from lorakit.lora.targets import Targets
 from lorakit.lora.token_rows import adapt_rows, token_layers
-from lorakit.parallel import guards
-from lorakit.parallel.model_tensors import bare_path, parameter_owners, unwrap
+from lorakit.lora.weight_use import watch_reads
+from lorakit.parallel.model_tensors import bare_path, parameter_owners, refuse_meta_forward, unwrap
 from lorakit.parallel.precision import forward_parameters
-from lorakit.parallel.state import is_distributed
+from lorakit.parallel.state import is_distributed, mark_stale, state_of, update_state
 
 
 @dataclass
@@ -39,7 +38,7 @@ class Injection:
 
 
 def injection(model: nn.Module) -> Injection | None:
-    return vars(model).get("_lorakit_injection")
+    return state_of(model).injection
 
 
 def injected_root(model: nn.Module) -> nn.Module:
@@ -54,6 +53,16 @@ def inject(model: nn.Module, lora: LoRA) -> int:
     An adapted layer keeps its `weight` and gains `lora_A` (rank, in) and `lora_B` (out, rank), in fp32.
     The model may be on meta. Call this before `parallelize` and before making the optimizer.
     """
+    base_parameters = list(model.parameters())
+    count = add_adapters(model, lora)
+    # These two catch mistakes in the user's own loop: an optimizer made too early, and missing weights.
+    mark_stale(base_parameters, "frozen")
+    refuse_meta_forward(model)
+    return count
+
+
+def add_adapters(model: nn.Module, lora: LoRA) -> int:
+    """The "adapt" stage of the build: `inject` without its checks on the user's own loop."""
     if is_distributed(model):
         raise ConfigError(
             "this model is already parallelized, so new adapters would never be synchronised. "
@@ -71,7 +80,6 @@ def inject(model: nn.Module, lora: LoRA) -> int:
     _require_one_kind_each(model, [*targets.layers, *parameters, *targets.whole], rows)
 
     model.requires_grad_(False)
-    guards.mark(model.parameters(), "frozen")
     untied = _train_whole(model, targets.whole, plan.keep_tied)
     for path in targets.layers:
         adapt(
@@ -91,8 +99,7 @@ def inject(model: nn.Module, lora: LoRA) -> int:
             forward_parameters(module)
     watch_buffers(model)
     watch_reads(model)
-    guards.refuse_meta_forward(model)
-    vars(model)["_lorakit_injection"] = Injection(plan, targets.whole, untied)
+    update_state(model, injection=Injection(plan, targets.whole, untied))
     return len(targets.layers) + len(parameters)
 
 

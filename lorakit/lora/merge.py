@@ -7,14 +7,13 @@ from torch import nn
 
 from lorakit.compat.modules import parameter_slots
 from lorakit.errors import ConfigError
-from lorakit.lora.base_buffers import stop_watching_buffers
 from lorakit.lora.inject import injected_root, injection
 from lorakit.lora.layers import Adapted, LowRank, adapted_layers, remove_adapter
-from lorakit.lora.targets import uses_weight_plainly
-from lorakit.parallel import guards, shards
+from lorakit.lora.weight_use import uses_weight_plainly
+from lorakit.parallel import shards
 from lorakit.parallel.layer_weights import base_weight
 from lorakit.parallel.model_tensors import parameter_owners, reshard
-from lorakit.parallel.state import is_distributed
+from lorakit.parallel.state import is_distributed, mark_stale, state_of, update_state
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -53,9 +52,11 @@ def merge(model: Model) -> Model:
         else:
             remove_adapter(layer)
     if not distributed:
-        vars(injected_root(model)).pop("_lorakit_injection", None)
-        stop_watching_buffers(model)
-        guards.unmark(model.parameters())
+        update_state(injected_root(model), injection=None)
+        for module in model.modules():
+            if state_of(module).base_buffers is not None:
+                update_state(module, base_buffers=None)
+        mark_stale(model.parameters(), None)
     return model
 
 

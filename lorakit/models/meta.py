@@ -19,10 +19,9 @@ from lorakit.compat.tensors import was_written
 from lorakit.compat.transformers_internals import member_initialiser, own_initialisers
 from lorakit.errors import ConfigError, some
 from lorakit.lora.layers import Adapted, seed_for
-from lorakit.parallel import guards
 from lorakit.parallel.layer_weights import base_weight, packed_weights
 from lorakit.parallel.materialize import finish_loading, load_shard
-from lorakit.parallel.model_tensors import reshard
+from lorakit.parallel.model_tensors import refuse_meta_forward, reshard
 from lorakit.parallel.state import loading_onto
 
 
@@ -59,7 +58,7 @@ def empty_model(*, dtype: torch.dtype = torch.float32) -> Iterator[None]:
     finally:
         torch.set_default_dtype(previous)
     for module in modules:
-        guards.refuse_meta_forward(module)
+        refuse_meta_forward(module)
     if narrow := {name for module, name in buffers if name not in module.state_dict()}:
         warnings.warn(
             f"The buffers {some(sorted(narrow))} were computed in {dtype}, the default inside "

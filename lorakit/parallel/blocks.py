@@ -22,6 +22,7 @@ from lorakit.compat.modules import buffer_slots, own_tensors
 from lorakit.compat.tensors import is_view, map_tensors
 from lorakit.compat.transformers_internals import is_cache
 from lorakit.errors import ConfigError, nearest
+from lorakit.parallel.state import wrap_forward
 
 # diffusers' DiT calls this part of its first block from outside it, so it has to gather by itself.
 _CALLED_FROM_OUTSIDE = {"CombinedTimestepLabelEmbeddings"}
@@ -84,7 +85,7 @@ def _select(model: nn.Module, selector: str | type) -> list[nn.Module]:
 
 def recompute(block: nn.Module) -> None:
     """Make the block drop its activations, and run its forward again in backward."""
-    block.forward = functools.partial(_checkpointed, block, block.forward)  # type: ignore[method-assign]
+    wrap_forward(block, "recompute", functools.partial(_checkpointed, block))
 
 
 def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -34,8 +34,8 @@ class _Trainables(nn.Module):
 class _BackwardState:
     """What the parameters' hooks write to.
 
-    It is apart from the engine because the reducer holds the parameters from C++, where the garbage collector
-    can't see a cycle: a hook that led back to the engine would keep the model alive for ever.
+    It is separate because torch's reducer holds the parameters from C++, where the garbage collector
+    can't see a cycle: a hook that led back to the reducer would keep the model alive for ever.
     """
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class _BackwardState:
             after_backward(lambda: setattr(self, "is_averaged", True))
 
 
-class DDPEngine:
+class DDPReducer:
     """A forward hook that passes the model's output through a `DistributedDataParallel` of its parameters.
 
     That call tells DDP's reducer to all-reduce buckets of gradients during the next backward. Under `no_sync`
@@ -121,7 +121,7 @@ class DDPEngine:
 
     def __reduce__(self) -> Any:
         # The hook in a copy of the model does nothing.
-        return object.__new__, (DDPEngine,)
+        return object.__new__, (DDPReducer,)
 
 
 def average(parameters: Sequence[Tensor], groups: Sequence[Any]) -> None:

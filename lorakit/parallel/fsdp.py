@@ -93,7 +93,7 @@ def _open_window(group: Any) -> mmap.mmap | None:
         return window if all(from_all(window is not None)) else None
 
 
-class FSDPEngine:
+class FSDPReducer:
     """Calls `fully_shard` on each block and then on the root. Each of these is a unit.
 
     FSDP2 all-gathers a unit's parameters before its forward and its backward, and reduce-scatters their
@@ -305,19 +305,19 @@ def staying_gathered(model: nn.Module) -> Iterator[bool]:
     Yields whether a data rank can now run forwards without the others.
     """
     state = parallel_state(model)
-    engine = state.engine if state else None
-    if not isinstance(engine, FSDPEngine) or engine.stays_gathered:
+    reducer = state.reducer if state else None
+    if not isinstance(reducer, FSDPReducer) or reducer.stays_gathered:
         yield True
         return
     size = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
     if not all(process.all_gather(4 * size < _free_bytes())):
         yield False
         return
-    engine.stay_gathered(True)
+    reducer.stay_gathered(True)
     try:
         yield True
     finally:
-        engine.stay_gathered(False)
+        reducer.stay_gathered(False)
         reshard(model)
 
 

@@ -19,7 +19,7 @@ from lorakit.compat.modules import trainable_parameters
 from lorakit.compat.tensors import foreach, is_dtensor, local_tensor
 from lorakit.errors import ConfigError, some
 from lorakit.parallel import events, process, shards
-from lorakit.parallel.ddp import DDPEngine, average, broadcast_from_first_rank
+from lorakit.parallel.ddp import DDPReducer, average, broadcast_from_first_rank
 from lorakit.parallel.model_tensors import trainable
 from lorakit.parallel.state import ParallelState, is_distributed, parallel_state
 
@@ -34,7 +34,7 @@ def sync_gradients(model: nn.Module, *, count: float | Tensor | None = None) -> 
     state = parallel_state(model)
     if state is None and process.world_size() > 1 and not is_distributed(model):
         raise ConfigError("this model isn't parallelized, so nothing links its copies. Call lk.parallelize.")
-    if state is not None and state.engine is not None and not state.engine.syncing:
+    if state is not None and state.reducer is not None and not state.reducer.syncing:
         raise ConfigError("sync_gradients was called inside no_sync. Call it after that block.")
     if state is not None and process.world_size() > 1:
         total = _sync(model, state, count)
@@ -58,11 +58,11 @@ class _RankReport(NamedTuple):
 
 def _sync(model: nn.Module, state: ParallelState, count: float | Tensor | None) -> float | None:
     """Returns the total of all ranks' counts."""
-    engine, buffers = state.engine, dict(model.named_buffers())
+    reducer, buffers = state.reducer, dict(model.named_buffers())
     shapes = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
     mine = _RankReport(
-        has_unreduced=engine is not None and engine.has_unreduced(),
-        has_unused=engine is not None and engine.has_unused(),
+        has_unreduced=reducer is not None and reducer.has_unreduced(),
+        has_unused=reducer is not None and reducer.has_unused(),
         has_count=count is not None,
         own_count=count.item() if isinstance(count, Tensor) else count or 0,
         buffers_checksum=zlib.crc32(repr(shapes).encode()),
@@ -70,8 +70,8 @@ def _sync(model: nn.Module, state: ParallelState, count: float | Tensor | None) 
     reports = [_RankReport(*numbers) for numbers in process.numbers_by_rank(mine)]
     if len({report.has_count for report in reports}) > 1:
         raise ConfigError("only some ranks gave sync_gradients a count. A rank with no data passes count=0.")
-    if engine is not None:
-        engine.finish(
+    if reducer is not None:
+        reducer.finish(
             any_unreduced=any(report.has_unreduced for report in reports),
             all_have_unused=all(report.has_unused for report in reports),
         )
@@ -93,7 +93,7 @@ def _check_added_parameters(model: nn.Module, state: ParallelState) -> None:
     if state.parameters.issuperset(trainable_parameters(model)):
         return
     added = {name: p for name, p in trainable(model).items() if p not in state.parameters}
-    if isinstance(state.engine, DDPEngine):
+    if isinstance(state.reducer, DDPReducer):
         sums = [parameter.detach().double().abs().sum().item() for parameter in added.values()]
         if all(theirs == sums for theirs in process.all_gather(sums)):
             state.parameters.update(added.values())
@@ -108,15 +108,15 @@ def _check_added_parameters(model: nn.Module, state: ParallelState) -> None:
 def no_sync(model: nn.Module) -> Iterator[None]:
     """Accumulate gradients with no gradient traffic. Put both forward and backward inside the block."""
     state = parallel_state(model)
-    if state is None or state.engine is None:
+    if state is None or state.reducer is None:
         yield
         return
-    was_syncing = state.engine.syncing
-    state.engine.set_syncing(False)
+    was_syncing = state.reducer.syncing
+    state.reducer.set_syncing(False)
     try:
         yield
     finally:
-        state.engine.set_syncing(was_syncing)
+        state.reducer.set_syncing(was_syncing)
 
 
 def clip_gradients(

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorakit.compat.fsdp import adopt_shards
+from lorakit.compat.fsdp import adopt_shards, fsdp_modules
 from lorakit.compat.modules import release_recurrent_weights
 from lorakit.compat.tensors import is_dtensor, local_tensor
-from lorakit.parallel import guards, process, shards
-from lorakit.parallel.model_tensors import fsdp_modules
+from lorakit.parallel import process, shards
+from lorakit.parallel.model_tensors import allow_meta_forward
 from lorakit.parallel.state import parallel_state
 
 
@@ -42,7 +42,7 @@ def finish_loading(model: nn.Module) -> None:
     """After the last `assign`: tell FSDP2 of the new storage, and bring the buffers to the parameters."""
     if any(parameter.is_meta for parameter in model.parameters()):
         return
-    guards.allow_forward(model)
+    allow_meta_forward(model)
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.to()  # It then looks its weights up again.

@@ -13,9 +13,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lorakit.compat.fsdp import fsdp1_pieces, reshard_fsdp1
-from lorakit.compat.modules import WRAPPED_MODULE_NAMES, own_tensors
+from lorakit.compat.fsdp import fsdp1_pieces, fsdp_modules, reshard_fsdp1
+from lorakit.compat.modules import WRAPPED_MODULE_NAMES, drop_forward_pre_hook, own_tensors
 from lorakit.compat.tensors import local_tensor
+from lorakit.errors import ConfigError, some
 from lorakit.parallel import process
 from lorakit.parallel.shards import LocalShard, local_shard
 
@@ -94,11 +95,6 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model
 
 
-def fsdp_modules(model: nn.Module) -> list[Any]:
-    # Checking by name spares a one-process user FSDP2's slow import.
-    return [m for m in model.modules() if any(c.__name__ == "FSDPModule" for c in type(m).__mro__)]
-
-
 def reshard(model: nn.Module) -> None:
     """Put the shards back in place. FSDP's root keeps its gathered parameters after a lone forward."""
     for module in fsdp_modules(model):
@@ -147,3 +143,27 @@ def parameter_owners(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str
         for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             owners[parameter].append((module, key))
     return owners
+
+
+def refuse_meta_forward(module: nn.Module) -> None:
+    """Make a forward raise a clear error for as long as the module has parameters on the meta device."""
+    drop_forward_pre_hook(module, _check_not_meta)
+    if any(parameter.is_meta for parameter in module.parameters()):
+        module.register_forward_pre_hook(_check_not_meta, prepend=True)
+
+
+def allow_meta_forward(model: nn.Module) -> None:
+    """Remove the hooks of `refuse_meta_forward` from the model and all its modules."""
+    for module in model.modules():
+        drop_forward_pre_hook(module, _check_not_meta)
+
+
+def _check_not_meta(module: nn.Module, args: Any) -> None:
+    if any(isinstance(value, Tensor) and value.is_meta for value in args):
+        return  # A caller that passes meta tensors only wants the shapes.
+    if empty := [name for name, parameter in module.named_parameters() if parameter.is_meta]:
+        raise ConfigError(
+            f"{type(module).__name__} is still on meta, with no values for {some(empty)}. "
+            "Call lk.load_weights(model, source) or lk.init_weights(model) first."
+        )
+    drop_forward_pre_hook(module, _check_not_meta)

@@ -11,11 +11,12 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from lorakit.compat.tensors import is_dtensor, map_tensors
 from lorakit.errors import ConfigError
-from lorakit.parallel import guards, process, shards
+from lorakit.parallel import process, shards
 from lorakit.parallel.blocks import find_blocks, recompute
-from lorakit.parallel.ddp import DDPEngine, broadcast_from_first_rank
-from lorakit.parallel.fsdp import FSDPEngine
+from lorakit.parallel.ddp import DDPReducer, broadcast_from_first_rank
+from lorakit.parallel.fsdp import FSDPReducer
 from lorakit.parallel.layout import Layout, uses_fsdp
+from lorakit.parallel.model_tensors import refuse_meta_forward
 from lorakit.parallel.precision import (
     compute_dtypes,
     forward_parameters,
@@ -24,14 +25,10 @@ from lorakit.parallel.precision import (
     set_precision,
 )
 from lorakit.parallel.randomness import separate_dropout
-from lorakit.parallel.state import Engine, ParallelState, is_distributed, set_parallel_state
+from lorakit.parallel.state import GradientReducer, ParallelState, is_distributed, mark_stale, update_state
 from lorakit.parallel.tensor import (
-    SharedInput,
-    SplitLayer,
-    TensorStyle,
-    forward_on_local_tensors,
     plan_layers,
-    split_dim,
+    split_layers,
 )
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,50 +43,52 @@ def parallelize(model: Model, layout: Layout, *, precision: str | None = None, d
     ranks have the device that they were started with. Make the optimizer afterwards.
     """
     layout = layout.resolved()
-    _require_possible(model, layout, device)
-    with process.using_device(device):
-        _apply(model, layout, precision)
-    return model
-
-
-def _apply(model: nn.Module, layout: Layout, precision: str | None) -> None:
-    blocks = find_blocks(model, layout.blocks)
-    styles = plan_layers(model, layout.tensor_plan, layout.sizes()[2]) if layout.tensor != 1 else {}
-    original_parameters = list(model.parameters())
-
-    if precision is not None:
-        precision = resolve_precision(precision, pretrained=hasattr(model, "name_or_path"))
-        set_precision(model, precision)
-    _start_alike(model, layout)
-    split_dims = _split_layers(model, styles, layout)
-    replicated = _distribute_parameters(model, layout, split_dims)
-    if styles:
-        forward_on_local_tensors(model, blocks, styles)
-    if layout.recompute:
-        for block in blocks or [model]:
-            recompute(block)
-    engine = _data_parallel(model, layout, blocks, replicated, precision)
-
-    _add_guards(model, original_parameters)
-    set_parallel_state(model, ParallelState(layout, engine, replicated, set(model.parameters())))
-
-
-def _require_possible(model: nn.Module, layout: Layout, device: str) -> None:
     if is_distributed(model):
-        raise ConfigError("this model is already parallelized. Build it anew for another layout.")
+        raise ConfigError("this model is already parallelized. Build it again to use another layout.")
     process.join_torchrun(device)
     if dist.is_initialized() and device in ("cpu", "cuda") and device != process.device().type:
         raise ConfigError(
             f"these ranks were started on {process.device().type}, so a model can't be spread over them "
-            f"on {device}. Pass device= to what starts them."
+            f"on {device}. Pass device= to the call that starts them."
         )
+    original_parameters = set(model.parameters())
+    with process.using_device(device):
+        apply_layout(model, layout, precision)
+    # These two catch mistakes in the user's own loop: an optimizer made too early, and missing weights.
+    mark_stale(original_parameters - set(model.parameters()), "replaced")
+    refuse_meta_forward(model)
+    return model
+
+
+def apply_layout(model: nn.Module, layout: Layout, precision: str | None) -> None:
+    """The parallel stages of the build, in order: precision, tensor parallel, recompute, data parallel."""
+    layout = layout.resolved()
+    process.join_torchrun()
     if uses_fsdp(layout) and not dist.is_initialized():
         raise ConfigError(
-            "cpu_offload needs FSDP2, and so ranks. Run this with lk.launch, even for one rank."
+            "cpu_offload uses FSDP2, which needs ranks. Run this with lk.launch, even for one rank."
         )
+    blocks = find_blocks(model, layout.blocks)
+    styles = plan_layers(model, layout.tensor_plan, layout.sizes()[2]) if layout.tensor != 1 else {}
+
+    if precision is not None:
+        precision = resolve_precision(precision, pretrained=hasattr(model, "name_or_path"))
+        set_precision(model, precision)
+    _synchronize_ranks(model, layout)
+    split_dims = split_layers(model, blocks, styles, layout.mesh()["tensor"]) if styles else {}
+    replicated = _distribute_parameters(model, layout, split_dims)
+    if layout.recompute:
+        for block in blocks or [model]:
+            recompute(block)
+    reducer = _data_parallel(model, layout, blocks, replicated, precision)
+
+    device = process.device()
+    if device.type == "cuda":
+        model.register_forward_pre_hook(_inputs_to_device, with_kwargs=True, prepend=True)
+    update_state(model, parallel=ParallelState(layout, reducer, replicated, set(model.parameters()), device))
 
 
-def _start_alike(model: nn.Module, layout: Layout) -> None:
+def _synchronize_ranks(model: nn.Module, layout: Layout) -> None:
     """Move the model to this rank's device, with rank 0's values and dropout that suits the layout."""
     _move_to_device(list(model.buffers()))
     # Split parameters move one at a time later, so that the whole model never has to fit one GPU.
@@ -98,19 +97,6 @@ def _start_alike(model: nn.Module, layout: Layout) -> None:
     if process.world_size() > 1:
         broadcast_from_first_rank([*model.parameters(), *model.buffers()])
         separate_dropout(model, layout)
-
-
-def _split_layers(
-    model: nn.Module, styles: Mapping[nn.Module, TensorStyle], layout: Layout
-) -> dict[Tensor, int | None]:
-    """Put collectives around these layers. Returns the dimension along which to split each parameter."""
-    dims: dict[Tensor, int | None] = {}
-    parents = {child: parent for parent in model.modules() for child in parent.children()}
-    shared = {parent: SharedInput(parent) for parent in {parents.get(layer, layer) for layer in styles}}
-    for layer, style in styles.items():
-        SplitLayer(layer, style, layout.mesh()["tensor"], shared[parents.get(layer, layer)])
-        dims |= {p: split_dim(layer, style, name) for name, p in layer.named_parameters(recurse=False)}
-    return dims
 
 
 def _distribute_parameters(
@@ -133,23 +119,14 @@ def _distribute_parameters(
 
 def _data_parallel(
     model: nn.Module, layout: Layout, blocks: list[nn.Module], replicated: list[Tensor], precision: str | None
-) -> Engine | None:
+) -> GradientReducer | None:
     if uses_fsdp(layout):
         mesh, dtypes = layout.mesh()[_data_axes(layout)], compute_dtypes(model, precision)
         if precision == "bf16-mixed":
             for module in modules_reading(model, dtypes.__contains__):
                 forward_parameters(module).fp32_outside_autocast = True
-        return FSDPEngine(model, blocks, layout, mesh, set(replicated), dtypes)
-    return DDPEngine(model) if layout.replicate != 1 else None
-
-
-def _add_guards(model: nn.Module, original_parameters: list[nn.Parameter]) -> None:
-    """Hooks against three slips: inputs left on the CPU, an optimizer made too early, a forward on meta."""
-    if process.device().type == "cuda":
-        model.register_forward_pre_hook(_inputs_to_device, with_kwargs=True, prepend=True)
-    kept = set(model.parameters())
-    guards.mark((parameter for parameter in original_parameters if parameter not in kept), "replaced")
-    guards.refuse_meta_forward(model)
+        return FSDPReducer(model, blocks, layout, mesh, set(replicated), dtypes)
+    return DDPReducer(model) if layout.replicate != 1 else None
 
 
 def _data_axes(layout: Layout) -> tuple[str, ...]:

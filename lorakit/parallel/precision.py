@@ -4,7 +4,7 @@ The parameters that a layer's forward computes with, where they differ from thos
 """
 
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +16,7 @@ from lorakit.compat.tensors import is_dtensor, local_tensor
 from lorakit.compat.transformers_internals import kept_in_fp32
 from lorakit.parallel import process, shards
 from lorakit.parallel.layer_weights import adapter_factors
-
-_ATTRIBUTE = "_lorakit_forward_parameters"
+from lorakit.parallel.state import state_of, update_state, wrap_forward
 
 
 class ForwardParameters:
@@ -77,23 +76,14 @@ class _ToLocal(torch.autograd.Function):
 
 
 def forward_parameters(module: nn.Module) -> ForwardParameters:
-    """The module's `ForwardParameters`, hooked in on first use."""
-    if _ATTRIBUTE not in vars(module):
-        made = vars(module)[_ATTRIBUTE] = ForwardParameters()
-        module.register_forward_pre_hook(made.swap_in)
-        module.register_forward_hook(made.swap_out, always_call=True)
-    return vars(module)[_ATTRIBUTE]
-
-
-def cast_dtype(module: nn.Module) -> torch.dtype | None:
-    """The dtype that the module's forward casts its parameters to, if any."""
-    return forward_parameters(module).dtype if _ATTRIBUTE in vars(module) else None
-
-
-def forget_casts(model: nn.Module) -> None:
-    for module in model.modules():
-        if _ATTRIBUTE in vars(module):
-            forward_parameters(module).dtype = None
+    """The module's `ForwardParameters`. The first call creates it and registers its hooks."""
+    parameters = state_of(module).forward_parameters
+    if parameters is None:
+        parameters = ForwardParameters()
+        update_state(module, forward_parameters=parameters)
+        module.register_forward_pre_hook(parameters.swap_in)
+        module.register_forward_hook(parameters.swap_out, always_call=True)
+    return parameters
 
 
 def modules_reading(
@@ -146,11 +136,11 @@ def set_precision(model: nn.Module, precision: str) -> None:
         if parameter.is_floating_point():
             is_wide = parameter.requires_grad or parameter in kept
             parameter.data = parameter.data.to(torch.float32 if is_wide else dtype)
-    forget_casts(model)
+    for module in model.modules():
+        if parameters := state_of(module).forward_parameters:
+            parameters.dtype = None
     if precision == "bf16-mixed":
-        # transformers reads the signature of `forward`.
-        autocast = partial(_autocast, process.device().type, model.forward)
-        model.forward = update_wrapper(autocast, model.forward)  # type: ignore[method-assign]
+        wrap_forward(model, "autocast", partial(_autocast, process.device().type))
     elif dtype != torch.float32:
         for module in modules_reading(model, lambda p: p.requires_grad and p not in kept, factors=False):
             forward_parameters(module).dtype = dtype
@@ -169,7 +159,8 @@ def compute_dtypes(model: nn.Module, precision: str | None) -> dict[Tensor, torc
     """After `set_precision`: the fp32 weight matrices that are only ever used in a narrower dtype."""
     uses: dict[Tensor, set[torch.dtype | None]] = {}
     for module in model.modules():
-        dtype = cast_dtype(module)
+        parameters = state_of(module).forward_parameters
+        dtype = parameters.dtype if parameters else None
         if precision == "bf16-mixed" and (isinstance(module, _AUTOCAST_LAYERS) or hasattr(module, "nf")):
             dtype = torch.bfloat16  # GPT-2's Conv1D is known by its `nf`.
         for name, weight in module.named_parameters(recurse=False):

@@ -14,7 +14,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +32,7 @@ from lorakit.parallel.blocks import has_forward, named_like
 from lorakit.parallel.layer_weights import Side, adapter_factors, base_weight
 from lorakit.parallel.precision import ForwardParameters, forward_parameters
 from lorakit.parallel.randomness import random_state, set_random_state
+from lorakit.parallel.state import wrap_forward
 
 
 class TensorStyle(NamedTuple):
@@ -354,7 +355,7 @@ def _broadcast_random_state(group: Any, device: torch.device) -> None:
     set_random_state(state)
 
 
-def forward_on_local_tensors(
+def _forward_on_local_tensors(
     model: nn.Module, blocks: Sequence[nn.Module], styles: Mapping[nn.Module, TensorStyle]
 ) -> None:
     """For the length of each unit's forward, its layers that aren't split hold plain tensors."""
@@ -364,7 +365,7 @@ def forward_on_local_tensors(
         taken.update(unit.modules())
         if whole and has_forward(unit):
             # Inside `forward` and not in hooks, which recomputation doesn't run again.
-            unit.forward = update_wrapper(partial(_on_local_tensors, whole, unit.forward), unit.forward)  # type: ignore[method-assign]
+            wrap_forward(unit, "tensor parallel", partial(_on_local_tensors, whole))
 
 
 def _on_local_tensors(
@@ -376,3 +377,17 @@ def _on_local_tensors(
             parameters.swap_in(layer, ())
             swapped.callback(parameters.swap_out, layer, (), None)
         return forward(*args, **kwargs)
+
+
+def split_layers(
+    model: nn.Module, blocks: Sequence[nn.Module], styles: Mapping[nn.Module, TensorStyle], mesh: DeviceMesh
+) -> dict[Tensor, int | None]:
+    """Put collectives around the layers in `styles`. Returns the dimension to split each parameter along."""
+    dims: dict[Tensor, int | None] = {}
+    parents = {child: parent for parent in model.modules() for child in parent.children()}
+    shared = {parent: SharedInput(parent) for parent in {parents.get(layer, layer) for layer in styles}}
+    for layer, style in styles.items():
+        SplitLayer(layer, style, mesh, shared[parents.get(layer, layer)])
+        dims |= {p: split_dim(layer, style, name) for name, p in layer.named_parameters(recurse=False)}
+    _forward_on_local_tensors(model, blocks, styles)
+    return dims

@@ -26,7 +26,7 @@ from torch.optim.optimizer import (
 from torch.optim.swa_utils import AveragedModel
 
 from lorakit.compat.autograd import running_node_number
-from lorakit.compat.fsdp import fsdp1_pieces
+from lorakit.compat.fsdp import fsdp1_pieces, fsdp_modules
 from lorakit.compat.modules import trainable_parameters
 from lorakit.compat.observing import (
     before_torch_clips,
@@ -39,7 +39,7 @@ from lorakit.compat.tensors import is_dtensor, local_tensor
 from lorakit.ema.ema import EMA
 from lorakit.parallel import events, process
 from lorakit.parallel.blocks import find_blocks
-from lorakit.parallel.model_tensors import fsdp_modules, model_tensors, named_tensors
+from lorakit.parallel.model_tensors import model_tensors, named_tensors
 from lorakit.parallel.randomness import random_state
 from lorakit.parallel.shards import LocalShard
 from lorakit.parallel.state import parallel_state

@@ -12,9 +12,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from lorakit.compat.tensors import map_tensors, tensors_in
-from lorakit.kernels.head import GPU_TILE, DeferredLogits, call_with_deferred_logits, enable_chunking
-from lorakit.kernels.lean_blocks import make_lean
-from lorakit.parallel import guards
+from lorakit.kernels import enable_fast_paths
+from lorakit.kernels.head import GPU_TILE, DeferredLogits, call_with_deferred_logits
+from lorakit.parallel.model_tensors import allow_meta_forward
 from lorakit.parallel.precision import compute_dtypes
 from lorakit.parallel.tensor import TensorStyle
 
@@ -95,9 +95,8 @@ def trace(
 ) -> ForwardTrace:
     """Run a meta model on a batch of one `example`. `as_decoder` turns on the fast paths for decoders."""
     if as_decoder:
-        enable_chunking(model)
-        make_lean(model)
-    guards.allow_forward(model)
+        enable_fast_paths(model)
+    allow_meta_forward(model)
     tracer = _Tracer(model, precision)
     example = map_tensors(lambda tensor: tensor.to("meta"), example)
     with ExitStack() as hooks:

@@ -6,6 +6,7 @@ for its length the layers have a subclass that hands such code a stand-in, which
 
 import functools
 import inspect
+import math
 from collections.abc import Iterator
 from itertools import islice
 from types import FrameType
@@ -14,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorakit.compat.modules import COMPILED_MODULE_NAME
+from lorakit.compat.modules import COMPILED_MODULE_NAME, buffer_slots, convolve_as, parameter_slots
 from lorakit.compat.tensors import is_dtensor, map_tensors, tensors_in
-from lorakit.lora.layers import Adapted, adapted_layers
-
-_ATTRIBUTE = "_lorakit_outside_reads"
+from lorakit.lora.layers import Adapted, adapted_layers, shadowed
+from lorakit.parallel.layer_weights import base_weight
+from lorakit.parallel.state import state_of, update_state
 
 
 class ReadWatch:
@@ -42,7 +43,7 @@ class ReadWatch:
         self.classes = {layer: type(layer) for layer in adapted_layers(model).values()}
         for layer, kind in self.classes.items():
             layer.__class__ = _watching(kind)
-            vars(layer)[_ATTRIBUTE] = self
+            vars(layer)["lora_watch"] = self
 
     def finish(self, model: nn.Module, args: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and self.frame is not None:
@@ -56,7 +57,7 @@ class ReadWatch:
     def stop(self) -> None:
         for layer, kind in self.classes.items():
             layer.__class__ = kind
-            del vars(layer)[_ATTRIBUTE]
+            del vars(layer)["lora_watch"]
         self.frame, self.classes = None, {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -65,11 +66,14 @@ class ReadWatch:
 
 
 def watch_reads(model: nn.Module) -> None:
-    if _ATTRIBUTE + "_root" not in vars(model):
-        watch = vars(model)[_ATTRIBUTE + "_root"] = ReadWatch()
+    """Set `lora_read_elsewhere` on each adapted layer whose weight the model uses without calling it."""
+    watch = state_of(model).read_watch
+    if watch is None:
+        watch = ReadWatch()
+        update_state(model, read_watch=watch)
         model.register_forward_pre_hook(watch.start)
         model.register_forward_hook(watch.finish, always_call=True)
-    vars(model)[_ATTRIBUTE + "_root"].watched_modes.clear()
+    watch.watched_modes.clear()
 
 
 @functools.lru_cache(maxsize=64)
@@ -79,7 +83,7 @@ def _watching(kind: type) -> type:
         if torch.compiler.is_compiling() or name not in layer.lora_weights or is_dtensor(value):
             return value
         # Without this frame, which would then hold itself, and so its callers' tensors.
-        watch, (reader, *outer) = vars(layer)[_ATTRIBUTE], islice(_callers(), 1, None)
+        watch, (reader, *outer) = layer.lora_watch, islice(_callers(), 1, None)
         if watch.frame not in (reader, *outer):
             watch.stop()
             return value
@@ -116,3 +120,55 @@ def _callers() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame and (frame := frame.f_back):
         yield frame
+
+
+_PLAIN = ("torch.nn.modules.", "transformers.pytorch_utils", "lorakit.")
+
+
+def uses_weight_plainly(layer: Any) -> bool:
+    """A layer with a forward of its own is tried on made-up weights and input, on the CPU."""
+    if getattr(layer, "max_norm", None) is not None:
+        return False
+    kinds = [kind for kind in type(layer).__mro__ if "forward" in vars(kind)]
+    own = [kind for kind in kinds if not kind.__module__.startswith(_PLAIN)]
+    if not own:
+        return True
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
+        torch.default_generator.manual_seed(0)
+        try:
+            found, expected = _change_of_output(layer, own[0].forward)  # type: ignore[attr-defined]
+        except Exception:  # It takes other input than the plain layer does.
+            return False
+    return found.shape == expected.shape and bool((found - expected).norm() <= 1e-2 * expected.norm())
+
+
+def _change_of_output(layer: Any, forward: Any) -> tuple[Tensor, Tensor]:
+    """What a weight adds to the output of this layer, and what it adds to that of a plain one."""
+    rows, *columns = shape = base_weight(layer).shape
+    weight = torch.outer(torch.randn(rows), torch.randn(math.prod(columns))).view(shape)
+    if isinstance(layer, nn.Embedding):
+        x = torch.arange(rows)[None, -4:]
+        expected = weight[x] * _on_cpu(torch.as_tensor(getattr(layer, "embed_scale", 1)))
+    elif len(shape) > 2:
+        x = torch.randn(2, columns[0], *(d * k + 8 for d, k in zip(layer.dilation, columns[1:], strict=True)))
+        with shadowed(layer, {"bias": None}):
+            expected = convolve_as(layer, x, weight)
+    else:
+        matrix = weight if base_weight(layer).transposed else weight.T
+        x = torch.randn(4, len(matrix))
+        expected = x @ matrix
+    parameters = {name: torch.rand(p.shape) for name, p in parameter_slots(layer).items() if p is not None}
+    buffers = {name: _on_cpu(buffer) for name, buffer in buffer_slots(layer).items() if buffer is not None}
+
+    def output(weight: Tensor) -> Tensor:
+        with shadowed(layer, parameters | buffers | {"weight": weight, "training": False}):
+            result = forward(layer, x)
+        return result[0] if isinstance(result, tuple) and len(result) == 2 else result
+
+    return output(weight) - output(torch.zeros(shape)), expected
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    if tensor.is_meta:
+        return torch.ones(tensor.shape, dtype=torch.float32 if tensor.is_floating_point() else tensor.dtype)
+    return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
