@@ -1,7 +1,8 @@
-"""Every private name of torch and transformers that lorakit uses, and every patch, a file for each subject.
+"""Every private name of torch and transformers that lorakit uses, and every patch, with a file per subject.
 
-Each file says what it replaces, why nothing public serves, and until when. There are two kinds of use:
+Each file says why no public API is enough. If a private name changes in a new release, one of two things
+happens:
 
-- One that gradients depend on calls `require_fit`, and refuses to go on with a torch that it doesn't fit.
-- One that only measures has a `check_*` function. If that fails, the view is switched off with a warning.
+- If gradients depend on it, `require_fit` raises an error.
+- If only a measurement depends on it, a `check_*` function fails, and that view is turned off with a warning.
 """

@@ -1,7 +1,7 @@
-"""bf16 and fp16 matmuls in fp32, on a CPU that has no instructions for them: that is many times faster.
+"""Runs bf16 and fp16 matmuls in fp32 on CPUs without instructions for them, which is many times faster.
 
-This replaces torch's CPU kernels for `mm`, `addmm` and `bmm` for the length of a block. Only that reaches the
-matmuls of backward too. It stays until torch's own fallback is as fast.
+This temporarily replaces torch's CPU kernels for `mm`, `addmm` and `bmm`, the only way to reach the matmuls
+of backward too. It can go once torch's own fallback is as fast.
 """
 
 import warnings
@@ -24,7 +24,7 @@ _COMPUTED_IN = {"bf16": torch.bfloat16, "bf16-mixed": torch.bfloat16, "fp16": to
 
 @contextmanager
 def fp32_matmuls(precision: str, device: torch.device) -> Iterator[None]:
-    """Inside the block, forward and backward alike. Results are rounded as the narrow kernels round them."""
+    """Use the replacement kernels inside the block. Results are rounded to the low-precision dtype."""
     dtype = _COMPUTED_IN.get(precision)
     if dtype is None or device.type != "cpu" or _INSTRUCTIONS[dtype] & cpu_features():
         yield
@@ -49,7 +49,7 @@ def _in_fp32(operation: Callable[..., Tensor], *operands: Tensor, **scalars: Any
     dtype = operands[0].dtype
     if dtype in _INSTRUCTIONS and all(operand.dtype == dtype for operand in operands):
         operands = tuple(operand.float() for operand in operands)
-    # The form with out= is another kernel, so this doesn't call itself.
+    # The `out=` overload is a different kernel, so this doesn't recurse.
     return operation(*operands, **scalars, out=operands[0].new_empty(0)).to(dtype)
 
 

@@ -4,7 +4,8 @@ That file is a pickle, and torch loads it with no limit on what it may run. lora
 some of them private. The list stays until the format is no pickle, and old checkpoints need it after that.
 """
 
-# All that the pickle in a Distributed Checkpoint's .metadata may refer to, beside dtypes and paths.
+# A Distributed Checkpoint's `.metadata` is a pickle, which torch loads without restrictions. lorakit allows
+# only these names in it, apart from dtypes and paths.
 DCP_METADATA_CLASSES = {
     "torch": ("Size",),
     "torch.serialization": ("_get_layout",),

@@ -1,12 +1,11 @@
-"""What c10d knows of its groups and their collectives. Nothing is replaced.
+"""Private parts of torch.distributed: process groups, their collectives, and checkpoint metadata.
 
-Warm ranks must know which groups a job left behind and which collectives are unfinished, and only torch's
-registry and its flight recorder say so. These stay until either has a public reader.
+Reused ranks need to know which groups a job left behind and which collectives are unfinished. Only c10d's
+private registry and its flight recorder have that information.
 
-Seeing every collective of a step, for the timeline.
-
-This puts a kernel in front of each c10d operator, and reads FSDP2's stack for the module that it works for.
-torch's profiler would do neither from Python nor cheaply. It stays until c10d has a public hook.
+The timeline needs to see every collective of a step, and c10d has no hook for that. So
+`intercept_collectives` registers a kernel in front of each c10d operator, and `fsdp_caller` inspects the
+stack to find the module that FSDP2 is working on.
 """
 
 import functools
@@ -22,12 +21,12 @@ import torch
 
 from lorakit.compat.versions import require_fit
 
-# The recorder can't be emptied, and new groups take the names of destroyed ones.
+# The flight recorder can't be cleared, and new groups reuse the names of destroyed ones.
 _groups_began_ns = 0
 
 
 def forget_collectives() -> None:
-    """Leave all so far out of `recent_collectives`. Call it when the groups are destroyed."""
+    """Leave all earlier collectives out of `recent_collectives`. Call it when the groups are destroyed."""
     global _groups_began_ns
     _groups_began_ns = time.time_ns()
 
@@ -37,7 +36,7 @@ def group_names() -> set[str]:
 
 
 def operation_counts() -> dict[str, int]:
-    """How many operations this rank has begun in each "backend:group". A group's backends count apart."""
+    """How many operations this rank has started, by "backend:group"."""
     groups = list(torch.distributed.distributed_c10d._world.pg_names.items())
     backends: list[Any] = [
         (name, group._get_backend(kind)) for group, name in groups for kind in group._device_types
@@ -50,7 +49,7 @@ def operation_counts() -> dict[str, int]:
 
 
 def recent_collectives() -> Iterator[tuple[str, str, int, list[int], bool]]:
-    """From the flight recorder, oldest first: kind, "backend:group", number there, ranks, and if done."""
+    """The flight recorder's entries, oldest first: (kind, "backend:group", number, ranks, is done)."""
     world, c10d = torch.distributed.distributed_c10d._world, torch._C._distributed_c10d
     members = {name: list(world.pg_group_ranks[group]) for group, name in list(world.pg_names.items())}
     for recorder in ("_dump_fr_trace", "_dump_nccl_trace"):
@@ -68,7 +67,7 @@ def mesh_group_names(mesh: Any) -> set[str]:
 
 
 def forget_meshes() -> None:
-    """Clear DTensor's caches. They find a mesh by its shape, and would bring back its destroyed groups."""
+    """Clear DTensor's caches, which look up a mesh by its shape and could return destroyed groups."""
     from torch.distributed.tensor import _redistribute, debug
 
     debug._clear_sharding_prop_cache()
@@ -88,7 +87,7 @@ def timeout_of(group: Any) -> timedelta:
 
 
 def copy_world_timeout(mesh: Any) -> None:
-    """A mesh's groups get torch's default timeout, whatever the world's is."""
+    """Give a mesh's groups the default group's timeout. torch would give them its own default."""
     world = torch.distributed.group.WORLD
     for group in mesh.get_all_groups():
         if group is not world:
@@ -96,7 +95,7 @@ def copy_world_timeout(mesh: Any) -> None:
 
 
 class Collective(NamedTuple):
-    """A call of a c10d operator. `start()` makes the call and returns its work, if it has any."""
+    """A call of a c10d operator. `start()` makes the call and returns its `Work`, if there is one."""
 
     name: str
     #: The arguments that are tensors or lists of them.
@@ -108,7 +107,7 @@ class Collective(NamedTuple):
 
 @contextmanager
 def intercept_collectives(handle: Callable[[Collective], None]) -> Iterator[None]:
-    """Pass every collective to `handle`, which must start it. Those from C++, such as DDP's, come too."""
+    """Pass every collective to `handle`, which must start it. This includes DDP's, which come from C++."""
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     def kernel(name: str, operator: Any, places: list[str], keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +124,7 @@ def intercept_collectives(handle: Callable[[Collective], None]) -> Iterator[None
 
     with torch.library._scoped_library("c10d", "IMPL") as library:
         for name, operator in _collective_operators().items():
-            # With two recorders at once, the first one gets the collectives.
+            # If two recorders are active, only the first sees the collectives.
             if not torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{name}", "BackendSelect"):
                 places = [argument.name for argument in operator._schema.arguments]
                 bound = functools.partial(kernel, name, operator, places)
@@ -141,14 +140,14 @@ def _collective_operators() -> dict[str, Any]:
 
 
 def fsdp_caller() -> tuple[str, str] | None:
-    """If FSDP2 is calling: for which module, and for which of its collectives, however that is built."""
+    """If FSDP2 started the current collective, the module's name and what the collective is for."""
     frame: Any = sys._getframe(1)
     while caller := frame.f_back:
         if caller.f_code.co_name in ("foreach_all_gather", "foreach_reduce"):
             module = _fsdp2_module_name(caller)
             if caller.f_code.co_name == "foreach_all_gather":
                 return module, "all-gather"
-            # Those two go through objects that users can swap; HSDP's all-reduce is a plain call.
+            # The reduce-scatter goes through a replaceable object, while HSDP's all-reduce is a direct call.
             return module, "reduce-scatter" if frame.f_code.co_name == "__call__" else "all-reduce"
         frame = caller
     return None
@@ -161,7 +160,7 @@ def _fsdp2_module_name(frame: Any) -> str:
 
 
 def check_collectives() -> None:
-    """Raise unless collectives can be intercepted, and FSDP2's can be told by their callers' names."""
+    """Raise unless collectives can be intercepted, and FSDP2's can be recognised from the stack."""
     with intercept_collectives(lambda call: call.start()):
         require_fit("allreduce_" in _collective_operators(), "timing collectives")
     if "torch.distributed.fsdp" in sys.modules:

@@ -1,16 +1,17 @@
-"""FSDP2's parameter groups. Gradients depend on everything here, so `check_fsdp2` runs before sharding.
+"""Private parts of FSDP2 and FSDP1.
 
-- `adopt_shards`: FSDP2 looks for new storage only after `load_state_dict` and `to_empty`, which both need the
-  whole model's values at once. It stays until there is a public call for that.
-- `reduce_gradients_now`: FSDP2 reduces only in a backward. It stays until there is a public call for that.
-- `gather_as` replaces a parameter's `init_dtype_attrs`, since a `MixedPrecisionPolicy` covers a whole unit,
-  its norms and adapters too. It stays until a policy can be given for each parameter.
-- `reduce_unused_as_zeros` replaces `post_backward` on a torch that lacks the public
-  `set_reduce_scatter_unused_params`, and beside `gather_as`, where that call's zeros have the wrong dtype.
+Gradients depend on these functions, so `check_fsdp2` runs before sharding. Each fills a gap in FSDP2's API:
 
-FSDP1's flat parameters, for a model that the user wrapped in it. Nothing is replaced.
+- `adopt_shards`: FSDP2 notices new storage only after `load_state_dict` or `to_empty`, which both need all of
+  the model's values at once.
+- `reduce_gradients_now`: FSDP2 reduces gradients only during a backward.
+- `gather_as` patches a parameter's `init_dtype_attrs`, because a `MixedPrecisionPolicy` applies to a whole
+  unit, including its norms and adapters.
+- `reduce_unused_as_zeros` patches `post_backward` if torch lacks `set_reduce_scatter_unused_params`. It also
+  does so after `gather_as`, where that call's zeros would have the wrong dtype.
 
-FSDP1 has no public way to ask where a parameter's shard lies. This file goes when torch drops FSDP1.
+FSDP1 has no public way to locate a parameter's shard. The functions for it serve models that users wrapped
+themselves, and can go when torch drops FSDP1.
 """
 
 import functools
@@ -21,6 +22,15 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.compat.versions import require_fit
+
+
+def is_fsdp_module(module: nn.Module) -> bool:
+    # Checking by name avoids FSDP2's slow import in a process that doesn't use it.
+    return any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__)
+
+
+def fsdp_modules(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if is_fsdp_module(module)]
 
 
 def check_fsdp2() -> None:
@@ -37,12 +47,6 @@ def check_fsdp2() -> None:
         (FSDPParamGroup, "finalize_backward"),
     ]
     require_fit(all(hasattr(owner, name) for owner, name in needed), "sharding")
-
-
-def _fsdp2_groups(module: Any) -> list[Any]:
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None)
-    return groups if groups is not None else [group for group in [state._fsdp_param_group] if group]
 
 
 def adopt_shards(module: nn.Module) -> None:
@@ -67,7 +71,7 @@ def gather_as(module: nn.Module, dtypes: Mapping[Tensor, torch.dtype]) -> None:
 
 
 def reduce_unused_as_zeros(module: Any, *, gathers_cast: bool = False) -> None:
-    """FSDP2 packs only the gradients that exist, so ranks that skip different adapters would mix them up."""
+    """Reduce missing gradients as zeros. Otherwise ranks that skip different adapters would mix them up."""
     if hasattr(module, "set_reduce_scatter_unused_params") and not gathers_cast:
         module.set_reduce_scatter_unused_params(True, recurse=False)
         return
@@ -94,11 +98,6 @@ def reduce_gradients_now(module: nn.Module) -> None:
         require_fit(all(tensor is None or tensor.grad is None for tensor in gathered), "no_sync under FSDP2")
 
 
-def _fsdp1_handles(model: nn.Module) -> list[Any]:
-    wrappers = (vars(module) for module in model.modules() if "_fsdp_wrapped_module" in module._modules)
-    return [state["_handle"] for state in wrappers if state.get("_handle") is not None]
-
-
 def reshard_fsdp1(model: nn.Module) -> None:
     for handle in _fsdp1_handles(model):
         if handle.uses_sharded_strategy and hasattr(handle.flat_param, "_local_shard"):
@@ -107,7 +106,7 @@ def reshard_fsdp1(model: nn.Module) -> None:
 
 
 def fsdp1_pieces(model: nn.Module) -> dict[int, tuple[torch.Size, int, Any]]:
-    """By the id of each parameter that FSDP1 cut: its shape, where this rank's piece starts, its group."""
+    """For each parameter that FSDP1 shards, by id: its shape, the offset of this rank's part, its group."""
     pieces = {}
     for handle in _fsdp1_handles(model):
         flat = handle.flat_param
@@ -120,14 +119,16 @@ def fsdp1_pieces(model: nn.Module) -> dict[int, tuple[torch.Size, int, Any]]:
 
 
 def hides_parameters(names: Iterable[str]) -> bool:
-    """Whether these are the names of a model that was wrapped without `use_orig_params=True`."""
+    """Whether these names belong to a model that FSDP1 wrapped without `use_orig_params=True`."""
     return any(name.endswith("_flat_param") for name in names)
 
 
-def is_fsdp_module(module: nn.Module) -> bool:
-    # Checking by name avoids FSDP2's slow import in a process that doesn't use it.
-    return any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__)
+def _fsdp2_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return groups if groups is not None else [group for group in [state._fsdp_param_group] if group]
 
 
-def fsdp_modules(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if is_fsdp_module(module)]
+def _fsdp1_handles(model: nn.Module) -> list[Any]:
+    wrappers = (vars(module) for module in model.modules() if "_fsdp_wrapped_module" in module._modules)
+    return [state["_handle"] for state in wrappers if state.get("_handle") is not None]

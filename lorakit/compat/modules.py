@@ -1,15 +1,7 @@
-"""The tables inside an `nn.Module`, and the hooks that apply to all modules. Nothing is replaced.
+"""Private parts of `nn.Module`: its dicts of parameters, buffers, children and hooks. Nothing is patched.
 
-A module's public setters accept only an `nn.Parameter` and run registration hooks, and a hook can't be listed
-or removed without its handle. These stay for as long as that is so.
-
-Hearing of `model.to(dtype)`, `.half()` and the like, which all go through the private `Module._apply`.
-
-It stays until torch has a hook for them.
-
-A module to try a forward on. Nothing is replaced.
-
-`copy.copy` of a module shares its tables of parameters and children. This stays for as long as that is so.
+A module's public setters accept only an `nn.Parameter` and run registration hooks. A hook can't be listed or
+removed without its handle, and there is no hook for casts such as `model.to(dtype)`.
 """
 
 import copy
@@ -19,9 +11,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+COMPILED_MODULE_NAME = "_orig_mod"
+#: The attributes under which FSDP1, torch's checkpoint wrapper and `torch.compile` hold the real module.
+WRAPPED_MODULE_NAMES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", COMPILED_MODULE_NAME)
+
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[Mapping[str, Tensor | None], str, Tensor]]:
-    """A module's own parameters and persistent buffers, each after the table and the key that hold it."""
+    """A module's own parameters and persistent buffers, as (the dict that holds it, key, tensor)."""
     for table in (module._parameters, module._buffers):
         for key, tensor in table.items():
             if tensor is not None and key not in module._non_persistent_buffers_set:
@@ -29,7 +25,7 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[Mapping[str, Tensor | None]
 
 
 def trainable_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """Those of `model.parameters()` that train, in its order. That call spends most of its time on names."""
+    """The trainable ones of `model.parameters()`, in order. This is faster, since it builds no names."""
     found: dict[int, nn.Parameter] = {}
     seen: set[int] = set()
     waiting: list[nn.Module | None] = [model]
@@ -63,12 +59,12 @@ def drop_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
 
 
 def convolve_as(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
-    """Convolve with another weight, but the layer's own stride and padding."""
+    """Convolve with another weight, using the layer's stride and padding."""
     return layer._conv_forward(x, weight, None)
 
 
 def release_recurrent_weights(model: nn.Module) -> None:
-    """An RNN keeps weak references to its weights, and a tensor that has one can't be swapped."""
+    """Drop the RNNs' weak references to their weights, which would make `swap_tensors` fail."""
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module._flat_weight_refs = []
@@ -86,16 +82,11 @@ def forget_backward_hook_kind() -> None:
     nn.modules.module._global_is_full_backward_hook = None
 
 
-COMPILED_MODULE_NAME = "_orig_mod"
-#: The attributes under which FSDP1, torch's checkpoint wrapper and `torch.compile` hold the real module.
-WRAPPED_MODULE_NAMES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", COMPILED_MODULE_NAME)
-
-
 class FollowsCasts(nn.Module):
-    """A module with a dtype that none of its tensors has."""
+    """A module that is told about casts such as `model.to(dtype)`, because no tensor holds its dtype."""
 
     def follow_cast(self, convert: Callable[[Tensor], Tensor]) -> None:
-        """`convert` is about to be applied to each of the module's tensors."""
+        """Called before `convert` is applied to each of the module's tensors."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         self.follow_cast(fn)
@@ -103,7 +94,7 @@ class FollowsCasts(nn.Module):
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:
-    """A module with the same settings, whose parameters and children can be replaced on their own."""
+    """Like `copy.copy`, but replacing the copy's parameters or children doesn't affect the original."""
     made = copy.copy(module)
     made._parameters, made._modules = dict(module._parameters), dict(module._modules)
     return made

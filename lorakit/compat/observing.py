@@ -1,14 +1,14 @@
-"""Patches that let `record` and `verify` watch a loop that they didn't write. Each lasts for one block.
+"""Temporary patches that let `lk.record` and `lk.verify` observe a user's own loop.
 
-- `before_torch_clips` replaces the functions inside torch's gradient clipping, which has no hook.
-- `without_dropout` replaces the dropout operators: `eval()` would change batch norm too, and miss
+torch has no hook for any of these:
+
+- `before_torch_clips` replaces the functions inside torch's gradient clipping.
+- `without_dropout` replaces the dropout operators. `eval()` would also change batch norm, and would miss
   `F.dropout`.
-- `intercept_draws` puts a kernel in front of the operators that draw random numbers. A dispatch mode would
-  slow every other operator too.
-- `loss_divisors` reads what autograd's nodes have saved.
+- `intercept_draws` registers a kernel in front of the operators that draw random numbers. A dispatch mode
+  would slow all other operators too.
+- `loss_divisors` reads the values that autograd's nodes have saved.
 - `intercepting` replaces a method such as `nn.Module.__call__`, whose global hook sees no keyword arguments.
-
-Each stays until torch has a hook for it.
 """
 
 import functools
@@ -22,6 +22,18 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.compat.versions import require_fit
+
+_NODES_THAT_KEEP_SCALE = (
+    "Add",
+    "Sub",
+    "Neg",
+    "ToCopy",
+    "View",
+    "Reshape",
+    "Squeeze",
+    "Clone",
+    "_DependOnDummy",
+)
 
 
 @contextmanager
@@ -39,12 +51,6 @@ def before_torch_clips(hook: Callable[[list[Tensor]], None]) -> Iterator[None]:
         yield
 
 
-def _clipping_functions() -> list[Any]:
-    """The closure cells in which torch's no-grad wrappers hold them, so that any imported name is patched."""
-    wrappers: list[Any] = [nn.utils.clip_grads_with_norm_, nn.utils.clip_grad_value_]
-    return [wrapper.__closure__[wrapper.__code__.co_freevars.index("func")] for wrapper in wrappers]
-
-
 def check_clipping() -> None:
     """Raise unless `before_torch_clips` would see `clip_grad_norm_` and `clip_grad_value_`."""
     by_norm = inspect.unwrap(nn.utils.clip_grad_norm_).__code__
@@ -54,21 +60,10 @@ def check_clipping() -> None:
 
 
 @contextmanager
-def _kernel_library(callback: Callable[..., Any]) -> Iterator[tuple[Any, Callable[..., Any]]]:
-    """torch never lets go of a Python kernel. So kernels get a stand-in for `callback`, which forgets it."""
-    held = [callback]
-    try:
-        with torch.library._scoped_library("aten", "IMPL") as library:
-            yield library, lambda *args: held[0](*args)
-    finally:
-        held.clear()
-
-
-@contextmanager
 def without_dropout(on_mask: Callable[[Tensor], None]) -> Iterator[None]:
-    """Inside the block nothing is dropped, and `on_mask(x)` is called wherever a mask would have been drawn.
+    """Disable dropout inside the block, and call `on_mask(x)` wherever a mask would have been drawn.
 
-    This replaces the operators themselves, so it reaches every caller: C++, and recomputation in backward.
+    This replaces the operators themselves, so it also covers calls from C++ and recomputation in backward.
     """
 
     def keep(x: Tensor, p: float, train: bool) -> Tensor:
@@ -92,41 +87,19 @@ def without_dropout(on_mask: Callable[[Tensor], None]) -> Iterator[None]:
         yield
 
 
-def _normal(u: Tensor, mean: Any = 0.0, std: Any = 1.0) -> Tensor:
-    return mean + std * torch.special.ndtri(u)
-
-
-# The operators that `randn`, `rand_like`, `randint`, `multinomial` and the rest end in. Each has the function
-# that makes its values from uniform numbers and its own arguments, where there is a simple one.
-_SAMPLERS: dict[str, Callable[..., Tensor] | None] = {
-    "normal_.default": lambda u, _, *moments: _normal(u, *moments),
-    "normal.Tensor_Tensor": _normal,
-    "normal.Tensor_float": _normal,
-    "normal.float_Tensor": _normal,
-    "uniform_.default": lambda u, _, low=0.0, high=1.0: low + (high - low) * u,
-    "random_.from": lambda u, _, low, high: (low + ((low + 128 if high is None else high) - low) * u).floor(),
-    "random_.to": lambda u, _, high: (high * u).floor(),
-    "bernoulli_.Tensor": lambda u, _, p: u < p,
-    "bernoulli_.float": lambda u, _, p=0.5: u < p,
-    "exponential_.default": lambda u, _, rate=1.0: -u.log() / rate,
-    **dict.fromkeys(["randperm.generator_out", "poisson.default"]),
-    **dict.fromkeys(["_standard_gamma.default", "_sample_dirichlet.default"]),
-}
-
-
 class Sampling(NamedTuple):
     """A call of an operator that draws random numbers. `draw()` makes the call, and returns the result."""
 
     device: torch.device
     generator: torch.Generator | None
     draw: Callable[[], Tensor]
-    #: What the result would be for these uniform numbers, one for each element.
+    #: Computes the result from given uniform numbers, one for each element.
     from_uniform: Callable[[Tensor], Tensor] | None
 
 
 @contextmanager
 def intercept_draws(handle: Callable[[Sampling], Tensor]) -> Iterator[None]:
-    """Pass every draw to `handle`, which returns its result. Its own draws go straight through."""
+    """Pass every random draw to `handle`, which returns its result. `handle`'s own draws aren't passed."""
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     is_handling = False
 
@@ -152,13 +125,11 @@ def intercept_draws(handle: Callable[[Sampling], Tensor]) -> Iterator[None]:
         yield
 
 
-_UNSCALED = ("Add", "Sub", "Neg", "ToCopy", "View", "Reshape", "Squeeze", "Clone", "_DependOnDummy")
-
-
 def loss_divisors(loss: Tensor) -> tuple[float, float]:
-    """What a loss's terms are divided by: the numbers that the code wrote, and the count of its last mean.
+    """What the loss is divided by: the product of the code's own divisors, and the count in its last mean.
 
-    It follows the graph from the loss down to the first reduction, so call it before backward frees that.
+    This follows the autograd graph from the loss to the first reduction, so call it before backward frees the
+    graph.
     """
     node: Any = loss.grad_fn
     written, output = 1.0, loss.output_nr
@@ -182,7 +153,7 @@ def loss_divisors(loss: Tensor) -> tuple[float, float]:
         elif getattr(node, "_saved_reduction", None) == 1:  # One of torch's losses, with reduction="mean".
             weight = getattr(node, "_saved_total_weight", None)
             return written, float(node._saved_target.numel() if weight is None else weight)
-        elif not name.startswith(_UNSCALED):
+        elif not name.startswith(_NODES_THAT_KEEP_SCALE):
             break
         node, output = inputs[0] if inputs else (None, 0)
     return written, 1.0
@@ -190,10 +161,49 @@ def loss_divisors(loss: Tensor) -> tuple[float, float]:
 
 @contextmanager
 def intercepting(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Inside the block, calls of `owner.name(...)` become `replacement(the original, ...)`."""
+    """Inside the block, `owner.name(...)` calls `replacement(original, ...)` instead."""
     original = getattr(owner, name)
     setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
     try:
         yield
     finally:
         setattr(owner, name, original)
+
+
+def _clipping_functions() -> list[Any]:
+    """The closure cells that hold torch's clipping functions. Patching these covers every imported name."""
+    wrappers: list[Any] = [nn.utils.clip_grads_with_norm_, nn.utils.clip_grad_value_]
+    return [wrapper.__closure__[wrapper.__code__.co_freevars.index("func")] for wrapper in wrappers]
+
+
+@contextmanager
+def _kernel_library(callback: Callable[..., Any]) -> Iterator[tuple[Any, Callable[..., Any]]]:
+    """A kernel library, and a proxy that drops `callback` afterwards, since torch never frees a kernel."""
+    held = [callback]
+    try:
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            yield library, lambda *args: held[0](*args)
+    finally:
+        held.clear()
+
+
+def _normal(u: Tensor, mean: Any = 0.0, std: Any = 1.0) -> Tensor:
+    return mean + std * torch.special.ndtri(u)
+
+
+# The operators behind `randn`, `rand_like`, `randint`, `multinomial` and the like. Each maps to a function
+# that computes its result from uniform numbers and its arguments, or to None if there is no simple one.
+_SAMPLERS: dict[str, Callable[..., Tensor] | None] = {
+    "normal_.default": lambda u, _, *moments: _normal(u, *moments),
+    "normal.Tensor_Tensor": _normal,
+    "normal.Tensor_float": _normal,
+    "normal.float_Tensor": _normal,
+    "uniform_.default": lambda u, _, low=0.0, high=1.0: low + (high - low) * u,
+    "random_.from": lambda u, _, low, high: (low + ((low + 128 if high is None else high) - low) * u).floor(),
+    "random_.to": lambda u, _, high: (high * u).floor(),
+    "bernoulli_.Tensor": lambda u, _, p: u < p,
+    "bernoulli_.float": lambda u, _, p=0.5: u < p,
+    "exponential_.default": lambda u, _, rate=1.0: -u.log() / rate,
+    **dict.fromkeys(["randperm.generator_out", "poisson.default"]),
+    **dict.fromkeys(["_standard_gamma.default", "_sample_dirichlet.default"]),
+}

@@ -1,7 +1,8 @@
-"""Private operations on tensors. Nothing is replaced.
+"""Private parts of tensors and autograd. Nothing is patched.
 
-torch has no public `foreach` operators, no public walk over nested tensors, and no way to reach a DTensor's
-local tensor that skips autograd. Each function stays until it has.
+torch has no public `foreach` operators, no public way to walk nested tensors, and none to read a DTensor's
+local tensor outside autograd. Autograd has no public callback for the end of a backward, and doesn't say
+which node is running or which saved-tensor hooks are active.
 """
 
 import sys
@@ -12,22 +13,24 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch import Tensor
 
+from lorakit.compat.versions import require_fit
+
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
 def is_dtensor(value: object) -> TypeGuard["DTensor"]:
-    """The one test for a DTensor. None exists before its slow import, so this doesn't cause that import."""
+    """Whether `value` is a DTensor. This avoids DTensor's slow import, before which none can exist."""
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor, sharing its memory and outside autograd. A plain tensor is its own."""
+    """This rank's part of a DTensor, or a plain tensor itself. It shares memory and is detached."""
     return (tensor._local_tensor if is_dtensor(tensor) else tensor).detach()
 
 
 def foreach(operation: str, *args: Any, **kwargs: Any) -> Any:
-    """One of torch's operations on a list of tensors at once."""
+    """Run one of torch's `_foreach_*` operations, which work on a list of tensors at once."""
     return getattr(torch, f"_foreach_{operation}")(*args, **kwargs)
 
 
@@ -48,7 +51,7 @@ def was_written(tensor: Tensor) -> bool:
 
 
 def reshape_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Reshape a tensor that nothing else holds. The result is no view, so changing it keeps its hooks."""
+    """Reshape a tensor that nothing else uses. The result isn't a view, so it keeps its hooks if changed."""
     return torch.ops.aten._unsafe_view(tensor, shape)
 
 
@@ -57,12 +60,12 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def version_of(tensor: Tensor) -> int:
-    """A number that rises each time the tensor is changed in place."""
+    """A counter that increases each time the tensor is changed in place."""
     return tensor._version
 
 
 def dtensor_like(template: "DTensor", part: Tensor) -> "DTensor":
-    """`DTensor.from_local` would copy an offloaded part to the mesh's GPU. This leaves it where it is."""
+    """Like `DTensor.from_local`, but an offloaded part stays on the CPU instead of moving to the GPU."""
     from torch.distributed.tensor import DTensor
 
     spec = template._spec
@@ -72,6 +75,52 @@ def dtensor_like(template: "DTensor", part: Tensor) -> "DTensor":
 
 
 def empty_pinned_cache() -> None:
-    """torch keeps freed pinned memory for itself. CPU builds have no such cache."""
+    """Return torch's cache of pinned memory to the system. CPU builds have no such cache."""
     if hasattr(torch._C, "_host_emptyCache"):
         torch._C._host_emptyCache()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def running_node_number() -> int | None:
+    """The sequence number of the autograd node that is running, or None outside a backward."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether hooks on saved tensors are already active, or are disabled."""
+    autograd: Any = torch._C._autograd
+    return not autograd._saved_tensors_hooks_is_enabled() or bool(current_saved_tensor_hooks())
+
+
+def check_node_numbers() -> None:
+    """Raise unless backward reports the sequence number that a node got in forward."""
+    seen: list[object] = []
+    with torch.enable_grad():
+        leaf = torch.ones((), device="cpu", requires_grad=True)
+        expected, output = next_node_number(), leaf * 2
+        output.register_hook(lambda _: seen.append(running_node_number()))
+        output.register_hook(lambda _: after_backward(lambda: seen.append("ended")))
+        torch.autograd.grad(output, leaf)
+    require_fit(seen == [expected, "ended"], "timing a backward")
+
+
+def current_saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The active (pack, unpack) hooks. torch runs only the innermost pair, so a new pair must call these."""
+    autograd: Any = torch._C._autograd
+    return autograd._top_saved_tensors_default_hooks(False)
+
+
+def can_nest_saved_tensor_hooks() -> bool:
+    autograd: Any = torch._C._autograd
+    return (
+        hasattr(autograd, "_top_saved_tensors_default_hooks") and autograd._saved_tensors_hooks_is_enabled()
+    )

@@ -1,13 +1,10 @@
-"""What transformers keeps to itself about a model. Nothing is replaced.
+"""Private parts of transformers and diffusers. Nothing is patched.
 
-A model's tensor plan, its initialiser, its attention function and the weights that it wants in fp32 are
-documented for those who write models, but have private names, and no public reader. These stay for as long as
-that is so.
+A model's tensor plan, initialiser, attention function and list of fp32 weights are documented for model
+authors, but have private names and no public accessor.
 
-The parts of `from_pretrained` that streaming needs. Nothing is replaced.
-
-`from_pretrained` loads a whole model into one process, and doesn't export the rules that it goes by. These
-stay until it can hand over one converted tensor at a time.
+Streaming also needs the rules by which `from_pretrained` renames and converts a checkpoint's tensors.
+transformers doesn't export them, and `from_pretrained` itself loads a whole model into one process.
 """
 
 import copy
@@ -29,7 +26,7 @@ def own_tensor_plan(model: nn.Module) -> Mapping[str, str] | None:
 def kept_in_fp32(model: nn.Module, dtype: torch.dtype, *, strict: bool = True) -> set[Tensor]:
     """The parameters that `from_pretrained` leaves in fp32 when it is asked for `dtype`.
 
-    transformers has one list for fp16, and a `strict` one for bf16 too. diffusers has one list for both.
+    transformers has a list for fp16, and a `strict` list that also applies to bf16. diffusers has one list.
     """
     kept: set[Tensor] = set()
     if dtype.itemsize >= 4:
@@ -72,23 +69,23 @@ def set_attention_name(config: Any, name: str) -> None:
 
 
 def is_cache(value: object) -> bool:
-    """Whether it is a key-value cache. Asking by module spares other models the import of transformers."""
+    """Whether `value` is a transformers key-value cache. This avoids importing transformers."""
     return type(value).__module__ == "transformers.cache_utils"
 
 
 def cache_keyword(model: nn.Module) -> str:
-    """What this release calls the key-value cache, in arguments and in outputs."""
+    """The name of the key-value cache in this model's arguments and outputs."""
     return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
 
 
 def own_initialisers(module: nn.Module) -> list[Callable[[], object]]:
-    """The methods that give a module its first values. torch's attention and a few others hide theirs."""
+    """The methods that initialise a module's parameters, including private ones such as attention's."""
     reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
     return [method for method in (reset, _init_weights(module, arguments=0)) if method is not None]
 
 
 def member_initialiser(module: nn.Module) -> Callable[[nn.Module], object] | None:
-    """The method with which a transformers model gives one of its modules first values."""
+    """The method with which a transformers model initialises one of its submodules."""
     return _init_weights(module, arguments=1)
 
 
@@ -98,11 +95,11 @@ def _init_weights(module: nn.Module, arguments: int) -> Any:
 
 
 class Route(NamedTuple):
-    """Where a checkpoint's tensor goes."""
+    """Where a checkpoint's tensor goes in the model."""
 
-    #: The model's name for it. Of several that a converter makes, the first.
+    #: Its name in the model. If a converter makes several tensors from it, the first one's name.
     name: str
-    #: The pattern by which a converter takes it, or None if it is only renamed.
+    #: The converter's pattern that matched it, or None if it is only renamed.
     pattern: str | None = None
 
 
@@ -110,7 +107,7 @@ class ConversionRules:
     """How transformers renames, fuses and splits a checkpoint's tensors for one model.
 
     `targets` has a tensor of the right shape for each of the model's names. Some rules remember the keys that
-    they have seen, so one object serves one pass over a checkpoint, in `natural_order`.
+    they have seen, so use each object for only one pass over a checkpoint, in `natural_order`.
     """
 
     def __init__(self, model: nn.Module, targets: Mapping[str, Tensor]) -> None:
@@ -141,7 +138,7 @@ class ConversionRules:
         return Route(key) if route.name not in targets and key in targets else route
 
     def outputs(self, route: Route) -> list[str]:
-        """All the names that this route's converter makes together."""
+        """The names of all the tensors that this route's converter produces."""
         patterns = self._converter(route).target_patterns
         return [route.name.replace(patterns[0], pattern) for pattern in patterns]
 
@@ -149,7 +146,7 @@ class ConversionRules:
         return self._converter(route).source_patterns
 
     def stacks_experts(self, route: Route) -> bool:
-        """Whether entry n of the result comes from tensor n of each pattern, and from no other."""
+        """Whether entry n of the result depends only on tensor n of each pattern."""
         from transformers.core_model_loading import Concatenate, MergeModulelist
 
         first, *rest = self._converter(route).operations
@@ -157,7 +154,7 @@ class ConversionRules:
         return stacks and all(type(later) is Concatenate and later.dim > 0 for later in rest)
 
     def convert(self, route: Route, tensors: Mapping[str, Sequence[Tensor]]) -> dict[str, Tensor]:
-        """The model's tensors by name, from the checkpoint's by the pattern that took them."""
+        """Convert the checkpoint's tensors, grouped by pattern, into the model's tensors by name."""
         converter = copy.deepcopy(self._converter(route))
         converter.collected_tensors.update({pattern: list(group) for pattern, group in tensors.items()})
         # A converter asks the model only for shapes and dtypes.
@@ -194,7 +191,7 @@ def forget_tie(model: nn.Module, name: str) -> None:
 
 @contextmanager
 def _classes_before_sharding(model: nn.Module) -> Iterator[None]:
-    """`fully_shard` gives a module a class of its own, which transformers takes for custom code."""
+    """Undo `fully_shard`'s change of class for the block, since transformers takes it for custom code."""
     sharded = {m: type(m) for m in model.modules() if type(m).__bases__[0].__name__ == "FSDPModule"}
     for module, kind in sharded.items():
         module.__class__ = kind.__bases__[-1]

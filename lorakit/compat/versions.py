@@ -1,4 +1,4 @@
-"""Which releases of torch and transformers were tried, and what happens on another."""
+"""The versions of torch and transformers that lorakit was tested with, and what happens with others."""
 
 import re
 import warnings
@@ -8,17 +8,17 @@ from lorakit.errors import ConfigError
 
 #: The oldest and the newest (major, minor) that the tests have run on.
 TRIED = {"torch": ((2, 11), (2, 14)), "transformers": ((5, 27), (5, 27))}
-#: Ranks set this, because their caller has warned already.
+#: Ranks set this, because the process that started them has already warned.
 is_checked = False
 
 
 def release(package: str) -> tuple[int, ...]:
-    """The (major, minor) that is installed."""
+    """The installed (major, minor) version."""
     return tuple(int(number) for number in re.findall(r"\d+", metadata.version(package))[:2])
 
 
 def warn_if_untried() -> None:
-    """One warning in a process, however many packages are untried."""
+    """Warn once per process if torch or transformers is outside the tested range."""
     global is_checked
     if is_checked:
         return
@@ -36,7 +36,7 @@ def warn_if_untried() -> None:
 
 
 def require_fit(fits: bool, what: str, package: str = "torch") -> None:
-    """Refuse to go on when a private name that `what` relies on has changed."""
+    """Raise unless `fits`, which checks that the private names needed for `what` are unchanged."""
     if not fits:
         raise ConfigError(
             f"{what} relies on internals that differ in {package} {metadata.version(package)}. "

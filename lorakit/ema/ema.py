@@ -1,7 +1,4 @@
-"""An exponential moving average that each rank keeps for its own shards.
-
-The tensors that an average follows, found again when a model moves them.
-"""
+"""An exponential moving average of a model's weights. Each rank averages its own shards."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,81 +17,6 @@ from lorakit.files import StrPath, read_json, read_tensors, require_format, writ
 from lorakit.parallel import events, process, shards
 from lorakit.parallel.model_tensors import ModelTensor, model_tensors, unwrap
 
-
-class TrackedTensors:
-    """The tensors of `model` that `keep` chooses, by name in `tensors`.
-
-    FSDP swaps a module's parameters around each forward, and `model.to` may replace them. So `parts` checks
-    cheaply that each is still in its place, and `refresh` looks them all up again if one isn't.
-    """
-
-    def __init__(self, model: nn.Module, keep: Callable[[Tensor], bool]) -> None:
-        self.model = model
-        found = model_tensors(model)
-        self._known = {each.name for each in found}
-        if hides_parameters(self._known):
-            raise ConfigError("FSDP1 hides this model's parameters. Wrap it with use_orig_params=True.")
-        self._follow([each for each in found if keep(each.tensor)])
-        self.is_everything = len(self.tensors) == len(found)
-
-    def parts(self) -> list[Tensor]:
-        """This rank's parts, sharing the model's memory. Cheap enough for every step."""
-        parts = []
-        for each, form in zip(self.tensors.values(), self._forms, strict=True):
-            part = each.local
-            if each.table.get(each.key) is not each.tensor or (part.shape, each.tensor.requires_grad) != form:
-                self.refresh()
-                return [each.local for each in self.tensors.values()]
-            parts.append(part)
-        return parts
-
-    def refresh(self) -> None:
-        """Find the tensors in the model again, and refuse one that is no longer laid out as it was."""
-        now = {each.name: each for each in model_tensors(self.model)}
-        changed = [name for name, before in self.tensors.items() if not _same_layout(before, now.get(name))]
-        changed += [name for name in now if name not in self._known and now[name].tensor.requires_grad]
-        if changed:
-            raise ConfigError(
-                f"the model's layout changed since its EMA was made ({some(changed)}). "
-                "Make the EMA after inject and parallelize."
-            )
-        self._follow([now[name] for name in self.tensors])
-
-    def laid_out(self, name: str, part: Tensor) -> Tensor:
-        """`part` as a DTensor where the model's tensor is one. Under FSDP1 it is gathered whole."""
-        tracked = self.tensors[name]
-        if is_dtensor(tracked.tensor):
-            return shards.like(tracked.tensor, part)
-        return shards.gather([(tracked.shard, part)])[0].view(tracked.shard.shape).to(part.device)
-
-    def full_tensors(self, parts: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """Whole CPU tensors from every rank's `parts`. Every rank must run through all of them."""
-        return shards.full_tensors({name: self.laid_out(name, part) for name, part in parts.items()})
-
-    def cut(self, name: str, source: Tensor) -> Tensor:
-        """This rank's part of `source`, a whole tensor or a DTensor on any layout."""
-        tracked = self.tensors[name]
-        if is_dtensor(source):
-            if _placement(source) == _placement(tracked.tensor):
-                return local_tensor(source)
-            source = shards.full_tensor(source)
-        return tracked.shard.cut(source)
-
-    def _follow(self, tensors: list[ModelTensor]) -> None:
-        self.tensors = {each.name: each for each in tensors}
-        self._forms = [(each.local.shape, each.tensor.requires_grad) for each in tensors]
-
-
-def _placement(tensor: Tensor) -> tuple[object, ...] | None:
-    return (tensor.device_mesh, *tensor.placements) if is_dtensor(tensor) else None
-
-
-def _same_layout(before: ModelTensor, now: ModelTensor | None) -> bool:
-    return (
-        now is not None and now.shard == before.shard and _placement(now.tensor) == _placement(before.tensor)
-    )
-
-
 FORMAT = 1
 _OWN_FILE = "ema.safetensors"
 _TRANSFORMERS_FILE = "model.safetensors"
@@ -103,14 +25,14 @@ _FILES = (_OWN_FILE, _TRANSFORMERS_FILE, _DIFFUSERS_FILE)
 
 
 class EMA:
-    """A moving average of a model's weights that starts at their present values.
+    """A moving average of a model's weights that starts at their current values.
 
     Each rank averages its own shards in fp32, so an update sends nothing. Make it after `inject`,
     `parallelize` and `load_weights`, and call `update` once per optimizer step.
 
     `scope="trainable"` averages the parameters that need gradients. `scope="all"` averages every float
     parameter, and copies integer ones and buffers. `offload=True` keeps the average on the CPU.
-    `warmup=True` caps the decay of update n at (1 + n) / (10 + n), so that the first weights fade sooner.
+    `warmup=True` caps the decay of update n at (1 + n) / (10 + n), so the initial weights fade sooner.
 
     `.shadow` maps names to this rank's part of each average, and `.steps` counts the updates.
     """
@@ -143,7 +65,7 @@ class EMA:
 
     @torch.no_grad()
     def update(self, decay: float | None = None) -> None:
-        """Move the average towards the live weights. `decay` replaces the usual one for this update."""
+        """Move the average towards the model's weights. `decay` overrides the usual one for this update."""
         if self._applied:
             raise ConfigError(
                 "the model holds the average, not its live weights. Update after the apply block."
@@ -165,7 +87,7 @@ class EMA:
 
     @contextmanager
     def apply(self) -> Iterator[nn.Module]:
-        """Inside the block the model holds the average and is in eval mode. Afterwards it is as before."""
+        """Inside the block the model holds the average and is in eval mode. Both are restored afterwards."""
         modes = {module: module.training for module in self.model.modules()}
         live, was_applied = self._copy_live(), self._applied
         try:
@@ -179,7 +101,7 @@ class EMA:
                 module.training = training
 
     def store(self) -> None:
-        """Set the live weights aside, for `restore`."""
+        """Keep a copy of the model's weights, for `restore`."""
         self._stored = self._copy_live()
 
     def copy_to(self) -> None:
@@ -187,7 +109,7 @@ class EMA:
         self._write(self.shadow.values())
 
     def restore(self) -> None:
-        """Put back the weights that `store` set aside, and forget them."""
+        """Put back the weights that `store` copied, and drop the copy."""
         if self._stored is None:
             raise ConfigError("there are no stored weights to restore. Call store() before restore().")
         self._write(self._stored)
@@ -199,15 +121,15 @@ class EMA:
         return dict(self._tracked.full_tensors(self.shadow))
 
     def state_dict(self) -> dict[str, Any]:
-        """`shadow`, each tensor laid out as its parameter is, and `steps`."""
+        """A dict of `shadow`, whose tensors are sharded like their parameters, and `steps`."""
         self._tracked.refresh()
         shadow = {name: self._tracked.laid_out(name, part) for name, part in self.shadow.items()}
         return {"shadow": shadow, "steps": self.steps}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take the average from a `state_dict` of any layout, or from one with whole tensors."""
+        """Load the average from a `state_dict` of any layout, or from one with whole tensors."""
         if absent := [key for key in ("shadow", "steps") if key not in state]:
-            raise MissingKeyError(f"this is no EMA's state_dict: it has no {some(absent)}.")
+            raise MissingKeyError(f"this isn't an EMA's state_dict: it has no {some(absent)}.")
         steps = int(state["steps"])
         fill_average(self._tracked, self.shadow, state["shadow"])
         self.steps = steps
@@ -227,7 +149,7 @@ class EMA:
         process.on_first_rank(write)
 
     def load(self, folder: StrPath) -> bool:
-        """Take the average that `save` wrote. Returns `False` if the folder has none."""
+        """Load the average that `save` wrote. Returns `False` if the folder has none."""
         path = Path(folder).expanduser()
         if not (path / "ema.json").exists():
             return False
@@ -254,8 +176,72 @@ class EMA:
             part.copy_(value)
 
 
+class TrackedTensors:
+    """The tensors of `model` that `keep` selects, by name in `tensors`.
+
+    FSDP swaps a module's parameters around each forward, and `model.to` may replace them. So `parts` cheaply
+    checks that each tensor is still in the model, and calls `refresh` to look them up again if one isn't.
+    """
+
+    def __init__(self, model: nn.Module, keep: Callable[[Tensor], bool]) -> None:
+        self.model = model
+        found = model_tensors(model)
+        self._known = {each.name for each in found}
+        if hides_parameters(self._known):
+            raise ConfigError("FSDP1 hides this model's parameters. Wrap it with use_orig_params=True.")
+        self._track([each for each in found if keep(each.tensor)])
+        self.is_everything = len(self.tensors) == len(found)
+
+    def parts(self) -> list[Tensor]:
+        """This rank's shards, which share the model's memory. This is fast enough to call at every step."""
+        parts = []
+        for each, form in zip(self.tensors.values(), self._forms, strict=True):
+            part = each.local
+            if each.table.get(each.key) is not each.tensor or (part.shape, each.tensor.requires_grad) != form:
+                self.refresh()
+                return [each.local for each in self.tensors.values()]
+            parts.append(part)
+        return parts
+
+    def refresh(self) -> None:
+        """Look up the tensors in the model again, and raise if the layout of any has changed."""
+        now = {each.name: each for each in model_tensors(self.model)}
+        changed = [name for name, before in self.tensors.items() if not _same_layout(before, now.get(name))]
+        changed += [name for name in now if name not in self._known and now[name].tensor.requires_grad]
+        if changed:
+            raise ConfigError(
+                f"the model's layout changed since its EMA was made ({some(changed)}). "
+                "Make the EMA after inject and parallelize."
+            )
+        self._track([now[name] for name in self.tensors])
+
+    def laid_out(self, name: str, part: Tensor) -> Tensor:
+        """`part` as a DTensor if the model's tensor is one. Under FSDP1, the whole tensor is gathered."""
+        tracked = self.tensors[name]
+        if is_dtensor(tracked.tensor):
+            return shards.like(tracked.tensor, part)
+        return shards.gather([(tracked.shard, part)])[0].view(tracked.shard.shape).to(part.device)
+
+    def full_tensors(self, parts: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Whole CPU tensors from all ranks' `parts`. Every rank must consume the whole iterator."""
+        return shards.full_tensors({name: self.laid_out(name, part) for name, part in parts.items()})
+
+    def cut(self, name: str, source: Tensor) -> Tensor:
+        """This rank's part of `source`, which is a whole tensor or a DTensor in any layout."""
+        tracked = self.tensors[name]
+        if is_dtensor(source):
+            if _placement(source) == _placement(tracked.tensor):
+                return local_tensor(source)
+            source = shards.full_tensor(source)
+        return tracked.shard.cut(source)
+
+    def _track(self, tensors: list[ModelTensor]) -> None:
+        self.tensors = {each.name: each for each in tensors}
+        self._forms = [(each.local.shape, each.tensor.requires_grad) for each in tensors]
+
+
 def start_average(tracked: TrackedTensors, *, offload: bool = False) -> dict[str, Tensor]:
-    """Copies of this rank's parts, the float ones in at least fp32."""
+    """Copies of this rank's shards, with floats in fp32 or wider."""
     if not any(each.is_parameter for each in tracked.tensors.values()):
         raise ConfigError(
             'the model has no parameters to average. Inject adapters first, or pass scope="all".'
@@ -278,14 +264,14 @@ def blend(pairs: Iterable[tuple[Tensor, Tensor]], decay: float) -> None:
             averages.append(average)
             lives.append(live)
         else:
-            # One converted copy at a time: all at once would be a second fp32 model.
+            # Convert one tensor at a time. Converting all at once would need a second fp32 copy of the model.
             average.lerp_(live.to(average), 1 - decay)
     if averages:
         foreach("lerp_", averages, lives, 1 - decay)
 
 
 def fill_average(tracked: TrackedTensors, average: dict[str, Tensor], source: Mapping[str, Tensor]) -> None:
-    """Copy this rank's parts of `source` into `average`, or change nothing if it doesn't fit."""
+    """Copy this rank's parts of `source` into `average`. If they don't match, raise before copying any."""
     tracked.refresh()
     if missing := [name for name in average if name not in source]:
         raise MissingKeyError(f"the saved average lacks {some(missing)}. Use the same adapters and scope.")
@@ -300,8 +286,18 @@ def fill_average(tracked: TrackedTensors, average: dict[str, Tensor], source: Ma
         part.copy_(tracked.cut(name, source[name].detach()))
 
 
+def _placement(tensor: Tensor) -> tuple[object, ...] | None:
+    return (tensor.device_mesh, *tensor.placements) if is_dtensor(tensor) else None
+
+
+def _same_layout(before: ModelTensor, now: ModelTensor | None) -> bool:
+    return (
+        now is not None and now.shard == before.shard and _placement(now.tensor) == _placement(before.tensor)
+    )
+
+
 def _save_config(model: Any, folder: Path) -> str:
-    """Write the model's config if it has one. Returns the name that its library gives the weights."""
+    """Write the model's config if it has one. Returns the file name that its library expects weights in."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         if hasattr(model, "save_config"):
@@ -311,7 +307,7 @@ def _save_config(model: Any, folder: Path) -> str:
             return _OWN_FILE
         config = copy.deepcopy(model.config)
         config.dtype = torch.float32
-        # FSDP2 and DDP give the model a subclass, under a name that transformers doesn't know.
+        # FSDP2 gives the model a subclass, whose name transformers doesn't know.
         known = (kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers"))
         config.architectures = config.architectures or [next(known, type(model).__name__)]
         config.save_pretrained(folder)

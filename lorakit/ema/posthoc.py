@@ -1,7 +1,8 @@
 """Post-hoc EMA (Karras et al., arXiv 2312.02696): choose the width of the average after training.
 
-An average with exponent g weighs the weights of step t by t**g. Snapshots of two such averages
-span nearly every other one, so least squares on those profiles says how to mix the snapshots.
+An average with exponent g gives step t a weight proportional to t**g, which is called its profile. Training
+stores snapshots of two such averages. Almost any other profile is close to a linear combination of the stored
+ones, and least squares finds that combination.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,8 +25,8 @@ Snapshot = dict[str, Tensor]
 class PostHoc:
     """The average of width `sigma_rel`, rebuilt from the snapshots of a run with `ema_snapshots`.
 
-    The width is the standard deviation of the average's weighting of the steps, as a share of the
-    run's length: 0.01 is nearly the last weights, and 0.288 the plain mean of all steps.
+    The width is the standard deviation of the average's weighting of the steps, as a fraction of the
+    run's length: 0.01 is close to the last weights, and 0.288 is the plain mean of all steps.
     """
 
     sigma_rel: float
@@ -43,7 +44,7 @@ def exponent(sigma_rel: float) -> float:
 
 
 class PowerAverages:
-    """The two averages that `rebuild` mixes, kept on this rank's shards of the trainable parameters."""
+    """The two averages that `rebuild` combines. Each rank keeps them for its trainable shards."""
 
     def __init__(self, model: nn.Module) -> None:
         self.steps = 0
@@ -68,41 +69,45 @@ class PowerAverages:
         }
 
     def restore(self, snapshot: Snapshot, steps: int) -> None:
-        """Go on from a snapshot that was taken after `steps` updates, on any layout."""
+        """Continue from a snapshot taken after `steps` updates. It may come from any layout."""
         for width, average in self._averages.items():
             fill_average(self._tracked, average, _of_width(snapshot, width))
         self.steps = steps
 
 
 def rebuild(snapshots: Mapping[int, Callable[[], Snapshot]], sigma_rel: float) -> dict[str, Tensor]:
-    """The average of this width at the last snapshot. Keys count updates; one snapshot is read at a time."""
+    """The average with this width, as of the last snapshot.
+
+    `snapshots` maps a number of updates to a function that reads that snapshot. Only one is in memory at a
+    time.
+    """
     counts = sorted(count for count in snapshots if count > 0)
     if not counts:
         raise ConfigError("there are no snapshots to rebuild an average from. Train with ema_snapshots=.")
     total: dict[str, Tensor] = {}
-    for count, shares in zip(counts, _shares(counts, PostHoc(sigma_rel).sigma_rel), strict=True):
+    for count, coefficients in zip(counts, _coefficients(counts, PostHoc(sigma_rel).sigma_rel), strict=True):
         snapshot = snapshots[count]()
-        for width, share in zip(TRACKED_WIDTHS, shares, strict=True):
+        for width, coefficient in zip(TRACKED_WIDTHS, coefficients, strict=True):
             average = _of_width(snapshot, width)
-            # Large shares of opposite sign cancel, which fp32 would do badly.
+            # Large coefficients of opposite sign cancel, which needs fp64.
             total = total or {name: torch.zeros(t.shape, dtype=torch.float64) for name, t in average.items()}
             if not average or _shapes(average) != _shapes(total):
                 raise CheckpointError(f"the snapshot of update {count} is damaged, or from another run.")
             for name, tensor in average.items():
-                total[name].add_(tensor, alpha=float(share))
+                total[name].add_(tensor, alpha=float(coefficient))
         del snapshot, average
     return {name: tensor.float() for name, tensor in total.items()}
 
 
-def _shares(counts: list[int], sigma_rel: float) -> np.ndarray:
-    """How much to take of each stored average: a row per snapshot, a column per tracked width."""
+def _coefficients(counts: list[int], sigma_rel: float) -> np.ndarray:
+    """The coefficient of each stored average, with a row per snapshot and a column per tracked width."""
     ends = np.repeat(np.array(counts) / counts[-1], len(TRACKED_WIDTHS))
     exponents = np.tile([exponent(width) for width in TRACKED_WIDTHS], len(counts))
     among_stored = _overlap(ends[:, None], exponents[:, None], ends, exponents)
     with_target = _overlap(ends, exponents, np.ones(1), np.array([exponent(sigma_rel)]))
-    shares = np.linalg.lstsq(among_stored, with_target, rcond=1e-10)[0]
-    # A weight that never moved must come back as it was.
-    return (shares / shares.sum()).reshape(len(counts), -1)
+    coefficients = np.linalg.lstsq(among_stored, with_target, rcond=1e-10)[0]
+    # The coefficients must sum to 1, so that a weight that never changed is reproduced exactly.
+    return (coefficients / coefficients.sum()).reshape(len(counts), -1)
 
 
 def _overlap(end_a: np.ndarray, g_a: np.ndarray, end_b: np.ndarray, g_b: np.ndarray) -> np.ndarray:

@@ -1,14 +1,14 @@
-"""Attention over packed rows, on tensors of (tokens, heads, size).
+"""Attention over a batch that is packed into one row, without padding and with shared prefixes stored once.
 
-A batch as one row with no padding, in which a prefix that several rows share is there once.
-
-The rows are sorted, so each shares the most with the one before it, and adds only the tokens after that:
+The rows are sorted, so each shares its longest prefix with the row before it, and adds only the tokens after
+that prefix:
 
     rows      S S a a x      packed      S S a a x y y b
               S S a a y y    position    0 1 2 3 4 4 5 2
               S S b
 
-That is the rows' prefix tree in depth-first order. A token attends to its ancestors in the tree.
+The packed row is the rows' prefix tree in depth-first order, and a token attends to its ancestors in that
+tree. Queries, keys and values have the shape (tokens, heads, size).
 """
 
 import functools
@@ -23,19 +23,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorakit.kernels.rebuilding import rebuilt_in_backward
+from lorakit.kernels.lean_blocks import rebuilt_in_backward
 from lorakit.parallel.process import to_device
 
-# A shorter prefix than this part of its row saves less than gathering its keys costs.
+# A prefix shorter than this fraction of its row isn't shared: gathering its keys would cost more.
 _SMALLEST_SHARE = 1 / 16
-# How many masked-out scores a call of attention is worth, and the most that a mask over several rows has.
+# The overhead of one attention call, measured in attention scores.
 _CALL_COST = {"cpu": 1 << 13, "cuda": 1 << 19}
+# The most elements in a mask that covers several rows.
 _LARGEST_MASK = 1 << 22
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """The packed tokens from `start` to `stop`, and the earlier ones that they attend to."""
+    """The packed tokens from `start` to `stop`, with the indices of the earlier `prefix` they attend to."""
 
     start: int
     stop: int
@@ -55,13 +56,13 @@ class Stretch:
 
 
 class PackedRows:
-    """Built on the CPU. What attention needs of it goes to the device once, for all layers."""
+    """A packed batch. It is built on the CPU, and its indices move to the device once for all layers."""
 
     def __init__(self, rows: list[np.ndarray], device: torch.device, *, share: bool) -> None:
         self.device = device
-        #: For each row, where its tokens are in the packed row.
+        #: For each input row, the indices of its tokens in the packed row.
         self.places: list[np.ndarray] = [np.arange(0)] * len(rows)
-        #: What each row adds, in packed order.
+        #: The tokens that each row adds, in packed order.
         self.rows: list[Stretch] = []
         before, places, size = np.arange(0), np.arange(0), 0
         for index in sorted(range(len(rows)), key=lambda index: rows[index].tobytes()):
@@ -95,7 +96,7 @@ class PackedRows:
 
     @cached_property
     def stretch_keys(self) -> Tensor | None:
-        """Where the keys of each stretch in turn are, or None if that is the packed row as it is."""
+        """The indices of all stretches' keys, concatenated. None if there are no shared prefixes."""
         return self._key_places(self.stretches)
 
     @cached_property
@@ -104,12 +105,12 @@ class PackedRows:
 
     @cached_property
     def row_offsets(self) -> Tensor:
-        """Where each row's queries begin, and where its keys do among `row_keys`."""
+        """The offsets of each row's queries in the packed row, and of its keys in `row_keys`."""
         sizes = [(0, 0), *((row.queries, row.keys) for row in self.rows)]
         return to_device(np.cumsum(sizes, 0).T.astype(np.int32, order="C"), self.device)
 
     def mask(self, stretch: Stretch, window: int | None, dtype: torch.dtype) -> Tensor:
-        """What is added to a stretch's scores, so that a token sees only its ancestors in the window."""
+        """An additive mask with which each token of the stretch sees only its ancestors within `window`."""
         key = (stretch.start, window, dtype)
         if key not in self._masks:
             places = stretch.key_places()
@@ -136,12 +137,6 @@ class PackedRows:
         return to_device(np.concatenate([stretch.key_places() for stretch in stretches]), self.device)
 
 
-def _common_length(one: np.ndarray, other: np.ndarray) -> int:
-    length = min(len(one), len(other))
-    differences = np.flatnonzero(one[:length] != other[:length])
-    return int(differences[0]) if len(differences) else length
-
-
 #: Takes the query, key and value of one stretch, each as (1, heads, tokens, size).
 Attend = Callable[[Stretch, Tensor, Tensor, Tensor], Tensor]
 
@@ -156,9 +151,9 @@ def packed_attention(
     window: int | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """One call of flash attention where the device has it, and otherwise one of SDPA for each stretch."""
+    """Attend with one call of flash attention if the device has it, or else one SDPA call per stretch."""
     result_dtype, sizes = value.dtype, (query.shape[1], key.shape[1], key.shape[2], value.shape[2])
-    # A CPU's low-precision attention is slower than its fp32.
+    # On a CPU, attention is faster in fp32 than in low precision.
     dtype = torch.float32 if query.is_cpu else result_dtype
     query, key, value = (_cast(states, dtype) for states in (query, key, value))
     with torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False):
@@ -179,8 +174,49 @@ def by_stretches(packed: PackedRows, query: Tensor, key: Tensor, value: Tensor, 
     return _joined(*outputs) if len(outputs) == 1 else rebuilt_in_backward(_joined, *outputs)
 
 
+@functools.cache
+def varlen_works(
+    device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int, value_size: int
+) -> bool:
+    """Whether `varlen_attn` runs with these sizes on this device, with SDPA's outputs and gradients."""
+    rows = [np.arange(40), np.r_[:24, 50:59], np.r_[:3, 60:80], np.arange(90, 97)]
+    packed = PackedRows(rows, device, share=True)
+    generator = torch.Generator().manual_seed(0)
+    *states, weights = (
+        torch.randn(len(packed.tokens), *shape, generator=generator, device="cpu").to(device, dtype)
+        for shape in [(heads, size), (key_heads, size), (key_heads, value_size), (heads, value_size)]
+    )
+
+    def results(attention: Callable[..., Tensor], dtype: torch.dtype) -> Tensor:
+        leaves = [each.detach().to(dtype).requires_grad_() for each in states]
+        output = attention(*leaves)
+        gradients = torch.autograd.grad(output, leaves, weights.to(dtype))
+        return torch.cat([each.detach().float().flatten() for each in (output, *gradients)])
+
+    # These hooks hide this test's saved tensors from a surrounding recomputed block.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        for scale, window in [(None, None), (0.5 / size**0.5, 5)]:
+            try:
+                found = results(functools.partial(_in_one_call, packed, scale=scale, window=window), dtype)
+            # The GPU or torch is too old, or the dtype is fp32.
+            except (ImportError, RuntimeError, TypeError):
+                return False
+            attend = functools.partial(_sdpa, packed, scale, window, 0.0)
+            expected = results(functools.partial(by_stretches, packed, attend=attend), torch.float32)
+            if not (found - expected).norm() <= 4 * torch.finfo(dtype).eps * expected.norm() + 1e-3:
+                warnings.warn("varlen_attn differs from SDPA on this device, so SDPA is used.", stacklevel=2)
+                return False
+    return True
+
+
+def _common_length(one: np.ndarray, other: np.ndarray) -> int:
+    length = min(len(one), len(other))
+    differences = np.flatnonzero(one[:length] != other[:length])
+    return int(differences[0]) if len(differences) else length
+
+
 def _cast(states: Tensor, dtype: torch.dtype) -> Tensor:
-    # On a GPU this only narrows what autocast left wide, and the narrow one is the one to keep.
+    # On a GPU this can only cast down, and the smaller result is the better one to save for backward.
     if states.dtype == dtype or not states.is_cpu:
         return states.to(dtype)
     return rebuilt_in_backward(lambda x: x.to(dtype), states)
@@ -214,10 +250,10 @@ def _sdpa(
     if not stretch.is_one_row or shared > stretch.queries or (window is not None and window < stretch.keys):
         mask = packed.mask(stretch, window, query.dtype)
     elif shared:
-        # Stand-ins for a short prefix's queries make it plain causal attention, which needs no mask.
+        # Padding the queries to the length of the keys makes this plain causal attention, with no mask.
         query = rebuilt_in_backward(lambda x: functional.pad(x, (0, 0, shared, 0)), query)
     if groups > 1 and not query.is_cpu:
-        # The memory-efficient kernel refuses grouped heads, and torch would then hold all the scores.
+        # The memory-efficient kernel doesn't take grouped heads, and torch's fallback stores all scores.
         key, value = (rebuilt_in_backward(lambda x: x.repeat_interleave(groups, 1), x) for x in (key, value))
     output = functional.scaled_dot_product_attention(
         query,
@@ -237,7 +273,7 @@ def _in_one_call(
 ) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    # Where a row has more keys than queries, flash attention lines up their ends.
+    # If a row has more keys than queries, flash attention aligns their ends.
     query_offsets, key_offsets = packed.row_offsets
     grouped: dict[str, Any] = {"enable_gqa": True} if query.shape[1] != key.shape[1] else {}
     output: Any = varlen_attn(
@@ -253,37 +289,3 @@ def _in_one_call(
         **grouped,
     )
     return output
-
-
-@functools.cache
-def varlen_works(
-    device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int, value_size: int
-) -> bool:
-    """Whether `varlen_attn` runs on such heads here, with SDPA's outputs and gradients."""
-    rows = [np.arange(40), np.r_[:24, 50:59], np.r_[:3, 60:80], np.arange(90, 97)]
-    packed = PackedRows(rows, device, share=True)
-    generator = torch.Generator().manual_seed(0)
-    *states, weights = (
-        torch.randn(len(packed.tokens), *shape, generator=generator, device="cpu").to(device, dtype)
-        for shape in [(heads, size), (key_heads, size), (key_heads, value_size), (heads, value_size)]
-    )
-
-    def results(attention: Callable[..., Tensor], dtype: torch.dtype) -> Tensor:
-        leaves = [each.detach().to(dtype).requires_grad_() for each in states]
-        output = attention(*leaves)
-        gradients = torch.autograd.grad(output, leaves, weights.to(dtype))
-        return torch.cat([each.detach().float().flatten() for each in (output, *gradients)])
-
-    # A block that is recomputed must not count these saved tensors among its own.
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-        for scale, window in [(None, None), (0.5 / size**0.5, 5)]:
-            try:
-                found = results(functools.partial(_in_one_call, packed, scale=scale, window=window), dtype)
-            except (ImportError, RuntimeError, TypeError):  # an older GPU or torch, or fp32
-                return False
-            attend = functools.partial(_sdpa, packed, scale, window, 0.0)
-            expected = results(functools.partial(by_stretches, packed, attend=attend), torch.float32)
-            if not (found - expected).norm() <= 4 * torch.finfo(dtype).eps * expected.norm() + 1e-3:
-                warnings.warn("varlen_attn differs from SDPA on this device, so SDPA is used.", stacklevel=2)
-                return False
-    return True

@@ -7,17 +7,20 @@ from torch import Tensor
 
 from lorakit.engine.objective import IGNORE
 
-# A slice that stays in a CPU's cache; a GPU prefers few, large kernels.
+# The logits in one slice. It should fit a CPU's cache, while a GPU prefers a few large kernels.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 18, 1 << 25
 
 
 def summed_cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, float]:
-    """The fp32 loss of `(tokens, vocabulary)` logits, and its count. Backward overwrites the logits."""
+    """The summed fp32 loss of `(tokens, vocabulary)` logits, and the number of labels.
+
+    This keeps one copy of the logits where torch keeps three or four, because backward overwrites them.
+    """
     return _CrossEntropy.apply(logits, labels), float((labels != IGNORE).sum())
 
 
 def labelled_cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, float]:
-    """The same for padded logits and labels, of which only the labelled positions are kept."""
+    """`summed_cross_entropy` for a padded batch. Only the labelled positions' logits are kept."""
     labelled = labels != IGNORE
     return summed_cross_entropy(logits[labelled], labels[labelled])
 
@@ -28,7 +31,7 @@ def balances_routers(model: Any) -> bool:
 
 
 def loss_with_routers(model: Any, batch: dict[str, Tensor], predicted: Tensor) -> tuple[Tensor, float]:
-    """transformers' own loss, since each family weighs its routers in its own way, as a sum and a count."""
+    """transformers' own loss as a sum and a count. Each family weights its routers' loss differently."""
     count = float((predicted != IGNORE).sum())
     return model(**batch, use_cache=False).loss.float() * count, count
 
@@ -51,7 +54,7 @@ class _CrossEntropy(torch.autograd.Function):
         for part, targets in _slices(gradient, labels):
             change = part.softmax(-1, dtype=torch.float32)
             change[torch.arange(len(part), device=part.device), targets.clamp(min=0)] -= 1
-            # Scaled before it is cast down, so that fp16's loss scale saves the small values.
+            # Scale before casting down, so that fp16's loss scale keeps small values from underflowing.
             torch.mul(change, (scale * (targets != IGNORE))[:, None], out=part)
         return gradient, None
 

@@ -1,14 +1,13 @@
-"""Log-probabilities from a language model, without its logits ever being whole.
+"""Log-probabilities from a language model, without ever holding all of its logits.
 
-The model's own forward runs, but its head returns `DeferredLogits`, which only note what the family does to
-them next. The head and those steps are then run on a part of the logits at a time. That happens before the
-forward returns, so the hooks of DDP and FSDP2 see the log-probabilities as the model's output.
+The model's own forward runs, but its head returns `DeferredLogits`, which only record the operations that the
+model applies to them, such as softcapping. `label_logprobs` then runs the head and those operations on a part
+of the logits at a time.
 
-A linear head and its log-softmax in tiles of tokens by vocabulary, so that no logits outlive their tile.
-
-As in flash attention, one pass keeps a running maximum and sum for each token. The same pass adds up the
-derivative of each token's log-probability by its hidden state, so backward only has to scale that, and a
-frozen head costs no matmul more than with whole logits. A head that trains makes its tiles again in backward.
+A plain linear head is computed in tiles of tokens by vocabulary. As in flash attention, a single pass keeps a
+running maximum and sum for each token. The same pass accumulates the derivative of each log-probability with
+respect to its hidden state, so backward only has to scale it. A frozen head therefore needs no more matmuls
+than it would with whole logits. A trainable head computes its tiles again in backward.
 """
 
 import copy
@@ -33,12 +32,60 @@ from lorakit.parallel.process import to_device
 from lorakit.parallel.state import add_fast_path, parallel_state, state_of, wrap_forward
 from lorakit.parallel.tensor import CopyToTensorGroup
 
-#: What a family does to each logit after its head, such as scaling or softcapping.
+#: What a model does to each logit after its head, such as scaling or softcapping.
 Finish = Callable[[Tensor], Tensor] | None
-
-# The most tokens and logits of a tile. It stays in a CPU's cache, while a GPU prefers few, large kernels.
+# The most (tokens, logits) in a tile. A tile should fit a CPU's cache, while a GPU prefers large kernels.
 CPU_TILE, GPU_TILE = (1024, 1 << 20), (2048, 1 << 24)
-_LOWEST = -1e30  # It stands for minus infinity, which would give NaN when taken from itself.
+_LOWEST = -1e30  # Used instead of minus infinity, which gives NaN when subtracted from itself.
+_ELEMENTWISE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float", "to", "contiguous"}
+# Any other kind of head runs on chunks of this many logits, with at least this many tokens.
+_CPU_CHUNK, _GPU_CHUNK, _FEWEST_TOKENS = 1 << 21, 1 << 25, 16
+
+
+def enable_chunking(model: Any) -> None:
+    """Let `call_with_deferred_logits` run the model's head on a part of the logits at a time."""
+    head = model.get_output_embeddings()
+    if head is not None and "tiled head" not in state_of(model).fast_paths:
+        add_fast_path(
+            model, "tiled head", (m for m in model.modules() if m is not model and head in m.modules())
+        )
+        wrap_forward(model, "fast paths", functools.partial(_forward_deferring, model, head))
+
+
+def call_with_deferred_logits(
+    model: Any, arguments: dict[str, Any], result: Callable[[Any], Tensor]
+) -> Tensor:
+    """Return `result(model(**arguments))`. `result` should pass the output's logits to `label_logprobs`."""
+    if "tiled head" not in state_of(model).fast_paths:
+        return result(model(**arguments))
+    return model(**arguments, lorakit_result=result)
+
+
+def label_logprobs(logits: Tensor, places: np.ndarray, labels: np.ndarray) -> Tensor:
+    """Each label's fp32 log-probability. `places` indexes the logits, with all rows flattened into one."""
+    if len(labels) and not 0 <= labels.min() <= labels.max() < logits.shape[-1]:
+        raise DataError(
+            f"the data has the token {labels.max() if labels.min() >= 0 else labels.min()}, and the model "
+            f"has {logits.shape[-1]} tokens. Use the model's own tokenizer, or Pretrained(add_tokens=)."
+        )
+    if not isinstance(logits, DeferredLogits):
+        at, targets = to_device(np.stack([places, labels]), logits.device)
+        return _logprobs(logits.flatten(0, -2).index_select(0, at), targets)
+    call = logits.call
+    at, targets = to_device(np.stack([places, labels]), call.hidden.device)
+    hidden = call.hidden.flatten(0, -2).index_select(0, at)
+    if call.weight is not None and logits.is_elementwise:
+        return _in_tiles(logits, hidden.to(call.empty.dtype), targets)
+    most = max((_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // logits.shape[-1], _FEWEST_TOKENS)
+    sizes = [chunk.stop - chunk.start for chunk in _even_slices(len(hidden), most)] or [0]
+
+    def of_chunk(part: Tensor, part_targets: Tensor) -> Tensor:
+        return _logprobs(logits.finish(call.run_head(part[None]))[0], part_targets)
+
+    run = (
+        functools.partial(checkpoint, of_chunk, use_reentrant=False) if torch.is_grad_enabled() else of_chunk
+    )
+    return torch.cat([run(*parts) for parts in zip(hidden.split(sizes), targets.split(sizes), strict=True)])
 
 
 def tiled_logprobs(
@@ -52,10 +99,138 @@ def tiled_logprobs(
     """The fp32 log-probability of each label, computed in the dtype of `hidden`.
 
     With a tensor `group`, `weight` is this rank's part of the vocabulary and `labels` count from its start.
-    The gradient of `hidden` is then this rank's term of a sum.
+    The gradient of `hidden` must then be summed over the group.
     """
     differentiates = torch.is_grad_enabled() and hidden.requires_grad
     return _TiledLogprobs.apply(hidden, weight, bias, labels, finish, group, differentiates)
+
+
+class DeferredLogits(Tensor):
+    """Logits with a shape but no values. An operation that can't be deferred computes the real logits."""
+
+    call: "_HeadCall"
+    steps: tuple[Callable[[Tensor], Tensor], ...]
+    is_elementwise: bool
+    _real: Tensor | None
+
+    @classmethod
+    def of(cls, call: "_HeadCall", steps: tuple[Any, ...] = (), is_elementwise: bool = True) -> Tensor:
+        like = _apply(steps, call.empty.detach())
+        made: Any = like.new_empty(()).expand(*call.hidden.shape[:-1], like.shape[-1]).as_subclass(cls)
+        made.call, made.steps, made.is_elementwise, made._real = call, steps, is_elementwise, None
+        return made
+
+    def finish(self, raw: Tensor) -> Tensor:
+        return _apply(self.steps, raw)
+
+    def whole(self) -> Tensor:
+        if self._real is None:
+            self._real = self.finish(self.call.run_head(self.call.hidden))
+        return self._real
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        logits, *rest = args or (None,)
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name == "__get__" and func.__self__.__name__ in ("shape", "dtype", "device"):
+            return super().__torch_function__(func, types, args, kwargs)
+        cuts_vocabulary = name == "__getitem__" and isinstance(rest[0], tuple) and rest[0][0] is Ellipsis
+        can_defer = name in _ELEMENTWISE or (cuts_vocabulary and list(map(type, rest[0][1:])) == [slice])
+        if can_defer and isinstance(logits, cls) and logits._real is None and not tensors_in([rest, kwargs]):
+            steps = (*logits.steps, lambda raw: func(raw, *rest, **kwargs))
+            return cls.of(logits.call, steps, logits.is_elementwise and name in _ELEMENTWISE)
+        args, kwargs = map_tensors(lambda x: x.whole() if isinstance(x, cls) else x, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _forward_deferring(
+    model: nn.Module, head: nn.Module, forward: Any, /, *args: Any, lorakit_result: Any = None, **kwargs: Any
+) -> Any:
+    """Compute the result inside the forward, where FSDP2 still holds the head's gathered weight."""
+    if lorakit_result is None:
+        return forward(*args, **kwargs)
+    # A head in its own FSDP2 unit would be gathered for each chunk, and the ranks' numbers of chunks differ.
+    has_own_unit = any(map(is_fsdp_module, state_of(model).fast_paths["tiled head"]))
+    with nullcontext() if has_own_unit else _HeadCall(model, head).hooks:
+        output = forward(*args, **kwargs)
+    return lorakit_result(output)
+
+
+class _HeadCall:
+    """Intercepts a call of the head, and makes it return `DeferredLogits`.
+
+    The head runs on zero tokens, which reveals the weights and the dtype that it computes with.
+    """
+
+    hidden: Tensor
+    #: The head's output for zero tokens.
+    empty: Tensor
+    #: This rank's weight and bias, if the head is a plain linear layer that takes whole hidden states.
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+    def __init__(self, model: nn.Module, head: nn.Module) -> None:
+        self.model, self.head, self.hooks = model, head, ExitStack()
+        self.hooks.enter_context(head.register_forward_pre_hook(self._take_hidden, prepend=True))
+        self.hooks.enter_context(head.register_forward_pre_hook(self._take_weights))
+        self.hooks.enter_context(head.register_forward_hook(self._defer))
+
+    def run_head(self, hidden: Tensor) -> Tensor:
+        """Compute real logits, under the autocast settings of the intercepted call."""
+        self.hooks.close()
+        with torch.autocast(*self._autocast):
+            return self.head(hidden)
+
+    def tensor_group(self) -> Any:
+        state = parallel_state(self.model)
+        assert state is not None
+        return state.layout.mesh()["tensor"].get_group()
+
+    def _take_hidden(self, head: nn.Module, args: tuple[Tensor]) -> Tensor:
+        kind = "cuda" if args[0].is_cuda else "cpu"
+        self._autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        self.hidden = args[0]
+        return args[0][..., :0, :]
+
+    def _take_weights(self, head: Any, args: tuple[Tensor]) -> None:
+        if _is_plain(head) and args[0].shape[-1] == head.in_features:
+            self.weight, self.bias = base_weight(head).dense(), head.bias
+
+    def _defer(self, head: nn.Module, args: Any, empty: Tensor) -> Tensor:
+        self.empty = empty
+        # A model that calls its head twice gets separate logits for each call.
+        return DeferredLogits.of(copy.copy(self))
+
+
+def _is_plain(head: nn.Module) -> bool:
+    names = {name for name, _ in head.named_parameters()}
+    return (
+        type(head).forward is nn.Linear.forward
+        and "forward" not in vars(head)
+        and names <= {"weight", "bias"}
+    )
+
+
+def _apply(steps: tuple[Callable[[Tensor], Tensor], ...], logits: Tensor) -> Tensor:
+    for step in steps:
+        logits = step(logits)
+    return logits
+
+
+def _logprobs(logits: Tensor, labels: Tensor) -> Tensor:
+    return -functional.cross_entropy(logits.float(), labels, reduction="none")
+
+
+def _in_tiles(logits: "DeferredLogits", hidden: Tensor, labels: Tensor) -> Tensor:
+    call, group = logits.call, None
+    assert call.weight is not None
+    if len(call.weight) != logits.shape[-1]:
+        group = call.tensor_group()
+        hidden = CopyToTensorGroup.apply(hidden, group)
+        labels = labels - shards.chunk(slice(0, logits.shape[-1]), group.size(), group.rank()).start
+    return tiled_logprobs(
+        hidden, call.weight, call.bias, labels, logits.finish if logits.steps else None, group
+    )
 
 
 class _TiledLogprobs(torch.autograd.Function):
@@ -70,7 +245,7 @@ class _TiledLogprobs(torch.autograd.Function):
         group: Any,
         differentiates: bool,
     ) -> Tensor:
-        # Each token's own logit stays apart from the others', or a probability near 1 would round them away.
+        # Keep the label's logit separate, or a probability near 1 would round the other terms away.
         own, own_slope, total = hidden.new_zeros(3, len(hidden), dtype=torch.float32)
         top = torch.full_like(total, _LOWEST)
         mean_row = torch.zeros_like(hidden, dtype=torch.float32) if differentiates else None
@@ -137,7 +312,7 @@ def _head_gradients(
             column, is_here = _columns(labels[chunk], block)
             change = logits.sub_(normaliser[chunk, None]).exp_()
             change.scatter_(1, column, torch.where(is_here, -missing[chunk, None], change.gather(1, column)))
-            # Scaled before it is cast down, so that fp16's loss scale saves the small values.
+            # Scale before casting down, so that fp16's loss scale keeps small values from underflowing.
             change *= -scale[chunk, None] if slopes is None else slopes * -scale[chunk, None]
             if of_weight is not None:
                 of_weight[block] += change.to(hidden.dtype).T @ hidden[chunk]
@@ -148,11 +323,11 @@ def _head_gradients(
 
 def _tiles(hidden: Tensor, weight: Tensor) -> tuple[list[slice], list[slice]]:
     tokens, logits = CPU_TILE if hidden.is_cpu else GPU_TILE
-    chunks = even_slices(len(hidden), tokens)
-    return chunks, even_slices(len(weight), logits // (chunks[0].stop if chunks else 1))
+    chunks = _even_slices(len(hidden), tokens)
+    return chunks, _even_slices(len(weight), logits // (chunks[0].stop if chunks else 1))
 
 
-def even_slices(length: int, most: int) -> list[slice]:
+def _even_slices(length: int, most: int) -> list[slice]:
     count = -(-length // most)
     return [slice(length * index // count, length * (index + 1) // count) for index in range(count)]
 
@@ -182,188 +357,9 @@ def _logits(
 
 
 def _over_group(own: Tensor, others: Tensor, group: Any) -> tuple[Tensor, Tensor]:
-    """Two numbers a token are all that the ranks of a split vocabulary exchange."""
+    """Combine the parts of a split vocabulary. The ranks exchange only two numbers per token."""
     mine = torch.stack([own, others])
     by_rank = [torch.empty_like(mine) for _ in range(group.size())]
     dist.all_gather(by_rank, mine, group=group)
     all_own, all_others = torch.stack(by_rank, 1)
     return all_own.sum(0), all_others.logsumexp(0)
-
-
-_ELEMENTWISE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float", "to", "contiguous"}
-# How many logits a head that isn't a plain linear layer makes at once, and for how few tokens at least.
-_CPU_CHUNK, _GPU_CHUNK, _FEWEST_TOKENS = 1 << 21, 1 << 25, 16
-
-
-def enable_chunking(model: Any) -> None:
-    """Let `call_with_deferred_logits` run the model's head on a part of the logits at a time."""
-    head = model.get_output_embeddings()
-    if head is not None and "tiled head" not in state_of(model).fast_paths:
-        add_fast_path(
-            model, "tiled head", (m for m in model.modules() if m is not model and head in m.modules())
-        )
-        wrap_forward(model, "fast paths", functools.partial(_forward_deferring, model, head))
-
-
-def call_with_deferred_logits(
-    model: Any, arguments: dict[str, Any], result: Callable[[Any], Tensor]
-) -> Tensor:
-    """Return `result(model(**arguments))`. `result` should pass the output's logits to `label_logprobs`."""
-    if "tiled head" not in state_of(model).fast_paths:
-        return result(model(**arguments))
-    return model(**arguments, lorakit_result=result)
-
-
-def _forward_deferring(
-    model: nn.Module, head: nn.Module, forward: Any, /, *args: Any, lorakit_result: Any = None, **kwargs: Any
-) -> Any:
-    """Compute the result inside the forward, where FSDP2 still holds the head's gathered weight."""
-    if lorakit_result is None:
-        return forward(*args, **kwargs)
-    # A head in its own FSDP2 unit would be gathered for each chunk, and the ranks' numbers of chunks differ.
-    has_own_unit = any(map(is_fsdp_module, state_of(model).fast_paths["tiled head"]))
-    with nullcontext() if has_own_unit else _HeadCall(model, head).hooks:
-        output = forward(*args, **kwargs)
-    return lorakit_result(output)
-
-
-def label_logprobs(logits: Tensor, places: np.ndarray, labels: np.ndarray) -> Tensor:
-    """Each label's fp32 log-probability under the logits at its place, which counts through all rows."""
-    if len(labels) and not 0 <= labels.min() <= labels.max() < logits.shape[-1]:
-        raise DataError(
-            f"the data has the token {labels.max() if labels.min() >= 0 else labels.min()}, and the model "
-            f"has {logits.shape[-1]} tokens. Use the model's own tokenizer, or Pretrained(add_tokens=)."
-        )
-    if not isinstance(logits, DeferredLogits):
-        at, targets = to_device(np.stack([places, labels]), logits.device)
-        return _logprobs(logits.flatten(0, -2).index_select(0, at), targets)
-    call = logits.call
-    at, targets = to_device(np.stack([places, labels]), call.hidden.device)
-    hidden = call.hidden.flatten(0, -2).index_select(0, at)
-    if call.weight is not None and logits.is_elementwise:
-        return _in_tiles(logits, hidden.to(call.empty.dtype), targets)
-    most = max((_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // logits.shape[-1], _FEWEST_TOKENS)
-    sizes = [chunk.stop - chunk.start for chunk in even_slices(len(hidden), most)] or [0]
-
-    def of_chunk(part: Tensor, part_targets: Tensor) -> Tensor:
-        return _logprobs(logits.finish(call.run_head(part[None]))[0], part_targets)
-
-    run = (
-        functools.partial(checkpoint, of_chunk, use_reentrant=False) if torch.is_grad_enabled() else of_chunk
-    )
-    return torch.cat([run(*parts) for parts in zip(hidden.split(sizes), targets.split(sizes), strict=True)])
-
-
-def _logprobs(logits: Tensor, labels: Tensor) -> Tensor:
-    return -functional.cross_entropy(logits.float(), labels, reduction="none")
-
-
-def _in_tiles(logits: "DeferredLogits", hidden: Tensor, labels: Tensor) -> Tensor:
-    call, group = logits.call, None
-    assert call.weight is not None
-    if len(call.weight) != logits.shape[-1]:
-        group = call.tensor_group()
-        hidden = CopyToTensorGroup.apply(hidden, group)
-        labels = labels - shards.chunk(slice(0, logits.shape[-1]), group.size(), group.rank()).start
-    return tiled_logprobs(
-        hidden, call.weight, call.bias, labels, logits.finish if logits.steps else None, group
-    )
-
-
-class _HeadCall:
-    """Intercepts a call of the head, and makes it return `DeferredLogits`.
-
-    The head runs on zero tokens, which reveals the weights and the dtype that it computes with.
-    """
-
-    hidden: Tensor
-    #: The head's output for zero tokens.
-    empty: Tensor
-    #: This rank's weight and bias, if the head is a plain linear layer that takes whole hidden states.
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-
-    def __init__(self, model: nn.Module, head: nn.Module) -> None:
-        self.model, self.head, self.hooks = model, head, ExitStack()
-        self.hooks.enter_context(head.register_forward_pre_hook(self._take_hidden, prepend=True))
-        self.hooks.enter_context(head.register_forward_pre_hook(self._take_weights))
-        self.hooks.enter_context(head.register_forward_hook(self._defer))
-
-    def run_head(self, hidden: Tensor) -> Tensor:
-        """Compute real logits, under the autocast settings of the intercepted call."""
-        self.hooks.close()
-        with torch.autocast(*self._autocast):
-            return self.head(hidden)
-
-    def tensor_group(self) -> Any:
-        state = parallel_state(self.model)
-        assert state is not None
-        return state.layout.mesh()["tensor"].get_group()
-
-    def _take_hidden(self, head: nn.Module, args: tuple[Tensor]) -> Tensor:
-        kind = "cuda" if args[0].is_cuda else "cpu"
-        self._autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-        self.hidden = args[0]
-        return args[0][..., :0, :]
-
-    def _take_weights(self, head: Any, args: tuple[Tensor]) -> None:
-        if _is_plain(head) and args[0].shape[-1] == head.in_features:
-            self.weight, self.bias = base_weight(head).dense(), head.bias
-
-    def _defer(self, head: nn.Module, args: Any, empty: Tensor) -> Tensor:
-        self.empty = empty
-        # A model that calls its head twice gets separate logits for each call.
-        return DeferredLogits.of(copy.copy(self))
-
-
-class DeferredLogits(Tensor):
-    """Logits with a shape and no values. An operation that can't be noted for later gets the real ones."""
-
-    call: _HeadCall
-    steps: tuple[Callable[[Tensor], Tensor], ...]
-    is_elementwise: bool
-    _real: Tensor | None
-
-    @classmethod
-    def of(cls, call: _HeadCall, steps: tuple[Any, ...] = (), is_elementwise: bool = True) -> Tensor:
-        like = _apply(steps, call.empty.detach())
-        made: Any = like.new_empty(()).expand(*call.hidden.shape[:-1], like.shape[-1]).as_subclass(cls)
-        made.call, made.steps, made.is_elementwise, made._real = call, steps, is_elementwise, None
-        return made
-
-    def finish(self, raw: Tensor) -> Tensor:
-        return _apply(self.steps, raw)
-
-    def whole(self) -> Tensor:
-        if self._real is None:
-            self._real = self.finish(self.call.run_head(self.call.hidden))
-        return self._real
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        logits, *rest = args or (None,)
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name == "__get__" and func.__self__.__name__ in ("shape", "dtype", "device"):
-            return super().__torch_function__(func, types, args, kwargs)
-        cuts_vocabulary = name == "__getitem__" and isinstance(rest[0], tuple) and rest[0][0] is Ellipsis
-        can_wait = name in _ELEMENTWISE or (cuts_vocabulary and list(map(type, rest[0][1:])) == [slice])
-        if can_wait and isinstance(logits, cls) and logits._real is None and not tensors_in([rest, kwargs]):
-            steps = (*logits.steps, lambda raw: func(raw, *rest, **kwargs))
-            return cls.of(logits.call, steps, logits.is_elementwise and name in _ELEMENTWISE)
-        args, kwargs = map_tensors(lambda x: x.whole() if isinstance(x, cls) else x, (args, kwargs))
-        return func(*args, **kwargs)
-
-
-def _apply(steps: tuple[Callable[[Tensor], Tensor], ...], logits: Tensor) -> Tensor:
-    for step in steps:
-        logits = step(logits)
-    return logits
-
-
-def _is_plain(head: nn.Module) -> bool:
-    names = {name for name, _ in head.named_parameters()}
-    return (
-        type(head).forward is nn.Linear.forward
-        and "forward" not in vars(head)
-        and names <= {"weight", "bias"}
-    )

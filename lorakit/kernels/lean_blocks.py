@@ -1,12 +1,17 @@
-"""Decoder blocks that keep about half as much for backward.
+"""Decoder blocks that save about half as much for backward.
 
-A stock Llama block keeps 19 vectors of the hidden size for each token. Nine of them are cheap to make again:
-the norms' outputs, the activation, its product, and a copy of attention's output. A module gets
-its lean forward only if that gave the stock one's answer on a stand-in. Any other stays as it is.
+A stock Llama block saves 19 vectors of the hidden size for each token. Nine of them are cheap to compute
+again from tensors that are saved anyway: the norms' outputs, the activation, its product, and a copy of
+attention's output. A saved-tensor hook stores a recipe for each of those instead of its values.
+
+A norm or an MLP gets a lean forward only if that matches its stock forward on a test copy. Any other module
+stays as it is.
 """
 
 import inspect
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,13 +19,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lorakit.compat.autograd import can_nest_saved_tensor_hooks
 from lorakit.compat.modules import child_slots, parameter_slots, shallow_copy
-from lorakit.kernels.rebuilding import rebuildable, rebuilding, rebuilt_in_backward
+from lorakit.compat.tensors import can_nest_saved_tensor_hooks, current_saved_tensor_hooks, version_of
 from lorakit.parallel.blocks import find_blocks
 from lorakit.parallel.state import add_fast_path, is_wrapped, state_of, wrap_forward
 
-_WIDTH = 32  # Of a stand-in.
+#: Autograd stores one of these instead of a saved tensor. Calling it returns the tensor.
+Loader = Callable[[], Tensor]
+_savers: list["_Saver"] = []
+_WIDTH = 32  # The hidden size of a test copy.
 
 
 def make_lean(model: nn.Module) -> None:
@@ -33,6 +40,89 @@ def make_lean(model: nn.Module) -> None:
             if "forward" not in vars(module) and (lean := _lean_norm(module) or _lean_mlp(module)):
                 wrap_forward(module, "fast paths", partial(_instead_of_stock, lean, module))
         wrap_forward(block, "fast paths", partial(_forward_rebuilding, block))
+
+
+@contextmanager
+def rebuilding() -> Iterator[None]:
+    """Inside the block, autograd saves how to compute a result of `rebuilt_in_backward`, not its values."""
+    saver = _Saver(current_saved_tensor_hooks())
+    _savers.append(saver)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(saver.save, operator.call):
+            yield
+    finally:
+        _savers.pop().close()
+
+
+def rebuilt_in_backward(make: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Return `make(*inputs)`, which backward may compute again. It must be a new, deterministic tensor."""
+    return rebuildable(make(*inputs), make, *inputs)
+
+
+def rebuildable(tensor: Tensor, make: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Record that `tensor` equals `make(*inputs)`, and return it."""
+    if _savers and type(tensor) is Tensor:
+        _savers[-1].rebuildable[id(tensor.untyped_storage())] = (tensor, version_of(tensor), make, inputs)
+    return tensor
+
+
+class _Saver:
+    """The saved-tensor hook for one block's forward. Tensors it can't rebuild go to the outer hooks."""
+
+    def __init__(self, outer: tuple[Callable[..., Any], Callable[..., Any]] | None) -> None:
+        self._outer = outer
+        #: By storage id: the tensor, its version, and the function and inputs that compute it.
+        self.rebuildable: dict[int, tuple[Tensor, int, Callable[..., Tensor], tuple[Tensor, ...]]] = {}
+        self._recipes: dict[int, _Recipe] = {}
+
+    def save(self, tensor: Tensor) -> Loader:
+        key = id(tensor.untyped_storage()) if type(tensor) is Tensor and not tensor.is_sparse else 0
+        if key in self.rebuildable:
+            whole, version, make, inputs = self.rebuildable[key]
+            if version_of(whole) == version and whole.dtype == tensor.dtype:
+                if key not in self._recipes:
+                    self._recipes[key] = _Recipe(make, [self.save(each) for each in inputs])
+                recipe, view = self._recipes[key], (tensor.shape, tensor.stride(), tensor.storage_offset())
+                return lambda: recipe().as_strided(*view)
+        if self._outer is None:
+            return _kept(tensor)
+        pack, unpack = self._outer
+        packed = pack(tensor)
+        return lambda: unpack(packed)
+
+    def close(self) -> None:
+        # Autograd keeps this hook alive for as long as it keeps the saved tensors.
+        self.rebuildable.clear()
+        self._recipes.clear()
+
+
+class _Recipe:
+    """Computes a tensor at the first call, and caches it for as long as autograd refers to the recipe."""
+
+    def __init__(self, make: Callable[..., Tensor], inputs: list[Loader]) -> None:
+        self._make, self._inputs = make, inputs
+        self._made: Tensor | None = None
+
+    def __call__(self) -> Tensor:
+        if self._made is None:
+            with torch.no_grad():
+                self._made = self._make(*(load() for load in self._inputs))
+            self._inputs = []
+        return self._made
+
+
+def _kept(tensor: Tensor) -> Loader:
+    """Save the tensor itself. Autograd doesn't check for in-place changes under hooks, so this does."""
+    kept, version = tensor.detach(), version_of(tensor)
+
+    def load() -> Tensor:
+        if version_of(kept) != version:
+            raise RuntimeError(
+                f"a tensor of shape {tuple(kept.shape)} that backward needs was changed in place."
+            )
+        return kept
+
+    return load
 
 
 def _instead_of_stock(
@@ -49,39 +139,24 @@ def _forward_rebuilding(block: nn.Module, forward: Callable[..., Any], /, *args:
         return forward(*args, **kwargs)
 
 
-def _scaled_after_rounding(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return weight * functional.rms_norm(x, weight.shape, None, eps)
-
-
-def _scaled_before_rounding(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x, weight.shape, weight, eps)
-
-
-def _scaled_around_one(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x.float(), weight.shape, 1 + weight.float(), eps).to(x.dtype)
-
-
-#: Llama's, OLMo's and Gemma's.
-_RMS_FORMS = (_scaled_after_rounding, _scaled_before_rounding, _scaled_around_one)
-
-
-class _FrozenRMSNorm(torch.autograd.Function):
-    """Keeps only its input, as it is: the stock norms keep an fp32 copy."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, form: Callable[..., Tensor]) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.eps, ctx.form = eps, form
-        return form(x, weight, eps)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        x, weight = ctx.saved_tensors
-        gain = 1 + weight.float() if ctx.form is _scaled_around_one else weight.float()
-        squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square()
-        variance, scaled = squares / x.shape[-1] + ctx.eps, gradient * gain
-        along_x = (scaled * x).mean(-1, keepdim=True) / variance
-        return (scaled.addcmul(x, along_x, value=-1) * variance.rsqrt()).to(x.dtype), None, None, None
+def _lean_norm(module: Any) -> Callable[..., Tensor] | None:
+    """A lean forward that gives this norm's output, or None."""
+    if type(module) is nn.LayerNorm:
+        return _layer_norm if module.elementwise_affine else None
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    names = [name for name, _ in module.named_parameters()] if isinstance(eps, float) else None
+    if eps is None or names != ["weight"] or module.weight.ndim != 1 or module.weight.requires_grad:
+        return None
+    test_copy, width = shallow_copy(module), len(module.weight)
+    for form in _RMS_FORMS:
+        lean = partial(_rms_norm, form, eps)
+        agree = []
+        for dtype in (torch.float32, torch.bfloat16):
+            parameter_slots(test_copy)["weight"] = _random(1, width)[0].to(dtype)
+            agree.append(_agree(lean, test_copy, _sample(width).to(dtype)))
+        if all(agree):
+            return lean
+    return None
 
 
 def _rms_norm(
@@ -106,28 +181,61 @@ def _layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
     )
 
 
-def _lean_norm(module: Any) -> Callable[..., Tensor] | None:
-    if type(module) is nn.LayerNorm:
-        return _layer_norm if module.elementwise_affine else None
-    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    names = [name for name, _ in module.named_parameters()] if isinstance(eps, float) else None
-    if eps is None or names != ["weight"] or module.weight.ndim != 1 or module.weight.requires_grad:
-        return None
-    stand_in, width = shallow_copy(module), len(module.weight)
-    for form in _RMS_FORMS:
-        lean = partial(_rms_norm, form, eps)
-        agree = []
-        for dtype in (torch.float32, torch.bfloat16):
-            parameter_slots(stand_in)["weight"] = _random(1, width)[0].to(dtype)
-            agree.append(_agree(lean, stand_in, _sample(width).to(dtype)))
-        if all(agree):
-            return lean
+class _FrozenRMSNorm(torch.autograd.Function):
+    """An RMS norm that saves only its input for backward. The stock norms save an fp32 copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, form: Callable[..., Tensor]) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps, ctx.form = eps, form
+        return form(x, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        x, weight = ctx.saved_tensors
+        gain = 1 + weight.float() if ctx.form is _scaled_around_one else weight.float()
+        squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square()
+        variance, scaled = squares / x.shape[-1] + ctx.eps, gradient * gain
+        along_x = (scaled * x).mean(-1, keepdim=True) / variance
+        return (scaled.addcmul(x, along_x, value=-1) * variance.rsqrt()).to(x.dtype), None, None, None
+
+
+def _scaled_after_rounding(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return weight * functional.rms_norm(x, weight.shape, None, eps)
+
+
+def _scaled_before_rounding(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(x, weight.shape, weight, eps)
+
+
+def _scaled_around_one(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(x.float(), weight.shape, 1 + weight.float(), eps).to(x.dtype)
+
+
+#: The RMS norms of Llama, OLMo and Gemma.
+_RMS_FORMS = (_scaled_after_rounding, _scaled_before_rounding, _scaled_around_one)
+
+
+def _lean_mlp(module: nn.Module) -> Callable[..., Tensor] | None:
+    """A lean forward that gives this MLP's output, or None."""
+    children = child_slots(module)
+    for lean, activation, layers in _MLP_FORMS:
+        is_alike = set(children) == {activation, *layers} and not parameter_slots(module)
+        if is_alike and not list(children[activation].parameters()) and _takes_one_input(module):
+            test_copy = shallow_copy(module)
+            test_copy.training = True
+            for seed, (name, outputs) in enumerate(layers.items()):
+                child_slots(test_copy)[name] = partial(
+                    functional.linear, weight=_random(outputs * _WIDTH, _WIDTH, seed)
+                )
+            return lean if _agree(lean, test_copy, _sample(_WIDTH)) else None
     return None
 
 
 def _gated(activation: nn.Module, gate: Tensor, up: Tensor) -> Tensor:
     active = activation(gate)
-    if active.dtype != gate.dtype or active is gate:  # Autocast isn't on in backward.
+    # Backward runs without autocast, so it couldn't rebuild this.
+    if active.dtype != gate.dtype or active is gate:
         return active * up
     return rebuilt_in_backward(torch.mul, rebuildable(active, activation.forward, gate), up)
 
@@ -140,26 +248,11 @@ def _fused_gated_mlp(mlp: Any, x: Tensor) -> Tensor:
     return mlp.down_proj(_gated(mlp.activation_fn, *mlp.gate_up_proj(x).chunk(2, dim=-1)))
 
 
-#: Each forward, with the name of its activation and its layers' outputs as multiples of the width.
+#: Each lean forward, with its activation's name and its layers' output sizes in multiples of the width.
 _MLP_FORMS: list[tuple[Callable[..., Tensor], str, dict[str, int]]] = [
     (_gated_mlp, "act_fn", {"gate_proj": 1, "up_proj": 1, "down_proj": 1}),
     (_fused_gated_mlp, "activation_fn", {"gate_up_proj": 2, "down_proj": 1}),
 ]
-
-
-def _lean_mlp(module: nn.Module) -> Callable[..., Tensor] | None:
-    children = child_slots(module)
-    for lean, activation, layers in _MLP_FORMS:
-        is_alike = set(children) == {activation, *layers} and not parameter_slots(module)
-        if is_alike and not list(children[activation].parameters()) and _takes_one_input(module):
-            stand_in = shallow_copy(module)
-            stand_in.training = True
-            for seed, (name, outputs) in enumerate(layers.items()):
-                child_slots(stand_in)[name] = partial(
-                    functional.linear, weight=_random(outputs * _WIDTH, _WIDTH, seed)
-                )
-            return lean if _agree(lean, stand_in, _sample(_WIDTH)) else None
-    return None
 
 
 def _takes_one_input(module: nn.Module) -> bool:
@@ -172,17 +265,17 @@ def _random(rows: int, width: int, seed: int = 0) -> Tensor:
 
 
 def _sample(width: int) -> Tensor:
-    """Rows so small that an epsilon matters, up to rows so large that any clamp does."""
+    """Test input, from rows small enough for an epsilon to matter to rows large enough for a clamp to."""
     return (_random(7, width, seed=7) * torch.logspace(-4, 2, 7, device="cpu")[:, None])[None]
 
 
-def _agree(lean: Callable[..., Tensor], stand_in: nn.Module, x: Tensor) -> bool:
-    """Whether the lean forward gives the stock one's output. In bf16 that shows where each of them rounds."""
+def _agree(lean: Callable[..., Tensor], test_copy: nn.Module, x: Tensor) -> bool:
+    """Whether the lean and the stock forward give the same output. In bf16, they must also round alike."""
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            stock, ours = type(stand_in).forward(stand_in, x), lean(stand_in, x)
+            stock, ours = type(test_copy).forward(test_copy, x), lean(test_copy, x)
         return (
             stock.dtype == ours.dtype and stock.shape == ours.shape and torch.allclose(stock, ours, 1e-6, 0)
         )
-    except (AttributeError, RuntimeError, TypeError, ValueError):  # It isn't what it looks like.
+    except (AttributeError, RuntimeError, TypeError, ValueError):  # The module only resembles a known one.
         return False

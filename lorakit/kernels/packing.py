@@ -1,4 +1,4 @@
-"""Which models take packed rows, and how transformers is made to pass them on to attention."""
+"""Which models can take packed rows, and how those rows reach attention through transformers."""
 
 import re
 import sys
@@ -14,10 +14,9 @@ from lorakit.kernels.attention import PackedRows, Stretch, by_stretches, packed_
 from lorakit.parallel.process import to_device
 from lorakit.parallel.state import add_fast_path, state_of
 
-#: Our name for each of transformers' kinds of attention, to which the calls that aren't packed go.
+#: The name of lorakit's attention for each of transformers' own, which still handles unpacked calls.
 _ATTENTION = {"sdpa": "lorakit_packed", "eager": "lorakit_packed_eager"}
-
-#: Families whose tokens meet only in causal attention. The tests hold each to its padded answer.
+#: Families in which tokens interact only through causal attention. Tests compare each with padded batches.
 PACKABLE = frozenset(
     """
     afmoe apertus apertus1p5_text arcee aria_text axk1 beam biogpt bitnet codegen cohere cohere2 cohere2_moe
@@ -36,7 +35,7 @@ _NOISE = re.compile(r"(?!summary_|classifier_).*(drop|jitter|noise).*")
 
 
 def enable_packing(model: Any) -> None:
-    """Let the model take packed rows, if that is exact. Its other calls are answered as before."""
+    """Let the model take packed rows, if that gives exact results. Other calls work as before."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     config = model.config.get_text_config()
@@ -59,28 +58,29 @@ def takes_packed(model: Any) -> bool:
 
 
 def draws_noise(model: Any) -> bool:
-    """Whether two rows that start alike would get different activations for that start."""
+    """Whether dropout or other noise is on, so that rows can't share the activations of a common prefix."""
     return any(module.training for module in state_of(model).fast_paths["packing"])
-
-
-def _is_noisy(module: nn.Module) -> bool:
-    if isinstance(module, nn.Dropout):
-        return module.p > 0
-    settings = vars(module)
-    if "config" in settings and not hasattr(module, "base_model_prefix"):  # A layer may read its rate there.
-        settings = settings | vars(settings["config"])
-    return any(isinstance(rate, float) and rate > 0 and _NOISE.match(name) for name, rate in settings.items())
 
 
 def packed_arguments(packed: PackedRows) -> dict[str, Any]:
     return {
         "input_ids": to_device(packed.tokens[None], packed.device),
         "position_ids": to_device(packed.positions[None], packed.device),
-        # transformers takes a 4-D mask as ready-made, and so builds none of (tokens, tokens).
+        # transformers uses a 4-D mask as it is, so it doesn't build one of size (tokens, tokens).
         "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=packed.device),
-        # An argument and not state, so that a recomputed block sees it again.
+        # Passed as an argument, so that a recomputed block receives it again.
         "packed_rows": packed,
     }
+
+
+def _is_noisy(module: nn.Module) -> bool:
+    if isinstance(module, nn.Dropout):
+        return module.p > 0
+    settings = vars(module)
+    # A layer may read its rate from the config.
+    if "config" in settings and not hasattr(module, "base_model_prefix"):
+        settings = settings | vars(settings["config"])
+    return any(isinstance(rate, float) and rate > 0 and _NOISE.match(name) for name, rate in settings.items())
 
 
 def _attention(
@@ -94,7 +94,7 @@ def _attention(
 ) -> tuple[Tensor, Tensor | None]:
     packed = options.pop("packed_rows", None)
     if packed is None:
-        # If a model dropped the rows on the way here, every token would see every other.
+        # If the model lost `packed_rows` on the way here, every token would attend to every other.
         is_packed = attention_mask is not None and attention_mask.shape[-1] == 1 < key.shape[2]
         require_fit(not is_packed, "packing", "transformers")
         return _plain_attention(plain, module, query, key, value, attention_mask, **options)
@@ -106,7 +106,7 @@ def _attention(
         return packed_attention(packed, *states, scale=scale, window=window, dropout=dropout)[None], None
 
     def attend(stretch: Stretch, *parts: Tensor) -> Tensor:
-        # Only the family's own function knows its capped scores, or its sinks.
+        # Only the family's own function applies its softcapping or attention sinks.
         mask = packed.mask(stretch, window, query.dtype)[None, None]
         return _plain_attention(plain, module, *parts, mask, **options)[0].transpose(1, 2)
 
@@ -126,7 +126,7 @@ def _plain_attention(
     groups = query.shape[1] // key.shape[1]
     is_grouped = groups > 1 and mask is None and query.shape[2] > 1 and key.shape[3] == value.shape[3] <= 256
     if is_grouped and query.is_cuda and not _has_flash_attention(value):
-        # transformers would leave these heads grouped, and torch would then hold all the scores.
+        # transformers would leave these heads grouped, and torch's fallback would store all scores.
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
 

@@ -1,1 +1,1 @@
-"""LoRA layers, injection, merging and PEFT files."""
+"""LoRA: its settings, the adapted layers, and adding adapters to a model or merging them into it."""

@@ -1,6 +1,7 @@
-"""The buffers that training moves, such as a batch norm's statistics, and the values that the base had.
+"""The base model's values of buffers that training changes, such as a batch norm's statistics.
 
-A module's persistent buffers are copied to the CPU at its first forward, or before an adapter fills them.
+A module's persistent buffers are copied to the CPU at its first forward, or before an adapter file overwrites
+them.
 """
 
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from lorakit.parallel.state import state_of, update_state
 
 
 def watch_buffers(model: nn.Module) -> None:
+    """Make each module remember its buffers' values at its first forward."""
     for module in model.modules():
         if _persistent(module):
             update_state(module, base_buffers={})
@@ -22,14 +24,15 @@ def watch_buffers(model: nn.Module) -> None:
 
 
 def remember_buffers(model: nn.Module) -> None:
+    """Remember the current value of each buffer that has no base value yet."""
     for module in model.modules():
         _remember(module)
 
 
 def remember_base_value(model: nn.Module, name: str, value: Any) -> None:
-    """A base is being loaded, which has this value for one of the model's tensors."""
+    """Remember `value` as the base value of the tensor `name`, if that is a buffer."""
     path, _, key = name.rpartition(".")
-    with suppress(AttributeError):  # A wrapper's state_dict may have names that lead to no module.
+    with suppress(AttributeError):  # A name in a wrapper's state_dict may not be a module's path.
         module = model.get_submodule(path)
         if (kept := state_of(module).base_buffers) is not None and key in buffer_slots(module):
             kept[key] = value[...].to("cpu", copy=True)
@@ -47,7 +50,7 @@ def moved_buffers(model: nn.Module) -> list[str]:
 
 @contextmanager
 def with_base_buffers(model: nn.Module) -> Iterator[None]:
-    """Forwards see copies of the base's buffers, so they leave no trace in the model's own."""
+    """Inside the block the model uses copies of the base's buffers, and its own stay unchanged."""
     remember_buffers(model)
     swapped = [entry for module in model.modules() for entry in _with_base_values(module)]
     try:

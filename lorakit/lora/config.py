@@ -1,4 +1,4 @@
-"""What to adapt, and how."""
+"""LoRA's settings, and how their patterns match the names of layers."""
 
 import functools
 import math
@@ -14,12 +14,12 @@ from lorakit.errors import ConfigError
 class LoRA(Settings):
     """Low-rank adapters: each target layer computes `W x + (alpha / rank) B A x`, and only A and B train.
 
-    `targets` and `exclude` mean what they mean in PEFT: a list matches whole names or dotted suffixes,
-    a string is a full regex, and `"all-linear"` is every linear layer but a transformers model's head.
-    `alpha` defaults to `rank`. `rank_pattern` and `alpha_pattern` map a regex for the end of a name to
-    other values. `rslora` scales by `alpha / sqrt(rank)`, `dora` also learns each output's magnitude,
-    and `also_train` names modules that train whole. `experts` adapts a mixture's fused experts too.
-    First values depend on `seed` and the layer's name.
+    `targets` and `exclude` work as in PEFT: a list matches whole names or dotted suffixes, a string is a
+    regex for the whole name, and `"all-linear"` is every linear layer except a transformers model's head.
+    `alpha` defaults to `rank`. `rank_pattern` and `alpha_pattern` give other values to the layers whose names
+    end in a regex. `rslora` scales by `alpha / sqrt(rank)`, `dora` also learns each output's magnitude, and
+    `also_train` names modules that are trained in full. `experts` also adapts the fused experts of a mixture
+    of experts. Initial values depend only on `seed` and the layer's name.
     """
 
     rank: int = 8
@@ -46,9 +46,8 @@ class LoRA(Settings):
             require_number("LoRA's alpha", alpha, 0)
         require_number("LoRA's dropout", self.dropout, 0, below=1)
         require_count("LoRA's seed", self.seed, 0)
-        require_choice("rslora", self.rslora, (False, True))
-        require_choice("dora", self.dora, (False, True))
-        require_choice("experts", self.experts, (False, True))
+        for flag in ("rslora", "dora", "experts"):
+            require_choice(flag, getattr(self, flag), (False, True))
         if self.experts and (self.dora or self.dropout):
             raise ConfigError(
                 "an expert's adapter is added to its weight, so as in PEFT it can have neither dropout nor "
@@ -73,17 +72,17 @@ class LoRA(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterPlan(LoRA):
-    """A LoRA for one model, with what only a stored adapter or an experiment asks for."""
+    """LoRA settings for one particular model, with extras that only stored adapters and experiments use."""
 
-    #: Whether a list of `targets` has whole names, which then don't match the ends of others.
+    #: Whether `targets` lists full names, which then don't match as suffixes of other names.
     whole_names: bool = False
-    #: The whole names of the parameters to adapt, in place of all fused experts.
+    #: The full names of the parameters to adapt, instead of all fused experts.
     parameters: Sequence[str] = ()
-    #: For an embedding or a head, the tokens whose rows train.
+    #: The token ids whose rows train, by the name of the embedding or head.
     token_rows: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    #: Whether modules that train whole go on sharing their tied weights.
+    #: Whether tied weights stay tied when their modules are trained in full.
     keep_tied: bool = False
-    #: "all-linear" takes only layers whose names start like this.
+    #: "all-linear" matches only the layers whose names start with this prefix.
     within: str = ""
 
     @staticmethod
@@ -94,7 +93,7 @@ class AdapterPlan(LoRA):
 
 
 def suffixes(name: str) -> list[str]:
-    """The name itself, and each end of it that follows a dot."""
+    """The name itself, and each of its suffixes that follows a dot."""
     parts = name.split(".")
     return [".".join(parts[start:]) for start in range(len(parts))]
 
@@ -109,7 +108,7 @@ def ends_like(name: str, pattern: str) -> bool:
     return _ending(pattern).fullmatch(name) is not None
 
 
-@functools.lru_cache(maxsize=16384)  # An adapter may have more patterns than `re` remembers.
+@functools.lru_cache(maxsize=16384)  # An adapter may have more patterns than `re` caches.
 def _ending(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(.*\.)?({pattern})")
 
@@ -132,4 +131,4 @@ def _check_regex(pattern: object) -> None:
     try:
         re.compile(pattern if isinstance(pattern, str) else "")
     except re.error as error:
-        raise ConfigError(f"{pattern!r} is no valid regex ({error}). Plain names go in a list.") from None
+        raise ConfigError(f"{pattern!r} isn't a valid regex ({error}). Plain names go in a list.") from None

@@ -1,7 +1,7 @@
-"""Adapters on parameters that a layer reads in its own way, such as a mixture's fused experts.
+"""Adapters on parameters that don't belong to a standard layer, such as fused experts.
 
-They are PEFT's `target_parameters`. For a weight of E experts, A is (E rank, inputs) and B is
-(outputs, rank E). A matrix, such as a router's, is one expert.
+These are PEFT's `target_parameters`. For a weight with E experts, A has the shape (E * rank, inputs) and B
+(outputs, rank * E). A plain matrix, such as a router's, counts as one expert.
 """
 
 from collections.abc import Mapping
@@ -17,35 +17,11 @@ from lorakit.parallel import shards
 from lorakit.parallel.layer_weights import Factor, base_weight
 
 
-def weight_names(module: nn.Module) -> list[str]:
-    """The module's own weights in their order, however they are stored."""
-    packed = [base_weight(module, name) for name in vars(module).get("weight_storage", ())]
-    parts = {part for weight in packed for part in weight.names}
-    plain = [name for name, _ in module.named_parameters(recurse=False) if name not in parts]
-    return [weight.name for weight in packed] + plain
-
-
-def fused_experts(model: nn.Module) -> list[str]:
-    """The names of the weights that hold a matrix for each expert."""
-    return [
-        f"{path}.{name}".lstrip(".")
-        for path, module in model.named_modules()
-        if "expert" in f"{path} {type(module).__name__}".lower() and kind_of(module) is None
-        for name in weight_names(module)
-        if len(base_weight(module, name).shape) == 3
-    ]
-
-
-def by_expert(lora_A: Tensor, lora_B: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """A as (experts, rank, inputs), and B as (experts, outputs, rank)."""
-    return lora_A.unflatten(0, (experts, -1)), lora_B.unflatten(1, (-1, experts)).permute(2, 0, 1)
-
-
 class AdaptedParameters(Adapted):
-    """The layer's own forward, on weights to which `scale B A` has been added.
+    """Runs the layer's own forward on weights to which `scale B A` has been added.
 
-    Backward computes an expert layer's forward again. It would otherwise keep each sum, which is a whole copy
-    of the experts on every rank.
+    A layer of experts is recomputed in backward. Otherwise autograd would save the summed weights, which are
+    a full copy of the experts on every rank.
     """
 
     lora_scales: dict[str, float]
@@ -69,7 +45,8 @@ class AdaptedParameters(Adapted):
         return self._updated(name, base_weight(self, name).gathered().float(), factors)
 
     def adapted_forward(self, *args: Any, **kwargs: Any) -> Any:
-        # By the time of a second pass, hooks have put the stored parameters back in place of these.
+        # Capture the parameters now. By the time of the recomputation, hooks have swapped the stored ones
+        # back.
         parameters = {name: tensor for name, tensor in parameter_slots(self).items() if tensor is not None}
 
         def run(*args: Any) -> Any:
@@ -97,7 +74,7 @@ class AdaptedParameters(Adapted):
 
 
 def adapt_parameters(module: nn.Module, settings: Mapping[str, tuple[int, float]], seed: int) -> None:
-    """Give adapters to the weights that `settings` has a rank and a scale for, in place."""
+    """Add adapters to the module in place. `settings` has a rank and a scale for each weight to adapt."""
     names = tuple(name for name in weight_names(module) if name in settings)
     layer = mix_in(module, AdaptedParameters)
     layer.lora_weights, layer.lora_seed = names, seed
@@ -113,6 +90,30 @@ def adapt_parameters(module: nn.Module, settings: Mapping[str, tuple[int, float]
     add_factors(layer, factors)
 
 
+def fused_experts(model: nn.Module) -> list[str]:
+    """The names of the weights that hold a matrix for each expert."""
+    return [
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        if "expert" in f"{path} {type(module).__name__}".lower() and kind_of(module) is None
+        for name in weight_names(module)
+        if len(base_weight(module, name).shape) == 3
+    ]
+
+
+def weight_names(module: nn.Module) -> list[str]:
+    """The names of the module's own weights in order, including quantised ones."""
+    packed = [base_weight(module, name) for name in vars(module).get("weight_storage", ())]
+    parts = {part for weight in packed for part in weight.names}
+    plain = [name for name, _ in module.named_parameters(recurse=False) if name not in parts]
+    return [weight.name for weight in packed] + plain
+
+
+def by_expert(lora_A: Tensor, lora_B: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """A as (experts, rank, inputs), and B as (experts, outputs, rank)."""
+    return lora_A.unflatten(0, (experts, -1)), lora_B.unflatten(1, (-1, experts)).permute(2, 0, 1)
+
+
 def _is_transposed(layer: nn.Module, shape: tuple[int, ...]) -> bool:
-    """Whether it is (experts, inputs, outputs), by the flag that transformers sets and PEFT reads."""
+    """Whether the weight is (experts, inputs, outputs). transformers sets this flag, and PEFT reads it."""
     return len(shape) == 3 and bool(getattr(layer, "is_transposed", False))

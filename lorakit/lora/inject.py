@@ -1,7 +1,4 @@
-"""Give a model its adapters, and freeze the rest.
-
-The base model's outputs from a model that has adapters.
-"""
+"""Adding adapters to a model, and switching them off for a while."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -22,29 +19,6 @@ from lorakit.lora.weight_use import watch_reads
 from lorakit.parallel.model_tensors import bare_path, parameter_owners, refuse_meta_forward, unwrap
 from lorakit.parallel.precision import forward_parameters
 from lorakit.parallel.state import is_distributed, mark_stale, state_of, update_state
-
-
-@dataclass
-class Injection:
-    """What `inject` did to a model, kept on it for saving and loading."""
-
-    lora: AdapterPlan
-    #: The modules that train whole.
-    whole: list[str]
-    #: Groups of names that were one tensor until `also_train` gave some of them their own.
-    untied: list[list[str]]
-    #: The names that an adapter file has filled, which base weights must not overwrite.
-    loaded: set[str] = field(default_factory=set)
-
-
-def injection(model: nn.Module) -> Injection | None:
-    return state_of(model).injection
-
-
-def injected_root(model: nn.Module) -> nn.Module:
-    """The module that `inject` was called on, if `model` is DDP's or another wrapper around it."""
-    inner = unwrap(model)
-    return next(module for module in model.modules() if injection(module) or module is inner)
 
 
 def inject(model: nn.Module, lora: LoRA) -> int:
@@ -69,7 +43,7 @@ def add_adapters(model: nn.Module, lora: LoRA) -> int:
             "Call lk.inject before lk.parallelize."
         )
     if adapted_layers(model):
-        raise ConfigError("this model already has adapters. Build it anew, or lk.merge them first.")
+        raise ConfigError("this model already has adapters. Build it again, or lk.merge them first.")
     plan = AdapterPlan.of(lora)
     targets = Targets(model, plan)
     parameters: dict[str, dict[str, tuple[int, float]]] = defaultdict(dict)
@@ -77,10 +51,10 @@ def add_adapters(model: nn.Module, lora: LoRA) -> int:
         path, _, leaf = name.rpartition(".")
         parameters[path][leaf] = plan.rank_for(bare_path(name)), plan.scale_for(bare_path(name))
     rows = token_layers(model, plan.token_rows)
-    _require_one_kind_each(model, [*targets.layers, *parameters, *targets.whole], rows)
+    _refuse_overlap_with_token_rows(model, [*targets.layers, *parameters, *targets.whole], rows)
 
     model.requires_grad_(False)
-    untied = _train_whole(model, targets.whole, plan.keep_tied)
+    untied = _train_in_full(model, targets.whole, plan.keep_tied)
     for path in targets.layers:
         adapt(
             model.get_submodule(path),
@@ -95,7 +69,8 @@ def add_adapters(model: nn.Module, lora: LoRA) -> int:
     adapt_rows(rows)
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
-            # Its fused inference path reads the weights directly, unless it sees a hook.
+            # Its fused inference path reads the weights directly, and is turned off if the layer has any
+            # hook.
             forward_parameters(module)
     watch_buffers(model)
     watch_reads(model)
@@ -103,18 +78,72 @@ def add_adapters(model: nn.Module, lora: LoRA) -> int:
     return len(targets.layers) + len(parameters)
 
 
-def _require_one_kind_each(model: nn.Module, paths: list[str], rows: Collection[nn.Module]) -> None:
+@contextmanager
+def without_adapters(model: nn.Module) -> Iterator[None]:
+    """Inside this block `model` gives its base model's outputs, in any layout. No weight is copied or sent.
+
+    Buffers that training has changed, such as a batch norm's statistics, also have their base values. The
+    training mode and autograd are unaffected. A model with `also_train` modules is refused, because their
+    base values have been overwritten.
+    """
+    layers = list(adapted_layers(model).values())
+    if not layers:
+        raise ConfigError("this model has no adapters to leave out. Call lk.inject or lk.load_adapter first.")
+    injections = filter(None, map(injection, model.modules()))
+    if whole := [name for injected in injections for name in injected.whole]:
+        raise ConfigError(
+            f"the base's values of {some(whole)} are gone, because also_train, or a new head, trains them "
+            "in place. Give them adapters with targets= instead, or build the base as a model of its own."
+        )
+    were_on = [layer.lora_on for layer in layers]
+    try:
+        for layer in layers:
+            layer.lora_on = False
+        with with_base_buffers(model):
+            yield
+    finally:
+        for layer, was_on in zip(layers, were_on, strict=True):
+            layer.lora_on = was_on
+
+
+@dataclass
+class Injection:
+    """What `inject` did to a model. Saving and loading adapters needs it."""
+
+    lora: AdapterPlan
+    #: The names of the modules that are trained in full.
+    whole: list[str]
+    #: Groups of names that were one tied tensor until `also_train` gave some of them their own copy.
+    untied: list[list[str]]
+    #: The names of the tensors loaded from an adapter file, which base weights must not overwrite.
+    loaded: set[str] = field(default_factory=set)
+
+
+def injection(model: nn.Module) -> Injection | None:
+    return state_of(model).injection
+
+
+def injected_root(model: nn.Module) -> nn.Module:
+    """The module that `inject` was called on. `model` may be a wrapper around it, such as DDP's."""
+    inner = unwrap(model)
+    return next(module for module in model.modules() if injection(module) or module is inner)
+
+
+def _refuse_overlap_with_token_rows(model: nn.Module, paths: list[str], rows: Collection[nn.Module]) -> None:
     for path in paths:
         if any(module in rows for module in model.get_submodule(path).modules()):
             raise ConfigError(
-                f"the added tokens' rows train in {path}, which can't also be a target, or train whole while "
-                "the weight that it is tied to doesn't. Leave it out, or name both the embedding and the "
+                f"the added tokens' rows train in {path}, so it can't also be a target, or be in also_train "
+                "without the layer that it is tied to. Leave it out, or name both the embedding and the "
                 "head in also_train."
             )
 
 
-def _train_whole(model: nn.Module, whole: list[str], keep_tied: bool) -> list[list[str]]:
-    """Make these modules trainable in fp32. As in PEFT, a tied weight gets its own copy by default."""
+def _train_in_full(model: nn.Module, whole: list[str], keep_tied: bool) -> list[list[str]]:
+    """Make these modules trainable in fp32. As in PEFT, a tied weight gets its own copy by default.
+
+    Returns the groups of names that were untied.
+    """
     names_of: dict[Tensor, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names_of[parameter].append(name)
@@ -137,30 +166,3 @@ def _train_whole(model: nn.Module, whole: list[str], keep_tied: bool) -> list[li
                 parameter.data = parameter.data.float()
                 parameter.requires_grad_(True)
     return sorted(untied)
-
-
-@contextmanager
-def without_adapters(model: nn.Module) -> Iterator[None]:
-    """Inside this block `model` gives its base's outputs, in any layout. No weight is copied or sent.
-
-    Buffers that training has moved, such as a batch norm's statistics, are the base's too. The mode and
-    autograd stay as they are. A model with `also_train` modules is refused: their base values are gone.
-    """
-    layers = list(adapted_layers(model).values())
-    if not layers:
-        raise ConfigError("this model has no adapters to leave out. Call lk.inject or lk.load_adapter first.")
-    injections = filter(None, map(injection, model.modules()))
-    if whole := [name for injected in injections for name in injected.whole]:
-        raise ConfigError(
-            f"the base's values of {some(whole)} are gone, because also_train, or a new head, trains them "
-            "in place. Give them adapters with targets= instead, or build the base as a model of its own."
-        )
-    were_on = [layer.lora_on for layer in layers]
-    try:
-        for layer in layers:
-            layer.lora_on = False
-        with with_base_buffers(model):
-            yield
-    finally:
-        for layer, was_on in zip(layers, were_on, strict=True):
-            layer.lora_on = was_on

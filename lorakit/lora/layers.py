@@ -1,6 +1,7 @@
-"""Linear, embedding and convolution layers with a low-rank adapter.
+"""Adapted layers: their common base class, and LoRA for linear, embedding and convolution layers.
 
-What every kind of adapted layer has in common, and how one is made from a layer and turned back.
+A layer is adapted in place by mixing a class into its own, so its name and its parameters' names don't
+change.
 """
 
 import functools
@@ -20,39 +21,15 @@ from lorakit.parallel import shards
 from lorakit.parallel.layer_weights import Factor, adapter_factors, base_weight
 
 Kind = TypeVar("Kind", bound="Adapted")
-
-
-def seed_for(seed: int, *names: object) -> int:
-    """A seed that depends on nothing but its arguments, so it is the same in every layout."""
-    return int.from_bytes(hashlib.sha256(repr((seed, *names)).encode()).digest()[:7])
-
-
-def uniform_factor(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-    """The first value of an A, which is that of an nn.Linear's weight."""
-    bound = 1 / math.sqrt(math.prod(shape[1:]))
-    return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-bound, bound, generator=generator)
-
-
-@contextmanager
-def shadowed(layer: nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
-    """For a while the layer's code finds these values under those names. Its parameters stay as they are."""
-    attributes = vars(layer)
-    before = {name: attributes[name] for name in values if name in attributes}
-    try:
-        attributes.update(values)
-        yield
-    finally:
-        for name in values:
-            attributes.pop(name, None)
-        attributes.update(before)
+_CONVOLVE: dict[int, Callable[..., Tensor]] = {3: torch.conv1d, 4: torch.conv2d, 5: torch.conv3d}
 
 
 class Adapted(nn.Module):
-    """A layer with an adapter. A subclass is mixed into the layer's own class, so no name changes.
+    """A layer with an adapter. A subclass is mixed into the layer's own class.
 
-    The subclass lists its parameters in `lora_factors`, from which tensor parallelism, precision and PEFT's
-    files learn all that they need, and applies them in `adapted_forward`. It reaches a base weight through
-    `base_weight`, however that is stored.
+    The subclass applies its parameters in `adapted_forward`, and describes them in `lora_factors` for tensor
+    parallelism, precision and PEFT's files. It reads the base weight through `base_weight`, which hides how
+    that is stored.
     """
 
     kind: ClassVar[type["Adapted"]]
@@ -62,7 +39,7 @@ class Adapted(nn.Module):
     lora_on: bool
     #: The base weights that the adapter changes.
     lora_weights: tuple[str, ...] = ("weight",)
-    #: Whether the model was seen to use such a weight without calling the layer.
+    #: Whether the model has used one of those weights without calling the layer.
     lora_read_elsewhere = False
 
     @property
@@ -71,35 +48,35 @@ class Adapted(nn.Module):
 
     @property
     def peft_base(self) -> str:
-        """What PEFT's wrapper puts between the layer's name and its own tensors' names."""
+        """In PEFT's files, the text between the layer's name and the names of its base tensors."""
         return "base_layer."
 
     def factors(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in self.lora_factors}
 
     def scales(self) -> dict[str, float]:
-        """The scale of each product B A, by the name that patterns see after the layer's own."""
+        """The scale of each product B A, by the suffix that patterns see after the layer's name."""
         return {}
 
     def first_value(self, factor: str) -> Tensor:
-        """The whole first value of a factor. It leaves the layer's output as it was."""
+        """A factor's whole initial value. With the initial values, the adapter doesn't change the output."""
         raise NotImplementedError
 
     def merged_weight(self, name: str = "weight") -> Tensor:
-        """The whole fp32 weight that does the work of base and adapter. Call it on every rank."""
+        """The whole base weight with the adapter added, in fp32. Call it on every rank."""
         raise NotImplementedError
 
     def adapted_forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
     def follow_new_weight(self) -> None:
-        """The base weight was loaded after the adapter got its first values."""
+        """Called when the base weight is loaded after the adapter was initialised."""
 
     def split_inputs(self, columns: slice, width: int, all_reduce: Callable[[Tensor], Tensor]) -> None:
-        """Tensor parallelism has left this rank only these `columns` of the input."""
+        """Called when tensor parallelism leaves this rank only these `columns` of the input."""
 
     def split_outputs(self, columns: slice) -> None:
-        """Tensor parallelism has left this rank only these `columns` of the output."""
+        """Called when tensor parallelism leaves this rank only these `columns` of the output."""
 
     def base_forward(self, *args: Any, **kwargs: Any) -> Any:
         return super().forward(*args, **kwargs)
@@ -108,75 +85,23 @@ class Adapted(nn.Module):
         return (self.adapted_forward if self.lora_on else self.base_forward)(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # The mixed class has no importable name.
+        # The mixed class can't be imported by name, so unpickling creates it again.
         return _blank, (self.kind, self.base_class), self.__getstate__()
 
 
-@functools.lru_cache(maxsize=64)
-def _mixed_class(kind: type, base: type) -> type:
-    return type(f"LoRA{base.__name__}", (kind, base), {"kind": kind, "base_class": base})
-
-
-def _blank(kind: type, base: type) -> Any:
-    return object.__new__(_mixed_class(kind, base))
-
-
-def mix_in(module: nn.Module, kind: type[Kind]) -> Kind:
-    """Make `module` a layer of this kind, in place. It has no factors until `add_factors`."""
-    layer: Any = module
-    layer.__class__ = _mixed_class(kind, type(layer))  # type: ignore[arg-type]
-    layer.lora_on = True
-    return layer
-
-
-def add_factors(layer: Adapted, factors: Mapping[str, Factor]) -> None:
-    """On meta they wait for `load_weights`."""
-    layer.lora_factors = dict(factors)
-    device = next(layer.parameters()).device
-    for name, factor in factors.items():
-        layer.register_parameter(
-            name, nn.Parameter(torch.empty(factor.shape, dtype=torch.float32, device=device))
-        )
-        if device.type != "meta":
-            shards.fill(getattr(layer, name), layer.first_value(name))
-
-
-def remove_adapter(layer: Adapted) -> None:
-    """Turn an adapted layer back into its base layer, in place."""
-    for name in {*layer.lora_factors, *(name for name in dir(layer) if name.startswith("lora_"))}:
-        if name in vars(layer) or not hasattr(type(layer), name):
-            delattr(layer, name)
-    layer.__class__ = layer.base_class  # type: ignore[assignment]
-
-
-_CONVOLVE: dict[int, Callable[..., Tensor]] = {3: torch.conv1d, 4: torch.conv2d, 5: torch.conv3d}
-
-
-class AdapterDropout(nn.Dropout):
-    """Dropout that draws the whole input's mask even where a rank holds only some of its columns."""
-
-    columns: tuple[slice, int] | None = None
-
-    def forward(self, input: Tensor) -> Tensor:
-        if self.columns is None or not self.training or self.p == 0:
-            return super().forward(input)
-        columns, width = self.columns
-        return input * super().forward(input.new_ones(*input.shape[:-1], width))[..., columns]
-
-
 class LowRank(Adapted):
-    """The base layer's output, plus `scale B A x`.
+    """Adds `scale B A x` to the base layer's output.
 
-    A subclass gives its factors' shapes in `describe_factors`, and says in `update` how it applies them.
+    A subclass gives the factors' shapes in `describe_factors`, and applies them in `update`.
     """
 
     lora_A: Tensor
     lora_B: Tensor
     lora_magnitude: Tensor | None
-    lora_dropout: AdapterDropout
+    lora_dropout: "AdapterDropout"
     lora_scale: float
     lora_seed: int
-    #: Set where tensor parallelism splits the inputs: all-reduces a partial result.
+    #: All-reduces a partial result. It is set if tensor parallelism splits the inputs.
     lora_all_reduce: Callable[[Tensor], Tensor] | None = None
 
     def describe_factors(self, rank: int) -> dict[str, Factor]:
@@ -203,7 +128,7 @@ class LowRank(Adapted):
         return torch.zeros(shape, dtype=torch.float32, device="cpu")
 
     def follow_new_weight(self) -> None:
-        """DoRA starts from its weight's norms, so an untrained layer follows a weight loaded later."""
+        """DoRA's magnitudes start as the weight's norms, so an untrained adapter computes them again."""
         if self.lora_magnitude is not None:
             low_rank = dict(shards.full_tensors({"A": self.lora_A, "B": self.lora_B}))
             if not all(factor.any() for factor in low_rank.values()):
@@ -220,7 +145,7 @@ class LowRank(Adapted):
         self.lora_dropout.columns, self.lora_all_reduce = (columns, width), all_reduce
 
     def matrix(self, weight: Tensor) -> Tensor:
-        """A weight as (outputs, inputs)."""
+        """`weight` as a matrix of shape (outputs, inputs)."""
         return weight.T if base_weight(self).transposed else weight.flatten(1)
 
     def updated(self, weight: Tensor, lora_A: Tensor, lora_B: Tensor) -> Tensor:
@@ -228,17 +153,17 @@ class LowRank(Adapted):
         return self.matrix(weight).float() + self.lora_scale * lora_B.flatten(1) @ lora_A.flatten(1)
 
     def project(self, x: Tensor) -> Tensor:
-        """The base layer's output with no bias."""
+        """The base layer's output without its bias."""
         return functional.linear(x, self.matrix(base_weight(self).dense()))
 
     def update(self, x: Tensor) -> Tensor:
-        """scale B A x"""
+        """The adapter's term, `scale B A x`."""
         hidden = functional.linear(x, self.lora_A.to(x.dtype))
         return functional.linear(hidden * self.lora_scale, self.lora_B.to(x.dtype))
 
     def adapted_forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = self.base_forward(input, *args, **kwargs)
-        # Some layers return (output, bias), and leave it to the caller to add them.
+        # Some layers return (output, bias), which their caller adds.
         output, *rest = result if isinstance(result, tuple) else (result,)
         dropped = self.lora_dropout(input) if self.lora_dropout.p else input
         update = self.update(dropped)
@@ -272,7 +197,7 @@ class AdaptedLinear(LowRank):
         output = base_weight(self).linear(rows, self.bias)  # type: ignore[arg-type]
         dropped = self.lora_dropout(rows) if self.lora_dropout.p else rows
         hidden = functional.linear(dropped, self.lora_A.to(output.dtype))
-        # One matmul adds into the base's output, where a product and a sum would each write their own.
+        # Adding in place saves the two tensors that a separate product and sum would allocate.
         output.addmm_(hidden, self.lora_B.to(output.dtype).T, alpha=self.lora_scale)
         return reshape_new(output, (*input.shape[:-1], output.shape[-1]))
 
@@ -316,8 +241,20 @@ class AdaptedConvolution(LowRank):
         return _CONVOLVE[self.lora_B.ndim](hidden, self.lora_B.to(x.dtype))
 
 
+class AdapterDropout(nn.Dropout):
+    """Dropout that draws the mask for the whole input, even if this rank holds only some of its columns."""
+
+    columns: tuple[slice, int] | None = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.columns is None or not self.training or self.p == 0:
+            return super().forward(input)
+        columns, width = self.columns
+        return input * super().forward(input.new_ones(*input.shape[:-1], width))[..., columns]
+
+
 def kind_of(module: nn.Module) -> type[LowRank] | None:
-    """The mixin that can adapt `module`, if any."""
+    """The class that adapts `module`, or None if it can't be adapted."""
     base = type(module)
     if issubclass(base, nn.Linear):
         return AdaptedLinear
@@ -343,22 +280,84 @@ def adapt(module: nn.Module, *, rank: int, scale: float, dropout: float, dora: b
     add_factors(layer, factors)
 
 
+def mix_in(module: nn.Module, kind: type[Kind]) -> Kind:
+    """Mix `kind` into the module's class, in place. Call `add_factors` next."""
+    layer: Any = module
+    layer.__class__ = _mixed_class(kind, type(layer))  # type: ignore[arg-type]
+    layer.lora_on = True
+    return layer
+
+
+def add_factors(layer: Adapted, factors: Mapping[str, Factor]) -> None:
+    """Register and initialise the factors. On meta, they are initialised when the weights are loaded."""
+    layer.lora_factors = dict(factors)
+    device = next(layer.parameters()).device
+    for name, factor in factors.items():
+        layer.register_parameter(
+            name, nn.Parameter(torch.empty(factor.shape, dtype=torch.float32, device=device))
+        )
+        if device.type != "meta":
+            shards.fill(getattr(layer, name), layer.first_value(name))
+
+
+def remove_adapter(layer: Adapted) -> None:
+    """Turn an adapted layer back into its base layer, in place."""
+    for name in {*layer.lora_factors, *(name for name in dir(layer) if name.startswith("lora_"))}:
+        if name in vars(layer) or not hasattr(type(layer), name):
+            delattr(layer, name)
+    layer.__class__ = layer.base_class  # type: ignore[assignment]
+
+
 def adapted_layers(model: nn.Module) -> dict[str, Adapted]:
     return {name: module for name, module in model.named_modules() if isinstance(module, Adapted)}
 
 
 def factor_names(model: nn.Module) -> set[str]:
-    """The names of all adapters' parameters, also where a layer has several names."""
+    """The names of all adapter parameters. A shared layer's appear under each of its names."""
     layers = model.named_modules(remove_duplicate=False)
     return {f"{path}.{name}".lstrip(".") for path, layer in layers for name in adapter_factors(layer)}
 
 
 def is_factor_name(name: str) -> bool:
-    """For a model that lorakit only watches, whose adapters may be PEFT's or written by hand."""
+    """Guess from its name whether a parameter is an adapter's. This also works for PEFT's and your own."""
     return "lora_" in name
 
 
 def factor_pairs(names: Collection[str]) -> dict[str, tuple[str, str]]:
-    """Among the parameters of such a model: the names of A and B, by their layer's name."""
+    """The names of each layer's A and B, by the layer's name. This also works for PEFT's adapters."""
     pairs = ((name, name.replace("lora_A", "lora_B")) for name in names if "lora_A" in name)
     return {a.partition("lora_A")[0].rstrip("."): (a, b) for a, b in pairs if b in names}
+
+
+def seed_for(seed: int, *names: object) -> int:
+    """A seed that depends only on the arguments, so it is the same in every layout."""
+    return int.from_bytes(hashlib.sha256(repr((seed, *names)).encode()).digest()[:7])
+
+
+def uniform_factor(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """The initial value of an A factor, drawn as `nn.Linear` draws its weight."""
+    bound = 1 / math.sqrt(math.prod(shape[1:]))
+    return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(-bound, bound, generator=generator)
+
+
+@contextmanager
+def shadowed(layer: nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
+    """Inside the block these values override the layer's attributes. Its parameters aren't changed."""
+    attributes = vars(layer)
+    before = {name: attributes[name] for name in values if name in attributes}
+    try:
+        attributes.update(values)
+        yield
+    finally:
+        for name in values:
+            attributes.pop(name, None)
+        attributes.update(before)
+
+
+@functools.lru_cache(maxsize=64)
+def _mixed_class(kind: type, base: type) -> type:
+    return type(f"LoRA{base.__name__}", (kind, base), {"kind": kind, "base_class": base})
+
+
+def _blank(kind: type, base: type) -> Any:
+    return object.__new__(_mixed_class(kind, base))

@@ -1,4 +1,4 @@
-"""Fold adapters into the weights beneath them."""
+"""Merging adapters into the base weights."""
 
 from typing import Any, TypeVar
 
@@ -21,9 +21,9 @@ Model = TypeVar("Model", bound=nn.Module)
 def merge(model: Model) -> Model:
     """Add each adapter into its layer's weight, in place, and return the model. Its outputs stay the same.
 
-    An ordinary model loses its adapters. A parallelized one keeps them, reset to add nothing, because
-    its layout is fixed. A tied weight gets its own copy first, so its other user doesn't change. A merge
-    that would change the outputs is refused with the reason, and changes nothing.
+    An ordinary model loses its adapters. A parallelized model keeps them, reset to add nothing, because its
+    layout is fixed. A tied weight is copied first, so the other layer that uses it doesn't change. If merging
+    would change the outputs, this raises an error with the reason and changes nothing.
     """
     layers = adapted_layers(model)
     if not layers:
@@ -32,14 +32,14 @@ def merge(model: Model) -> Model:
     if any(parameter.is_meta for layer in layers.values() for parameter in layer.parameters()):
         raise ConfigError("this model is on meta, with no values to merge. Call lk.load_weights first.")
     for path, layer in layers.items():
-        require_mergeable(path, layer)
-    tied, distributed = weights_to_untie(model), is_distributed(model)
+        _require_mergeable(path, layer)
+    tied, distributed = _weights_to_untie(model), is_distributed(model)
     if tied and distributed:
         raise ConfigError(
             f"{tied[0][0]} shares its weight, and a parallelized model can't be untied. "
             "Save the adapter, load it into an unsharded model and merge there."
         )
-    untie(model, tied)
+    _untie(model, tied)
     for layer in layers.values():
         if _has_stored_weights(layer):
             for name in layer.lora_weights:
@@ -60,8 +60,8 @@ def merge(model: Model) -> Model:
     return model
 
 
-def require_mergeable(path: str, layer: Adapted) -> None:
-    """An adapter that changes nothing yet can always be merged. Call it on every rank."""
+def _require_mergeable(path: str, layer: Adapted) -> None:
+    """Raise if merging would change the outputs. An untrained adapter passes. Call it on every rank."""
     if not _has_stored_weights(layer):
         reason = (
             "its weight is computed by a parametrisation, such as weight_norm, which would undo the merge"
@@ -82,8 +82,8 @@ def require_mergeable(path: str, layer: Adapted) -> None:
             )
 
 
-def weights_to_untie(model: nn.Module) -> list[tuple[str, str]]:
-    """The layers and weights that are tied to one which a merge changes differently, or not at all."""
+def _weights_to_untie(model: nn.Module) -> list[tuple[str, str]]:
+    """The (layer, weight) names of tied weights whose other users have a different adapter, or none."""
     owners = parameter_owners(model)
 
     def has_same_adapter(layer: Adapted, other: nn.Module) -> bool:
@@ -98,8 +98,8 @@ def weights_to_untie(model: nn.Module) -> list[tuple[str, str]]:
     ]
 
 
-def untie(model: nn.Module, weights: list[tuple[str, str]]) -> None:
-    """Give these weights their own copies, and have a transformers model's config say so."""
+def _untie(model: nn.Module, weights: list[tuple[str, str]]) -> None:
+    """Give these weights their own copies, and record that in a transformers model's config."""
     for path, name in weights:
         layer = model.get_submodule(path)
         setattr(layer, name, nn.Parameter(getattr(layer, name).detach().clone(), requires_grad=False))

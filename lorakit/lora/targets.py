@@ -1,9 +1,4 @@
-"""Which of a model's layers and parameters a LoRA names.
-
-Whether a subclass of a linear, embedding or convolution layer uses its weight as the plain layer does.
-
-Only then is adding `B A x` to its output the same as adding `B A` to its weight.
-"""
+"""Finding the layers and parameters of a model that the LoRA settings select."""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -18,19 +13,19 @@ from lorakit.lora.weight_use import uses_weight_plainly
 from lorakit.parallel.layer_weights import base_weight
 from lorakit.parallel.model_tensors import bare_path, paths_by_bare_name
 
-#: Their fused kernels read `out_proj.weight` without calling the layer, so PEFT refuses an adapter there.
+#: These models' fused kernels read `out_proj.weight` without calling the layer, so PEFT doesn't adapt it.
 _MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
-#: A rank may exceed the size of a small layer, but one beyond this is a slip.
-_MODEST_RANK = 4096
+#: A rank up to this is accepted even if it exceeds the width of every target.
+_LARGEST_UNCHECKED_RANK = 4096
 
 
 class Targets:
-    """The paths of the modules that train `whole`, of the `layers` and of the `parameters` to adapt."""
+    """The paths of the modules to train in full (`whole`), and of the `layers` and `parameters` to adapt."""
 
     def __init__(self, model: nn.Module, lora: AdapterPlan) -> None:
         self._model, self._lora = model, lora
         self._modules = dict(model.named_modules())
-        # A name that spells out a wrapper's part works too.
+        # Names work with or without the parts that wrappers add.
         self._paths = {path: path for path in self._modules} | paths_by_bare_name(model)
         self.whole = self._named("also_train entry", lora.also_train, self._paths)
         adaptable = [path for path, module in self._modules.items() if kind_of(module)]
@@ -72,7 +67,7 @@ class Targets:
         linear = [p for p in adaptable if kind_of(self._modules[p]) in (AdaptedLinear, AdaptedConv1D)]
         if not hasattr(model, "base_model_prefix"):
             return linear
-        # In a transformers model nobody chose the layers one by one, so what can't work is left out.
+        # The user didn't pick a transformers model's layers by hand, so skip those that can't be adapted.
         head = model.get_output_embeddings()
         if head is None:
             head = getattr(model, "score", getattr(model, "classifier", None))
@@ -93,12 +88,12 @@ class Targets:
         if names := fused_experts(self._model):
             return names
         raise ConfigError(
-            "LoRA(experts=True) is for fused experts, which are one tensor for all of a layer's, and this "
-            "model has none. Leave it out: experts that are linear layers are ordinary targets."
+            "LoRA(experts=True) is for fused experts, where one tensor holds all of a layer's experts, and "
+            "this model has none. Leave it out: experts that are linear layers are ordinary targets."
         )
 
     def _kept(self, names: Iterable[str]) -> list[str]:
-        """Without those that are excluded, or lie in a module that trains whole."""
+        """The names that are neither excluded nor inside a module that is trained in full."""
         exclude, inside_whole = self._lora.exclude, tuple(f"{path}." for path in self.whole)
 
         def is_excluded(name: str) -> bool:
@@ -119,7 +114,7 @@ class Targets:
 
     def _require_sane_ranks(self) -> None:
         rank = max(self._lora.rank_for(bare_path(name)) for name in (*self.layers, *self.parameters))
-        if rank <= _MODEST_RANK:
+        if rank <= _LARGEST_UNCHECKED_RANK:
             return
         weights = [base_weight(self._modules[path]) for path in self.layers]
         weights += [base_weight(self._parent(name), name.rpartition(".")[2]) for name in self.parameters]
@@ -131,7 +126,7 @@ class Targets:
 
 
 def unmatched_patterns(patterns: Iterable[str], names: Collection[str]) -> list[str]:
-    # Some adapters have a pattern for each layer, and trying each on every name would take minutes.
+    # Some adapters have a pattern for every layer, and matching each against every name would take minutes.
     spelled_out = {suffix for name in names for suffix in (*suffixes(name), f"^{name}")}
     return [p for p in patterns if p not in spelled_out and not any(ends_like(name, p) for name in names)]
 

@@ -1,6 +1,6 @@
-"""Some tokens' rows of an embedding and a head, which train while the other rows stay frozen.
+"""Training only some tokens' rows of an embedding or a head, while the other rows stay frozen.
 
-They are PEFT's `trainable_token_indices`: a small parameter, `lora_tokens`, stands in for those rows.
+This is PEFT's `trainable_token_indices`. A small parameter, `lora_tokens`, replaces those rows.
 """
 
 import functools
@@ -17,10 +17,42 @@ from lorakit.parallel.layer_weights import Factor, base_weight
 from lorakit.parallel.model_tensors import parameter_owners
 
 
-class RowLookup(NamedTuple):
-    """Between the tokens that a rank holds and the rows of `lora_tokens`."""
+def token_layers(model: nn.Module, rows: Mapping[str, Sequence[int]]) -> dict[nn.Module, tuple[int, ...]]:
+    """The token ids to train in each layer that `rows` names, and in the layers tied to those."""
+    owners = parameter_owners(model) if rows else {}
+    layers = {model.get_submodule(path): tuple(ids) for path, ids in rows.items()}
+    for path, ids in rows.items():
+        layer = model.get_submodule(path)
+        if not isinstance(layer, nn.Embedding | nn.Linear) or base_weight(layer).names != ("weight",):
+            raise ConfigError(f"tokens' rows can't train in {path}: it isn't a plain embedding or head.")
+        if not all(0 <= token < len(layer.weight) for token in ids):
+            raise ConfigError(
+                f"the adapter has a row for token {max(ids)}, but {path} has {len(layer.weight)} rows. "
+                "Grow it first, with the same lk.Pretrained(..., add_tokens=) or resize_token_embeddings."
+            )
+        for twin, _ in owners[layer.weight]:
+            layers.setdefault(twin, tuple(ids))
+    return layers
 
-    #: For each token its row, or -1.
+
+def adapt_rows(layers: Mapping[nn.Module, tuple[int, ...]]) -> None:
+    """Add `lora_tokens` to each layer. Layers with the same weight and tokens share that parameter."""
+    made: dict[Any, Tensor] = {}
+    for module, ids in layers.items():
+        is_embedding = isinstance(module, nn.Embedding)
+        layer = mix_in(module, EmbeddingRows if is_embedding else HeadRows)
+        vocabulary, width = base_weight(layer).shape
+        layer.lora_token_ids, layer.lora_span = ids, range(vocabulary)
+        key = "token_adapter.trainable_tokens_delta"
+        factor = Factor((len(ids), width), "outputs" if is_embedding else "inputs", 1, key)
+        add_factors(layer, {"lora_tokens": factor})
+        layer.lora_tokens = made.setdefault((id(layer.weight), ids), layer.lora_tokens)
+
+
+class RowLookup(NamedTuple):
+    """Maps between the tokens that this rank holds and the rows of `lora_tokens`."""
+
+    #: Each token's row, or -1 if it has none.
     row_of: Tensor
     #: The tokens that have a row, and those rows.
     tokens: Tensor
@@ -28,11 +60,11 @@ class RowLookup(NamedTuple):
 
 
 class AdaptedRows(Adapted):
-    """The layer runs twice, on its own weight and on `lora_tokens`, so neither is copied into the other."""
+    """Runs the layer on its own weight and again on `lora_tokens`, which avoids copying the weight."""
 
     lora_tokens: Tensor
     lora_token_ids: tuple[int, ...]
-    #: The tokens that this rank holds: all, unless tensor parallelism splits the vocabulary.
+    #: The token ids that this rank holds: all of them, unless tensor parallelism splits the vocabulary.
     lora_span: range
 
     @property
@@ -76,40 +108,8 @@ class HeadRows(AdaptedRows):
 
 @functools.lru_cache(maxsize=16)
 def _lookup(ids: tuple[int, ...], span: range, device: torch.device) -> RowLookup:
-    with torch.inference_mode(False), torch.device("cpu"):  # Training may use what an evaluation cached.
+    with torch.inference_mode(False), torch.device("cpu"):  # Training may reuse what an evaluation cached.
         rows = torch.tensor([row for row, token in enumerate(ids) if token in span], dtype=torch.long)
         tokens = torch.tensor(ids)[rows] - span.start
         table = torch.full((len(span),), -1).index_copy(0, tokens, rows)
         return RowLookup(table.to(device), tokens.to(device), rows.to(device))
-
-
-def token_layers(model: nn.Module, rows: Mapping[str, Sequence[int]]) -> dict[nn.Module, tuple[int, ...]]:
-    """The tokens of each named layer, and of each layer that is tied to one and isn't named itself."""
-    owners = parameter_owners(model) if rows else {}
-    layers = {model.get_submodule(path): tuple(ids) for path, ids in rows.items()}
-    for path, ids in rows.items():
-        layer = model.get_submodule(path)
-        if not isinstance(layer, nn.Embedding | nn.Linear) or base_weight(layer).names != ("weight",):
-            raise ConfigError(f"tokens' rows can't train in {path}: it is no plain embedding or head.")
-        if not all(0 <= token < len(layer.weight) for token in ids):
-            raise ConfigError(
-                f"the adapter has a row for token {max(ids)}, but {path} has {len(layer.weight)} rows. "
-                "Grow it first, with the same lk.Pretrained(..., add_tokens=) or resize_token_embeddings."
-            )
-        for twin, _ in owners[layer.weight]:
-            layers.setdefault(twin, tuple(ids))
-    return layers
-
-
-def adapt_rows(layers: Mapping[nn.Module, tuple[int, ...]]) -> None:
-    """Layers that share their weight and their tokens share the new parameter too."""
-    made: dict[Any, Tensor] = {}
-    for module, ids in layers.items():
-        is_embedding = isinstance(module, nn.Embedding)
-        layer = mix_in(module, EmbeddingRows if is_embedding else HeadRows)
-        vocabulary, width = base_weight(layer).shape
-        layer.lora_token_ids, layer.lora_span = ids, range(vocabulary)
-        key = "token_adapter.trainable_tokens_delta"
-        factor = Factor((len(ids), width), "outputs" if is_embedding else "inputs", 1, key)
-        add_factors(layer, {"lora_tokens": factor})
-        layer.lora_tokens = made.setdefault((id(layer.weight), ids), layer.lora_tokens)

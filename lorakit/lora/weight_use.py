@@ -1,7 +1,9 @@
-"""Notice where a model computes with an adapted layer's weight without calling the layer.
+"""Checks that a model uses an adapted layer's weight in the usual way, which merging relies on.
 
-That code doesn't see the adapter, but would see a merge. So a model's first forward in each mode is watched:
-for its length the layers have a subclass that hands such code a stand-in, which notes when it is used.
+An adapter adds `B A x` to the layer's output, while a merge adds `B A` to its weight. The two differ if:
+
+- the layer does more with its weight than multiply by it. `uses_weight_plainly` tests that on random values.
+- other code uses the weight without calling the layer. `watch_reads` detects that.
 """
 
 import functools
@@ -21,13 +23,47 @@ from lorakit.lora.layers import Adapted, adapted_layers, shadowed
 from lorakit.parallel.layer_weights import base_weight
 from lorakit.parallel.state import state_of, update_state
 
+_STANDARD_MODULES = ("torch.nn.modules.", "transformers.pytorch_utils", "lorakit.")
+
+
+def uses_weight_plainly(layer: Any) -> bool:
+    """Whether the layer only multiplies by its weight. A custom forward is tested on random CPU tensors."""
+    if getattr(layer, "max_norm", None) is not None:
+        return False
+    kinds = [kind for kind in type(layer).__mro__ if "forward" in vars(kind)]
+    own = [kind for kind in kinds if not kind.__module__.startswith(_STANDARD_MODULES)]
+    if not own:
+        return True
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
+        torch.default_generator.manual_seed(0)
+        try:
+            found, expected = _change_of_output(layer, own[0].forward)  # type: ignore[attr-defined]
+        except Exception:  # It expects different input than the standard layer does.
+            return False
+    return found.shape == expected.shape and bool((found - expected).norm() <= 1e-2 * expected.norm())
+
+
+def watch_reads(model: nn.Module) -> None:
+    """Set `lora_read_elsewhere` on each adapted layer whose weight the model uses without calling it."""
+    watch = state_of(model).read_watch
+    if watch is None:
+        watch = ReadWatch()
+        update_state(model, read_watch=watch)
+        model.register_forward_pre_hook(watch.start)
+        model.register_forward_hook(watch.finish, always_call=True)
+    watch.watched_modes.clear()
+
 
 class ReadWatch:
-    """Hooks on the root. They set `lora_read_elsewhere` on a layer."""
+    """Hooks on the root that watch its first forward in training mode, and its first in evaluation mode.
+
+    During that forward, each adapted layer has a subclass that gives outside code a `WeightStandIn` instead
+    of its weight.
+    """
 
     def __init__(self) -> None:
         self.watched_modes: set[bool] = set()
-        #: While a forward is watched: the frame that runs it, and each layer's usual class.
+        #: During a watched forward: the stack frame that runs it, and each layer's original class.
         self.frame: FrameType | None = None
         self.classes: dict[Adapted, type] = {}
 
@@ -35,7 +71,7 @@ class ReadWatch:
         if torch.compiler.is_compiling() or model.training in self.watched_modes or self.is_running():
             return
         self.stop()
-        # A compiled model would all be compiled twice.
+        # Changing the classes would make torch compile the whole model twice.
         if any(COMPILED_MODULE_NAME in name for name, _ in model.named_modules()):
             self.watched_modes.add(model.training)
             return
@@ -51,7 +87,7 @@ class ReadWatch:
             self.stop()
 
     def is_running(self) -> bool:
-        """An exception ends a forward without `finish`."""
+        """Whether the watched forward is still on the stack. An interrupt can end it without `finish`."""
         return self.frame is not None and self.frame in _callers()
 
     def stop(self) -> None:
@@ -65,40 +101,11 @@ class ReadWatch:
         return vars(self)
 
 
-def watch_reads(model: nn.Module) -> None:
-    """Set `lora_read_elsewhere` on each adapted layer whose weight the model uses without calling it."""
-    watch = state_of(model).read_watch
-    if watch is None:
-        watch = ReadWatch()
-        update_state(model, read_watch=watch)
-        model.register_forward_pre_hook(watch.start)
-        model.register_forward_hook(watch.finish, always_call=True)
-    watch.watched_modes.clear()
-
-
-@functools.lru_cache(maxsize=64)
-def _watching(kind: type) -> type:
-    def __getattr__(layer: Any, name: str) -> Any:
-        value = kind.__getattr__(layer, name)  # type: ignore[attr-defined]
-        if torch.compiler.is_compiling() or name not in layer.lora_weights or is_dtensor(value):
-            return value
-        # Without this frame, which would then hold itself, and so its callers' tensors.
-        watch, (reader, *outer) = layer.lora_watch, islice(_callers(), 1, None)
-        if watch.frame not in (reader, *outer):
-            watch.stop()
-            return value
-        is_own = any(f.f_code is Adapted.forward.__code__ and f.f_locals["self"] is layer for f in outer)
-        if is_own or reader.f_globals.get("__name__", "").startswith(("torch.", "lorakit.")):
-            return value
-        stand_in = value.detach().as_subclass(WeightStandIn)
-        stand_in.layer, stand_in.weight = layer, value
-        return stand_in
-
-    return type(kind.__name__, (kind,), {"__getattr__": __getattr__, "__module__": kind.__module__})
-
-
 class WeightStandIn(Tensor):
-    """Asking for its shape, dtype or device isn't a use, and neither is making a tensor like it."""
+    """A weight that sets `lora_read_elsewhere` on its layer when it is used in a computation.
+
+    Reading its shape, dtype or device doesn't count, and neither does creating a tensor like it.
+    """
 
     layer: Adapted
     weight: Tensor
@@ -116,34 +123,35 @@ class WeightStandIn(Tensor):
         return result
 
 
+@functools.lru_cache(maxsize=64)
+def _watching(kind: type) -> type:
+    def __getattr__(layer: Any, name: str) -> Any:
+        value = kind.__getattr__(layer, name)  # type: ignore[attr-defined]
+        if torch.compiler.is_compiling() or name not in layer.lora_weights or is_dtensor(value):
+            return value
+        # Skip this frame. A reference to itself would keep its callers' tensors alive.
+        watch, (reader, *outer) = layer.lora_watch, islice(_callers(), 1, None)
+        if watch.frame not in (reader, *outer):
+            watch.stop()
+            return value
+        is_own = any(f.f_code is Adapted.forward.__code__ and f.f_locals["self"] is layer for f in outer)
+        if is_own or reader.f_globals.get("__name__", "").startswith(("torch.", "lorakit.")):
+            return value
+        stand_in = value.detach().as_subclass(WeightStandIn)
+        stand_in.layer, stand_in.weight = layer, value
+        return stand_in
+
+    return type(kind.__name__, (kind,), {"__getattr__": __getattr__, "__module__": kind.__module__})
+
+
 def _callers() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame and (frame := frame.f_back):
         yield frame
 
 
-_PLAIN = ("torch.nn.modules.", "transformers.pytorch_utils", "lorakit.")
-
-
-def uses_weight_plainly(layer: Any) -> bool:
-    """A layer with a forward of its own is tried on made-up weights and input, on the CPU."""
-    if getattr(layer, "max_norm", None) is not None:
-        return False
-    kinds = [kind for kind in type(layer).__mro__ if "forward" in vars(kind)]
-    own = [kind for kind in kinds if not kind.__module__.startswith(_PLAIN)]
-    if not own:
-        return True
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
-        torch.default_generator.manual_seed(0)
-        try:
-            found, expected = _change_of_output(layer, own[0].forward)  # type: ignore[attr-defined]
-        except Exception:  # It takes other input than the plain layer does.
-            return False
-    return found.shape == expected.shape and bool((found - expected).norm() <= 1e-2 * expected.norm())
-
-
 def _change_of_output(layer: Any, forward: Any) -> tuple[Tensor, Tensor]:
-    """What a weight adds to the output of this layer, and what it adds to that of a plain one."""
+    """How much a random weight changes this layer's output, and how much it would change a standard one's."""
     rows, *columns = shape = base_weight(layer).shape
     weight = torch.outer(torch.randn(rows), torch.randn(math.prod(columns))).view(shape)
     if isinstance(layer, nn.Embedding):

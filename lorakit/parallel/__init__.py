@@ -1,1 +1,1 @@
-"""Layouts, and everything that differs between them."""
+"""Spreading a model over ranks: layouts, DDP, FSDP2, tensor parallelism, gradient sync and precision."""

@@ -1,10 +1,6 @@
-"""A model's repeated blocks: the units that FSDP2 gathers and that recomputation runs again.
+"""A model's repeated blocks, which FSDP2 gathers one at a time and activation recomputation runs again.
 
-Make backward visit a module's output on every rank, even on one that used none of its adapters.
-
-DDP and FSDP2 start their collectives from hooks in backward, and a rank whose backward skipped one would hang
-the others. So outputs are made to depend on a dummy: a one-element tensor that needs a gradient, and gets
-zero.
+This file finds the blocks, recomputes them, and makes sure that every rank's backward passes through them.
 """
 
 import functools
@@ -24,27 +20,21 @@ from lorakit.compat.transformers_internals import is_cache
 from lorakit.errors import ConfigError, nearest
 from lorakit.parallel.state import wrap_forward
 
-# diffusers' DiT calls this part of its first block from outside it, so it has to gather by itself.
+# diffusers' DiT calls this part of its first block from outside the block, so it must be a block itself.
 _CALLED_FROM_OUTSIDE = {"CombinedTimestepLabelEmbeddings"}
 
 
-def named_like(name: str, pattern: str) -> bool:
-    """Whether `pattern`, in which * is one part of a path, matches the end of a module's name."""
-    return re.fullmatch(r"(.*\.)?" + re.escape(pattern).replace(r"\*", r"[^.]+"), name) is not None
-
-
-def has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
-
-
 def find_blocks(model: nn.Module, chosen: Sequence[str | type] | None = None) -> list[nn.Module]:
-    """The blocks in the model's order: those chosen, or else the entries of its outermost lists."""
+    """The blocks in the model's order: those `chosen`, or by default the entries of its outermost lists."""
     if chosen is None:
-        found = set(_listed(model, in_list=not has_forward(model)))
+        found = set(_list_entries(model, in_list=not has_forward(model)))
         found |= {module for module in model.modules() if type(module).__name__ in _CALLED_FROM_OUTSIDE}
     else:
         found = {
-            inner for selector in chosen for block in _select(model, selector) for inner in _callable(block)
+            inner
+            for selector in chosen
+            for block in _select(model, selector)
+            for inner in _callable_parts(block)
         }
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
 
@@ -52,21 +42,59 @@ def find_blocks(model: nn.Module, chosen: Sequence[str | type] | None = None) ->
         inside = Counter(parameter for _, parameter in block.named_parameters(remove_duplicate=False))
         return bool(inside) and all(uses[parameter] == count for parameter, count in inside.items())
 
-    # A weight that is tied across blocks stays with the root, which both users can reach.
+    # A block that shares a weight with another module is left out. The root then gathers the weight for both.
     return [m for m in model.modules() if m in found and m is not model and owns_its_parameters(m)]
 
 
-def _listed(module: nn.Module, *, in_list: bool) -> Iterator[nn.Module]:
+def named_like(name: str, pattern: str) -> bool:
+    """Whether `pattern` matches the end of a module's name. A `*` matches one part of the dotted name."""
+    return re.fullmatch(r"(.*\.)?" + re.escape(pattern).replace(r"\*", r"[^.]+"), name) is not None
+
+
+def has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def recompute(block: nn.Module) -> None:
+    """Make the block drop its activations after forward, and compute them again in backward."""
+    wrap_forward(block, "recompute", functools.partial(_checkpointed, block))
+
+
+def force_backward(output: Any, dummy: Tensor, *, always: bool) -> Any:
+    """Make backward pass through `output` on every rank, even on one that used no trainable parameter.
+
+    DDP and FSDP2 start their collectives from backward hooks, so a rank whose backward skipped a hook would
+    hang the others. To prevent that, float tensors are made to depend on `dummy`, a one-element tensor that
+    requires a gradient and gets zero.
+
+    Without `always`, this applies only to tensors outside the autograd graph, and to views, which lose their
+    hooks if the caller changes them in place.
+    """
+
+    def forced(tensor: Tensor) -> Tensor:
+        wanted = tensor.is_floating_point() and (always or not tensor.requires_grad or is_view(tensor))
+        return _DependOnDummy.apply(tensor, dummy) if wanted else tensor
+
+    return map_tensors(forced, output)
+
+
+def visiting(dummy: Tensor, parameters: Iterable[Tensor]) -> Tensor:
+    """A dummy whose backward runs the hooks of all `parameters` without giving them a gradient."""
+    return _VisitParameters.apply(dummy, *parameters)
+
+
+def _list_entries(module: nn.Module, *, in_list: bool) -> Iterator[nn.Module]:
     in_list = in_list or isinstance(module, nn.ModuleList | nn.Sequential)
     for name, child in module.named_children():
         if (in_list or name.isdigit()) and has_forward(child):
             yield child
         else:
-            yield from _listed(child, in_list=in_list)
+            yield from _list_entries(child, in_list=in_list)
 
 
-def _callable(module: nn.Module) -> list[nn.Module]:
-    return [module] if has_forward(module) else list(_listed(module, in_list=True))
+def _callable_parts(module: nn.Module) -> list[nn.Module]:
+    """The module itself if it has a forward, or else the entries of the container that it is."""
+    return [module] if has_forward(module) else list(_list_entries(module, in_list=True))
 
 
 def _select(model: nn.Module, selector: str | type) -> list[nn.Module]:
@@ -81,11 +109,6 @@ def _select(model: nn.Module, selector: str | type) -> list[nn.Module]:
         known = {type(m).__name__ for m in modules.values()} | {re.sub(r"\b\d+\b", "*", n) for n in modules}
         raise ConfigError(f"no module matches the block {wanted!r}. Nearest: {nearest(wanted, known)}.")
     return found
-
-
-def recompute(block: nn.Module) -> None:
-    """Make the block drop its activations, and run its forward again in backward."""
-    wrap_forward(block, "recompute", functools.partial(_checkpointed, block))
 
 
 def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +131,7 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, 
             has_run = True
             return forward(*args, **kwargs)
 
-    # The reentrant form gives adapters no gradient when the block's input needs none.
+    # Reentrant checkpointing gives the adapters no gradient if the block's input doesn't need one.
     return checkpoint(run, *args, use_reentrant=False)
 
 
@@ -116,8 +139,8 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, 
 def _as_in_first_pass(
     block: Any, buffers: list[tuple[Any, str, Tensor]], switches: dict[Any, Any]
 ) -> Iterator[None]:
-    """The second pass has the first one's adapters on or off, and updates only copies of its buffers."""
-    if hasattr(block, "unshard"):  # Backward may have come in by a side branch, past FSDP2's own hook.
+    """Run the second pass with the first pass's adapter switches, and on copies of its buffers."""
+    if hasattr(block, "unshard"):  # Backward may have entered by a side branch, skipping FSDP2's hook.
         block.unshard()
     current = [(table, key, table[key]) for table, key, _ in buffers]
     current += [(vars(layer), "lora_on", layer.lora_on) for layer in switches]
@@ -133,17 +156,17 @@ def _as_in_first_pass(
 
 
 def _without_cache(value: Any) -> Any:
-    # A second pass would append its keys and values to a transformers cache again.
+    # The second pass would append its keys and values to a transformers cache a second time.
     return None if is_cache(value) else value
 
 
 class _DependOnDummy(torch.autograd.Function):
-    """Identity in forward and in backward, with an edge to the dummy."""
+    """The identity function, with an extra autograd edge to the dummy."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, dummy: Tensor) -> Tensor:
         ctx.zero = torch.zeros_like(dummy)
-        # Not a view of the input, so that the caller may still change it in place.
+        # `detach` avoids an autograd view, so the caller may still change the result in place.
         return output.detach()
 
     @staticmethod
@@ -152,7 +175,7 @@ class _DependOnDummy(torch.autograd.Function):
 
 
 class _VisitParameters(torch.autograd.Function):
-    """The dummy, with an edge to each parameter that carries no gradient."""
+    """A copy of the dummy, with autograd edges to the parameters. No gradient flows along those edges."""
 
     @staticmethod
     def forward(ctx: Any, dummy: Tensor, *parameters: Tensor) -> Tensor:
@@ -161,21 +184,3 @@ class _VisitParameters(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
-
-
-def visiting(dummy: Tensor, parameters: Iterable[Tensor]) -> Tensor:
-    """A dummy through which backward visits each of `parameters`, and gives none of them a gradient."""
-    return _VisitParameters.apply(dummy, *parameters)
-
-
-def force_backward(output: Any, dummy: Tensor, *, always: bool) -> Any:
-    """`output`, with its float tensors depending on `dummy`: all of them, or only those that need it.
-
-    One outside the graph does. So does a view, which would lose its hooks if the caller changed it in place.
-    """
-
-    def forced(tensor: Tensor) -> Tensor:
-        wanted = tensor.is_floating_point() and (always or not tensor.requires_grad or is_view(tensor))
-        return _DependOnDummy.apply(tensor, dummy) if wanted else tensor
-
-    return map_tensors(forced, output)

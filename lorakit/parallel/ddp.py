@@ -1,4 +1,4 @@
-"""DDP with no wrapper: torch's reducer stands beside the model and is shown each forward's output."""
+"""DDP without a wrapper around the model: a forward hook passes each output to torch's reducer."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -9,60 +9,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lorakit.compat.autograd import after_backward
 from lorakit.compat.modules import parameter_slots, trainable_parameters
-from lorakit.compat.tensors import is_dtensor, local_tensor, tensors_in
+from lorakit.compat.tensors import after_backward, is_dtensor, local_tensor, tensors_in
 from lorakit.parallel import process, shards
 from lorakit.parallel.blocks import force_backward, visiting
-
-
-class _Trainables(nn.Module):
-    """All that DDP sees: the trainable parameters, and a dummy that every rank's backward reaches."""
-
-    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
-        super().__init__()
-        self.dummy = nn.Parameter(torch.zeros(1, dtype=torch.float32, device=process.device()))
-        # DDP warns when it is told to look for unused parameters and finds none.
-        self.never_used = nn.Parameter(self.dummy.detach()[:0])
-        self.trainables = nn.ParameterList(parameters)
-
-    def forward(self, outputs: list[Any]) -> Any:
-        # The reducer waits for every parameter, so backward must reach even those that this rank didn't use.
-        return force_backward(outputs[0], visiting(self.dummy, self.trainables), always=True)
-
-
-class _BackwardState:
-    """What the parameters' hooks write to.
-
-    It is separate because torch's reducer holds the parameters from C++, where the garbage collector
-    can't see a cycle: a hook that led back to the reducer would keep the model alive for ever.
-    """
-
-    def __init__(self) -> None:
-        #: A forward has told DDP's reducer to all-reduce in the next backward, which hasn't come yet.
-        self.is_expected = False
-        #: No gradient has changed since the reducer last averaged them.
-        self.is_averaged = False
-        #: Gradients came, but not through the model's output, so DDP's reducer can never finish.
-        self.is_stuck = False
-
-    def note_gradient(self, parameter: Tensor) -> None:
-        self.is_averaged, self.is_stuck = False, self.is_expected
-
-    def note_backward(self, dummy: Tensor) -> None:
-        if self.is_expected:
-            self.is_expected = self.is_stuck = False
-            after_backward(lambda: setattr(self, "is_averaged", True))
 
 
 class DDPReducer:
     """A forward hook that passes the model's output through a `DistributedDataParallel` of its parameters.
 
-    That call tells DDP's reducer to all-reduce buckets of gradients during the next backward. Under `no_sync`
-    the call is left out. Gradients that come later than the reduction, or with none, are unreduced: not yet
-    averaged over the ranks. So a loop calls `sync_gradients` under DDP too, whose `finish` averages those in
-    one all-reduce. The wrapper is made anew when what trains has changed, and after a backward that went
-    around the output, as one from a gradient penalty alone does.
+    That call tells torch's reducer to all-reduce buckets of gradients during the next backward. Under
+    `no_sync` the hook skips it. Gradients that arrive after the all-reduce, or in a backward without one, are
+    still unreduced. `sync_gradients` therefore calls `finish`, which averages them in one all-reduce.
+
+    The `DistributedDataParallel` is rebuilt when the set of trainable parameters changes, and after a
+    backward that bypassed the model's output, as the backward of a gradient penalty can.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -77,10 +38,10 @@ class DDPReducer:
         if not torch.is_grad_enabled() or "_model" not in vars(self) or not tensors_in(output):
             return None
         self._drop_if_stuck()
-        # A reducer that expects a backward has to see a whole one, even under no_sync.
+        # Once torch's reducer expects a backward, it must see all of it, even under no_sync.
         if not (self.syncing or self._backward.is_expected):
             return None
-        ddp = self._ddp if self._holds_what_trains() else self._wrap()
+        ddp = self._ddp if self._wraps_current_parameters() else self._wrap()
         self._backward.is_expected = True
         return ddp([output])  # type: ignore[misc]
 
@@ -88,14 +49,14 @@ class DDPReducer:
         self.syncing = syncing
 
     def has_unreduced(self) -> bool:
-        return not (self._backward.is_averaged and self._holds_what_trains())
+        return not (self._backward.is_averaged and self._wraps_current_parameters())
 
     def has_unused(self) -> bool:
-        return False  # The reducer and `average` find those out themselves.
+        return False  # torch's reducer and `average_gradients` detect unused parameters themselves.
 
     def finish(self, *, any_unreduced: bool, all_have_unused: bool) -> None:
-        if any_unreduced:  # Averaging what is averaged already changes nothing.
-            average(trainable_parameters(self._model), [dist.group.WORLD])
+        if any_unreduced:  # Averaging a gradient a second time doesn't change it.
+            average_gradients(trainable_parameters(self._model), [dist.group.WORLD])
         self._backward.is_averaged = False
         self._drop_if_stuck()
 
@@ -104,7 +65,7 @@ class DDPReducer:
             self._hooks.close()
             self._ddp, self._backward = None, _BackwardState()
 
-    def _holds_what_trains(self) -> bool:
+    def _wraps_current_parameters(self) -> bool:
         if self._ddp is None:
             return False
         held = parameter_slots(self._ddp.module.trainables).values()
@@ -120,12 +81,15 @@ class DDPReducer:
         return self._ddp
 
     def __reduce__(self) -> Any:
-        # The hook in a copy of the model does nothing.
+        # In a copy of the model this hook has no attributes, and does nothing.
         return object.__new__, (DDPReducer,)
 
 
-def average(parameters: Sequence[Tensor], groups: Sequence[Any]) -> None:
-    """Average gradients in one all-reduce per group. A missing one counts as zero, unless all lack it."""
+def average_gradients(parameters: Sequence[Tensor], groups: Sequence[Any]) -> None:
+    """Average the gradients with one all-reduce per group. A missing gradient counts as zero.
+
+    A parameter that has no gradient on any rank is left without one.
+    """
     if not parameters:
         return
     parts = [local_tensor(p) if p.grad is None else local_tensor(p.grad) for p in parameters]
@@ -146,7 +110,7 @@ def average(parameters: Sequence[Tensor], groups: Sequence[Any]) -> None:
 
 
 def broadcast_from_first_rank(tensors: Iterable[Tensor]) -> None:
-    """Give every rank rank 0's values, with small tensors sent together."""
+    """Give every rank rank 0's values. Small tensors are sent together."""
     small: list[Tensor] = []
     for tensor in tensors:
         if tensor.is_meta or is_dtensor(tensor) or not tensor.numel():
@@ -156,7 +120,47 @@ def broadcast_from_first_rank(tensors: Iterable[Tensor]) -> None:
         else:
             small.append(tensor)
     if small:
-        _broadcast(sorted(small, key=lambda tensor: -tensor.element_size()))  # Keeps each one aligned.
+        # Sorting by element size keeps each tensor aligned in the shared buffer.
+        _broadcast(sorted(small, key=lambda tensor: -tensor.element_size()))
+
+
+class _Trainables(nn.Module):
+    """The module that DDP wraps: the trainable parameters, and a dummy that every rank's backward reaches."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        super().__init__()
+        self.dummy = nn.Parameter(torch.zeros(1, dtype=torch.float32, device=process.device()))
+        # DDP warns when it is told to look for unused parameters and finds none.
+        self.never_used = nn.Parameter(self.dummy.detach()[:0])
+        self.trainables = nn.ParameterList(parameters)
+
+    def forward(self, outputs: list[Any]) -> Any:
+        # The reducer waits for every parameter, so backward must also reach those that this rank didn't use.
+        return force_backward(outputs[0], visiting(self.dummy, self.trainables), always=True)
+
+
+class _BackwardState:
+    """The flags that the parameters' gradient hooks set.
+
+    They aren't on `DDPReducer`, because torch's reducer holds the parameters from C++, where the garbage
+    collector can't find a cycle. A hook that referred to `DDPReducer` would keep the model alive forever.
+    """
+
+    def __init__(self) -> None:
+        #: A forward has told torch's reducer to all-reduce, and the backward hasn't run yet.
+        self.is_expected = False
+        #: No gradient has changed since the reducer last averaged them.
+        self.is_averaged = False
+        #: Gradients arrived without passing through the model's output, so torch's reducer can never finish.
+        self.is_stuck = False
+
+    def note_gradient(self, parameter: Tensor) -> None:
+        self.is_averaged, self.is_stuck = False, self.is_expected
+
+    def note_backward(self, dummy: Tensor) -> None:
+        if self.is_expected:
+            self.is_expected = self.is_stuck = False
+            after_backward(lambda: setattr(self, "is_averaged", True))
 
 
 def _broadcast(tensors: list[Tensor]) -> None:
@@ -166,8 +170,10 @@ def _broadcast(tensors: list[Tensor]) -> None:
     if process.rank() != 0:
         for tensor, piece in zip(tensors, flat.split([len(piece) for piece in raw]), strict=True):
             value = piece.view(tensor.dtype).view(tensor.shape).to(tensor.device)
-            # Writing would copy a mapped file's pages, while on a GPU it is comparing that costs a wait.
+            # On a CPU, compare first, since a write would copy a memory-mapped file's pages. On a GPU,
+            # comparing would make the host wait.
             if not (tensor.is_cpu and torch.equal(tensor, value)):
-                # An expanded constant, such as BERT's position ids, takes each value only once.
+                # An expanded tensor, such as BERT's position ids, stores each value once and must be written
+                # once.
                 once = tuple(slice(None if stride else 1) for stride in tensor.stride())
                 tensor.data[once].copy_(value[once])

@@ -1,4 +1,4 @@
-"""How the building blocks tell `record` and `verify` what torch's own hooks can't."""
+"""Events that `lk.record` and `lk.verify` listen to, for things that torch's own hooks don't report."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

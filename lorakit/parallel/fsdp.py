@@ -1,9 +1,6 @@
 """FSDP2 on a model's blocks, made safe for ranks that use different adapters.
 
-FSDP2's all-gather through shared memory, for CPU ranks on one Linux machine.
-
-gloo sends even a neighbour's shard through a socket. Here each rank copies its shard into a small shared
-window, the ranks meet at a barrier, and each copies the others' out. Every rank still keeps only its shard.
+CPU ranks on one Linux machine all-gather through shared memory, which is faster than gloo's sockets.
 """
 
 import mmap
@@ -29,84 +26,23 @@ from lorakit.parallel.model_tensors import reshard
 from lorakit.parallel.state import parallel_state
 
 _SLOT_BYTES = 4 * 2**20
-_WORTH_IT_BYTES = 2 * 2**20
-
-
-def gather_through_shared_memory(units: Sequence[Any], group: Any) -> None:
-    """Switch the large FSDP2 units over, if all the ranks of `group` can open one window."""
-    large = [unit for unit in units if _bytes(unit) >= _WORTH_IT_BYTES]
-    if large and group.size() > 1 and process.device().type == "cpu" and (window := _open_window(group)):
-        gather = _SharedGather(window, group.size())
-        for unit in large:
-            unit.set_custom_all_gather(gather)
-
-
-class _SharedGather:
-    def __init__(self, window: mmap.mmap, ranks: int) -> None:
-        # Two sets of slots take turns, so a set is written again only after a later barrier.
-        self._slots = torch.frombuffer(window, dtype=torch.uint8).view(2, ranks, _SLOT_BYTES)
-        self._turn = 0
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
-    ) -> None:
-        # FSDP2 has put this rank's shard into its place in the output already.
-        shards, me = output_tensor.view(torch.uint8).view(group.size(), -1), group.rank()
-        events.emit("gathering", group, output_tensor.nbytes)
-        for pieces in shards.split(_SLOT_BYTES, dim=1):
-            self._turn ^= 1
-            slots = self._slots[self._turn, :, : pieces.shape[1]]
-            slots[me].copy_(pieces[me])
-            dist.barrier(group)
-            pieces[:me].copy_(slots[:me])
-            pieces[me + 1 :].copy_(slots[me + 1 :])
-        events.emit("gathered", group)
-
-
-def _bytes(unit: nn.Module) -> int:
-    return sum(parameter.numel() * parameter.element_size() for parameter in unit.parameters())
-
-
-def _open_window(group: Any) -> mmap.mmap | None:
-    """Memory with no name, so none is left behind. The others reach it through its maker's /proc entry."""
-
-    def from_all(value: Any) -> list[Any]:
-        values: list[Any] = [None] * group.size()
-        dist.all_gather_object(values, value, group=group)
-        return values
-
-    wanted = hasattr(os, "memfd_create") and os.environ.get("LORAKIT_SHARED_MEMORY") != "0"
-    if not all(from_all(wanted)):
-        return None
-    name, size, window = f"lorakit-{os.urandom(8).hex()}", 2 * group.size() * _SLOT_BYTES, None
-    with open(os.memfd_create(name), "r+b") as mine:
-        mine.truncate(size)
-        path, name = from_all((f"/proc/{os.getpid()}/fd/{mine.fileno()}", name))[0]
-        # On another machine that path is absent, or is something else.
-        with suppress(OSError):
-            if name in os.readlink(path):
-                with open(path, "r+b") as first:
-                    window = mmap.mmap(first.fileno(), size)
-        return window if all(from_all(window is not None)) else None
+_SMALLEST_SHARED_UNIT_BYTES = 2 * 2**20
 
 
 class FSDPReducer:
     """Calls `fully_shard` on each block and then on the root. Each of these is a unit.
 
     FSDP2 all-gathers a unit's parameters before its forward and its backward, and reduce-scatters their
-    gradients after its backward. Ranks that use different adapters must still make the same collectives, so:
+    gradients after its backward. Ranks that use different adapters must still run the same collectives, so:
 
-    1. After a unit's forward, an output that needs no gradient is forced into the backward.
+    1. A unit's output is added to the autograd graph even if it needs no gradient.
     2. In the reduce-scatter, a missing gradient counts as zero.
-    3. Each rank notes which gradients were only such zeros. If every rank has some, `finish` all-reduces
-       those flags and removes the gradients that no rank had, so the optimizer skips them as it would in one
-       process.
+    3. Each rank tracks which of its gradients were missing. If every rank has some, `finish` all-reduces
+       those flags and removes the gradients that no rank had. The optimizer then skips those parameters, as
+       it would in one process.
 
-    The weights in `gather_dtypes` are cast before they are gathered. Cast afterwards, autograd would keep
-    the copies, and FSDP2 couldn't free those. Gradients are still added up and reduced in fp32.
+    The weights in `gather_dtypes` are cast before they are gathered. If they were cast afterwards, autograd
+    would keep the cast copies, which FSDP2 can't free. Gradients are still accumulated and reduced in fp32.
     """
 
     def __init__(
@@ -120,13 +56,13 @@ class FSDPReducer:
     ) -> None:
         self.syncing = True
         self._layout = layout
-        self._units: list[Any] = list(reversed(blocks))  # Inner blocks come before those around them.
+        self._units: list[Any] = list(reversed(blocks))  # Nested blocks must be sharded before their parents.
         if has_forward(model):
             self._units.append(model)
         self.stays_gathered = self._keeps_after_backward = self._awaits_backward = False
-        #: The gathered twin of each trainable shard, once its unit has run.
+        #: The gathered parameter of each trainable shard, known once its unit has run.
         self._gathered: dict[Tensor, Tensor] = {}
-        #: The ids of the shards that this rank has no gradient of its own for.
+        #: The ids of the shards for which this rank has computed no gradient.
         self._unused: set[int] = set()
         self._dummy = torch.zeros(1, device=process.device(), requires_grad=True)
 
@@ -134,7 +70,7 @@ class FSDPReducer:
         taken = set(ignored)
         for unit in self._units:
             names = [name for name, parameter in unit.named_parameters() if parameter not in taken]
-            # The root's parameters are the first that backward needs.
+            # Backward needs the root's parameters first, so they stay gathered after forward.
             stays_for_backward = not layout.reshard or (unit is model and bool(blocks))
             casts = {name: gather_dtypes.get(unit.get_parameter(name)) for name in names}
             self._shard(unit, names, mesh, ignored, is_root=unit is model, reshards=not stays_for_backward)
@@ -142,7 +78,7 @@ class FSDPReducer:
             reduce_unused_as_zeros(unit, gathers_cast=any(casts.values()))
             taken.update(unit.parameters())
         self._shards = [parameter for parameter in model.parameters() if parameter not in ignored]
-        gather_through_shared_memory(self._units, mesh.get_group("shard"))
+        _gather_through_shared_memory(self._units, mesh.get_group("shard"))
         if layout.prefetch:
             _prefetch(list(blocks), layout.prefetch)
 
@@ -159,7 +95,7 @@ class FSDPReducer:
         return bool(self._unused)
 
     def finish(self, *, any_unreduced: bool, all_have_unused: bool) -> None:
-        """Reduce what backward didn't, and drop the gradients that no rank had."""
+        """Reduce the gradients that backward didn't, and drop those that no rank computed."""
         self._keep_after_backward(False)
         for unit in self._units:
             if any_unreduced:
@@ -193,10 +129,10 @@ class FSDPReducer:
         is_root: bool,
         reshards: bool,
     ) -> None:
-        # It is slow to import.
+        # Imported here because it is slow to import.
         from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
-        # Registered before FSDP2's own hooks, so that both of these see the gathered parameters.
+        # FSDP2 puts its own hooks outside these two, so both see the gathered parameters.
         unwatched: dict[str, Tensor] = {}
         unit.register_forward_pre_hook(partial(self._watch_gathered, unwatched), prepend=True)
         if is_root or any(parameter.requires_grad for parameter in unit.parameters()):
@@ -214,18 +150,18 @@ class FSDPReducer:
                 unit.get_submodule(path).register_forward_hook(partial(self._watch_side_branch, unit, key))
 
     def _watch_gathered(self, unwatched: dict[str, Tensor], unit: nn.Module, args: Any) -> None:
-        """FSDP2 makes the gathered parameters in a unit's first forward, and keeps those objects."""
+        """Hook the gathered parameters, which FSDP2 creates in a unit's first forward and then reuses."""
         for name in [name for name, shard in unwatched.items() if shard.requires_grad]:
             shard = unwatched.pop(name)
             gathered = self._gathered[shard] = unit.get_parameter(name).requires_grad_()
             gathered.grad_dtype = shard.dtype  # type: ignore[attr-defined]
-            # The hook must not lead back here: the garbage collector can't see a cycle through it.
+            # The hook must not refer to `self`, since the garbage collector can't find a cycle through it.
             gathered.register_post_accumulate_grad_hook(partial(_note_gradient, self._unused, id(shard)))
 
     def _join_backward(self, unit: nn.Module, args: Any, output: Any) -> Any:
         if not torch.is_grad_enabled():
             return None
-        # FSDP2 gathers for backward only where an output needs a gradient, and all ranks must agree on that.
+        # FSDP2 gathers for backward only if an output needs a gradient, and all ranks must do the same.
         in_graph = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
         if tensors_in(output) and (not in_graph or any(map(is_view, in_graph))):
             output = force_backward(output, self._dummy, always=False)
@@ -234,13 +170,13 @@ class FSDPReducer:
         return output
 
     def _watch_side_branch(self, unit: Any, key: str, layer: nn.Module, args: Any, output: Any) -> None:
-        """An auxiliary loss reaches a layer past the unit's output, where FSDP2 would gather."""
+        """Gather the unit if backward reaches this layer directly, as it does from an auxiliary loss."""
         parameters = parameter_slots(layer)
         gathered = parameters[key]
 
         def gather() -> None:
             self._note_backward()
-            if parameters[key] is not gathered:  # Asking FSDP2 for every layer would slow a small step.
+            if parameters[key] is not gathered:  # Calling `unshard` for every layer would slow a small step.
                 unit.unshard()
 
         _before_backward_of(output, gather)
@@ -249,7 +185,7 @@ class FSDPReducer:
         if self._awaits_backward:
             self._awaits_backward = False
             self._note_missing_gradients()
-        # A backward that builds a graph, as for a gradient penalty, leaves weights in it for the next one.
+        # A backward that builds a graph, as for a gradient penalty, saves weights for a second backward.
         self._keep_after_backward(torch.is_grad_enabled())
 
     def _note_missing_gradients(self) -> None:
@@ -265,9 +201,45 @@ class FSDPReducer:
                 unit.set_reshard_after_backward(not keep, recurse=False)
 
     def _reshard_if_no_backward_follows(self, unit: Any, args: Any, output: Any) -> None:
-        # Otherwise model.parameters() would go on giving the root's gathered copies, which don't train.
+        # Otherwise `model.parameters()` would return the root's gathered copies, which don't train.
         if not (torch.is_grad_enabled() or self.stays_gathered):
             unit.reshard()
+
+
+@contextmanager
+def staying_gathered(model: nn.Module) -> Iterator[bool]:
+    """Keep all blocks gathered for many forwards without backward, if the model easily fits in memory.
+
+    Yields whether a data rank can now run forwards independently of the others.
+    """
+    state = parallel_state(model)
+    reducer = state.reducer if state else None
+    if not isinstance(reducer, FSDPReducer) or reducer.stays_gathered:
+        yield True
+        return
+    if not all(process.all_gather(4 * _bytes(model) < _free_bytes())):
+        yield False
+        return
+    reducer.stay_gathered(True)
+    try:
+        yield True
+    finally:
+        reducer.stay_gathered(False)
+        reshard(model)
+
+
+@contextmanager
+def explaining_freed_weights() -> Iterator[None]:
+    """Replace torch's obscure error about storage when backward needs a weight that FSDP2 has freed."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "storage of size 0" not in str(error) and "data is not allocated yet" not in str(error):
+            raise
+        raise ConfigError(
+            "backward needs a block's weights after FSDP2 has freed them. This happens when a block stores a "
+            "loss instead of returning it. Return it from the block's forward, or use Layout(reshard=False)."
+        ) from error
 
 
 def _before_backward_of(output: Any, action: Callable[[], object]) -> None:
@@ -284,52 +256,77 @@ def _note_gradient(unused: set[int], shard_id: int, gathered: Tensor) -> None:
         unused.discard(shard_id)
 
 
-@contextmanager
-def explaining_freed_weights() -> Iterator[None]:
-    """Around a backward: torch's word for a weight that FSDP2 has freed is about storage."""
-    try:
-        yield
-    except RuntimeError as error:
-        if "storage of size 0" not in str(error) and "data is not allocated yet" not in str(error):
-            raise
-        raise ConfigError(
-            "backward needs a block's weights after FSDP2 has freed them, as for a loss that the block "
-            "keeps for itself. Return that loss from the block's forward, or use Layout(reshard=False)."
-        ) from error
+def _prefetch(blocks: list[Any], ahead: int) -> None:
+    for index, block in enumerate(blocks):
+        block.set_modules_to_forward_prefetch(blocks[index + 1 : index + 1 + ahead])
+        block.set_modules_to_backward_prefetch(blocks[max(0, index - ahead) : index][::-1])
 
 
-@contextmanager
-def staying_gathered(model: nn.Module) -> Iterator[bool]:
-    """For many forwards with no backward: gather each block once, if the whole model fits with ease.
-
-    Yields whether a data rank can now run forwards without the others.
-    """
-    state = parallel_state(model)
-    reducer = state.reducer if state else None
-    if not isinstance(reducer, FSDPReducer) or reducer.stays_gathered:
-        yield True
-        return
-    size = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
-    if not all(process.all_gather(4 * size < _free_bytes())):
-        yield False
-        return
-    reducer.stay_gathered(True)
-    try:
-        yield True
-    finally:
-        reducer.stay_gathered(False)
-        reshard(model)
+def _bytes(unit: nn.Module) -> int:
+    return sum(parameter.numel() * parameter.element_size() for parameter in unit.parameters())
 
 
 def _free_bytes() -> int:
     if process.device().type == "cuda":
         return torch.cuda.mem_get_info()[0]
-    # macOS doesn't say how much is free. All ranks may be on this machine.
+    # macOS reports only the total memory. Assume that all ranks share this machine.
     pages = "SC_AVPHYS_PAGES" if "SC_AVPHYS_PAGES" in os.sysconf_names else "SC_PHYS_PAGES"
     return os.sysconf(pages) * os.sysconf("SC_PAGE_SIZE") // process.world_size()
 
 
-def _prefetch(blocks: list[Any], ahead: int) -> None:
-    for index, block in enumerate(blocks):
-        block.set_modules_to_forward_prefetch(blocks[index + 1 : index + 1 + ahead])
-        block.set_modules_to_backward_prefetch(blocks[max(0, index - ahead) : index][::-1])
+def _gather_through_shared_memory(units: Sequence[Any], group: Any) -> None:
+    """Make the large units all-gather through shared memory, if all ranks of `group` can map it."""
+    large = [unit for unit in units if _bytes(unit) >= _SMALLEST_SHARED_UNIT_BYTES]
+    if (
+        large
+        and group.size() > 1
+        and process.device().type == "cpu"
+        and (memory := _open_shared_memory(group))
+    ):
+        gather = _SharedGather(memory, group.size())
+        for unit in large:
+            unit.set_custom_all_gather(gather)
+
+
+class _SharedGather:
+    """An all-gather in which each rank writes its shard to shared memory, waits, and reads the others'."""
+
+    def __init__(self, memory: mmap.mmap, ranks: int) -> None:
+        # Two sets of slots alternate, so a set is overwritten only after all ranks have read it.
+        self._slots = torch.frombuffer(memory, dtype=torch.uint8).view(2, ranks, _SLOT_BYTES)
+        self._turn = 0
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
+    ) -> None:
+        # FSDP2 has already copied this rank's shard into the output.
+        shards, me = output_tensor.view(torch.uint8).view(group.size(), -1), group.rank()
+        events.emit("gathering", group, output_tensor.nbytes)
+        for pieces in shards.split(_SLOT_BYTES, dim=1):
+            self._turn ^= 1
+            slots = self._slots[self._turn, :, : pieces.shape[1]]
+            slots[me].copy_(pieces[me])
+            dist.barrier(group)
+            pieces[:me].copy_(slots[:me])
+            pieces[me + 1 :].copy_(slots[me + 1 :])
+        events.emit("gathered", group)
+
+
+def _open_shared_memory(group: Any) -> mmap.mmap | None:
+    """Map an anonymous file of the group's first rank through /proc. A crash leaves nothing behind."""
+    is_wanted = hasattr(os, "memfd_create") and os.environ.get("LORAKIT_SHARED_MEMORY") != "0"
+    if not all(process.all_gather(is_wanted, group)):
+        return None
+    name, size, memory = f"lorakit-{os.urandom(8).hex()}", 2 * group.size() * _SLOT_BYTES, None
+    with open(os.memfd_create(name), "r+b") as mine:
+        mine.truncate(size)
+        path, name = process.all_gather((f"/proc/{os.getpid()}/fd/{mine.fileno()}", name), group)[0]
+        # On another machine that path doesn't exist, or is a different file.
+        with suppress(OSError):
+            if name in os.readlink(path):
+                with open(path, "r+b") as first:
+                    memory = mmap.mmap(first.fileno(), size)
+        return memory if all(process.all_gather(memory is not None, group)) else None

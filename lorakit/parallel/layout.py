@@ -1,7 +1,4 @@
-"""How a model and its batches are spread over the ranks.
-
-Which examples a step sees, and which of them are this rank's.
-"""
+"""How a model and its batches are spread over the ranks: `Layout`, and a data loader that follows it."""
 
 import functools
 import math
@@ -23,8 +20,7 @@ from lorakit.parallel import process
 
 AXES = ("replicate", "shard", "tensor")
 Size = int | Literal["auto"]
-
-# Making a mesh makes process groups, so warm ranks keep theirs for as long as the default group lives.
+# Creating a mesh creates process groups, so meshes are cached for as long as the default group exists.
 _meshes: dict[tuple[Any, tuple[int, ...]], DeviceMesh] = {}
 
 
@@ -33,9 +29,9 @@ class Layout(Settings):
     """A grid of `replicate` x `shard` x `tensor` ranks.
 
     `replicate` alone is DDP, `shard` is FSDP2, both are HSDP, and `tensor` combines with each.
-    A size may be `"auto"`: `tensor` then takes one machine's ranks, and another size what is left.
+    A size may be `"auto"`: `tensor` then takes one machine's ranks, and the other sizes take the rest.
 
-    - `adapters="replicated"` keeps whole trainable parameters on every rank beside a sharded base.
+    - `adapters="replicated"` shards only the base, and keeps trainable parameters whole on every rank.
     - `reshard=False` keeps gathered blocks from forward to backward: less traffic, more memory.
     - `prefetch=n` gathers n blocks ahead. At 0, FSDP2 overlaps as it does by default.
     - `cpu_offload=True` keeps shards, their gradients and the optimizer's state on the CPU.
@@ -74,12 +70,12 @@ class Layout(Settings):
 
     @property
     def ranks(self) -> int | None:
-        """How many ranks the layout takes, or None while a size is `"auto"`."""
+        """How many ranks the layout needs, or None if a size is `"auto"`."""
         sizes = [getattr(self, axis) for axis in AXES]
         return None if "auto" in sizes else math.prod(sizes)
 
     def sizes(self, ranks: int | None = None) -> tuple[int, int, int]:
-        """(replicate, shard, tensor) on this many ranks: by default, the ones that this runs on."""
+        """The sizes (replicate, shard, tensor) for this many ranks, by default the current world size."""
         here = ranks is None
         ranks = process.world_size() if ranks is None else ranks
         sizes = {axis: getattr(self, axis) for axis in AXES}
@@ -90,7 +86,7 @@ class Layout(Settings):
             left //= sizes["tensor"]
         replicate, shard, tensor = (left if size == "auto" else size for size in sizes.values())
         if replicate * shard * tensor != ranks:
-            raise ConfigError(_misfit(replicate, shard, tensor, ranks))
+            raise ConfigError(_size_mismatch_message(replicate, shard, tensor, ranks))
         return replicate, shard, tensor
 
     def resolved(self, ranks: int | None = None) -> "Layout":
@@ -113,88 +109,17 @@ class Layout(Settings):
         return _meshes[key]
 
     def data_size(self) -> int:
-        """Into how many slices a batch is cut. The ranks of a tensor group share one."""
+        """The number of data ranks, which each get a slice of a batch. A tensor group is one data rank."""
         replicate, shard, _ = self.sizes()
         return replicate * shard
 
     def data_rank(self) -> int:
-        """Which slice of a batch is this rank's."""
+        """The index of this rank's slice of a batch."""
         return process.rank() // self.sizes()[2]
 
     def __repr__(self) -> str:
         changed = (f"{k}={v!r}" for k, v in vars(self).items() if v != getattr(Layout, k))
         return f"Layout({', '.join(changed)})"
-
-
-def meshes_of(world: Any) -> list[DeviceMesh]:
-    """Those that layouts have made of this default group."""
-    return [mesh for (group, _), mesh in _meshes.items() if group is world]
-
-
-def uses_fsdp(layout: Layout) -> bool:
-    """For a resolved layout. DDP's reducer can't hold DTensors or offload, so FSDP2 does, with one shard."""
-    return layout.shard != 1 or layout.cpu_offload or 1 not in (layout.replicate, layout.tensor)
-
-
-def _misfit(replicate: int, shard: int, tensor: int, ranks: int) -> str:
-    needed = replicate * shard * tensor
-    found = f"replicate={replicate} x shard={shard} x tensor={tensor} takes {needed} ranks"
-    if ranks == 1:
-        return (
-            f"{found}, but this is one process. Run it with lk.launch(fn, ranks={needed}), or use Layout()."
-        )
-    fitting = [f"Layout(shard={ranks})", f"Layout(replicate={ranks})"]
-    other = "tensor" if tensor > 1 else "replicate"
-    fitting += [f"Layout(shard={ranks // n}, {other}={n})" for n in range(2, min(ranks, 9)) if ranks % n == 0]
-    return f"{found}, but there are {ranks}. The sizes must multiply to {ranks}, as in {', '.join(fitting)}."
-
-
-@functools.lru_cache(maxsize=2)
-def epoch_order(examples: int, epoch: int, seed: int, shuffle: bool) -> np.ndarray:
-    """The order of an epoch. It doesn't depend on the layout or on what ran before."""
-    # NumPy promises that RandomState's stream never changes, so stored runs resume in the same order.
-    return (
-        np.random.RandomState([seed % 2**32, epoch]).permutation(examples) if shuffle else np.arange(examples)
-    )
-
-
-def split_evenly(batch: Sequence[int], parts: int, index: int) -> list[int]:
-    """One of `parts` runs of a batch whose lengths differ by at most one."""
-    size, extra = divmod(len(batch), parts)
-    start = index * size + min(index, extra)
-    return list(batch[start : start + size + (index < extra)])
-
-
-def require_batch_fits(batch_size: int, data_ranks: int) -> None:
-    if batch_size < data_ranks:
-        raise ConfigError(
-            f"batch_size={batch_size} is the global batch, and can't feed {data_ranks} data ranks. "
-            f"Raise it to at least {data_ranks}, or use fewer ranks."
-        )
-
-
-class _BatchSampler:
-    def __init__(
-        self, examples: int, layout: Layout, batch_size: int, shuffle: bool, seed: int, drop_last: bool
-    ) -> None:
-        self.examples, self.batch_size, self.shuffle, self.seed = examples, batch_size, shuffle, seed
-        self.parts, self.index = layout.data_size(), layout.data_rank()
-        self.epoch = 0
-        full, rest = divmod(examples, batch_size)
-        batches = full + 1 if rest and not drop_last else full
-        self.starts = [batch * batch_size for batch in range(batches)]
-        if 0 < rest < self.parts and len(self.starts) > max(full, 1):
-            self.starts.pop()  # Too few for every rank to get one, so they join the batch before.
-        self.end = full * batch_size if drop_last else examples
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        order = epoch_order(self.examples, self.epoch, self.seed, self.shuffle)
-        self.epoch += 1
-        for start, stop in zip(self.starts, [*self.starts[1:], self.end], strict=False):
-            yield split_evenly(order[start:stop].tolist(), self.parts, self.index)
 
 
 def loader(
@@ -224,9 +149,83 @@ def loader(
             f"lk.loader needs a dataset with a length of at least {layout.data_size()}, its data ranks."
         )
     sampler = _BatchSampler(len(dataset), layout, batch_size, shuffle, seed, drop_last)
-    # With a generator of its own, the loader leaves the random numbers of dropout alone.
+    # With its own generator, the loader doesn't disturb the random numbers that dropout draws.
     options = {
         "collate_fn": collate,
         "generator": Generator().manual_seed(seed + layout.data_rank()),
     } | options
     return DataLoader(dataset, batch_sampler=sampler, **options)
+
+
+def uses_fsdp(layout: Layout) -> bool:
+    """Whether a resolved layout runs on FSDP2.
+
+    DDP can't handle DTensors or CPU offload, so FSDP2 with a single shard replaces it in those cases.
+    """
+    return layout.shard != 1 or layout.cpu_offload or 1 not in (layout.replicate, layout.tensor)
+
+
+def meshes_of(world: Any) -> list[DeviceMesh]:
+    """The cached meshes that were created under the default group `world`."""
+    return [mesh for (group, _), mesh in _meshes.items() if group is world]
+
+
+@functools.lru_cache(maxsize=2)
+def epoch_order(examples: int, epoch: int, seed: int, shuffle: bool) -> np.ndarray:
+    """The order of the examples in an epoch. It doesn't depend on the layout or on earlier epochs."""
+    # NumPy promises that RandomState's stream never changes, so stored runs resume in the same order.
+    return (
+        np.random.RandomState([seed % 2**32, epoch]).permutation(examples) if shuffle else np.arange(examples)
+    )
+
+
+def split_evenly(batch: Sequence[int], parts: int, index: int) -> list[int]:
+    """Slice number `index` of a batch cut into `parts` slices, whose lengths differ by at most one."""
+    size, extra = divmod(len(batch), parts)
+    start = index * size + min(index, extra)
+    return list(batch[start : start + size + (index < extra)])
+
+
+def require_batch_fits(batch_size: int, data_ranks: int) -> None:
+    if batch_size < data_ranks:
+        raise ConfigError(
+            f"batch_size={batch_size} is the global batch, and can't feed {data_ranks} data ranks. "
+            f"Raise it to at least {data_ranks}, or use fewer ranks."
+        )
+
+
+def _size_mismatch_message(replicate: int, shard: int, tensor: int, ranks: int) -> str:
+    needed = replicate * shard * tensor
+    found = f"replicate={replicate} x shard={shard} x tensor={tensor} takes {needed} ranks"
+    if ranks == 1:
+        return (
+            f"{found}, but this is one process. Run it with lk.launch(fn, ranks={needed}), or use Layout()."
+        )
+    fitting = [f"Layout(shard={ranks})", f"Layout(replicate={ranks})"]
+    other = "tensor" if tensor > 1 else "replicate"
+    fitting += [f"Layout(shard={ranks // n}, {other}={n})" for n in range(2, min(ranks, 9)) if ranks % n == 0]
+    return f"{found}, but there are {ranks}. The sizes must multiply to {ranks}, as in {', '.join(fitting)}."
+
+
+class _BatchSampler:
+    def __init__(
+        self, examples: int, layout: Layout, batch_size: int, shuffle: bool, seed: int, drop_last: bool
+    ) -> None:
+        self.examples, self.batch_size, self.shuffle, self.seed = examples, batch_size, shuffle, seed
+        self.parts, self.index = layout.data_size(), layout.data_rank()
+        self.epoch = 0
+        full, rest = divmod(examples, batch_size)
+        batches = full + 1 if rest and not drop_last else full
+        self.starts = [batch * batch_size for batch in range(batches)]
+        if 0 < rest < self.parts and len(self.starts) > max(full, 1):
+            self.starts.pop()  # The rest can't give every rank an example, so it joins the previous batch.
+        self.end = full * batch_size if drop_last else examples
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        order = epoch_order(self.examples, self.epoch, self.seed, self.shuffle)
+        self.epoch += 1
+        for start, stop in zip(self.starts, [*self.starts[1:], self.end], strict=False):
+            yield split_evenly(order[start:stop].tolist(), self.parts, self.index)

@@ -15,17 +15,19 @@ from lorakit.parallel.state import parallel_state
 
 
 def load_shard(model: nn.Module, target: Tensor, whole: Any) -> None:
-    """Give `target` this rank's part of `whole`. Of a tensor in a file, only that part is read."""
+    """Load this rank's part of `whole` into `target`. If `whole` is in a file, only that part is read."""
     assign(model, target, shards.local_shard(target).cut(whole))
 
 
 def assign(model: nn.Module, target: Tensor, part: Tensor, *, copy: bool = True) -> None:
-    """Make `part` this rank's shard of `target`. The object stays the same, so ties and aliases hold."""
+    """Make `part` this rank's shard of `target`, which stays the same object so that ties are kept."""
     if not target.is_meta:
         local_tensor(target).copy_(part)
         return
     state = parallel_state(model)
-    offloaded = state and state.layout.cpu_offload and _is_sharded_parameter(target, state.replicated)
+    offloaded = (
+        state and state.layout.cpu_offload and is_dtensor(target) and target not in set(state.replicated)
+    )
     device = torch.device("cpu") if offloaded else process.device()
     value = shards.like(
         target, part.to(device, target.dtype, copy=copy, memory_format=torch.contiguous_format)
@@ -39,20 +41,16 @@ def assign(model: nn.Module, target: Tensor, part: Tensor, *, copy: bool = True)
 
 
 def finish_loading(model: nn.Module) -> None:
-    """After the last `assign`: tell FSDP2 of the new storage, and bring the buffers to the parameters."""
+    """Call after the last `assign`. It tells FSDP2 about the new storage, and moves buffers to the device."""
     if any(parameter.is_meta for parameter in model.parameters()):
         return
     allow_meta_forward(model)
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
-            module.to()  # It then looks its weights up again.
+            module.to()  # This makes the RNN look up its weights again.
     for module in fsdp_modules(model):
         adopt_shards(module)
     if any(parameter.device == process.device() for parameter in model.parameters()):
         for buffer in model.buffers():
             if not buffer.is_meta:
                 buffer.data = buffer.data.to(process.device())
-
-
-def _is_sharded_parameter(tensor: Tensor, replicated: list[Tensor]) -> bool:
-    return is_dtensor(tensor) and not any(tensor is other for other in replicated)

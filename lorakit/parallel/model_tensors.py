@@ -1,6 +1,7 @@
-"""A model's tensors as this rank holds them, under the same names whatever wraps the model.
+"""Finding a model's tensors by name, and giving them values, in any layout.
 
-A model's layers and tensors by name, where `torch.compile` and other wrappers add parts to those names.
+Names leave out the parts that wrappers such as `torch.compile` and FSDP1 add. Tensors may be sharded, tied or
+on the meta device.
 """
 
 import re
@@ -25,12 +26,12 @@ _WRAPPER = re.compile(rf"(?<![^.])({'|'.join(WRAPPED_MODULE_NAMES)})\.")
 
 @dataclass(frozen=True, eq=False)
 class ModelTensor:
-    """A parameter or a persistent buffer as it rests between steps."""
+    """A parameter or a persistent buffer, as this rank stores it between steps."""
 
     name: str
     tensor: Tensor
     shard: LocalShard
-    #: The module's table of parameters or buffers, and this tensor's key in it.
+    #: The owning module's dict of parameters or buffers, and this tensor's key in it.
     table: Mapping[str, Tensor | None]
     key: str
 
@@ -44,7 +45,7 @@ class ModelTensor:
 
 
 def model_tensors(model: nn.Module) -> list[ModelTensor]:
-    """Parameters and persistent buffers. A tied tensor comes once, under its first name."""
+    """The parameters and persistent buffers. A tied tensor appears once, under its first name."""
     found: dict[int, ModelTensor] = {}
     pieces = fsdp1_pieces(model)
     for name, table, key, tensor in _walk(model):
@@ -55,8 +56,17 @@ def model_tensors(model: nn.Module) -> list[ModelTensor]:
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and persistent buffers. A tied tensor appears under each of its names."""
+    """The parameters and persistent buffers by bare name. A tied tensor appears under each of its names."""
     return {name: tensor for name, _, _, tensor in _walk(model)}
+
+
+def tensors_by_name(model: nn.Module) -> dict[str, Tensor]:
+    """Like `state_dict`, but with the names of `named_parameters`. Under some wrappers the two differ."""
+    return {
+        f"{path}.{key}".lstrip("."): tensor
+        for path, module in model.named_modules(remove_duplicate=False)
+        for _, key, tensor in own_tensors(module)
+    }
 
 
 def frozen(model: nn.Module) -> dict[str, Tensor]:
@@ -67,8 +77,17 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
+def parameter_owners(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:
+    """The modules and keys under which each parameter is registered. A tied parameter has several."""
+    owners: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
+    for module in model.modules():
+        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            owners[parameter].append((module, key))
+    return owners
+
+
 def nested_tensors(value: Any) -> Iterator[Tensor]:
-    """Those in a model's input or output, also inside a mapping that is no dict, such as a tokenizer's."""
+    """The tensors in a model's input or output, including those in a mapping such as a tokenizer's."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping):
@@ -81,8 +100,20 @@ def nested_tensors(value: Any) -> Iterator[Tensor]:
 
 
 def bare_name(name: str) -> str:
-    """A tensor's or a module's name without the parts that wrappers add."""
+    """A tensor's name without the parts that wrappers add."""
     return _WRAPPER.sub("", name)
+
+
+def bare_path(path: str) -> str:
+    """A module's name without the parts that wrappers add. Users and files use this name."""
+    return bare_name(f"{path}.").removesuffix(".")
+
+
+def paths_by_bare_name(model: nn.Module) -> dict[str, str]:
+    """Map each bare module name to the path of the unwrapped module. A shared module has its first path."""
+    first: dict[nn.Module, str] = {}
+    modules = model.named_modules(remove_duplicate=False)
+    return {bare_path(path): first.setdefault(module, path) for path, module in modules}
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -96,53 +127,10 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def reshard(model: nn.Module) -> None:
-    """Put the shards back in place. FSDP's root keeps its gathered parameters after a lone forward."""
+    """Put the shards back in the model. FSDP's root stays gathered after a forward with no backward."""
     for module in fsdp_modules(model):
         module.reshard()
     reshard_fsdp1(model)
-
-
-def _walk(model: nn.Module) -> Iterator[tuple[str, Mapping[str, Tensor | None], str, Tensor]]:
-    reshard(model)
-    for path, module in unwrap(model).named_modules(remove_duplicate=False):
-        for table, key, tensor in own_tensors(module):
-            yield bare_name(f"{path}.{key}".lstrip(".")), table, key, tensor
-
-
-def _flat_shard(part: Tensor, shape: tuple[int, ...], start: int, group: Any) -> LocalShard:
-    """FSDP1 cuts parameters where they happen to lie in one flat buffer, and uses no DTensors."""
-    region, copies = (slice(start, start + part.numel()),), process.world_size() // group.size()
-    return LocalShard(tuple(shape), region, copies, is_first_copy=0 in dist.get_process_group_ranks(group))
-
-
-def bare_path(path: str) -> str:
-    """A module's name as it would be with no wrappers, which is what users and files call it."""
-    return bare_name(f"{path}.").removesuffix(".")
-
-
-def paths_by_bare_name(model: nn.Module) -> dict[str, str]:
-    """A wrapper's name leads to the module in it, and each name of a shared module to its first path."""
-    first: dict[nn.Module, str] = {}
-    modules = model.named_modules(remove_duplicate=False)
-    return {bare_path(path): first.setdefault(module, path) for path, module in modules}
-
-
-def tensors_by_name(model: nn.Module) -> dict[str, Tensor]:
-    """Like `state_dict`, whose names some wrappers change, but with the names of `named_parameters`."""
-    return {
-        f"{path}.{key}".lstrip("."): tensor
-        for path, module in model.named_modules(remove_duplicate=False)
-        for _, key, tensor in own_tensors(module)
-    }
-
-
-def parameter_owners(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:
-    """Where each parameter is registered. It is tied if that is more than one place."""
-    owners: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
-    for module in model.modules():
-        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            owners[parameter].append((module, key))
-    return owners
 
 
 def refuse_meta_forward(module: nn.Module) -> None:
@@ -156,6 +144,19 @@ def allow_meta_forward(model: nn.Module) -> None:
     """Remove the hooks of `refuse_meta_forward` from the model and all its modules."""
     for module in model.modules():
         drop_forward_pre_hook(module, _check_not_meta)
+
+
+def _walk(model: nn.Module) -> Iterator[tuple[str, Mapping[str, Tensor | None], str, Tensor]]:
+    reshard(model)
+    for path, module in unwrap(model).named_modules(remove_duplicate=False):
+        for table, key, tensor in own_tensors(module):
+            yield bare_name(f"{path}.{key}".lstrip(".")), table, key, tensor
+
+
+def _flat_shard(part: Tensor, shape: tuple[int, ...], start: int, group: Any) -> LocalShard:
+    """FSDP1 has no DTensors. It flattens all parameters into one buffer, and cuts that into equal parts."""
+    region, copies = (slice(start, start + part.numel()),), process.world_size() // group.size()
+    return LocalShard(tuple(shape), region, copies, is_first_copy=0 in dist.get_process_group_ranks(group))
 
 
 def _check_not_meta(module: nn.Module, args: Any) -> None:

@@ -1,4 +1,4 @@
-"""Apply a layout to a model, in reading order: precision, tensor parallel, recomputation, data parallel."""
+"""Applying a layout to a model."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -37,10 +37,10 @@ Model = TypeVar("Model", bound=nn.Module)
 def parallelize(model: Model, layout: Layout, *, precision: str | None = None, device: str = "auto") -> Model:
     """Spread `model` over the ranks as `layout` says, in place, and return it. Call it on every rank.
 
-    There is no wrapper: names, `.config` and `.generate` stay as they are. The model may be on meta;
+    There is no wrapper: names, `.config` and `.generate` stay as they are. The model may be on meta. Any
     values that it already has are taken from rank 0. `precision` is `"fp32"`, `"bf16"`, `"fp16"`,
-    `"bf16-mixed"` or `"auto"`; None leaves dtypes alone. `device="cpu"` keeps a plain process off its GPU;
-    ranks have the device that they were started with. Make the optimizer afterwards.
+    `"bf16-mixed"` or `"auto"`, and None leaves the dtypes alone. `device="cpu"` keeps a single process off
+    its GPU; ranks use the device that they were started on. Make the optimizer afterwards.
     """
     layout = layout.resolved()
     if is_distributed(model):
@@ -89,9 +89,9 @@ def apply_layout(model: nn.Module, layout: Layout, precision: str | None) -> Non
 
 
 def _synchronize_ranks(model: nn.Module, layout: Layout) -> None:
-    """Move the model to this rank's device, with rank 0's values and dropout that suits the layout."""
+    """Move the model to this rank's device, copy rank 0's values, and seed dropout to suit the layout."""
     _move_to_device(list(model.buffers()))
-    # Split parameters move one at a time later, so that the whole model never has to fit one GPU.
+    # Sharded parameters move later, one at a time, so the whole model never has to fit on one GPU.
     if not uses_fsdp(layout) and layout.tensor == 1:
         _move_to_device(list(model.parameters()))
     if process.world_size() > 1:
@@ -102,7 +102,7 @@ def _synchronize_ranks(model: nn.Module, layout: Layout) -> None:
 def _distribute_parameters(
     model: nn.Module, layout: Layout, dims: Mapping[Tensor, int | None]
 ) -> list[Tensor]:
-    """Make DTensors over the axes that FSDP2 won't cover. Returns the parameters that FSDP2 is to ignore."""
+    """Make DTensors on the axes that FSDP2 doesn't handle. Returns the parameters that it must ignore."""
     mesh, made = layout.mesh(), {}
     for parameter in model.parameters():
         axes = _data_axes(layout) if _stays_replicated(parameter, layout) else ()
@@ -134,12 +134,12 @@ def _data_axes(layout: Layout) -> tuple[str, ...]:
 
 
 def _stays_replicated(parameter: Tensor, layout: Layout) -> bool:
-    is_scalar = parameter.ndim == 0  # FSDP2 can't cut one.
+    is_scalar = parameter.ndim == 0  # FSDP2 can't shard a scalar.
     return uses_fsdp(layout) and (is_scalar or (layout.adapters == "replicated" and parameter.requires_grad))
 
 
 def _inputs_to_device(model: nn.Module, *inputs: Any) -> Any:
-    # Pageable memory is read before the call returns. The caller might refill a pinned buffer too early.
+    # A copy from pinned memory must block, or the caller could overwrite the buffer before it is read.
     return map_tensors(
         lambda tensor: tensor.to(process.device(), non_blocking=not tensor.is_pinned()), inputs
     )

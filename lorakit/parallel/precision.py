@@ -1,6 +1,7 @@
-"""Which dtype a model stores and computes in.
+"""The dtypes that a model stores its parameters in, and computes in.
 
-The parameters that a layer's forward computes with, where they differ from those that it stores.
+Trainable parameters are stored in fp32 and may be DTensors. `ForwardParameters` gives each layer's forward
+the plain tensors of the right dtype.
 """
 
 from collections.abc import Callable
@@ -18,23 +19,89 @@ from lorakit.parallel import process, shards
 from lorakit.parallel.layer_weights import adapter_factors
 from lorakit.parallel.state import state_of, update_state, wrap_forward
 
+#: The dtype of the frozen weights under each precision. Trainable weights are always fp32.
+FROZEN_DTYPE = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "bf16-mixed": torch.float32,
+}
+PRECISIONS = ("auto", *FROZEN_DTYPE)
+_AUTOCAST_LAYERS = (
+    *(nn.Linear, nn.MultiheadAttention, nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+
+
+def resolve_precision(precision: str, *, pretrained: bool) -> str:
+    """`"auto"` means bf16 for a pretrained model on a GPU that supports it, and otherwise fp32."""
+    require_choice("precision", precision, PRECISIONS)
+    if precision != "auto":
+        return precision
+    on_gpu = process.device().type == "cuda"
+    return "bf16" if pretrained and on_gpu and torch.cuda.is_bf16_supported(False) else "fp32"
+
+
+def set_precision(model: nn.Module, precision: str) -> None:
+    """Cast the model's parameters for `precision`, and add the casts that its forward then needs."""
+    dtype = FROZEN_DTYPE[precision]
+    kept = kept_in_fp32(model, dtype)
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            stays_fp32 = parameter.requires_grad or parameter in kept
+            parameter.data = parameter.data.to(torch.float32 if stays_fp32 else dtype)
+    for module in model.modules():
+        if parameters := state_of(module).forward_parameters:
+            parameters.dtype = None
+    if precision == "bf16-mixed":
+        wrap_forward(model, "autocast", partial(_autocast, process.device().type))
+    elif dtype != torch.float32:
+        for module in modules_reading(model, lambda p: p.requires_grad and p not in kept, factors=False):
+            forward_parameters(module).dtype = dtype
+        for module in model.modules():
+            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
+                # Batch norm's weights must have the dtype of its fp32 statistics.
+                forward_parameters(module).dtype = torch.float32
+        # Cast the inputs of low-precision layers, since a model's input or a sum with a buffer may be fp32.
+        # If some layers stay in fp32, don't cast a norm's input, which may overflow the smaller dtype.
+        low_precision = {
+            p for p in model.parameters() if p.is_floating_point() and (p.ndim > 1 or not kept)
+        } - kept
+        for module in modules_reading(model, low_precision.__contains__, factors=not kept):
+            module.register_forward_pre_hook(partial(_cast_inputs, dtype), prepend=True)
+
+
+def compute_dtypes(model: nn.Module, precision: str | None) -> dict[Tensor, torch.dtype]:
+    """The fp32 weight matrices that are always cast before use, with their dtype. Needs `set_precision`."""
+    uses: dict[Tensor, set[torch.dtype | None]] = {}
+    for module in model.modules():
+        parameters = state_of(module).forward_parameters
+        dtype = parameters.dtype if parameters else None
+        if precision == "bf16-mixed" and (isinstance(module, _AUTOCAST_LAYERS) or hasattr(module, "nf")):
+            dtype = torch.bfloat16  # The attribute `nf` identifies GPT-2's Conv1D.
+        for name, weight in module.named_parameters(recurse=False):
+            if weight.ndim > 1 and weight.dtype == torch.float32 and name not in adapter_factors(module):
+                uses.setdefault(weight, set()).add(None if dtype == torch.float32 else dtype)
+    kept = kept_in_fp32(model, torch.bfloat16)
+    return {w: dtype for w, (dtype, *others) in uses.items() if dtype and not others and w not in kept}
+
 
 class ForwardParameters:
-    """Swaps a module's parameters for the length of each forward.
+    """Swaps a module's parameters for the duration of each forward.
 
-    A stored parameter may be a DTensor, or fp32 beside a bf16 base. A pre-hook puts a plain tensor of the
-    right dtype in its place, and a hook puts the stored one back. Autograd carries the gradient to the stored
-    one.
+    A stored parameter may be a DTensor, or be fp32 in a bf16 model. A pre-hook replaces it with a plain
+    tensor of the right dtype, and a forward hook puts it back. Autograd carries the gradient to the stored
+    parameter.
     """
 
     def __init__(self) -> None:
         #: The dtype to compute in, if it isn't the stored one.
         self.dtype: torch.dtype | None = None
-        #: FSDP2 gathers its fp32 weight in bf16 for autocast, which a model may switch off around a layer.
+        #: Cast back to fp32 where the model turns autocast off, since FSDP2 gathered the weight in bf16.
         self.fp32_outside_autocast = False
-        #: What else is done to a parameter before that cast, by its name.
+        #: Functions to apply before the cast, by parameter name.
         self.transforms: dict[str, Callable[[Tensor], Tensor]] = {}
-        self._swapped: list[list[tuple[dict[str, Any], str, Tensor]]] = []  # A list per forward in progress.
+        self._swapped: list[list[tuple[dict[str, Any], str, Tensor]]] = []  # One per running forward.
 
     def swap_in(self, module: nn.Module, args: Any) -> None:
         self._swapped.append([])
@@ -62,19 +129,6 @@ class ForwardParameters:
         return tensor
 
 
-class _ToLocal(torch.autograd.Function):
-    """Like `to_local`, whose gradient has wrong strides on an uneven split, and is whole on torch 2.11."""
-
-    @staticmethod
-    def forward(ctx: Any, stored: Tensor) -> Tensor:
-        ctx.stored = stored
-        return local_tensor(stored)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return shards.like(ctx.stored, gradient.contiguous())
-
-
 def forward_parameters(module: nn.Module) -> ForwardParameters:
     """The module's `ForwardParameters`. The first call creates it and registers its hooks."""
     parameters = state_of(module).forward_parameters
@@ -89,7 +143,7 @@ def forward_parameters(module: nn.Module) -> ForwardParameters:
 def modules_reading(
     model: nn.Module, wanted: Callable[[Tensor], bool], *, factors: bool = True
 ) -> list[nn.Module]:
-    """The modules whose own forward reads a wanted parameter. Adapters' `factors` may be left out."""
+    """The modules whose own forward reads a `wanted` parameter. `factors=False` ignores adapters' factors."""
 
     def has_wanted(owner: nn.Module) -> bool:
         own = owner.named_parameters(recurse=False)
@@ -100,74 +154,27 @@ def modules_reading(
     return [module for module in model.modules() if any(map(has_wanted, _read_by(module)))]
 
 
+class _ToLocal(torch.autograd.Function):
+    """Replaces `DTensor.to_local`.
+
+    The gradient of that has the wrong strides if the shards are uneven, and isn't sharded on torch 2.11.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, stored: Tensor) -> Tensor:
+        ctx.stored = stored
+        return local_tensor(stored)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return shards.like(ctx.stored, gradient.contiguous())
+
+
 def _read_by(module: nn.Module) -> list[nn.Module]:
-    """The module, and those of its children that it reads without calling them."""
+    """The module, and the children whose parameters it reads without calling them."""
     if isinstance(module, nn.MultiheadAttention):
         return [module, module.out_proj]
     return [module, *(c for c in module.children() if isinstance(c, nn.ParameterList | nn.ParameterDict))]
-
-
-#: The dtype of the frozen weights. Trainable ones are always fp32.
-FROZEN_DTYPE = {
-    "fp32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "bf16-mixed": torch.float32,
-}
-PRECISIONS = ("auto", *FROZEN_DTYPE)
-_AUTOCAST_LAYERS = (
-    *(nn.Linear, nn.MultiheadAttention, nn.Conv1d, nn.Conv2d, nn.Conv3d),
-    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-)
-
-
-def resolve_precision(precision: str, *, pretrained: bool) -> str:
-    require_choice("precision", precision, PRECISIONS)
-    if precision != "auto":
-        return precision
-    on_gpu = process.device().type == "cuda"
-    return "bf16" if pretrained and on_gpu and torch.cuda.is_bf16_supported(False) else "fp32"
-
-
-def set_precision(model: nn.Module, precision: str) -> None:
-    dtype = FROZEN_DTYPE[precision]
-    kept = kept_in_fp32(model, dtype)
-    for parameter in model.parameters():
-        if parameter.is_floating_point():
-            is_wide = parameter.requires_grad or parameter in kept
-            parameter.data = parameter.data.to(torch.float32 if is_wide else dtype)
-    for module in model.modules():
-        if parameters := state_of(module).forward_parameters:
-            parameters.dtype = None
-    if precision == "bf16-mixed":
-        wrap_forward(model, "autocast", partial(_autocast, process.device().type))
-    elif dtype != torch.float32:
-        for module in modules_reading(model, lambda p: p.requires_grad and p not in kept, factors=False):
-            forward_parameters(module).dtype = dtype
-        for module in model.modules():
-            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
-                # Its weights must match its fp32 statistics.
-                forward_parameters(module).dtype = torch.float32
-        # A float input, or a sum with an fp32 buffer, would otherwise meet a narrower weight.
-        # Where some layers stay fp32, their sums may not fit the narrow dtype until a norm has scaled them.
-        narrow = {p for p in model.parameters() if p.is_floating_point() and (p.ndim > 1 or not kept)} - kept
-        for module in modules_reading(model, narrow.__contains__, factors=not kept):
-            module.register_forward_pre_hook(partial(_cast_inputs, dtype), prepend=True)
-
-
-def compute_dtypes(model: nn.Module, precision: str | None) -> dict[Tensor, torch.dtype]:
-    """After `set_precision`: the fp32 weight matrices that are only ever used in a narrower dtype."""
-    uses: dict[Tensor, set[torch.dtype | None]] = {}
-    for module in model.modules():
-        parameters = state_of(module).forward_parameters
-        dtype = parameters.dtype if parameters else None
-        if precision == "bf16-mixed" and (isinstance(module, _AUTOCAST_LAYERS) or hasattr(module, "nf")):
-            dtype = torch.bfloat16  # GPT-2's Conv1D is known by its `nf`.
-        for name, weight in module.named_parameters(recurse=False):
-            if weight.ndim > 1 and weight.dtype == torch.float32 and name not in adapter_factors(module):
-                uses.setdefault(weight, set()).add(None if dtype == torch.float32 else dtype)
-    kept = kept_in_fp32(model, torch.bfloat16)
-    return {w: dtype for w, (dtype, *others) in uses.items() if dtype and not others and w not in kept}
 
 
 def _autocast(device: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,4 @@
-"""Which rank this process is, whoever launched it.
-
-Batches on their way to a GPU and back, without making the host wait for it.
-"""
+"""This process's rank and device, however it was launched, and simple exchanges between the ranks."""
 
 import atexit
 import os
@@ -24,28 +21,24 @@ from lorakit.compat.tensors import was_written
 from lorakit.errors import ConfigError
 
 T = TypeVar("T")
-#: For a wait that is no fault however long it takes.
+#: The timeout for a wait that may rightly take very long.
 LONG_WAIT = timedelta(days=7)
 _MOST_RANKS_ON_FEW_CORES = 128
 _SECONDS_TO_EXIT = 10
 _stays_on_cpu = ContextVar("stays_on_cpu", default=False)
 _has_failed = False
-
-
-def under_torchrun() -> bool:
-    # RANK and MASTER_* alone may be stale leftovers; only a torchrun agent sets this.
-    return "TORCHELASTIC_RUN_ID" in os.environ
+_ORIGINAL = "_lorakit_on_host"
 
 
 def rank() -> int:
-    """This process's rank, from 0. A plain process is rank 0."""
+    """This process's rank, counted from 0. A single process is rank 0."""
     if dist.is_initialized():
         return dist.get_rank()
     return int(os.environ["RANK"]) if under_torchrun() else 0
 
 
 def world_size() -> int:
-    """How many ranks there are. A plain process is a world of 1."""
+    """The number of ranks. It is 1 in a single process."""
     if dist.is_initialized():
         return dist.get_world_size()
     return int(os.environ["WORLD_SIZE"]) if under_torchrun() else 1
@@ -58,10 +51,6 @@ def device() -> torch.device:
     if under_torchrun() and not dist.is_initialized():
         return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     return torch.device("cuda", torch.cuda.current_device())
-
-
-def _has_gpu() -> bool:
-    return torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
 
 
 @contextmanager
@@ -78,7 +67,7 @@ def using_device(requested: str) -> Iterator[None]:
 
 
 def choose_device(requested: str, ranks: int) -> str:
-    """`"cpu"` or `"cuda"` for this many ranks on this machine."""
+    """Choose `"cpu"` or `"cuda"` for this many ranks on this machine."""
     require_choice("device", requested, ("auto", "cpu", "cuda"))
     gpus = 0 if requested == "cpu" else torch.cuda.device_count()
     if gpus == 0 and requested != "cuda":
@@ -97,47 +86,40 @@ def choose_device(requested: str, ranks: int) -> str:
     return "cuda"
 
 
-def backend_for(device_type: str) -> str:
-    # GPU ranks keep gloo beside NCCL for offloaded tensors.
-    return "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
+def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
+    """Copy values to `device` without waiting for it. The copy keeps its original, for `on_host`."""
+    original = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    moved = original.to(device, non_blocking=True)
+    if moved is not original:
+        vars(moved)[_ORIGINAL] = original
+    return moved
 
 
-def join_torchrun(requested: str = "auto") -> None:
-    """Under torchrun, start the process group unless the script has."""
-    if dist.is_initialized() or not under_torchrun():
-        return
-    device_type = choose_device(requested, int(os.environ["LOCAL_WORLD_SIZE"]))
-    if device_type == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(backend_for(device_type))
-    atexit.register(_leave_torchrun)
+def on_host(tensor: Tensor) -> np.ndarray:
+    """A tensor's values, for reading only. If it is unchanged since `to_device`, nothing is copied back."""
+    original = tensor if was_written(tensor) else vars(tensor).get(_ORIGINAL, tensor)
+    return original.cpu().numpy()
 
 
-def note_failure() -> None:
-    """Say that this process is about to exit over an error that it has caught."""
-    global _has_failed
-    _has_failed = True
-
-
-def _leave_torchrun() -> None:
-    # Ending a group waits for its collectives, which the others may never join after an error here. Until
-    # this rank is gone torchrun ends none of them, so the alarm kills it if the group's destructor waits too.
-    if _has_failed or hasattr(sys, "last_value"):
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_SECONDS_TO_EXIT)
-    elif dist.is_initialized():
-        dist.destroy_process_group()
+def all_gather(value: T, group: Any = None) -> list[T]:
+    """Every rank's `value`, on every rank of `group`, which is by default the world."""
+    if world_size() == 1:
+        return [value]
+    join_torchrun()
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group=group)
+    return values
 
 
 def all_reduce_numbers(numbers: Sequence[float], op: str = "SUM", *, dtype: torch.dtype) -> list:
-    """The ranks' "SUM", "MIN" or "MAX" of each. The host waits for its GPU once, to read the result."""
+    """The "SUM", "MIN" or "MAX" of each number over the ranks. This waits for the GPU only once."""
     packed = torch.tensor(numbers, dtype=dtype, device="cpu").to(device(), non_blocking=True)
     dist.all_reduce(packed, getattr(dist.ReduceOp, op))
     return packed.tolist()
 
 
 def numbers_by_rank(numbers: Sequence[float]) -> list[list[float]]:
-    """Every rank's numbers, in one all-reduce of a table in which each rank fills its own row."""
+    """Every rank's numbers. Each rank fills its own row of a table, and one all-reduce adds them up."""
     width = len(numbers)
     table = [0.0] * (width * world_size())
     table[rank() * width : (rank() + 1) * width] = map(float, numbers)
@@ -145,18 +127,8 @@ def numbers_by_rank(numbers: Sequence[float]) -> list[list[float]]:
     return [totals[start : start + width] for start in range(0, len(totals), width)]
 
 
-def all_gather(value: T) -> list[T]:
-    """Every rank's `value`, on every rank."""
-    if world_size() == 1:
-        return [value]
-    join_torchrun()
-    values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
 def on_all_ranks(action: Callable[[], T]) -> list[T]:
-    """Run `action` on every rank. If it fails on one, all raise that error and none is left waiting."""
+    """Run `action` on every rank, and return all results. If it fails on one rank, all raise its error."""
     value, failure = None, None
     try:
         with outwaiting_the_slowest():
@@ -170,9 +142,18 @@ def on_all_ranks(action: Callable[[], T]) -> list[T]:
     return [result for result, _ in outcomes]  # type: ignore[misc]
 
 
+def on_first_rank(action: Callable[[], T]) -> T:
+    """Run `action` on rank 0; every rank gets its result or its error."""
+    return on_all_ranks(lambda: action() if rank() == 0 else None)[0]  # type: ignore[return-value]
+
+
 @contextmanager
 def outwaiting_the_slowest() -> Iterator[None]:
-    """Under torchrun a collective times out, and a download may take longer. So ranks wait on the store."""
+    """After the block, wait for all ranks without a timeout.
+
+    Under torchrun a collective times out, and a download may take longer than that. So the ranks wait on the
+    store instead.
+    """
     if not under_torchrun() or world_size() == 1:
         yield
         return
@@ -188,24 +169,42 @@ def outwaiting_the_slowest() -> Iterator[None]:
     store.wait([key], LONG_WAIT)
 
 
-def on_first_rank(action: Callable[[], T]) -> T:
-    """Run `action` on rank 0; every rank gets its result or its error."""
-    return on_all_ranks(lambda: action() if rank() == 0 else None)[0]  # type: ignore[return-value]
+def under_torchrun() -> bool:
+    # RANK and MASTER_* may be left over from something else. Only torchrun sets this variable.
+    return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-_ORIGINAL = "_lorakit_on_host"
+def join_torchrun(requested: str = "auto") -> None:
+    """Under torchrun, start the process group unless the script already has."""
+    if dist.is_initialized() or not under_torchrun():
+        return
+    device_type = choose_device(requested, int(os.environ["LOCAL_WORLD_SIZE"]))
+    if device_type == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(backend_for(device_type))
+    atexit.register(_leave_torchrun)
 
 
-def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
-    """The copy remembers its original, for `on_host`."""
-    original = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
-    moved = original.to(device, non_blocking=True)
-    if moved is not original:
-        vars(moved)[_ORIGINAL] = original
-    return moved
+def backend_for(device_type: str) -> str:
+    # GPU ranks also need gloo, for tensors that are offloaded to the CPU.
+    return "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
 
 
-def on_host(tensor: Tensor) -> np.ndarray:
-    """A tensor's values, to read. Only one that has changed since `to_device` has to be copied back."""
-    original = tensor if was_written(tensor) else vars(tensor).get(_ORIGINAL, tensor)
-    return original.cpu().numpy()
+def note_failure() -> None:
+    """Record that this process is about to exit because of an error that it caught."""
+    global _has_failed
+    _has_failed = True
+
+
+def _has_gpu() -> bool:
+    return torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
+
+
+def _leave_torchrun() -> None:
+    # Destroying a group waits for its collectives, which the other ranks may never join after an error here.
+    # torchrun stops them only once this rank exits, so an alarm kills it if the group's destructor hangs.
+    if _has_failed or hasattr(sys, "last_value"):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_SECONDS_TO_EXIT)
+    elif dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Seeds, and dropout that differs between data ranks and agrees inside a tensor group."""
+"""Random seeds. Dropout must differ between data ranks, and be the same within a tensor group."""
 
 import hashlib
 import random
@@ -17,7 +17,7 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 
 
 def seed_everything(seed: int) -> None:
-    # torch.manual_seed would also reseed the GPUs of a process that is keeping off them.
+    # `torch.manual_seed` also reseeds the GPUs, which a CPU process must leave alone.
     (torch.default_generator if process.device().type == "cpu" else torch).manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -25,7 +25,7 @@ def seed_everything(seed: int) -> None:
 
 @contextmanager
 def own_random_state(seed: int) -> Iterator[None]:
-    """Draw from `seed` inside the block, and leave the generators outside it where they were."""
+    """Seed Python, NumPy and torch for the block, and restore their generators afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[process.device()] if process.device().type == "cuda" else []):
         seed_everything(seed)
@@ -46,12 +46,12 @@ def set_random_state(state: Tensor) -> None:
 
 
 def separate_dropout(model: nn.Module, layout: Layout) -> None:
-    """At the first training forward with dropout, reseed the ranks if their generators are set up wrongly."""
+    """At the first training forward with dropout, reseed the ranks unless their seeds suit the layout."""
     model.register_forward_pre_hook(_DropoutSeeder(layout))
 
 
 class _DropoutSeeder:
-    """A pre-hook that acts once: it all-gathers a digest of each generator, and reseeds if they don't fit."""
+    """A pre-hook that runs once. It compares digests of the ranks' generators, and reseeds if needed."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout: Layout | None = layout

@@ -1,4 +1,4 @@
-"""This rank's part of a tensor: where it lies in the whole, and how to get the whole back."""
+"""Local shards: where this rank's part of a tensor lies in the whole, and how to gather the whole."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,11 +20,11 @@ _ALIGNMENT = 16
 
 @dataclass(frozen=True)
 class LocalShard:
-    """Where this rank's part lies in a whole tensor. A plain tensor is all of itself, on every rank."""
+    """Where this rank's part lies in the whole tensor. For a plain tensor, the part is the whole."""
 
-    #: The shape of the whole.
+    #: The shape of the whole tensor.
     shape: tuple[int, ...]
-    #: A span for each dimension. FSDP1 cuts the flattened tensor, so there it is one span.
+    #: A slice for each dimension. Under FSDP1 it is a single slice of the flattened tensor.
     region: Region
     #: How many ranks hold this same part, and whether this rank is the first of them.
     copies: int
@@ -35,7 +35,7 @@ class LocalShard:
         return self.copies < process.world_size()
 
     def cut(self, whole: Any) -> Tensor:
-        """This rank's part of `whole`: a view of a tensor, or all that is read of a stored one."""
+        """This rank's part of `whole`, as a view. If `whole` is in a file, only this part is read."""
         return whole[self.region] if len(self.region) == len(self.shape) else whole.reshape(-1)[self.region]
 
 
@@ -44,8 +44,8 @@ def local_shard(tensor: Tensor) -> LocalShard:
     if is_dtensor(tensor):
         mesh, placements = tensor.device_mesh, tensor.placements
         coordinate = mesh.get_coordinate() or ()
-        is_first_copy = 0 in mesh.mesh.flatten().tolist()  # It may be one slice of a larger mesh.
-        # FSDP2 cuts what tensor parallelism left, and marks that order with a split factor.
+        is_first_copy = 0 in mesh.mesh.flatten().tolist()  # The mesh may be part of a larger one.
+        # Tensor parallelism splits first, and FSDP2 splits the result. A split factor marks FSDP2's axis.
         for axis in sorted(range(mesh.ndim), key=lambda axis: hasattr(placements[axis], "split_factor")):
             dim = getattr(placements[axis], "dim", None)
             if dim is not None:
@@ -56,7 +56,7 @@ def local_shard(tensor: Tensor) -> LocalShard:
 
 
 def copies(tensor: Tensor) -> int:
-    """How many ranks hold the same part as this one."""
+    """How many ranks hold the same part of the tensor as this rank."""
     pieces = 1
     if is_dtensor(tensor):
         for axis, placement in enumerate(tensor.placements):
@@ -77,7 +77,7 @@ def fill(target: Tensor, whole: Tensor) -> None:
 
 
 def like(template: Tensor, part: Tensor) -> Tensor:
-    """`part` as this rank's shard of a tensor that is laid out as `template` is."""
+    """Wrap `part` as this rank's shard of a tensor with the same layout as `template`."""
     if not is_dtensor(template):
         return part
     if part.device.type != template.device_mesh.device_type:
@@ -88,7 +88,7 @@ def like(template: Tensor, part: Tensor) -> Tensor:
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Small tensors on the CPU, by one copy for each device and dtype: each copy waits for the GPU."""
+    """Copy small tensors to the CPU, in one copy per device and dtype, since each copy waits for the GPU."""
     moved = list(tensors)
     for kind in {(tensor.device, tensor.dtype) for tensor in tensors if not tensor.is_cpu}:
         alike = {at: tensor for at, tensor in enumerate(tensors) if (tensor.device, tensor.dtype) == kind}
@@ -99,7 +99,7 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def add_up(numbers: Sequence[Any]) -> float:
-    """The sum of numbers, some of which may be tensors on a GPU, with one wait for all of them."""
+    """The sum of numbers, some of which may be GPU tensors. This waits for the GPU only once."""
     on_host = iter(to_host([number.detach() for number in numbers if isinstance(number, Tensor)]))
     total = 0.0
     for number in numbers:
@@ -108,7 +108,7 @@ def add_up(numbers: Sequence[Any]) -> float:
 
 
 def gather(parts: Sequence[tuple[LocalShard, Tensor]]) -> list[Tensor]:
-    """The whole of each part, in one collective that every rank must join. A whole part is its own."""
+    """The whole tensor for each part, in one collective. Call it on every rank."""
     wholes = [part for _, part in parts]
     sizes = {
         index: math.ceil(math.prod(shard.shape) * part.element_size() / _ALIGNMENT) * _ALIGNMENT
@@ -117,7 +117,7 @@ def gather(parts: Sequence[tuple[LocalShard, Tensor]]) -> list[Tensor]:
     }
     if not sizes:
         return wholes
-    # One rank writes each part into zeros, so a sum of the bytes is exact for every dtype.
+    # Exactly one rank writes each part into a buffer of zeros, so summing the bytes is exact for any dtype.
     buffer = torch.zeros(sum(sizes.values()), dtype=torch.uint8, device=process.device())
     for index, room in zip(sizes, buffer.split(list(sizes.values())), strict=True):
         shard, part = parts[index]
@@ -129,7 +129,7 @@ def gather(parts: Sequence[tuple[LocalShard, Tensor]]) -> list[Tensor]:
 
 
 def full_tensors(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Whole CPU copies, gathered a few at a time. Every rank must run through all of them."""
+    """Whole CPU copies, gathered a few at a time. Every rank must consume the whole iterator."""
     batches: list[dict[str, Tensor]] = [{}]
     size = 0
     for name, tensor in tensors.items():

@@ -26,8 +26,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lorakit.compat.autograd import running_node_number
 from lorakit.compat.observing import Sampling
+from lorakit.compat.tensors import running_node_number
 from lorakit.lora.layers import seed_for
 from lorakit.parallel import process
 

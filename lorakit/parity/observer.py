@@ -25,7 +25,6 @@ from torch.optim.optimizer import (
 )
 from torch.optim.swa_utils import AveragedModel
 
-from lorakit.compat.autograd import running_node_number
 from lorakit.compat.fsdp import fsdp1_pieces, fsdp_modules
 from lorakit.compat.modules import trainable_parameters
 from lorakit.compat.observing import (
@@ -35,7 +34,7 @@ from lorakit.compat.observing import (
     loss_divisors,
     without_dropout,
 )
-from lorakit.compat.tensors import is_dtensor, local_tensor
+from lorakit.compat.tensors import is_dtensor, local_tensor, running_node_number
 from lorakit.ema.ema import EMA
 from lorakit.parallel import events, process
 from lorakit.parallel.blocks import find_blocks

@@ -14,9 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorakit.compat.autograd import saved_tensors_are_hooked
 from lorakit.compat.fsdp import fsdp1_pieces
-from lorakit.compat.tensors import is_dtensor, local_tensor
+from lorakit.compat.tensors import is_dtensor, local_tensor, saved_tensors_are_hooked
 from lorakit.errors import ConfigError
 from lorakit.lora.layers import is_factor_name
 from lorakit.models.quantize import FourBitWeight

@@ -11,10 +11,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from lorakit.compat.autograd import check_node_numbers, running_node_number, saved_tensors_are_hooked
 from lorakit.compat.distributed import check_collectives
 from lorakit.compat.observing import before_torch_clips, check_clipping
-from lorakit.compat.tensors import is_dtensor, local_tensor
+from lorakit.compat.tensors import (
+    check_node_numbers,
+    is_dtensor,
+    local_tensor,
+    running_node_number,
+    saved_tensors_are_hooked,
+)
 from lorakit.parallel import events, process
 from lorakit.parallel.blocks import find_blocks
 from lorakit.parallel.gradients import squared_norm

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lorakit.compat.autograd import after_backward, next_node_number, running_node_number
 from lorakit.compat.distributed import Collective, fsdp_caller, intercept_collectives
+from lorakit.compat.tensors import after_backward, next_node_number, running_node_number
 from lorakit.parallel import events
 from lorakit.parallel.model_tensors import bare_name, nested_tensors
 

@@ -6,8 +6,7 @@ import torch
 from packed_families import TASK, family_model, saved_bytes, with_adapters
 from torch import nn
 
-from lorakit.kernels.lean_blocks import make_lean
-from lorakit.kernels.rebuilding import rebuilding, rebuilt_in_backward
+from lorakit.kernels.lean_blocks import make_lean, rebuilding, rebuilt_in_backward
 
 TOKENS = torch.randint(200, (3, 150), generator=torch.Generator().manual_seed(0))
 BATCH = TASK.collate([{"input_ids": row, "labels": row} for row in TOKENS.tolist()])
