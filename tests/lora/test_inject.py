@@ -57,7 +57,7 @@ def test_targets_select_layers(options, expected):
         ({"exclude": ".*"}, "no layer is left"),
         ({"rank": 0}, "at least 1"),
         ({"dropout": 1.0}, "below 1"),
-        ({"targets": "("}, "no valid regex"),
+        ({"targets": "("}, "isn't a valid regex"),
     ],
 )
 def test_bad_settings_are_named_and_change_nothing(options, message):
