@@ -52,10 +52,10 @@ class _CrossEntropy(torch.autograd.Function):
         logits, labels = ctx.saved_tensors
         gradient = logits.detach()
         for part, targets in _slices(gradient, labels):
-            change = part.softmax(-1, dtype=torch.float32)
-            change[torch.arange(len(part), device=part.device), targets.clamp(min=0)] -= 1
+            logit_grad = part.softmax(-1, dtype=torch.float32)
+            logit_grad[torch.arange(len(part), device=part.device), targets.clamp(min=0)] -= 1
             # Scale before casting down, so that fp16's loss scale keeps small values from underflowing.
-            torch.mul(change, (scale * (targets != IGNORE))[:, None], out=part)
+            torch.mul(logit_grad, (scale * (targets != IGNORE))[:, None], out=part)
         return gradient, None
 
 

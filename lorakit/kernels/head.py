@@ -79,11 +79,13 @@ def label_logprobs(logits: Tensor, places: np.ndarray, labels: np.ndarray) -> Te
     most = max((_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // logits.shape[-1], _FEWEST_TOKENS)
     sizes = [chunk.stop - chunk.start for chunk in _even_slices(len(hidden), most)] or [0]
 
-    def of_chunk(part: Tensor, part_targets: Tensor) -> Tensor:
+    def chunk_logprobs(part: Tensor, part_targets: Tensor) -> Tensor:
         return _logprobs(logits.finish(call.run_head(part[None]))[0], part_targets)
 
     run = (
-        functools.partial(checkpoint, of_chunk, use_reentrant=False) if torch.is_grad_enabled() else of_chunk
+        functools.partial(checkpoint, chunk_logprobs, use_reentrant=False)
+        if torch.is_grad_enabled()
+        else chunk_logprobs
     )
     return torch.cat([run(*parts) for parts in zip(hidden.split(sizes), targets.split(sizes), strict=True)])
 
@@ -246,50 +248,52 @@ class _TiledLogprobs(torch.autograd.Function):
         differentiates: bool,
     ) -> Tensor:
         # Keep the label's logit separate, or a probability near 1 would round the other terms away.
-        own, own_slope, total = hidden.new_zeros(3, len(hidden), dtype=torch.float32)
-        top = torch.full_like(total, _LOWEST)
+        label_logit, label_slope, total = hidden.new_zeros(3, len(hidden), dtype=torch.float32)
+        peak = torch.full_like(total, _LOWEST)
         mean_row = torch.zeros_like(hidden, dtype=torch.float32) if differentiates else None
         chunks, blocks = _tiles(hidden, weight)
         for block in blocks:
-            rows, offsets = _part(weight, block, hidden), _part(bias, block, hidden)
+            rows, biases = _part(weight, block, hidden), _part(bias, block, hidden)
             for chunk in chunks:
-                logits, slopes = _logits(hidden[chunk], rows, offsets, finish, with_slopes=differentiates)
+                logits, slopes = _logits(hidden[chunk], rows, biases, finish, with_slopes=differentiates)
                 column, is_here = _columns(labels[chunk], block)
                 picked = logits.gather(1, column)
-                own[chunk] += picked.where(is_here, 0)[:, 0]
-                own_slope[chunk] += (is_here if slopes is None else is_here * slopes.gather(1, column))[:, 0]
+                label_logit[chunk] += picked.where(is_here, 0)[:, 0]
+                label_slope[chunk] += (is_here if slopes is None else is_here * slopes.gather(1, column))[
+                    :, 0
+                ]
                 logits.scatter_(1, column, picked.masked_fill(is_here, -torch.inf))
-                new_top = torch.maximum(top[chunk], logits.amax(1))
-                shrink = (top[chunk] - new_top).exp_()
-                shares = logits.sub_(new_top[:, None]).exp_()
-                top[chunk] = new_top
-                total[chunk].mul_(shrink).add_(shares.sum(1))
+                new_peak = torch.maximum(peak[chunk], logits.amax(1))
+                decay = (peak[chunk] - new_peak).exp_()
+                exps = logits.sub_(new_peak[:, None]).exp_()
+                peak[chunk] = new_peak
+                total[chunk].mul_(decay).add_(exps.sum(1))
                 if mean_row is not None:
-                    shares = shares if slopes is None else shares.mul_(slopes)
-                    mean_row[chunk].mul_(shrink[:, None]).add_(shares.to(rows.dtype) @ rows)
-        others = top + total.log()
+                    exps = exps if slopes is None else exps.mul_(slopes)
+                    mean_row[chunk].mul_(decay[:, None]).add_(exps.to(rows.dtype) @ rows)
+        others = peak + total.log()  # The log-sum-exp of all logits but the label's.
         if group is not None:
-            own, others = _over_group(own, others, group)
-        normaliser = torch.logaddexp(own, others)
-        missing, derivative = (others - normaliser).exp(), None
+            label_logit, others = _over_group(label_logit, others, group)
+        normaliser = torch.logaddexp(label_logit, others)
+        other_mass, derivative = (others - normaliser).exp(), None
         if mean_row is not None:
-            own_rows = weight[labels.clamp(0, len(weight) - 1)].to(hidden.dtype)
-            derivative = mean_row.mul_(-(top - normaliser).exp()[:, None])
-            derivative.addcmul_(own_rows, (missing * own_slope)[:, None])
+            label_rows = weight[labels.clamp(0, len(weight) - 1)].to(hidden.dtype)
+            derivative = mean_row.mul_(-(peak - normaliser).exp()[:, None])
+            derivative.addcmul_(label_rows, (other_mass * label_slope)[:, None])
         ctx.finish, ctx.dtype = finish, hidden.dtype
         trains = any(ctx.needs_input_grad[1:3])
         ctx.save_for_backward(
-            derivative, *((hidden, weight, bias, labels, normaliser, missing) if trains else ())
+            derivative, *((hidden, weight, bias, labels, normaliser, other_mass) if trains else ())
         )
-        return functional.logsigmoid(own - others)
+        return functional.logsigmoid(label_logit - others)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        derivative, *for_head = ctx.saved_tensors
-        of_hidden = None if derivative is None else (derivative * scale[:, None]).to(ctx.dtype)
-        of_head = _head_gradients(ctx, scale, *for_head) if for_head else (None, None)
-        return of_hidden, *of_head, None, None, None, None
+        derivative, *saved_for_head = ctx.saved_tensors
+        hidden_grad = None if derivative is None else (derivative * scale[:, None]).to(ctx.dtype)
+        head_grads = _head_gradients(ctx, scale, *saved_for_head) if saved_for_head else (None, None)
+        return hidden_grad, *head_grads, None, None, None, None
 
 
 def _head_gradients(
@@ -300,25 +304,27 @@ def _head_gradients(
     bias: Tensor | None,
     labels: Tensor,
     normaliser: Tensor,
-    missing: Tensor,
+    other_mass: Tensor,
 ) -> tuple[Tensor | None, Tensor | None]:
-    of_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-    of_bias = torch.zeros_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
+    weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+    bias_grad = torch.zeros_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
     chunks, blocks = _tiles(hidden, weight)
     for block in blocks:
-        rows, offsets = _part(weight, block, hidden), _part(bias, block, hidden)
+        rows, biases = _part(weight, block, hidden), _part(bias, block, hidden)
         for chunk in chunks:
-            logits, slopes = _logits(hidden[chunk], rows, offsets, ctx.finish, with_slopes=True)
+            logits, slopes = _logits(hidden[chunk], rows, biases, ctx.finish, with_slopes=True)
             column, is_here = _columns(labels[chunk], block)
-            change = logits.sub_(normaliser[chunk, None]).exp_()
-            change.scatter_(1, column, torch.where(is_here, -missing[chunk, None], change.gather(1, column)))
+            logit_grad = logits.sub_(normaliser[chunk, None]).exp_()
+            logit_grad.scatter_(
+                1, column, torch.where(is_here, -other_mass[chunk, None], logit_grad.gather(1, column))
+            )
             # Scale before casting down, so that fp16's loss scale keeps small values from underflowing.
-            change *= -scale[chunk, None] if slopes is None else slopes * -scale[chunk, None]
-            if of_weight is not None:
-                of_weight[block] += change.to(hidden.dtype).T @ hidden[chunk]
-            if of_bias is not None:
-                of_bias[block] += change.sum(0)
-    return of_weight, of_bias
+            logit_grad *= -scale[chunk, None] if slopes is None else slopes * -scale[chunk, None]
+            if weight_grad is not None:
+                weight_grad[block] += logit_grad.to(hidden.dtype).T @ hidden[chunk]
+            if bias_grad is not None:
+                bias_grad[block] += logit_grad.sum(0)
+    return weight_grad, bias_grad
 
 
 def _tiles(hidden: Tensor, weight: Tensor) -> tuple[list[slice], list[slice]]:
@@ -356,10 +362,10 @@ def _logits(
     return logits.detach().float(), slopes
 
 
-def _over_group(own: Tensor, others: Tensor, group: Any) -> tuple[Tensor, Tensor]:
+def _over_group(label_logit: Tensor, others: Tensor, group: Any) -> tuple[Tensor, Tensor]:
     """Combine the parts of a split vocabulary. The ranks exchange only two numbers per token."""
-    mine = torch.stack([own, others])
+    mine = torch.stack([label_logit, others])
     by_rank = [torch.empty_like(mine) for _ in range(group.size())]
     dist.all_gather(by_rank, mine, group=group)
-    all_own, all_others = torch.stack(by_rank, 1)
-    return all_own.sum(0), all_others.logsumexp(0)
+    all_label_logits, all_others = torch.stack(by_rank, 1)
+    return all_label_logits.sum(0), all_others.logsumexp(0)

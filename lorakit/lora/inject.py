@@ -92,8 +92,8 @@ def without_adapters(model: nn.Module) -> Iterator[None]:
     injections = filter(None, map(injection, model.modules()))
     if whole := [name for injected in injections for name in injected.whole]:
         raise ConfigError(
-            f"the base's values of {some(whole)} are gone, because also_train, or a new head, trains them "
-            "in place. Give them adapters with targets= instead, or build the base as a model of its own."
+            f"the base's values of {some(whole)} are gone, because modules in also_train and new heads are "
+            "trained in place. Adapt them with targets= instead, or build the base as a separate model."
         )
     were_on = [layer.lora_on for layer in layers]
     try:

@@ -121,7 +121,7 @@ class Targets:
         if rank > (widest := max(max(weight.shape) for weight in weights)):
             raise ConfigError(
                 f"LoRA's rank of {rank:,} is more than any target's width, which is at most {widest:,}, so "
-                "the adapters would outgrow the model. Usual ranks are 4 to 256."
+                "the adapters would be larger than the model. Usual ranks are 4 to 256."
             )
 
 

@@ -78,7 +78,7 @@ def force_backward(output: Any, dummy: Tensor, *, always: bool) -> Any:
     return map_tensors(forced, output)
 
 
-def visiting(dummy: Tensor, parameters: Iterable[Tensor]) -> Tensor:
+def dummy_reaching(dummy: Tensor, parameters: Iterable[Tensor]) -> Tensor:
     """A dummy whose backward runs the hooks of all `parameters` without giving them a gradient."""
     return _VisitParameters.apply(dummy, *parameters)
 

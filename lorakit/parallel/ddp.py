@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lorakit.compat.modules import parameter_slots, trainable_parameters
 from lorakit.compat.tensors import after_backward, is_dtensor, local_tensor, tensors_in
 from lorakit.parallel import process, shards
-from lorakit.parallel.blocks import force_backward, visiting
+from lorakit.parallel.blocks import dummy_reaching, force_backward
 
 
 class DDPReducer:
@@ -136,7 +136,7 @@ class _Trainables(nn.Module):
 
     def forward(self, outputs: list[Any]) -> Any:
         # The reducer waits for every parameter, so backward must also reach those that this rank didn't use.
-        return force_backward(outputs[0], visiting(self.dummy, self.trainables), always=True)
+        return force_backward(outputs[0], dummy_reaching(self.dummy, self.trainables), always=True)
 
 
 class _BackwardState:

@@ -238,7 +238,7 @@ def _check_added_parameters(model: nn.Module, state: ParallelState) -> None:
             state.parameters.update(added.values())
             return
     raise ConfigError(
-        f"{some(added)} joined the model after lk.parallelize, so the ranks' copies aren't kept equal. "
+        f"{some(added)} joined the model after lk.parallelize, so the ranks' copies would diverge. "
         "Add adapters and new layers before lk.parallelize."
     )
 

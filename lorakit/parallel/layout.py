@@ -146,7 +146,7 @@ def loader(
     require_batch_fits(batch_size, layout.data_size())
     if not hasattr(dataset, "__len__") or len(dataset) < layout.data_size():
         raise DataError(
-            f"lk.loader needs a dataset with a length of at least {layout.data_size()}, its data ranks."
+            f"lk.loader needs a dataset with a length of at least {layout.data_size()}, one per data rank."
         )
     sampler = _BatchSampler(len(dataset), layout, batch_size, shuffle, seed, drop_last)
     # With its own generator, the loader doesn't disturb the random numbers that dropout draws.

@@ -119,9 +119,9 @@ def gather(parts: Sequence[tuple[LocalShard, Tensor]]) -> list[Tensor]:
         return wholes
     # Exactly one rank writes each part into a buffer of zeros, so summing the bytes is exact for any dtype.
     buffer = torch.zeros(sum(sizes.values()), dtype=torch.uint8, device=process.device())
-    for index, room in zip(sizes, buffer.split(list(sizes.values())), strict=True):
+    for index, space in zip(sizes, buffer.split(list(sizes.values())), strict=True):
         shard, part = parts[index]
-        wholes[index] = room.view(part.dtype)[: math.prod(shard.shape)].view(shard.shape)
+        wholes[index] = space.view(part.dtype)[: math.prod(shard.shape)].view(shard.shape)
         if shard.is_first_copy:
             shard.cut(wholes[index]).copy_(part)
     dist.all_reduce(buffer)
