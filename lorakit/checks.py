@@ -1,4 +1,4 @@
-"""Checks of the settings that users give."""
+"""Validation of the settings that users pass."""
 
 import functools
 import inspect
@@ -12,11 +12,11 @@ Kind = TypeVar("Kind", bound=type)
 
 
 class Settings:
-    """A frozen dataclass whose fields are written to TOML files and to run.json, each under its name."""
+    """Base of the frozen dataclasses whose fields are written by name to TOML files and run.json."""
 
 
 class UnknownSetting(ConfigError, TypeError):
-    """Also the TypeError that Python raises for an unknown keyword."""
+    """An unknown keyword. It is also a TypeError, which is what Python would raise."""
 
 
 def require_known(owner: str, given: Iterable[str], known: Iterable[str]) -> None:
@@ -26,7 +26,7 @@ def require_known(owner: str, given: Iterable[str], known: Iterable[str]) -> Non
 
 
 def suggesting_names(kind: Kind) -> Kind:
-    """Make a class answer a misspelt keyword with the nearest ones."""
+    """A class decorator: a misspelt keyword raises an error that suggests the nearest ones."""
     init, known = vars(kind)["__init__"], inspect.signature(kind).parameters
 
     @functools.wraps(init)
@@ -39,7 +39,7 @@ def suggesting_names(kind: Kind) -> Kind:
 
 
 def plain_numbers(settings: object) -> None:
-    """Turn NumPy's scalars among a frozen dataclass's fields into Python's, which JSON can hold."""
+    """Replace NumPy scalars in a frozen dataclass with Python numbers, which JSON can store."""
     for name, value in vars(settings).items():
         if type(value).__module__ == "numpy" and value.ndim == 0:
             vars(settings)[name] = value.item()
@@ -53,7 +53,7 @@ def require_count(name: str, value: object, minimum: int = 1) -> None:
 def require_seed(seed: Any) -> None:
     require_count("seed", seed, 0)
     if seed >= 2**64:
-        raise ConfigError(f"seed must be below 2**64, which is all that torch takes, not {seed}.")
+        raise ConfigError(f"seed must be below 2**64, which is torch's limit, not {seed}.")
 
 
 def require_number(name: str, value: object, low: float, below: float = float("inf")) -> None:

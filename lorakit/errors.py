@@ -1,4 +1,4 @@
-"""Every error that lorakit raises on purpose."""
+"""lorakit's exceptions, their short tracebacks in IPython, and helpers for writing error messages."""
 
 import difflib
 import sys
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from types import TracebackType
 
-_INTERNAL = ("lorakit", "IPython", "contextlib")
+_HIDDEN_PACKAGES = ("lorakit", "IPython", "contextlib")
 
 
 class LorakitError(Exception):
@@ -30,13 +30,13 @@ class CheckpointError(LorakitError):
 
 
 class MissingKeyError(CheckpointError, KeyError):
-    """A strict load asked for something that the source lacks."""
+    """A strict load needs a key that the source lacks."""
 
-    __str__ = Exception.__str__  # KeyError's own would quote the whole message.
+    __str__ = Exception.__str__  # KeyError's __str__ would put the whole message in quotes.
 
 
 class RankError(LorakitError):
-    """A rank raised, died or stalled: `.rank` is which, `.cause` its exception if it raised one."""
+    """A rank raised, died or stalled. `.rank` is its number, and `.cause` is its exception, if any."""
 
     def __init__(self, message: str, rank: int | None = None, cause: BaseException | None = None) -> None:
         super().__init__(message)
@@ -46,7 +46,7 @@ class RankError(LorakitError):
 
 @contextmanager
 def brief_interrupt(note: str = "") -> Iterator[None]:
-    """In IPython, show an interrupt like lorakit's own errors: at the user's line."""
+    """In IPython, show a KeyboardInterrupt at the user's line, without lorakit's frames."""
     try:
         yield
     except KeyboardInterrupt as interrupt:
@@ -57,7 +57,7 @@ def brief_interrupt(note: str = "") -> Iterator[None]:
 
 
 def _users_traceback(error: BaseException) -> list[str]:
-    """IPython's traceback without lorakit's frames. Those of `error` itself are still there for `%debug`."""
+    """IPython's traceback without lorakit's frames. `error` keeps its own frames for `%debug`."""
     earlier = error.__cause__ or error.__context__
     while earlier is not None and earlier.__traceback__ is not None and earlier is not error:
         earlier.__traceback__ = _outside_lorakit(earlier.__traceback__)
@@ -71,18 +71,18 @@ def _outside_lorakit(frames: TracebackType | None) -> TracebackType | None:
     if frames is None:
         return None
     rest = _outside_lorakit(frames.tb_next)
-    if frames.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _INTERNAL:
+    if frames.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _HIDDEN_PACKAGES:
         return rest
     return TracebackType(rest, frames.tb_frame, frames.tb_lasti, frames.tb_lineno)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """The known names most like `name`, for an error's hint."""
+    """The known names that are most similar to `name`, as a hint for an error message."""
     return ", ".join(difflib.get_close_matches(name, sorted(set(known)), n=3, cutoff=0)) or "none"
 
 
 def some(names: Iterable[str], limit: int = 4) -> str:
-    """A list of names, cut short enough for an error."""
+    """The first few names, and how many more there are, for a message."""
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest

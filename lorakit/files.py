@@ -1,9 +1,4 @@
-"""Files: writing them whole or not at all, reading them with clear errors, and those that lorakit ships.
-
-Sealing: writing a folder so that it is whole or absent, with a manifest of its files' checksums.
-
-Every checkpoint is sealed here, the trainer's and `lk.save`'s.
-"""
+"""Write files and checkpoint folders atomically, read them with clear errors, and find the bundled ones."""
 
 import errno
 import functools
@@ -27,20 +22,15 @@ from lorakit.errors import CheckpointError, ConfigError
 if TYPE_CHECKING:
     from torch import Tensor
 
+
 StrPath = str | os.PathLike[str]
 _CLOCK_TICK_SECONDS = 2
 _PACKAGE = Path(__file__).parent
-# A checkout keeps them beside the package, a wheel inside it.
+# The bundled files are beside the package in a checkout, and inside it in a wheel.
 ROOT = _PACKAGE / "_files" if (_PACKAGE / "_files").is_dir() else _PACKAGE.parent
 
-
-class FileList(tuple[str, ...]):
-    """Paths that are one source of rows. A plain list may be the rows themselves."""
-
-
-def names_files(path: StrPath) -> bool:
-    """Whether it exists, or is a glob that matches something."""
-    return os.path.exists(path) or any(glob.iglob(os.fspath(path), recursive=True))
+#: A file's "sha256", and its size as "bytes" where the format stores that.
+Seal = dict[str, Any]
 
 
 def bundled(name: str) -> Path:
@@ -52,73 +42,13 @@ def bundled(name: str) -> Path:
     return data / name
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        reason = str(getattr(error, "strerror", None) or error)
-        is_full = any(os.strerror(code) in reason for code in (errno.ENOSPC, errno.EDQUOT))
-        fix = "Free some space, or pick another disk." if is_full else "Pick a place that you can write to."
-        raise CheckpointError(f"can't write {path}: {reason}. {fix}") from error
+class FileList(tuple[str, ...]):
+    """Several paths that form one data source. It has its own type because a plain list may hold rows."""
 
 
-def sync_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # Some file systems can't sync.
-            raise
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def replacing(file: Path) -> Iterator[Path]:
-    """A draft to write to, which takes the place of `file` once it is whole and on disk."""
-    draft = file.with_name(f".{file.name}.{uuid.uuid4().hex[:8]}")
-    with writing(file):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield draft
-            sync_to_disk(draft)
-            draft.replace(file)
-        finally:
-            draft.unlink(missing_ok=True)
-
-
-def sha256(file: Path) -> str:
-    with open(file, "rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-def known_sha256(file: Path) -> str:
-    """Like `sha256`, but a file that hasn't changed since it was last hashed isn't read again."""
-    status = file.stat()
-    if time.time() - status.st_ctime < _CLOCK_TICK_SECONDS:  # It could change again and keep its times.
-        return sha256(file)
-    return _sha256_at(
-        file.absolute(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _sha256_at(file: Path, stamp: tuple[int, ...]) -> str:
-    return sha256(file)
-
-
-def require_format(path: Path, kind: str, found: object, known: int) -> None:
-    if found != known:
-        raise CheckpointError(
-            f"{path} is in {kind} format {found}, and this lorakit reads format {known}. "
-            "Upgrade lorakit to open it."
-        )
-
-
-def write_json(file: Path, content: Mapping[str, Any]) -> None:
-    with replacing(file) as draft:
-        draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+def names_files(path: StrPath) -> bool:
+    """Whether the path exists, or is a glob that matches something."""
+    return os.path.exists(path) or any(glob.iglob(os.fspath(path), recursive=True))
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -129,6 +59,20 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"can't read {file}: it holds no JSON object.")
     return content
+
+
+def write_json(file: Path, content: Mapping[str, Any]) -> None:
+    with replacing(file) as draft:
+        draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def read_tensors(file: Path) -> dict[str, "Tensor"]:
+    from safetensors.torch import load_file
+
+    try:
+        return load_file(file)
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"can't read {file}: {error}. It is missing or damaged.") from error
 
 
 def write_tensors(
@@ -146,25 +90,58 @@ def write_tensors(
             draft.chmod(mode)
 
 
-def read_tensors(file: Path) -> dict[str, "Tensor"]:
-    from safetensors.torch import load_file
+def require_format(path: Path, kind: str, found: object, known: int) -> None:
+    if found != known:
+        raise CheckpointError(
+            f"{path} is in {kind} format {found}, and this lorakit reads format {known}. "
+            "Upgrade lorakit to open it."
+        )
 
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failed write into a `CheckpointError` with advice."""
     try:
-        return load_file(file)
+        yield
     except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"can't read {file}: {error}. It is missing or damaged.") from error
+        reason = str(getattr(error, "strerror", None) or error)
+        is_full = any(os.strerror(code) in reason for code in (errno.ENOSPC, errno.EDQUOT))
+        fix = "Free some space, or pick another disk." if is_full else "Pick a place that you can write to."
+        raise CheckpointError(f"can't write {path}: {reason}. {fix}") from error
 
 
-#: A file's "sha256", and its size as "bytes" where the format stores that.
-Seal = dict[str, Any]
+@contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """Yield a temporary path to write to. It replaces `file` once it is complete and on disk."""
+    draft = file.with_name(f".{file.name}.{uuid.uuid4().hex[:8]}")
+    with writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            sync_to_disk(draft)
+            draft.replace(file)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def sync_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # Some file systems can't sync.
+            raise
+    finally:
+        os.close(descriptor)
 
 
 @dataclass(frozen=True)
 class Draft:
-    """Where a checkpoint folder is written before it gets its name. Both checkpoint formats go through one.
+    """A checkpoint folder that is written under a temporary name, so that it is either complete or absent.
 
-    One process calls `begin`. Any number then write files into `path` and `seal` them. One process writes
-    the seals into a manifest with `publish`, which renames the draft to `final`, and ends with `discard`.
+    One process calls `begin`. Any number of processes then write files into `path` and `seal` them. Finally
+    one process calls `publish`, which writes the manifest and renames the folder to `final`, and then
+    `discard`.
     """
 
     path: Path
@@ -175,21 +152,19 @@ class Draft:
         self.path.mkdir(parents=True)
 
     def seal(self, files: Iterable[Path]) -> dict[str, Seal]:
-        """Flush these files to disk, and return their seals by name."""
+        """Flush these files to disk, and return each one's size and checksum by name."""
         seals = {}
         for file in files:
             sync_to_disk(file)
-            seals[file.relative_to(self.path).as_posix()] = {
-                "bytes": file.stat().st_size,
-                "sha256": sha256(file),
-            }
+            name = file.relative_to(self.path).as_posix()
+            seals[name] = {"bytes": file.stat().st_size, "sha256": sha256(file)}
         return seals
 
     def publish(self, manifest_name: str, manifest: Mapping[str, Any]) -> None:
         write_json(self.path / manifest_name, manifest)
         for folder in (*filter(Path.is_dir, self.path.rglob("*")), self.path):
             sync_to_disk(folder)
-        # A rename can't replace a full folder, so the old one steps aside to where a reader still finds it.
+        # A rename can't replace a folder that has files, so move the old one to where readers also look.
         if self.final.exists():
             shutil.rmtree(replaced_folder(self.final), ignore_errors=True)
             self.final.rename(replaced_folder(self.final))
@@ -202,12 +177,12 @@ class Draft:
 
 
 def replaced_folder(folder: Path) -> Path:
-    """Where a checkpoint waits while a new one takes its name."""
+    """Where the old checkpoint is kept while a new one is renamed into its place."""
     return folder.parent / f".{folder.name}.previous"
 
 
 def damage(file: Path, seal: Seal) -> str | None:
-    """What has happened to a file since it was sealed, as in "altered: x doesn't match its checksum"."""
+    """How a file differs from its seal, such as "altered: x doesn't match its checksum", or None."""
     if not file.is_file():
         return f"incomplete: {file.name} is missing"
     if file.stat().st_size < seal.get("bytes", 0):
@@ -215,3 +190,23 @@ def damage(file: Path, seal: Seal) -> str | None:
     if known_sha256(file) != seal["sha256"]:
         return f"altered: {file.name} doesn't match its checksum"
     return None
+
+
+def sha256(file: Path) -> str:
+    with open(file, "rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def known_sha256(file: Path) -> str:
+    """Like `sha256`, but a file that hasn't changed since it was last hashed isn't read again."""
+    status = file.stat()
+    # It could still change without getting a new timestamp.
+    if time.time() - status.st_ctime < _CLOCK_TICK_SECONDS:
+        return sha256(file)
+    stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return _sha256_at(file.absolute(), stamp)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sha256_at(file: Path, stamp: tuple[int, ...]) -> str:
+    return sha256(file)

@@ -1,7 +1,4 @@
-"""A text file's lines, whatever its encoding and line ends, and gzipped or not.
-
-A guard against a small file that unpacks into more than memory or the cache can hold.
-"""
+"""Read a text file's lines, in any common encoding and with any line endings, gzipped or not."""
 
 import codecs
 import gzip
@@ -19,31 +16,22 @@ from charset_normalizer import from_bytes
 
 from lorakit.errors import DataError
 
-#: Text packs to a third or a twentieth. A file is refused if it is past both of these.
+#: Ordinary text compresses by a factor of 3 to 20. A file is refused only if it exceeds both limits.
 MAX_RATIO, ALWAYS_ALLOWED_BYTES = 200, 64_000_000
-
-
-def check_unpacked(path: Path, unpacked: int, packed: int) -> None:
-    if unpacked > max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * packed):
-        raise DataError(
-            f"{path} unpacks to over {ALWAYS_ALLOWED_BYTES // 10**6} MB and {MAX_RATIO} times its size, "
-            "which is the limit. If that is meant, save it unpacked, as CSV or JSON Lines."
-        )
-
 
 MAX_LINE_CHARACTERS = 16_000_000
 
-_USUAL = ["utf_8", "utf_16", "cp1252"]
-#: For text with zero bytes. Nearly any bytes would pass for UTF-16 with no byte order mark.
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_USUAL_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+#: These are tried only on text with zero bytes, since almost any bytes are valid UTF-16.
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")
 _BLOCK_BYTES = 1 << 18
-_NAME_IT = "Save the file as UTF-8, or name its encoding with Data(encoding=)."
+_ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding with Data(encoding=)."
 
 
 @dataclass(frozen=True)
 class TextFile:
-    """A file in the encoding given, or else in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    """A text file in the given encoding, or else in UTF-8, UTF-16, UTF-32 or Windows-1252."""
 
     path: Path
     given_encoding: str | None = None
@@ -52,7 +40,7 @@ class TextFile:
         return DataError(f"{self.path}, line {line}: {message}")
 
     def lines(self) -> Iterator[str]:
-        """Each line, with its end as a newline."""
+        """Yield each line, with its ending normalised to a newline."""
         for number, line in enumerate(self.pieces(), 1):
             if len(line) > MAX_LINE_CHARACTERS:
                 raise self.error(
@@ -61,35 +49,42 @@ class TextFile:
             yield line
 
     def pieces(self) -> Iterator[str]:
-        """Each line, or a line over the limit in several pieces."""
+        """Like `lines`, but a line that is over the limit comes in several pieces."""
         with self._open() as raw, io.TextIOWrapper(raw, self.encoding) as stream:
             try:
                 for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
                     if "\0" in line:
-                        raise self.error(number, f"it holds a zero byte, so it isn't text. {_NAME_IT}")
-                    # Files that were joined have marks in the middle; DOS ended a file with Ctrl-Z.
+                        raise self.error(
+                            number, f"it holds a zero byte, so it isn't text. {_ENCODING_ADVICE}"
+                        )
+                    # Concatenated files have byte order marks in the middle, and DOS files end with Ctrl-Z.
                     yield line.lstrip("\ufeff").removesuffix("\x1a")
             except UnicodeError:
                 name = self.encoding.upper().replace("_", "-")
-                raise self.error(self._undecodable_line(), f"it isn't valid {name}. {_NAME_IT}") from None
+                raise self.error(
+                    self._undecodable_line(), f"it isn't valid {name}. {_ENCODING_ADVICE}"
+                ) from None
 
     @cached_property
     def encoding(self) -> str:
         sample = self._sample()
         if self.given_encoding:
             return self.given_encoding
-        is_wide = sample.count(0) > 1  # One alone is a slip in a line, and is reported there.
-        # With no threshold, since data may be as odd as it likes.
+        is_wide = sample.count(0) > 1  # A single zero byte is more likely damage, which `pieces` reports.
+        # There is no threshold, because data needn't look like natural language.
         options: Any = {"threshold": math.inf, "preemptive_behaviour": False}
         fitting = [
             match.encoding
-            for match in from_bytes(sample, cp_isolation=_WIDE if is_wide else _USUAL, **options)
+            for match in from_bytes(
+                sample, cp_isolation=_WIDE_ENCODINGS if is_wide else _USUAL_ENCODINGS, **options
+            )
         ]
-        # It can rank Windows-1252 first for short UTF-8 with a symbol in it, such as the euro sign.
+        # charset_normalizer can rank Windows-1252 first for short UTF-8 text with a symbol such as the euro
+        # sign.
         return fitting[0] if fitting and "utf_8" not in fitting else "utf_8"
 
     def encoding_note(self) -> str | None:
-        """What to say if the encoding is a guess, which only one that isn't Unicode is."""
+        """A note for the user if the encoding is only a guess, which is so for Windows-1252."""
         if self.given_encoding or self.encoding != "cp1252":
             return None
         number, line = next(((at, line) for at, line in enumerate(self.lines(), 1) if not line.isascii()))
@@ -107,13 +102,13 @@ class TextFile:
                 yield stream
             return
         try:
-            with _Unpacked(self.path) as stream:
+            with _LimitedGzipFile(self.path) as stream:
                 yield stream
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise DataError(f"can't unpack {self.path}: {error}. Fetch or pack it again.") from error
 
     def _sample(self) -> bytes:
-        """The first block that isn't ASCII, which is all that can tell encodings apart."""
+        """The first block that isn't ASCII, since ASCII can't tell encodings apart."""
         with self._open() as stream:
             block = head = stream.read(_BLOCK_BYTES)
             if head.startswith(_ARCHIVES):
@@ -124,7 +119,7 @@ class TextFile:
             while (
                 not sample[-2:].isascii() and len(sample) < MAX_LINE_CHARACTERS and (more := stream.read(4))
             ):
-                sample += more  # On to the end of a character.
+                sample += more  # Don't end in the middle of a character.
         return bytes(sample) or head
 
     def _undecodable_line(self) -> int:
@@ -140,8 +135,17 @@ class TextFile:
         return line
 
 
-class _Unpacked(gzip.GzipFile):
-    """A gzip file that is refused as soon as it has given too much."""
+def check_unpacked(path: Path, unpacked: int, packed: int) -> None:
+    """Refuse a small file that unpacks to more than memory or the cache could hold."""
+    if unpacked > max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * packed):
+        raise DataError(
+            f"{path} unpacks to over {ALWAYS_ALLOWED_BYTES // 10**6} MB and {MAX_RATIO} times its size, "
+            "which is the limit. If that is intended, save it unpacked, as CSV or JSON Lines."
+        )
+
+
+class _LimitedGzipFile(gzip.GzipFile):
+    """A gzip file that raises as soon as it has unpacked too much."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)

@@ -1,4 +1,4 @@
-"""Saving a model's adapter as PEFT does, and loading one that PEFT, diffusers or lorakit saved."""
+"""`lk.save_adapter` and `lk.load_adapter`: move a model's adapter to and from PEFT's and diffusers' files."""
 
 import copy
 import math
@@ -17,6 +17,7 @@ from lorakit.files import StrPath
 from lorakit.formats.peft_format import (
     PREFIX,
     StoredAdapter,
+    adapter_format,
     lora_of,
     peft_keys,
     read_adapter,
@@ -25,8 +26,6 @@ from lorakit.formats.peft_format import (
     stored_token_rows,
     swaps_experts_sides,
 )
-from lorakit.formats.peft_format import AdapterFormat as AdapterFormat
-from lorakit.formats.peft_format import adapter_format as adapter_format
 from lorakit.lora.base_buffers import remember_buffers
 from lorakit.lora.config import AdapterPlan, matches
 from lorakit.lora.experts import AdaptedParameters, by_expert, weight_names
@@ -50,7 +49,7 @@ _FACTOR_KEY = re.compile(rf"{re.escape(PREFIX)}(.*?)(?:\.base_layer)*\.?lora_(?:
 
 
 def save_adapter(model: nn.Module, folder: StrPath) -> None:
-    """Write the model's adapters, and all else that training changed, to a folder that PEFT loads.
+    """Write the model's adapters, and anything else that training changed, to a folder that PEFT loads.
 
     Call it on every rank: shards are gathered and rank 0 writes.
     """
@@ -73,25 +72,26 @@ def save_adapter(model: nn.Module, folder: StrPath) -> None:
 def load_adapter(model: nn.Module, folder: StrPath) -> None:
     """Load an adapter that PEFT or diffusers saved into `model`, sharded or not. Every rank reads it.
 
-    A model with no adapters gets those that the folder describes, and rows for the tokens that it adds. If
-    the adapter doesn't fit, the error says where, and no weight has changed.
+    A model with no adapters gets the ones that the folder describes, and rows for any added tokens. If the
+    adapter doesn't fit, the error says where, and no weight is changed.
     """
     stored = read_adapter(Path(folder).expanduser())
     if injection(injected_root(model)):
         model = injected_root(model)
     else:
-        lora = _described(model, stored)
-        if not is_distributed(model):  # A rehearsal, so that an adapter that doesn't fit changes nothing.
-            rehearsed = _meta_copy(model)
+        lora = _plan_of(model, stored)
+        # Try it on a meta copy first, so that an adapter that doesn't fit changes nothing.
+        if not is_distributed(model):
+            trial = _meta_copy(model)
             if vocabulary := _grown_vocabulary(model, stored, lora):
-                rehearsed.resize_token_embeddings(vocabulary, mean_resizing=False)  # type: ignore[operator]
-            inject(rehearsed, lora)
-            _fitted(rehearsed, stored)
+                trial.resize_token_embeddings(vocabulary, mean_resizing=False)  # type: ignore[operator]
+            inject(trial, lora)
+            _checked_tensors(trial, stored)
             if vocabulary:
                 model.resize_token_embeddings(vocabulary)  # type: ignore[operator]
         inject(model, lora)
     reshard(model)
-    tensors, state = _fitted(model, stored), tensors_by_name(model)
+    tensors, state = _checked_tensors(model, stored), tensors_by_name(model)
     remember_buffers(model)
     for name, value in tensors.items():
         load_shard(model, state[name], value)
@@ -101,27 +101,28 @@ def load_adapter(model: nn.Module, folder: StrPath) -> None:
     finish_loading(model)
     if stored.other_parts and process.rank() == 0:
         warnings.warn(
-            f"{stored.path} also adapts {some(stored.other_parts)}, which is left out.", stacklevel=2
+            f"{stored.path} also adapts {some(stored.other_parts)}, which isn't loaded.", stacklevel=2
         )
 
 
 def note_outside_reads(model: nn.Module, names: list[str]) -> None:
-    """What the forwards of the model that trained have shown holds for this one too."""
+    """Mark the layers whose weights the model read directly, without calling them, during training."""
     for path, layer in adapted_layers(model).items():
         layer.lora_read_elsewhere |= bare_path(path) in names
 
 
 def check_adapter(model: nn.Module, path: Path) -> None:
-    """Raise the error that loading this adapter would end in."""
-    _fitted(model, read_adapter(path))
+    """Raise the error that loading this adapter would raise."""
+    _checked_tensors(model, read_adapter(path))
 
 
 def described_lora(model: nn.Module, folder: Path) -> AdapterPlan:
-    return _described(model, read_adapter(folder))
+    """The plan that gives this model the adapters that are stored in `folder`."""
+    return _plan_of(model, read_adapter(folder))
 
 
-def _described(model: nn.Module, stored: StoredAdapter) -> AdapterPlan:
-    """The adapter's LoRA for this model, by its keys: PEFT's lists may name layers that the model lacks."""
+def _plan_of(model: nn.Module, stored: StoredAdapter) -> AdapterPlan:
+    """Take the layers from the stored keys, because PEFT's config may name layers that the model lacks."""
     lora, paths = lora_of(stored.config, stored.path), paths_by_bare_name(model)
     adapted = list(dict.fromkeys(found[1] for key in stored.tensors if (found := _FACTOR_KEY.fullmatch(key))))
     if not adapted:
@@ -164,8 +165,8 @@ def _tied_to(model: nn.Module, entries: list[str]) -> list[str]:
     return [path for path, module in modules.items() if module in twins and module not in named]
 
 
-def _fitted(model: nn.Module, stored: StoredAdapter) -> dict[str, Tensor]:
-    """The stored tensors under the model's names, once it is certain that they fit."""
+def _checked_tensors(model: nn.Module, stored: StoredAdapter) -> dict[str, Tensor]:
+    """Check that the stored tensors fit the model, and return them under the model's names."""
     path, state, key_of = stored.path, tensors_by_name(model), peft_keys(model)
     name_of = {PREFIX + bare_name(name): name for name in state} | {key: name for name, key in key_of.items()}
     tensors = {name_of[key]: value for key, value in stored.tensors.items() if key in name_of}
@@ -174,14 +175,14 @@ def _fitted(model: nn.Module, stored: StoredAdapter) -> dict[str, Tensor]:
         raise MissingKeyError(f"{path} lacks {some(absent)}. Was it made for another model or other targets?")
     if unknown := [key for key in stored.tensors if key not in name_of]:
         fix = "Add the same tokens." if "token_adapter" in unknown[0] else "Check its targets."
-        raise CheckpointError(f"the model has no place for {some(unknown)} of {path}. {fix}")
-    _swap_old_experts(model, stored, tensors)
+        raise CheckpointError(f"the model has no place for {some(unknown)} from {path}. {fix}")
+    _transpose_old_experts(model, stored, tensors)
     by_tensor = defaultdict(list)
     for name, value in tensors.items():
         if value.shape != state[name].shape:
             raise CheckpointError(
-                f"{name} is {tuple(value.shape)} in {path} but {tuple(state[name].shape)} in the model. Load "
-                "it into its own base, with the same vocabulary, and no adapters or the same rank."
+                f"{name} is {tuple(value.shape)} in {path} but {tuple(state[name].shape)} in the model. Use "
+                "the base that it was trained on, with the same vocabulary, and no adapters or the same rank."
             )
         by_tensor[state[name]].append(name)
     for first, *others in by_tensor.values():
@@ -211,14 +212,14 @@ def _require_same_settings(model: nn.Module, stored: StoredAdapter) -> None:
             )
 
 
-def _swap_old_experts(model: nn.Module, stored: StoredAdapter, tensors: dict[str, Tensor]) -> None:
-    """Before 0.19, PEFT took every fused weight for (experts, inputs, outputs), and so stored (B A)^T."""
+def _transpose_old_experts(model: nn.Module, stored: StoredAdapter, tensors: dict[str, Tensor]) -> None:
+    """Before 0.19, PEFT assumed that fused weights are (experts, inputs, outputs), and stored (B A)^T."""
     lora = lora_of(stored.config, stored.path)
     for path, layer in adapted_layers(model).items():
         if not isinstance(layer, AdaptedParameters) or getattr(layer, "is_transposed", False):
             continue
         names = [(f"{path}.{weight}", f"{weight}_lora_A") for weight in layer.lora_weights]
-        # Versions before 0.18 don't name themselves, but the shapes tell unless all are square.
+        # Before 0.18 the config has no version, but the shapes show it unless all weights are square.
         is_old = swaps_experts_sides(stored.config) or any(
             tensors[f"{name}_lora_A"].shape[-1] != layer.lora_factors[a].shape[1] for name, a in names
         )
@@ -234,7 +235,7 @@ def _swap_old_experts(model: nn.Module, stored: StoredAdapter, tensors: dict[str
 
 
 def _grown_vocabulary(model: Any, stored: StoredAdapter, lora: AdapterPlan) -> int | None:
-    """The size that a whole transformers model's vocabulary has to grow to, for the adapter's own tokens."""
+    """The vocabulary size that the adapter's added tokens need, if the model can and must grow to it."""
     if not hasattr(model, "resize_token_embeddings") or any(p.is_meta for p in model.parameters()):
         return None
     try:
@@ -255,7 +256,5 @@ def _meta_copy(model: nn.Module) -> nn.Module:
         id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()
     }
     copies |= {id(buffer): buffer.to("meta") for buffer in model.buffers()}
-    plain = (
-        value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)
-    )
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in plain} | copies)
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    return copy.deepcopy(model, {id(x): x for x in attributes if isinstance(x, Tensor)} | copies)

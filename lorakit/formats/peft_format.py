@@ -1,9 +1,4 @@
-"""Which of a model's tensors make up its adapter, and what PEFT calls them.
-
-A LoRA as PEFT's adapter_config.json, and back.
-
-An adapter's files as PEFT or diffusers wrote them, read into PEFT's words.
-"""
+"""The file format of PEFT and diffusers adapters: reading the files, their config, and their keys."""
 
 import json
 import re
@@ -31,121 +26,20 @@ from lorakit.parallel.model_tensors import bare_name, bare_path, paths_by_bare_n
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
-#: In a safetensors file's metadata: diffusers' settings, and our list of weights that other code reads.
+#: Keys of a safetensors file's metadata: diffusers' settings, and the layers in `read_elsewhere`.
 DIFFUSERS_SETTINGS, READ_ELSEWHERE = "lora_adapter_metadata", "lorakit_read_elsewhere"
 PREFIX = "base_model.model."
 _PIPELINE_PART = re.compile(r"(unet|transformer(_\d)?|text_encoder(_\d)?)\.")
-_DIFFUSERS_SPELLINGS = {
+_DIFFUSERS_TO_PEFT = {
     r"\.(lora|lora_linear_layer)\.down\.": ".lora_A.",
     r"\.(lora|lora_linear_layer)\.up\.": ".lora_B.",
     r"(?<=\.lora_magnitude_vector)\.weight$": "",
 }
-#: With grown embeddings PEFT also stores the insides of its wrappers, beside the module that trained.
-_SPARE = re.compile(r"\.(modules_to_save|original_module)\.")
+#: When embeddings have grown, PEFT also stores its wrappers' inner copies of a trained module.
+_WRAPPER_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 
-
-@dataclass
-class StoredAdapter:
-    path: Path
-    config: dict[str, Any]
-    #: By PEFT's keys.
-    tensors: dict[str, Tensor]
-    read_elsewhere: list[str] = field(default_factory=list)
-    #: The other parts of a pipeline that the file has adapters for.
-    other_parts: list[str] = field(default_factory=list)
-
-
-def read_adapter(path: Path) -> StoredAdapter:
-    """A folder of PEFT's or of diffusers', or diffusers' file by itself."""
-    if (path / CONFIG_FILE).is_file():
-        return _read_peft(path)
-    for file in (path, path / DIFFUSERS_FILE, path / "pytorch_lora_weights.bin"):
-        if file.is_file():
-            return _read_peft(file.parent) if file.stem == "adapter_model" else _read_diffusers(file)
-    raise CheckpointError(f"{path} is no adapter folder: it has no {CONFIG_FILE}, and no {DIFFUSERS_FILE}.")
-
-
-def _read_peft(folder: Path) -> StoredAdapter:
-    legacy = folder / "adapter_model.bin"
-    is_legacy = legacy.exists() and not (folder / WEIGHTS_FILE).exists()
-    tensors, metadata = _read_file(legacy if is_legacy else folder / WEIGHTS_FILE)
-    tensors = {
-        bare_name(key): value
-        for key, value in tensors.items()
-        if not (_SPARE.search(key) and _SPARE.sub(".", key) in tensors)
-    }
-    read_elsewhere = metadata.get(READ_ELSEWHERE, "").split()
-    return StoredAdapter(folder, read_json(folder / CONFIG_FILE), tensors, read_elsewhere)
-
-
-def _read_diffusers(file: Path) -> StoredAdapter:
-    """A model's file has bare names. A pipeline's has each part's name first, and the denoiser's is taken."""
-    tensors, metadata = _read_file(file)
-    if any(key.startswith(("lora_unet_", "lora_te")) for key in tensors):
-        raise CheckpointError(
-            f"{file} is in Kohya's format, which lorakit doesn't read. Load it with diffusers' "
-            "load_lora_weights, and save it again with save_lora_adapter."
-        )
-    starts = [_PIPELINE_PART.match(key) for key in tensors]
-    parts = sorted({start[0] for start in starts if start}) if all(starts) else []
-    part = next((part for part in parts if not part.startswith("text")), parts[0] if parts else "")
-    own = {}
-    for key in (key for key in tensors if key.startswith(part)):
-        name = key.removeprefix(part).removeprefix(PREFIX)
-        for theirs, pefts in _DIFFUSERS_SPELLINGS.items():
-            name = re.sub(theirs, pefts, name)
-        own[name] = tensors[key]
-    alphas = {
-        name.removesuffix(".alpha"): float(own.pop(name)) for name in list(own) if name.endswith(".alpha")
-    }
-    try:
-        settings = dict(json.loads(metadata.get(DIFFUSERS_SETTINGS, "{}")))
-    except (ValueError, TypeError) as error:
-        raise CheckpointError(f"can't read the settings in {file}: {error}. It is damaged.") from error
-    config = {
-        option.removeprefix(part): value for option, value in settings.items() if option.startswith(part)
-    }
-    return StoredAdapter(
-        file,
-        config or _config_from_shapes(own, alphas),
-        {PREFIX + name: value for name, value in own.items()},
-        other_parts=[other.rstrip(".") for other in parts if other != part],
-    )
-
-
-def _config_from_shapes(tensors: dict[str, Tensor], alphas: dict[str, float]) -> dict[str, Any]:
-    """A file with no settings has a scale of 1, unless a layer has an `alpha` beside its factors."""
-    ranks = {
-        n.removesuffix(".lora_A.weight"): len(a) for n, a in tensors.items() if n.endswith(".lora_A.weight")
-    }
-    if not ranks:
-        return {}
-    alphas = {layer: alphas.get(layer, rank) for layer, rank in ranks.items()}
-    usual_rank, usual_alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
-    return {
-        "r": usual_rank,
-        "lora_alpha": usual_alpha,
-        "target_modules": list(ranks),
-        # With ^ a pattern is a whole name, as diffusers writes it.
-        "rank_pattern": {f"^{layer}": rank for layer, rank in ranks.items() if rank != usual_rank},
-        "alpha_pattern": {f"^{layer}": alpha for layer, alpha in alphas.items() if alpha != usual_alpha},
-        "use_dora": any(name.endswith("lora_magnitude_vector") for name in tensors),
-    }
-
-
-def _read_file(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    if file.suffix == ".safetensors":
-        tensors = read_tensors(file)
-        with safe_open(file, "pt") as opened:
-            return tensors, opened.metadata() or {}
-    try:
-        tensors = dict(torch.load(file, map_location="cpu", weights_only=True))
-        return {key: value.detach() for key, value in tensors.items()}, {}
-    except Exception as error:
-        raise CheckpointError(f"{file} is damaged, or holds more than tensors.") from error
-
-
-_OUR_WORD = {
+#: The `LoRA` setting for each of PEFT's options.
+_LORA_SETTINGS = {
     "r": "rank",
     "lora_alpha": "alpha",
     "lora_dropout": "dropout",
@@ -157,13 +51,18 @@ _OUR_WORD = {
     "use_dora": "dora",
     "modules_to_save": "also_train",
 }
-# Descriptions, and settings that act only together with an option that is refused.
+# Metadata, and options that matter only together with one that is refused.
 _WITHOUT_EFFECT = {
     "auto_mapping", "base_model_name_or_path", "fan_in_fan_out", "inference_mode", "layers_pattern",
     "megatron_core", "peft_version", "qalora_group_size", "revision", "runtime_config", "task_type",
 }  # fmt: skip
-# These choose layers, and take a model to be understood.
-_FOR_A_MODEL = {"ensure_weight_tying", "layers_to_transform", "target_parameters", "trainable_token_indices"}
+# These select layers, so they can only be resolved against a model.
+_LAYER_SELECTORS = {
+    "ensure_weight_tying",
+    "layers_to_transform",
+    "target_parameters",
+    "trainable_token_indices",
+}
 # Other initialisations (PiSSA, OLoRA, CorDA, LoftQ...) change the base, so the adapter alone is wrong.
 _ACCEPTED = {
     "peft_type": ("LORA",),
@@ -171,136 +70,40 @@ _ACCEPTED = {
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
 }
 _PEFT_TASKS = {"ForSequenceClassification": "SEQ_CLS", "ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}
-#: The first PEFT that lays out experts' adapters as we do.
+#: The first PEFT version that lays out expert adapters as lorakit does.
 _EXPERTS_VERSION = (0, 19)
-
-
-def peft_config(model: nn.Module, injected: Injection) -> dict[str, Any]:
-    lora, layers = injected.lora, {bare_path(path): layer for path, layer in adapted_layers(model).items()}
-    names = list(paths_by_bare_name(model))
-    targets = [name for name, layer in layers.items() if isinstance(layer, LowRank)]
-    kind = next(
-        kind for kind in type(unwrap(model)).__mro__ if not kind.__name__.startswith(("FSDP", "LoRA"))
-    )
-    config = {theirs: getattr(lora, ours) for theirs, ours in _OUR_WORD.items() if ours != "exclude"}
-    config |= {
-        "peft_type": "LORA",
-        "task_type": _task_type(model, kind.__name__, injected),
-        "base_model_name_or_path": getattr(model, "name_or_path", None) or None,
-        "lora_alpha": lora.rank if lora.alpha is None else lora.alpha,
-        # Beside fused experts, PEFT takes a short name such as down_proj for theirs.
-        "target_modules": targets if fused_experts(model) else _shortest(targets, names),
-        "modules_to_save": [bare_path(path) for path in injected.whole] or None,
-        "fan_in_fan_out": any(isinstance(layer, AdaptedConv1D) for layer in layers.values()),
-        "bias": "none",
-        "inference_mode": True,
-    }
-    if config["task_type"] is None and kind.__module__.startswith("transformers."):
-        config["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
-    parameters = [
-        name + suffix
-        for name, layer in layers.items()
-        if isinstance(layer, AdaptedParameters)
-        for suffix in layer.scales()
-    ]
-    if parameters:
-        config |= {"target_parameters": parameters, "peft_version": "{}.{}.0".format(*_EXPERTS_VERSION)}
-    if lora.token_rows:
-        config["trainable_token_indices"] = {bare_path(p): list(ids) for p, ids in lora.token_rows.items()}
-    if lora.keep_tied:
-        config["ensure_weight_tying"] = True
-    return config
-
-
-def _shortest(targets: list[str], names: list[str]) -> list[str] | str:
-    """The last parts of the targets' names, or their whole names, or a regex: what selects no other layer."""
-    for selector in (sorted({name.rpartition(".")[2] for name in targets}), targets):
-        wanted = set(selector)
-        if {name for name in names if matches(name, wanted)} == set(targets):
-            return selector
-    return "|".join(map(re.escape, targets))
-
-
-def _task_type(model: Any, class_name: str, injected: Injection) -> str | None:
-    """PEFT's wrapper for a task passes `input_ids`, so a model that reads sound or images gets none."""
-    if getattr(model, "main_input_name", "input_ids") != "input_ids":
-        return None
-    if class_name.endswith("ForConditionalGeneration") and getattr(model.config, "is_encoder_decoder", False):
-        return "SEQ_2_SEQ_LM"
-    task = next((task for ending, task in _PEFT_TASKS.items() if class_name.endswith(ending)), None)
-    # For a classifier PEFT expects the head in the file.
-    return None if task == "SEQ_CLS" and not {"classifier", "score"} & set(injected.whole) else task
-
-
-def read_lora(folder: Path) -> LoRA:
-    """The LoRA that an adapter's folder describes."""
-    is_peft = (folder / CONFIG_FILE).exists()
-    return lora_of(read_json(folder / CONFIG_FILE) if is_peft else read_adapter(folder).config, folder)
-
-
-def lora_of(config: Mapping[str, Any], source: object = "the adapter") -> LoRA:
-    """An option that lorakit lacks is refused by name."""
-    for option, value in config.items():
-        unset = value is None or value is False or value in ({}, [])
-        known = option in _OUR_WORD or option in _WITHOUT_EFFECT or option in _FOR_A_MODEL
-        if not (value in _ACCEPTED[option] if option in _ACCEPTED else known or unset):
-            raise ConfigError(
-                f"{source} uses PEFT's {option}={value!r}, which lorakit doesn't implement. "
-                "Merge that adapter with PEFT, and start from the merged model."
-            )
-    given = {ours: config[theirs] for theirs, ours in _OUR_WORD.items() if config.get(theirs) is not None}
-    given.setdefault("alpha", 8)  # PEFT's default, whatever the rank.
-    if config.get("target_parameters"):
-        given = {"targets": (), "experts": True} | given
-    return LoRA(**given)
-
-
-def stored_token_rows(model: Any, config: Mapping[str, Any]) -> dict[str, list[int]]:
-    """`trainable_token_indices` by the layers' paths. A bare list is for the input embedding."""
-    indices = config.get("trainable_token_indices")
-    if not indices:
-        return {}
-    paths = paths_by_bare_name(model)
-    if isinstance(indices, list):
-        embedding = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
-        named = (name for name, path in paths.items() if model.get_submodule(path) is embedding)
-        indices = {next(named, "embed_tokens"): indices}
-    rows: dict[str, list[int]] = {}
-    for wanted, ids in indices.items():
-        found = [path for name, path in paths.items() if matches(name, [wanted])]
-        if not found or not ids or len(set(ids)) < len(ids) or not all(type(token) is int for token in ids):
-            raise CheckpointError(
-                f"the adapter's trainable_token_indices for {wanted!r} must be different whole numbers, "
-                "for a layer that this model has. Was it made for another model?"
-            )
-        rows |= dict.fromkeys(found, ids)
-    return rows
-
-
-def swaps_experts_sides(config: Mapping[str, Any]) -> bool:
-    version = tuple(map(int, re.findall(r"\d+", str(config.get("peft_version") or ""))[:2]))
-    return bool(version) and version < _EXPERTS_VERSION
-
 
 _MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin", "diffusion_pytorch_model*", "model_index.json")
 
 
 @dataclass
+class StoredAdapter:
+    """An adapter's files, with the config and the tensors' keys in PEFT's form."""
+
+    path: Path
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
+    read_elsewhere: list[str] = field(default_factory=list)
+    #: The other parts of a pipeline that the file has adapters for.
+    other_parts: list[str] = field(default_factory=list)
+
+
+@dataclass
 class AdapterFormat:
-    """All that is needed, beside the tensors, to write a model's adapter with no model at hand."""
+    """Everything except the tensors that is needed to write a model's adapter without the model."""
 
     config: dict[str, Any]
     #: PEFT's key for each of our tensor names.
     keys: dict[str, str]
-    #: The pipeline's name for a diffusers model, which reads a file of its own.
+    #: For a diffusers model, its name in the pipeline. A second file is then written for diffusers.
     diffusers_part: str | None = None
-    #: Further keys under which PEFT wants a tied tensor, with its name in `keys`.
+    #: PEFT's extra keys for tied tensors, each with the tensor's name in `keys`.
     twins: dict[str, str] = field(default_factory=dict)
     #: The layers whose weights the model also reads without calling them.
     read_elsewhere: list[str] = field(default_factory=list)
-    #: The layers that train and are registered in several places.
+    #: The trained layers that appear at several places in the model.
     shared: list[str] = field(default_factory=list)
-    #: In version 1 no moved buffer is among the keys, and "all-linear" left out only the head.
+    #: Version 1 stored no buffers that changed in training, and its "all-linear" left out only the head.
     version: int = 1
 
     def write(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -322,7 +125,7 @@ class AdapterFormat:
         return {name: keyed[key] for name, key in self.keys.items()}
 
     def caveats(self) -> list[str]:
-        """Where PEFT would give other outputs."""
+        """Warnings for the cases in which PEFT would compute different outputs from this adapter."""
         if not self.shared:
             return []
         return [
@@ -331,22 +134,88 @@ class AdapterFormat:
         ]
 
 
+def read_adapter(path: Path) -> StoredAdapter:
+    """Read a PEFT folder, a diffusers folder, or a single diffusers file."""
+    if (path / CONFIG_FILE).is_file():
+        return _read_peft(path)
+    for file in (path, path / DIFFUSERS_FILE, path / "pytorch_lora_weights.bin"):
+        if file.is_file():
+            return _read_peft(file.parent) if file.stem == "adapter_model" else _read_diffusers(file)
+    raise CheckpointError(f"{path} isn't an adapter: it has no {CONFIG_FILE} and no {DIFFUSERS_FILE}.")
+
+
+def read_lora(folder: Path) -> LoRA:
+    """The LoRA that an adapter's folder describes."""
+    is_peft = (folder / CONFIG_FILE).exists()
+    return lora_of(read_json(folder / CONFIG_FILE) if is_peft else read_adapter(folder).config, folder)
+
+
+def lora_of(config: Mapping[str, Any], source: object = "the adapter") -> LoRA:
+    """The `LoRA` for a PEFT config. Raises an error that names any option that lorakit doesn't implement."""
+    for option, value in config.items():
+        unset = value is None or value is False or value in ({}, [])
+        known = option in _LORA_SETTINGS or option in _WITHOUT_EFFECT or option in _LAYER_SELECTORS
+        if not (value in _ACCEPTED[option] if option in _ACCEPTED else known or unset):
+            raise ConfigError(
+                f"{source} uses PEFT's {option}={value!r}, which lorakit doesn't implement. "
+                "Merge that adapter with PEFT, and start from the merged model."
+            )
+    given = {
+        ours: config[peft_name]
+        for peft_name, ours in _LORA_SETTINGS.items()
+        if config.get(peft_name) is not None
+    }
+    given.setdefault("alpha", 8)  # PEFT's default, whatever the rank.
+    if config.get("target_parameters"):
+        given = {"targets": (), "experts": True} | given
+    return LoRA(**given)
+
+
+def stored_token_rows(model: Any, config: Mapping[str, Any]) -> dict[str, list[int]]:
+    """`trainable_token_indices` by the layers' paths. A bare list is for the input embedding."""
+    indices = config.get("trainable_token_indices")
+    if not indices:
+        return {}
+    paths = paths_by_bare_name(model)
+    if isinstance(indices, list):
+        embedding = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
+        named = (name for name, path in paths.items() if model.get_submodule(path) is embedding)
+        indices = {next(named, "embed_tokens"): indices}
+    rows: dict[str, list[int]] = {}
+    for wanted, ids in indices.items():
+        found = [path for name, path in paths.items() if matches(name, [wanted])]
+        if not found or not ids or len(set(ids)) < len(ids) or not all(type(token) is int for token in ids):
+            raise CheckpointError(
+                f"the adapter's trainable_token_indices for {wanted!r} must be distinct integers, "
+                "for a layer that this model has. Was it made for another model?"
+            )
+        rows |= dict.fromkeys(found, ids)
+    return rows
+
+
+def swaps_experts_sides(config: Mapping[str, Any]) -> bool:
+    """Whether the config says that it comes from a PEFT version that transposed expert adapters."""
+    version = tuple(map(int, re.findall(r"\d+", str(config.get("peft_version") or ""))[:2]))
+    return bool(version) and version < _EXPERTS_VERSION
+
+
 def adapter_format(model: nn.Module) -> AdapterFormat:
-    """An adapter is all that differs from the base: what trains, what it came with, and moved buffers."""
+    """An adapter holds all that differs from the base: trained or loaded tensors, and changed buffers."""
     injected = injection(model)
     if injected is None:
         raise ConfigError("this model has no adapters. Pass the module that lk.inject was called on.")
     tensors, factors, key_of = tensors_by_name(model), factor_names(model), peft_keys(model)
     required = required_names(model)
     names = [name for name, tensor in tensors.items() if name in required or tensor.requires_grad]
-    form = AdapterFormat(peft_config(model, injected), {}, version=2)
+    form = AdapterFormat(_peft_config(model, injected), {}, version=2)
     first: dict[Tensor, str] = {}
     for name in dict.fromkeys(names + moved_buffers(model)):
         if first.setdefault(tensors[name], name) == name:
             form.keys[name] = key_of[name]
         elif name not in factors:
             form.twins[key_of[name]] = first[tensors[name]]
-    for path in injected.lora.token_rows:  # PEFT wants tied rows under the layer that its config names.
+    # PEFT expects tied token rows under the layer that its config names.
+    for path in injected.lora.token_rows:
         name = f"{path}.lora_tokens"
         if path == next(p for p in injected.lora.token_rows if tensors[f"{p}.lora_tokens"] is tensors[name]):
             form.keys[first[tensors[name]]] = key_of[name]
@@ -373,22 +242,11 @@ def required_names(model: nn.Module) -> set[str]:
 
 def peft_keys(model: nn.Module) -> dict[str, str]:
     """PEFT's key for each of the model's tensors."""
-    return dict(_keys_below(model, "", PREFIX))
-
-
-def _keys_below(module: nn.Module, path: str, key: str) -> Iterator[tuple[str, str]]:
-    factors = adapter_factors(module)
-    inner = key + module.peft_base if isinstance(module, Adapted) else key
-    for _, leaf, _ in own_tensors(module):
-        yield path + leaf, key + factors[leaf].peft_key if leaf in factors else inner + leaf
-    for name, child in child_slots(module).items():
-        if child is not None:
-            part = "" if name in WRAPPED_MODULE_NAMES else f"{name}."
-            yield from _keys_below(child, f"{path}{name}.", inner + part)
+    return dict(_peft_keys_under(model, "", PREFIX))
 
 
 def require_room_for_adapter(folder: Path) -> None:
-    """transformers loads an adapter that it finds beside a model's files on top of that model."""
+    """Refuse a model's folder, because transformers would always load the adapter with that model."""
     has_config = any((folder / name).exists() for name in ("config.json", "model_index.json"))
     if has_config and any(any(folder.glob(pattern)) for pattern in _MODEL_FILES):
         raise ConfigError(
@@ -399,6 +257,156 @@ def require_room_for_adapter(folder: Path) -> None:
 
 
 def require_no_checkpoint(folder: Path) -> None:
-    sealed = folder.parent if folder.name == "ema" else folder
-    if (sealed / "COMPLETE").exists() and (sealed / "state.json").exists():
-        raise ConfigError(f"{sealed} is a run's checkpoint, which this would damage. Pick another folder.")
+    checkpoint = folder.parent if folder.name == "ema" else folder
+    if (checkpoint / "COMPLETE").exists() and (checkpoint / "state.json").exists():
+        raise ConfigError(
+            f"{checkpoint} is a run's checkpoint, which this would damage. Pick another folder."
+        )
+
+
+def _peft_config(model: nn.Module, injected: Injection) -> dict[str, Any]:
+    """The contents of adapter_config.json for a model's adapters."""
+    lora, layers = injected.lora, {bare_path(path): layer for path, layer in adapted_layers(model).items()}
+    names = list(paths_by_bare_name(model))
+    targets = [name for name, layer in layers.items() if isinstance(layer, LowRank)]
+    classes = type(unwrap(model)).__mro__
+    kind = next(kind for kind in classes if not kind.__name__.startswith(("FSDP", "LoRA")))
+    config = {
+        peft_name: getattr(lora, ours) for peft_name, ours in _LORA_SETTINGS.items() if ours != "exclude"
+    }
+    config |= {
+        "peft_type": "LORA",
+        "task_type": _task_type(model, kind.__name__, injected),
+        "base_model_name_or_path": getattr(model, "name_or_path", None) or None,
+        "lora_alpha": lora.rank if lora.alpha is None else lora.alpha,
+        # If there are fused experts, PEFT would apply a short name such as down_proj to them too.
+        "target_modules": targets if fused_experts(model) else _target_selector(targets, names),
+        "modules_to_save": [bare_path(path) for path in injected.whole] or None,
+        "fan_in_fan_out": any(isinstance(layer, AdaptedConv1D) for layer in layers.values()),
+        "bias": "none",
+        "inference_mode": True,
+    }
+    if config["task_type"] is None and kind.__module__.startswith("transformers."):
+        config["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    parameters = [
+        name + suffix
+        for name, layer in layers.items()
+        if isinstance(layer, AdaptedParameters)
+        for suffix in layer.scales()
+    ]
+    if parameters:
+        config |= {"target_parameters": parameters, "peft_version": "{}.{}.0".format(*_EXPERTS_VERSION)}
+    if lora.token_rows:
+        config["trainable_token_indices"] = {bare_path(p): list(ids) for p, ids in lora.token_rows.items()}
+    if lora.keep_tied:
+        config["ensure_weight_tying"] = True
+    return config
+
+
+def _read_peft(folder: Path) -> StoredAdapter:
+    files = (folder / WEIGHTS_FILE, folder / "adapter_model.bin")
+    tensors, metadata = _read_file(next(filter(Path.exists, files), files[0]))
+    tensors = {
+        bare_name(key): value
+        for key, value in tensors.items()
+        if not (_WRAPPER_COPY.search(key) and _WRAPPER_COPY.sub(".", key) in tensors)
+    }
+    read_elsewhere = metadata.get(READ_ELSEWHERE, "").split()
+    return StoredAdapter(folder, read_json(folder / CONFIG_FILE), tensors, read_elsewhere)
+
+
+def _read_diffusers(file: Path) -> StoredAdapter:
+    """In a pipeline's file, each key starts with the name of a part. Only the denoiser's are read."""
+    tensors, metadata = _read_file(file)
+    if any(key.startswith(("lora_unet_", "lora_te")) for key in tensors):
+        raise CheckpointError(
+            f"{file} is in Kohya's format, which lorakit doesn't read. Load it with diffusers' "
+            "load_lora_weights, and save it again with save_lora_adapter."
+        )
+    starts = [_PIPELINE_PART.match(key) for key in tensors]
+    parts = sorted({start[0] for start in starts if start}) if all(starts) else []
+    part = next((part for part in parts if not part.startswith("text")), parts[0] if parts else "")
+    own = {}
+    for key in (key for key in tensors if key.startswith(part)):
+        name = key.removeprefix(part).removeprefix(PREFIX)
+        for pattern, replacement in _DIFFUSERS_TO_PEFT.items():
+            name = re.sub(pattern, replacement, name)
+        own[name] = tensors[key]
+    alphas = {
+        name.removesuffix(".alpha"): float(own.pop(name)) for name in list(own) if name.endswith(".alpha")
+    }
+    try:
+        settings = dict(json.loads(metadata.get(DIFFUSERS_SETTINGS, "{}")))
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"can't read the settings in {file}: {error}. It is damaged.") from error
+    config = {
+        option.removeprefix(part): value for option, value in settings.items() if option.startswith(part)
+    }
+    return StoredAdapter(
+        file,
+        config or _config_from_shapes(own, alphas),
+        {PREFIX + name: value for name, value in own.items()},
+        other_parts=[other.rstrip(".") for other in parts if other != part],
+    )
+
+
+def _config_from_shapes(tensors: dict[str, Tensor], alphas: dict[str, float]) -> dict[str, Any]:
+    """Infer the config of a file with no settings. A layer's scale is 1 unless it has an `alpha`."""
+    suffix = ".lora_A.weight"
+    ranks = {name.removesuffix(suffix): len(a) for name, a in tensors.items() if name.endswith(suffix)}
+    if not ranks:
+        return {}
+    alphas = {layer: alphas.get(layer, rank) for layer, rank in ranks.items()}
+    usual_rank, usual_alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
+    return {
+        "r": usual_rank,
+        "lora_alpha": usual_alpha,
+        "target_modules": list(ranks),
+        # A pattern that starts with ^ matches a whole name, which is how diffusers writes them.
+        "rank_pattern": {f"^{layer}": rank for layer, rank in ranks.items() if rank != usual_rank},
+        "alpha_pattern": {f"^{layer}": alpha for layer, alpha in alphas.items() if alpha != usual_alpha},
+        "use_dora": any(name.endswith("lora_magnitude_vector") for name in tensors),
+    }
+
+
+def _read_file(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    if file.suffix == ".safetensors":
+        tensors = read_tensors(file)
+        with safe_open(file, "pt") as opened:
+            return tensors, opened.metadata() or {}
+    try:
+        tensors = dict(torch.load(file, map_location="cpu", weights_only=True))
+        return {key: value.detach() for key, value in tensors.items()}, {}
+    except Exception as error:
+        raise CheckpointError(f"{file} is damaged, or holds more than tensors.") from error
+
+
+def _target_selector(targets: list[str], names: list[str]) -> list[str] | str:
+    """The shortest `target_modules` that selects only `targets`: suffixes, whole names or a regex."""
+    for selector in (sorted({name.rpartition(".")[2] for name in targets}), targets):
+        wanted = set(selector)
+        if {name for name in names if matches(name, wanted)} == set(targets):
+            return selector
+    return "|".join(map(re.escape, targets))
+
+
+def _task_type(model: Any, class_name: str, injected: Injection) -> str | None:
+    """PEFT's `task_type`. Its task wrappers pass `input_ids`, so audio and image models get None."""
+    if getattr(model, "main_input_name", "input_ids") != "input_ids":
+        return None
+    if class_name.endswith("ForConditionalGeneration") and getattr(model.config, "is_encoder_decoder", False):
+        return "SEQ_2_SEQ_LM"
+    task = next((task for ending, task in _PEFT_TASKS.items() if class_name.endswith(ending)), None)
+    # For a classifier PEFT expects the head in the file.
+    return None if task == "SEQ_CLS" and not {"classifier", "score"} & set(injected.whole) else task
+
+
+def _peft_keys_under(module: nn.Module, path: str, key: str) -> Iterator[tuple[str, str]]:
+    factors = adapter_factors(module)
+    inner = key + module.peft_base if isinstance(module, Adapted) else key
+    for _, leaf, _ in own_tensors(module):
+        yield path + leaf, key + factors[leaf].peft_key if leaf in factors else inner + leaf
+    for name, child in child_slots(module).items():
+        if child is not None:
+            part = "" if name in WRAPPED_MODULE_NAMES else f"{name}."
+            yield from _peft_keys_under(child, f"{path}{name}.", inner + part)

@@ -1,4 +1,4 @@
-"""The singular values of adapters' updates: measuring them, and cutting a saved adapter to a lower rank."""
+"""The singular values of adapters' updates: measure them, and truncate a saved adapter to a lower rank."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from lorakit.parallel.model_tensors import bare_name, bare_path, reshard
 
 
 class Update(NamedTuple):
-    """`scale B A` for each expert. A plain layer is one expert; a convolution's kernel is flattened."""
+    """The update `scale B A` of each expert. A plain layer counts as one, and kernels are flattened."""
 
     #: (experts, rank, inputs) and (experts, outputs, rank)
     A: Tensor
@@ -26,7 +26,7 @@ class Update(NamedTuple):
     scale: float
 
     def svd(self) -> tuple[Tensor, Tensor, Tensor]:
-        """U, S and V^T in fp64. Only rank-by-rank matrices are decomposed, and no product is made whole."""
+        """U, S and V^T in fp64. Two QR decompositions avoid forming the full product B A."""
         (left, left_core), (right, right_core) = (torch.linalg.qr(m.double()) for m in (self.B, self.A.mT))
         u, s, vt = torch.linalg.svd(self.scale * left_core @ right_core.mT, full_matrices=False)
         return left @ u, s, vt @ right.mT
@@ -41,7 +41,7 @@ class Spectrum(NamedTuple):
 
 @torch.no_grad()
 def spectra(model: nn.Module) -> dict[str, Spectrum]:
-    """By layer; for fused experts, the roots of their summed squares. Call it on every rank."""
+    """Each adapted layer's spectrum. Experts are combined by root sum of squares. Call it on every rank."""
     reshard(model)
     found = {}
     for path, layer in adapted_layers(model).items():
@@ -62,31 +62,31 @@ def spectra(model: nn.Module) -> dict[str, Spectrum]:
 def with_rank(
     form: AdapterFormat, tensors: Mapping[str, Tensor], rank: int, *, keep_shapes: bool = False
 ) -> tuple[AdapterFormat, dict[str, Tensor]]:
-    """The adapter with each update cut to its `rank` largest singular values, which is the nearest there is.
+    """The closest adapter of a lower rank: each update keeps its `rank` largest singular values.
 
-    With `keep_shapes` the factors are padded with zeros, so they fit the model that they came from.
+    With `keep_shapes`, the factors are padded with zeros so that they still fit the original model.
     """
     config = form.config | {
         "r": min(rank, form.config["r"]),
         "rank_pattern": {pattern: min(rank, own) for pattern, own in form.config["rank_pattern"].items()},
     }
-    cut = form if keep_shapes else replace(form, config=config)
-    lora, result = lora_of(cut.config), dict(tensors)
+    new_form = form if keep_shapes else replace(form, config=config)
+    lora, result = lora_of(new_form.config), dict(tensors)
     for stem, update in _updates_by_stem(form, tensors).items():
         name, old_A, old_B = bare_path(stem[:-1]), tensors[f"{stem}lora_A"], tensors[f"{stem}lora_B"]
         if update.A.shape[1] <= rank:
             continue
         u, s, vt = update.svd()
-        # The new scale differs with the new rank, and each factor takes half of what is left.
+        # The scale depends on the rank. Divide by the new one, and give each factor the square root of the
+        # rest.
         roots = (s[:, :rank] / (lora.scale_for(name) or 1)).sqrt()
-        spare = lora.rank_for(name) - roots.shape[1]
-        lora_A = functional.pad(roots[..., None] * vt[:, :rank], (0, 0, 0, spare))
-        lora_B = functional.pad(u[..., :rank] * roots[:, None], (0, spare))
+        padding = lora.rank_for(name) - roots.shape[1]
+        lora_A = functional.pad(roots[..., None] * vt[:, :rank], (0, 0, 0, padding))
+        lora_B = functional.pad(u[..., :rank] * roots[:, None], (0, padding))
         result[f"{stem}lora_A"] = lora_A.reshape(-1, *old_A.shape[1:]).to(old_A.dtype)
-        result[f"{stem}lora_B"] = (
-            lora_B.permute(1, 2, 0).reshape(len(old_B), -1, *old_B.shape[2:]).to(old_B.dtype)
-        )
-    return cut, result
+        lora_B = lora_B.permute(1, 2, 0).reshape(len(old_B), -1, *old_B.shape[2:])
+        result[f"{stem}lora_B"] = lora_B.to(old_B.dtype)
+    return new_form, result
 
 
 def _updates_by_stem(form: AdapterFormat, tensors: Mapping[str, Tensor]) -> dict[str, Update]:
@@ -95,7 +95,6 @@ def _updates_by_stem(form: AdapterFormat, tensors: Mapping[str, Tensor]) -> dict
     for stem in (name.removesuffix("lora_A") for name in form.keys if name.endswith("lora_A")):
         name, lora_A, lora_B = bare_path(stem[:-1]), tensors[f"{stem}lora_A"], tensors[f"{stem}lora_B"]
         experts = len(lora_A) // lora.rank_for(name)
-        updates[stem] = Update(
-            *by_expert(lora_A.flatten(1), lora_B.flatten(1), experts), lora.scale_for(name)
-        )
+        factors = by_expert(lora_A.flatten(1), lora_B.flatten(1), experts)
+        updates[stem] = Update(*factors, lora.scale_for(name))
     return updates

@@ -1,7 +1,4 @@
-"""The account of a load: what fills each of the model's tensors, and what became of each stored one.
-
-A checkpoint's tensors as the model wants them: renamed, fused, split or grown, but not yet read.
-"""
+"""Match a checkpoint's tensors with a model's, without reading any values."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -29,21 +26,21 @@ from lorakit.parallel.shards import Region
 Rename = Callable[[str], str | None] | Mapping[str, str]
 
 
-class Arrival(NamedTuple):
-    """A tensor under the name that the model would have for it, and the source's keys that it comes from."""
+class SourceTensor(NamedTuple):
+    """A tensor of the source under the model's name for it, and the source keys that it comes from."""
 
     name: str
     value: Tensor | StoredTensor
     keys: list[str]
 
 
-def arrivals(
+def convert_names(
     model: nn.Module, targets: Mapping[str, Tensor], tensors: Iterable[Any], rename: Rename | None
-) -> Iterator[Arrival]:
-    """A mapping's or an iterator's tensors, through `rename` and then through transformers' rules.
+) -> Iterator[SourceTensor]:
+    """Apply `rename` and then transformers' conversion rules to a mapping or an iterator of tensors.
 
-    Tensors that are fused wait for each other. An iterator's take memory meanwhile, so they go on as soon as
-    they have as many values as the model needs.
+    Tensors that have to be fused are held back until the rest of their group has come. An iterator's tensors
+    are in memory, so their group is released as soon as it is complete.
     """
     rules = ConversionRules(model, targets)
     is_mapping = isinstance(tensors, Mapping)
@@ -60,14 +57,14 @@ def arrivals(
         if (renamed := _renamed(key, rename)) is not None:
             route = rules.route(renamed)
             if route.pattern is None or route.name not in targets:
-                yield Arrival(route.name, value, [key])
+                yield SourceTensor(route.name, value, [key])
             else:
                 waiting.setdefault(route.name, Conversion(rules, route)).add(route.pattern, key, value)
-                if not is_mapping and waiting[route.name].fills(targets):
-                    yield from waiting.pop(route.name).arrivals()
-        del value  # Before the iterator makes the next one.
+                if not is_mapping and waiting[route.name].is_complete(targets):
+                    yield from waiting.pop(route.name).outputs()
+        del value  # Free it before the iterator makes the next tensor.
     for name in list(waiting):
-        yield from waiting.pop(name).arrivals()
+        yield from waiting.pop(name).outputs()
 
 
 def _renamed(key: str, rename: Rename | None) -> str | None:
@@ -79,9 +76,9 @@ def _renamed(key: str, rename: Rename | None) -> str | None:
 
 
 class Conversion:
-    """The stored tensors that one of transformers' converters takes together, such as a layer's experts.
+    """A group of stored tensors that one of transformers' converters combines, such as a layer's experts.
 
-    `arrivals` runs the converter on meta tensors, for names and shapes. It runs on values when one is read.
+    `outputs` runs the converter on meta tensors to get names and shapes. `read` runs it on the values.
     """
 
     def __init__(self, rules: ConversionRules, route: Route) -> None:
@@ -91,22 +88,22 @@ class Conversion:
     def add(self, pattern: str, key: str, value: Tensor | StoredTensor) -> None:
         self._by_pattern.setdefault(pattern, {})[key] = value
 
-    def fills(self, targets: Mapping[str, Tensor]) -> bool:
+    def is_complete(self, targets: Mapping[str, Tensor]) -> bool:
         held = sum(value.shape.numel() for group in self._by_pattern.values() for value in group.values())
         needed = sum(targets[name].numel() for name in self._rules.outputs(self._route) if name in targets)
         return held >= needed and len(self._by_pattern) == len(self._rules.inputs(self._route))
 
-    def arrivals(self) -> Iterator[Arrival]:
+    def outputs(self) -> Iterator[SourceTensor]:
         keys = [key for group in self._by_pattern.values() for key in group]
         try:
             shapes = self._convert(lambda value: torch.empty(value.shape, dtype=value.dtype, device="meta"))
         except (RuntimeError, ValueError, LookupError) as error:
             raise CheckpointError(
                 f"can't make {self._route.name} from the weights' {some(keys, 2)}: "
-                f"{str(error).splitlines()[0].rstrip('.')}. Some of them are missing, or have other shapes."
+                f"{str(error).splitlines()[0].rstrip('.')}. Some are missing or have the wrong shape."
             ) from error
         for name, like in shapes.items():
-            yield Arrival(name, ConvertedTensor(self, name, like), keys)
+            yield SourceTensor(name, ConvertedTensor(self, name, like), keys)
 
     @property
     def stacks_experts(self) -> bool:
@@ -115,7 +112,7 @@ class Conversion:
     def read(self, name: str, region: Region) -> Tensor:
         if not self.stacks_experts:
             return self._results[name][region]
-        # An expert at a time, and only those in the region.
+        # Convert one expert at a time, and only those in the region.
         experts = range(len(next(iter(self._groups.values()))))[region[0]]
         first = self._expert(name, 0)[region[1:]]
         part = first.new_empty(len(experts), *first.shape)
@@ -145,6 +142,8 @@ class Conversion:
 
 
 class ConvertedTensor(StoredTensor):
+    """One output of a `Conversion`."""
+
     def __init__(self, conversion: Conversion, name: str, like: Tensor) -> None:
         self._conversion, self._name = conversion, name
         self.shape, self.dtype = like.shape, like.dtype
@@ -155,9 +154,9 @@ class ConvertedTensor(StoredTensor):
 
 
 class GrownTensor(StoredTensor):
-    """A stored tensor with more rows along `dim`, for new tokens.
+    """A stored tensor with extra rows along `dim` for new tokens.
 
-    Each new row is the mean of the old ones, which leaves the other tokens' probabilities much as they were.
+    Each new row is the mean of the old ones, which barely changes the other tokens' probabilities.
     """
 
     def __init__(self, stored: Tensor | StoredTensor, dim: int, shape: torch.Size) -> None:
@@ -166,7 +165,8 @@ class GrownTensor(StoredTensor):
 
     def read(self, region: Region) -> Tensor:
         dim, old = self._dim, self._stored[...]
-        # In fp64 and in pieces: the order of the sum then doesn't show, and no wide copy is made.
+        # Sum in fp64 so that the order doesn't matter, and in pieces to avoid an fp64 copy of the whole
+        # tensor.
         total: Any = sum(piece.sum(dim, keepdim=True, dtype=torch.float64) for piece in old.split(1024, dim))
         mean = (total / old.shape[dim]).to(self.dtype).expand(self.shape)
         part, kept = mean[region].clone(memory_format=torch.contiguous_format), old[region]
@@ -176,104 +176,106 @@ class GrownTensor(StoredTensor):
 
 @dataclass
 class LoadReport:
+    """What `load_weights` returns."""
+
     #: The model's names that the source lacks. Adapters aren't expected there.
     missing: list[str] = field(default_factory=list)
-    #: The source's names that the model has no place for, without those that its library knows to be spare.
+    #: The source's names that the model lacks, except those that its library knows are safe to ignore.
     unexpected: list[str] = field(default_factory=list)
-    #: The source's name for each of the model's. Of several that are fused, the first.
+    #: The source's name for each of the model's tensors. For a fused tensor, the first of its names.
     source_names: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class LoadTerms:
-    """What a load may do beyond copying, and what its errors can advise."""
+    """How a load may differ from a plain copy."""
 
     rename: Rename | None = None
-    #: The names that may be absent, or have another shape, and then start anew. None: any may be absent.
+    #: Tensors that are initialised if the source lacks them or has another shape. None lets any be missing.
     optional: Collection[str] | None = ()
-    #: The names that have their values already.
+    #: Tensors that already have their values.
     filled: Collection[str] = ()
     #: The size to which a vocabulary may grow.
     vocabulary: int | None = None
-    #: What the caller can do about a missing tensor.
+    #: The advice in the error for a missing tensor.
     advice: str = "Check that these weights belong to this model."
 
 
-class LoadAccount:
-    """One pass over a source. `match` pairs its tensors with the model's, and `close` checks the rest.
+def load_targets(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors that a load can fill. A 4-bit weight is there as its parts, and as a whole on meta."""
+    state = {n: v for n, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
+    return state | {n: torch.empty(w.shape, device="meta") for n, w in packed_weights(model).items()}
 
-    Neither reads a value nor changes the model, so a pass with no copying is a rehearsal of the load.
+
+class LoadAccount:
+    """One pass over a source: `match` pairs its tensors with the model's, and `close` checks what is left.
+
+    Neither reads a value or changes the model, so they also serve as a dry run.
     """
 
     def __init__(self, model: nn.Module, terms: LoadTerms) -> None:
         self.model, self.terms, self.report = model, terms, LoadReport()
-        self.packed = packed_weights(model)
-        state = {n: v for n, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
-        #: The model's tensors. A packed weight is there as it is stored, and as a float tensor on meta.
-        self.targets = state | {n: torch.empty(w.shape, device="meta") for n, w in self.packed.items()}
+        self.packed, self.targets = packed_weights(model), load_targets(model)
         injected = injection(model)
         self.filled = {*terms.filled, *(injected.loaded if injected else ())}
         self.filled |= {name for name in self.packed if self.filled.issuperset(self.parts(name))}
-        self._twins = {name: group for group in (injected.untied if injected else ()) for name in group}
+        self._untied = {name: group for group in (injected.untied if injected else ()) for name in group}
         self._buffers = {name for name, _ in model.named_buffers()}
-        self._narrow: dict[str, torch.dtype] = {}
+        self._eight_bit: dict[str, torch.dtype] = {}
 
     def match(self, tensors: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-        """Each of the model's names that a mapping or an iterator fills, with its value."""
-        for arrival in arrivals(self.model, self.targets, tensors, self.terms.rename):
-            if arrival.name not in self.targets:
-                if not self._is_spare(arrival.name):
-                    self.report.unexpected += arrival.keys
-            elif (value := self._fitted(arrival)) is not None:
-                twins = [n for n in self._twins.get(arrival.name, ()) if n not in self.report.source_names]
-                for name in dict.fromkeys([arrival.name, *twins]):
-                    self.report.source_names[name] = arrival.keys[0]
+        """Yield the model's name and the value for each tensor that the source provides."""
+        for source in convert_names(self.model, self.targets, tensors, self.terms.rename):
+            if source.name not in self.targets:
+                if not self._can_ignore(source.name):
+                    self.report.unexpected += source.keys
+            elif (value := self._in_target_shape(source)) is not None:
+                untied = [n for n in self._untied.get(source.name, ()) if n not in self.report.source_names]
+                for name in dict.fromkeys([source.name, *untied]):
+                    self.report.source_names[name] = source.keys[0]
                     yield name, value
                 del value
-            del arrival  # Before an iterator makes its next tensor.
+            del source  # Free it before an iterator makes the next tensor.
 
     def close(self) -> LoadReport:
         report, optional = self.report, self.terms.optional
-        self._refuse_unread_quantisation()
+        self._refuse_8_bit_quantisation()
         present = {self.targets[name] for name in report.source_names}
         parts = {part for name in self.packed for part in self.parts(name)}
         has_parts = {name for name in self.packed if report.source_names.keys() >= set(self.parts(name))}
         unneeded = factor_names(self.model) | self.filled | parts | has_parts
-        report.missing = [
-            n for n, tensor in self.targets.items() if tensor not in present and n not in unneeded
-        ]
+        report.missing = [n for n, t in self.targets.items() if t not in present and n not in unneeded]
         needed = [] if optional is None else [name for name in report.missing if name not in optional]
         if absent := [name for name in needed if not is_known_absent(self.model, name)]:
-            unused = f" They have unused {some(report.unexpected)}." if report.unexpected else ""
+            unused = f" They have unused tensors: {some(report.unexpected)}." if report.unexpected else ""
             raise MissingKeyError(f"the weights lack {some(absent)}.{unused} {self.terms.advice}")
         return report
 
     def parts(self, name: str) -> list[str]:
-        """The names of the tensors that hold this one: itself, unless it is packed."""
+        """The names of the parameters that store this weight: its codes and scales, or just itself."""
         if (weight := self.packed.get(name)) is None:
             return [name]
         return [name.removesuffix(weight.name) + part for part in weight.names]
 
-    def _is_spare(self, name: str) -> bool:
+    def _can_ignore(self, name: str) -> bool:
         prefix = f"{getattr(self.model, 'base_model_prefix', '')}."
         is_computed = not self._buffers.isdisjoint((name, prefix + name, name.removeprefix(prefix)))
         return is_computed or is_known_spare(self.model, name)
 
-    def _fitted(self, arrival: Arrival) -> Any:
-        """The value in the model's shape, or None if it is a head for other labels."""
-        name, value, keys = arrival
+    def _in_target_shape(self, source: SourceTensor) -> Any:
+        """The value in the model's shape, or None for an optional tensor whose shape differs."""
+        name, value, keys = source
         target = self.targets[name]
-        if isinstance(value, StoredFourBit) and hasattr(
-            self.model.get_submodule(name.rpartition(".")[0]), "nf"
-        ):
+        layer = name.rpartition(".")[0]
+        if isinstance(value, StoredFourBit) and hasattr(self.model.get_submodule(layer), "nf"):  # Conv1D
             value = TransposedFourBit(value)
         if value.dtype.itemsize == 1 and target.is_floating_point() and name not in self._buffers:
-            self._narrow[keys[0]] = value.dtype
+            self._eight_bit[keys[0]] = value.dtype
         if value.shape == target.shape:
             return value
         if name in (self.terms.optional or ()):
             return None
-        self._refuse_unread_quantisation()
+        self._refuse_8_bit_quantisation()
         for dim, size in enumerate(value.shape):
             grown = torch.Size([*value.shape[:dim], self.terms.vocabulary or 0, *value.shape[dim + 1 :]])
             if grown == target.shape and size < grown[dim]:
@@ -283,10 +285,10 @@ class LoadAccount:
             f"{tuple(target.shape)} in the model. Build it with the config that belongs to these weights."
         )
 
-    def _refuse_unread_quantisation(self) -> None:
-        """Eight bits are a weight's value only if they are a float, and no scale was stored beside them."""
+    def _refuse_8_bit_quantisation(self) -> None:
+        """An 8-bit tensor is a usable weight only if it is a float with no scale stored beside it."""
         owners = {key.rpartition(".")[0]: key for key in self.report.unexpected}
-        for key, dtype in self._narrow.items():
+        for key, dtype in self._eight_bit.items():
             scale = owners.get(key.rpartition(".")[0])
             if scale or not dtype.is_floating_point:
                 kind = "FP8" if dtype.is_floating_point else "integer"

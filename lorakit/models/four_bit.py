@@ -1,12 +1,12 @@
-"""Floats to 4-bit codes and back, with the values of bitsandbytes.
+"""Convert floats to 4-bit codes and back, with the same values as bitsandbytes.
 
-Each block of a flattened tensor is divided by its largest magnitude, its scale. A value's code is then the
-index of the nearest of 16 levels. Two codes share a byte, the first in its high half.
+A flattened tensor is split into blocks, and each block is divided by its scale, which is its largest
+magnitude. A value's code is the index of the nearest of 16 levels. Two codes share a byte, with the first in
+the high half.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,16 +25,17 @@ LEVELS = {
 }
 # fmt: on
 _KERNEL_BLOCKS = (64, 128, 256)
-_WORTH_THE_KERNEL = 2**14  # Bytes of codes. A toy model is spared the import.
+_MIN_KERNEL_BYTES = 2**14  # Below this, importing bitsandbytes costs more than it saves.
 
 
 def encode(values: Tensor, kind: str, block: int) -> tuple[Tensor, Tensor]:
-    """The bytes of codes for an even number of values, and an fp32 scale for each block. Both are flat."""
+    """Encode an even number of values. Returns the packed codes and each block's fp32 scale, both flat."""
     values = values.flatten().float()
     in_full_blocks = len(values) // block * block
     blocks, rest = values[:in_full_blocks].view(-1, block), values[in_full_blocks:]
     scales = blocks.abs().amax(1)
-    # bitsandbytes multiplies in full blocks and divides in a last short one, and the two round differently.
+    # bitsandbytes multiplies by the reciprocal in full blocks but divides in a short last block, and the two
+    # round differently.
     scaled = (blocks * scales.clamp(min=1e-38).reciprocal()[:, None]).flatten()
     if len(rest):
         scales = torch.cat([scales, rest.abs().max().clamp(min=1e-38)[None]])
@@ -46,43 +47,38 @@ def encode(values: Tensor, kind: str, block: int) -> tuple[Tensor, Tensor]:
 
 
 def decode(codes: Tensor, scales: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
-    """The values of `codes`, whose last dimension is divided evenly among that of `scales`."""
+    """Decode `codes`. Along the last dimension, each scale covers an equal number of codes."""
     shape = (*codes.shape[:-1], 2 * codes.shape[-1])
     if codes.is_meta or not codes.numel():
         return codes.new_empty(shape, dtype=dtype)
     block = 2 * codes.numel() // scales.numel()
-    is_worth_it = block in _KERNEL_BLOCKS and codes.numel() >= _WORTH_THE_KERNEL
-    convert = (is_worth_it and bitsandbytes_kernel(kind, dtype, codes.device)) or _by_table
-    return convert(
-        codes.reshape(-1, block // 2).contiguous(), scales.reshape(-1).contiguous(), kind, dtype
-    ).view(shape)
+    suits_kernel = block in _KERNEL_BLOCKS and codes.numel() >= _MIN_KERNEL_BYTES
+    decoder = (suits_kernel and bitsandbytes_kernel(kind, dtype, codes.device)) or _decode_by_table
+    blocks = codes.reshape(-1, block // 2).contiguous()
+    return decoder(blocks, scales.reshape(-1).contiguous(), kind, dtype).view(shape)
 
 
 @functools.cache
 def bitsandbytes_kernel(kind: str, dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor] | None:
-    """Its faster decoding, if it is installed, runs on this device, and gives the same values."""
+    """bitsandbytes' faster decoder, if it is installed, runs on this device and gives our values."""
     codes = torch.arange(256, device=device).to(torch.uint8).view(-1, BLOCK // 2)
-    sample: Any = (
-        codes,
-        torch.linspace(0.01, 3, len(codes), dtype=torch.float32, device=device),
-        kind,
-        dtype,
-    )
+    scales = torch.linspace(0.01, 3, len(codes), dtype=torch.float32, device=device)
     try:
         import bitsandbytes  # noqa: F401
 
-        is_right = torch.equal(_by_bitsandbytes(*sample), _by_table(*sample))
-    except Exception:  # A build for another device or torch fails in many ways.
+        values = _decode_by_bitsandbytes(codes, scales, kind, dtype)
+        is_right = torch.equal(values, _decode_by_table(codes, scales, kind, dtype))
+    except Exception:  # A build for another device or torch version can raise anything.
         return None
-    return _by_bitsandbytes if is_right else None
+    return _decode_by_bitsandbytes if is_right else None
 
 
-def _by_bitsandbytes(blocks: Tensor, scales: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
+def _decode_by_bitsandbytes(blocks: Tensor, scales: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
     shape = (len(blocks), 2 * blocks.shape[1])
     return torch.ops.bitsandbytes.dequantize_4bit(blocks.view(-1, 1), scales, shape[1], kind, shape, dtype)
 
 
-def _by_table(blocks: Tensor, scales: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
+def _decode_by_table(blocks: Tensor, scales: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
     values = _pairs(kind, blocks.device).index_select(0, blocks.flatten().int()).view(torch.float32)
     return values.view(len(blocks), -1).mul_(scales[:, None]).to(dtype)
 

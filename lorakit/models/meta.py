@@ -1,4 +1,4 @@
-"""Models with no values yet, and first values that don't depend on the layout."""
+"""Build a model on the meta device, and initialise it with the same values under every layout."""
 
 import copy
 import warnings
@@ -31,19 +31,19 @@ def empty_model(*, dtype: torch.dtype = torch.float32) -> Iterator[None]:
 
     Fill it with `load_weights` or `init_weights`, before or after `parallelize`.
     """
-    twins = WeakIdKeyDictionary()  # One parameter that is registered twice stays one.
+    on_meta = WeakIdKeyDictionary()  # Keeps tied parameters tied.
     modules: set[nn.Module] = set()
     buffers: list[tuple[nn.Module, str]] = []
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         modules.add(module)
-        if not parameter.is_meta and parameter not in twins:
-            twins[parameter] = nn.Parameter(
+        if not parameter.is_meta and parameter not in on_meta:
+            on_meta[parameter] = nn.Parameter(
                 torch.empty_like(parameter, device="meta"), parameter.requires_grad
             )
-        return twins.get(parameter, parameter)
+        return on_meta.get(parameter, parameter)
 
-    def note_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+    def record_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
         if buffer is not None and buffer.dtype == dtype and dtype.itemsize < 4:
             buffers.append((module, name))
 
@@ -52,16 +52,16 @@ def empty_model(*, dtype: torch.dtype = torch.float32) -> Iterator[None]:
     try:
         with (
             register_module_parameter_registration_hook(to_meta),
-            register_module_buffer_registration_hook(note_buffer),
+            register_module_buffer_registration_hook(record_buffer),
         ):
             yield
     finally:
         torch.set_default_dtype(previous)
     for module in modules:
         refuse_meta_forward(module)
-    if narrow := {name for module, name in buffers if name not in module.state_dict()}:
+    if low_precision := {name for module, name in buffers if name not in module.state_dict()}:
         warnings.warn(
-            f"The buffers {some(sorted(narrow))} were computed in {dtype}, the default inside "
+            f"The buffers {some(sorted(low_precision))} were computed in {dtype}, the default inside "
             "empty_model, and no weights file restores them. Compute them with dtype=torch.float32.",
             stacklevel=3,
         )
@@ -80,11 +80,11 @@ def init_weights(model: nn.Module, *, seed: int = 0, device: str = "auto") -> No
 
 
 def initialise(model: nn.Module, seed: int) -> None:
-    """Give the tensors that are still on meta their first values."""
+    """Initialise the tensors that are still on meta."""
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     packed = packed_weights(model)
-    stands_for = {name.removesuffix(w.name) + part: name for name, w in packed.items() for part in w.names}
-    names = dict.fromkeys(stands_for.get(name, name) for name, tensor in tensors.items() if tensor.is_meta)
+    weight_of = {name.removesuffix(w.name) + part: name for name, w in packed.items() for part in w.names}
+    names = dict.fromkeys(weight_of.get(name, name) for name, tensor in tensors.items() if tensor.is_meta)
     by_module: dict[str, list[str]] = {}
     factors = []
     for path, _, leaf in (name.rpartition(".") for name in names):
@@ -94,72 +94,76 @@ def initialise(model: nn.Module, seed: int) -> None:
             by_module.setdefault(path, []).append(leaf)
     scratch = _skeleton(model) if by_module else model
     for path, leaves in by_module.items():
-        for leaf, value in _first_values(scratch, path, leaves, seed).items():
+        for leaf, value in _initial_values(scratch, path, leaves, seed).items():
             base_weight(model.get_submodule(path), leaf).load(model, value)
     for layer, leaf in factors:  # Last, because DoRA starts from the base weight's norms.
         load_shard(model, getattr(layer, leaf), layer.first_value(leaf))
 
 
 def _skeleton(module: nn.Module) -> nn.Module:
-    """A copy with whole meta tensors, on which initialisers can run without touching the model."""
-    twin = object.__new__(type(module))
-    vars(twin).update({k: copy.copy(v) if isinstance(v, dict | set) else v for k, v in vars(module).items()})
+    """A copy with unsharded meta tensors, on which initialisers can run without changing the model."""
+    skeleton = object.__new__(type(module))
+    vars(skeleton).update(
+        {k: copy.copy(v) if isinstance(v, dict | set) else v for k, v in vars(module).items()}
+    )
     for name, child in module.named_children():
-        child_slots(twin)[name] = _skeleton(child)
-    for slots in (parameter_slots(twin), buffer_slots(twin)):
+        child_slots(skeleton)[name] = _skeleton(child)
+    for slots in (parameter_slots(skeleton), buffer_slots(skeleton)):
         for name, tensor in slots.items():
             if tensor is not None:
                 slots[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    for name in list(vars(twin).get("weight_storage", ())):
-        base_weight(twin, name).make_dense()
-    return twin
+    for name in list(vars(skeleton).get("weight_storage", ())):
+        base_weight(skeleton, name).make_dense()
+    return skeleton
 
 
 @torch.no_grad()
-def _first_values(scratch: nn.Module, path: str, leaves: list[str], seed: int) -> dict[str, Tensor]:
+def _initial_values(scratch: nn.Module, path: str, leaves: list[str], seed: int) -> dict[str, Tensor]:
+    """Run the initialisers of the module at `path` and of its ancestors, and return these tensors."""
     module = scratch.get_submodule(path)
     slots = {leaf: s for s in (parameter_slots(module), buffer_slots(module)) for leaf in s if leaf in leaves}
     is_parameter = {leaf: leaf in parameter_slots(module) for leaf in leaves}
-    blanks = {leaf: _blank(slots[leaf][leaf]) for leaf in leaves}
+    unset = {leaf: _unset(slots[leaf][leaf]) for leaf in leaves}
     for leaf in leaves:
-        slots[leaf][leaf] = blanks[leaf]
+        slots[leaf][leaf] = unset[leaf]
     parts = path.split(".") if path else []
-    lineage = [scratch.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1)]
+    ancestors = [scratch.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1)]
     values = {}
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(seed_for(seed, path))
-        # Inner modules go first, since a parent may set its children anew.
-        for depth, member in enumerate(lineage):
+        # Inner modules go first, because a parent may initialise its children again.
+        for depth, member in enumerate(ancestors):
             for initialiser in own_initialisers(member):
                 initialiser()
-            if initialise_member := next(filter(None, map(member_initialiser, lineage[depth:])), None):
+            if initialise_member := next(filter(None, map(member_initialiser, ancestors[depth:])), None):
                 initialise_member(member)
         for leaf in leaves:
             value = getattr(module, leaf).detach()
-            if value.is_meta or not _is_set(getattr(module, leaf), blanks[leaf]):
-                value = _fallback(f"{path}.{leaf}".lstrip("."), value, is_parameter[leaf])
+            if value.is_meta or not _was_initialised(getattr(module, leaf), unset[leaf]):
+                value = _default_value(f"{path}.{leaf}".lstrip("."), value, is_parameter[leaf])
             values[leaf], slots[leaf][leaf] = value, value.to("meta")
     return values
 
 
-def _blank(like: Tensor) -> Tensor:
+def _unset(like: Tensor) -> Tensor:
+    """A tensor in which it will show whether an initialiser wrote to it."""
     if like.is_floating_point():
         return torch.full(like.shape, torch.nan, dtype=torch.float32, device="cpu")
     return torch.zeros(like.shape, dtype=like.dtype, device="cpu")
 
 
-def _is_set(value: Tensor, blank: Tensor) -> bool:
-    return not value.isnan().any() if value.is_floating_point() else value is not blank or was_written(value)
+def _was_initialised(value: Tensor, unset: Tensor) -> bool:
+    return not value.isnan().any() if value.is_floating_point() else value is not unset or was_written(value)
 
 
-def _fallback(name: str, like: Tensor, is_parameter: bool) -> Tensor:
+def _default_value(name: str, like: Tensor, is_parameter: bool) -> Tensor:
     if not is_parameter:
         raise ConfigError(
-            f"the buffer {name} is on meta, and its module can't compute it again. Build the model inside "
+            f"the buffer {name} is on meta, and its module can't recompute it. Build the model inside "
             "lk.empty_model(), which keeps buffers real, or set the buffer in a reset_parameters() method."
         )
     if like.ndim > 1:
-        value, how = torch.randn(like.shape, dtype=torch.float32) * 0.02, "normal values of deviation 0.02"
+        value, how = torch.randn(like.shape, dtype=torch.float32) * 0.02, "normal values with std 0.02"
     elif name.endswith(("weight", "scale", "gamma")):
         value, how = torch.ones(like.shape), "ones"
     else:

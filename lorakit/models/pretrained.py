@@ -28,8 +28,8 @@ class Pretrained(Settings):
     - `trust_remote_code`: whether the model's own code may run.
     - `quantize`: `"nf4"` or `"fp4"` holds the frozen linear layers in 4 bits, as `lk.quantize` does.
     - `add_tokens`: new special tokens. The embedding and the head grow to hold them, and keep their old rows.
-    - `chat_template`: another template, as text or as a file, which is read at once.
-    - `model_class`: the name of the transformers class to build, where the task's own guess isn't wanted.
+    - `chat_template`: another template, as text or as a file, which is read immediately.
+    - `model_class`: the name of the transformers class to build, in place of the task's default.
 
     Other keywords change the model's config.
     """
@@ -39,7 +39,7 @@ class Pretrained(Settings):
     tokenizer: str | None
     trust_remote_code: bool
     config: dict[str, Any]
-    # None where they are unset, which is what a run that never knew them has recorded.
+    # These are None when unset, so that they compare equal to the settings of runs that predate them.
     add_tokens: tuple[str, ...] | None
     chat_template: str | None
     model_class: str | None
@@ -67,7 +67,7 @@ class Pretrained(Settings):
             tokenizer=None if tokenizer is None else os.path.expanduser(tokenizer),
             trust_remote_code=trust_remote_code,
             config=config,
-            add_tokens=None if add_tokens is None else _checked_tokens(add_tokens),
+            add_tokens=None if add_tokens is None else _check_tokens(add_tokens),
             chat_template=None if chat_template is None else _template_text(chat_template),
             model_class=model_class,
             quantize=quantize,
@@ -95,7 +95,8 @@ class Pretrained(Settings):
         for key, value in self.config.items():
             self._change(config, key, value)
         if self.add_tokens:
-            # Many models have spare rows beyond their tokenizer's last token, which new tokens take first.
+            # Many embeddings have unused rows after the tokenizer's last token, and new tokens fill those
+            # first.
             text_config = config.get_text_config()
             text_config.vocab_size = max(text_config.vocab_size, max(self.added_token_ids()) + 1)
         return config
@@ -124,7 +125,7 @@ class Pretrained(Settings):
         return tokenizer
 
     def added_token_ids(self, tokenizer: Any = None) -> list[int]:
-        """The ids of `add_tokens`. Pass the result of `load_tokenizer` if it is at hand."""
+        """The ids of `add_tokens`. Pass the tokenizer if it is already loaded."""
         if not self.add_tokens:
             return []
         return (tokenizer or self.load_tokenizer()).convert_tokens_to_ids(list(self.add_tokens))
@@ -133,7 +134,7 @@ class Pretrained(Settings):
         if key == "attn_implementation":
             set_attention_name(config, value)
             return
-        # A multimodal model keeps its language model's settings in a config of their own.
+        # A multimodal model has a separate config for its language model.
         owner = config if hasattr(config, key) else config.get_text_config()
         if not hasattr(owner, key):
             raise ConfigError(f"the config of {self.name!r} has no setting {key!r}. Check its spelling.")
@@ -153,7 +154,7 @@ class Pretrained(Settings):
         return None
 
     def _diffusers_config(self, settings: dict[str, Any]) -> Any:
-        """The settings under `.diffusers` of an otherwise empty config, so that all models have one kind."""
+        """Wrap the settings in an empty transformers config, so that every model has the same config type."""
         from transformers import PreTrainedConfig
 
         given = [name for name in ("add_tokens", "chat_template", "model_class") if getattr(self, name)]
@@ -166,7 +167,7 @@ class Pretrained(Settings):
         return config
 
 
-def _checked_tokens(tokens: Any) -> tuple[str, ...] | None:
+def _check_tokens(tokens: Any) -> tuple[str, ...] | None:
     if not isinstance(tokens, list | tuple) or not all(isinstance(t, str) and t.strip() for t in tokens):
         raise ConfigError(f'add_tokens must be a list of tokens, such as ["<date>"], not {tokens!r}.')
     return tuple(dict.fromkeys(tokens)) or None
@@ -189,7 +190,7 @@ def _template_text(template: Any) -> str:
 
 @contextmanager
 def explaining(what: str) -> Iterator[None]:
-    """Turn the hub's many failures into one error."""
+    """Turn any failure to load from the hub or a folder into a `ConfigError` with advice."""
     try:
         yield
     except ConfigError:
@@ -207,10 +208,10 @@ def explaining(what: str) -> Iterator[None]:
 
 
 def is_multimodal(config: Any) -> bool:
-    """Whether the checkpoint names a class that writes text, and has towers for images or sound beside it."""
+    """Whether the checkpoint's class generates text and also has image or audio encoders."""
     from transformers import GenerationMixin
 
-    named = _named_class(config)
+    named = _checkpoint_class(config)
     return (
         named is not None
         and issubclass(named, GenerationMixin)
@@ -221,29 +222,29 @@ def is_multimodal(config: Any) -> bool:
 
 
 def sees_ahead(config: Any) -> bool:
-    """Whether transformers' language model for this config lets a token see those that follow it."""
+    """Whether this config's "causal" language model lets a token attend to later tokens."""
     if config.model_type == "xlnet":
         return config.attn_type != "uni"
     return config.model_type in ("cpmant", "prophetnet")
 
 
 def class_for(config: Any, auto_class: str, chosen: str | None = None) -> str:
-    """The `chosen` class, or the task's auto class, or the checkpoint's own where that one won't do.
+    """The class to build: `chosen`, or the task's auto class, or the checkpoint's if that doesn't fit.
 
-    For a multimodal checkpoint the auto class may build the language model alone. An adapter for that has
-    other names, and a merged model would have lost its towers.
+    For a multimodal checkpoint, the auto class may build only the language model. Its adapter would have
+    different names, and a merged model would lack the image and audio encoders.
     """
     if chosen is not None:
         return chosen
-    named = _named_class(config)
-    drops_towers = auto_class == "AutoModelForCausalLM" and is_multimodal(config)
-    if named is not None and (drops_towers or not auto_class_builds(auto_class, config)):
+    named = _checkpoint_class(config)
+    drops_encoders = auto_class == "AutoModelForCausalLM" and is_multimodal(config)
+    if named is not None and (drops_encoders or not auto_class_builds(auto_class, config)):
         return named.__name__
     return auto_class
 
 
 def from_config(config: Any, class_name: str, *, trust_remote_code: bool = False) -> nn.Module:
-    """A model in fp32: transformers', built by an auto class or by its own, or diffusers'."""
+    """Build a transformers or diffusers model in fp32. `class_name` is an auto class or a model class."""
     import transformers
 
     if hasattr(config, "diffusers"):
@@ -267,26 +268,25 @@ def from_config(config: Any, class_name: str, *, trust_remote_code: bool = False
 
 
 def stored_quantisation(config: Any) -> dict[str, Any]:
-    """How the config says that its checkpoint is quantised. Empty if it isn't."""
-    stored: Any = next(
-        filter(None, (settings.get("quantization_config") for settings in _settings(config))), {}
-    )
+    """The checkpoint's quantisation settings, which are empty if it isn't quantised."""
+    found = (settings.get("quantization_config") for settings in _config_dicts(config))
+    stored: Any = next(filter(None, found), {})
     return stored if isinstance(stored, dict) else stored.to_dict()
 
 
 def is_four_bit(stored: dict[str, Any]) -> bool:
-    """Whether these settings are those of bitsandbytes' 4 bits."""
+    """Whether these quantisation settings are bitsandbytes' 4-bit ones."""
     return bool(stored.get("load_in_4bit") or stored.get("_load_in_4bit"))
 
 
 def forget_quantisation(config: Any) -> None:
-    """What lorakit builds, and may export, isn't stored that way."""
-    for settings in _settings(config):
+    """Remove the quantisation settings, which don't describe the model that lorakit builds and exports."""
+    for settings in _config_dicts(config):
         settings.pop("quantization_config", None)
 
 
 def require_readable(config: Any, name: str) -> None:
-    """Refuse a quantisation other than bitsandbytes' 4 bits, since its tensors aren't the weights."""
+    """Refuse a checkpoint with any quantisation other than bitsandbytes' 4 bits."""
     if (stored := stored_quantisation(config)) and not is_four_bit(stored):
         method = stored.get("quant_method", "bitsandbytes")
         raise ConfigError(
@@ -296,7 +296,7 @@ def require_readable(config: Any, name: str) -> None:
 
 
 def require_gradients_reach(model: Any) -> None:
-    """Reformer's layers compute their gradients inside one backward, which runs only if its input trains."""
+    """Reformer computes all its layers' gradients in one backward, which needs a trainable input."""
     is_reformer = getattr(model.config, "model_type", None) == "reformer"
     if is_reformer and not model.get_input_embeddings().weight.requires_grad:
         raise ConfigError(
@@ -305,13 +305,13 @@ def require_gradients_reach(model: Any) -> None:
         )
 
 
-def _settings(config: Any) -> list[dict[str, Any]]:
-    return (
-        [config.diffusers] if hasattr(config, "diffusers") else [vars(config), vars(config.get_text_config())]
-    )
+def _config_dicts(config: Any) -> list[dict[str, Any]]:
+    if hasattr(config, "diffusers"):
+        return [config.diffusers]
+    return [vars(config), vars(config.get_text_config())]
 
 
-def _named_class(config: Any) -> Any:
+def _checkpoint_class(config: Any) -> Any:
     import transformers
 
     kind = getattr(transformers, (config.architectures or ["none"])[0], None)

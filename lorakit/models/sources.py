@@ -18,54 +18,57 @@ from torch import Tensor
 from lorakit.errors import CheckpointError, ConfigError
 from lorakit.files import StrPath, read_json
 from lorakit.models.pretrained import Pretrained, explaining
-from lorakit.models.stored import FileTensor, with_four_bit_joined
+from lorakit.models.stored import FileTensor, join_four_bit_parts
 
-#: The hub's answers, by model, revision and file. Asking again would cost each job a round trip.
-_answers: dict[tuple[str, str | None, str], Path | None] = {}
+#: Each hub file's local path, or None if it doesn't exist, by model, revision and name. This saves each job a
+#: round trip.
+_hub_files: dict[tuple[str, str | None, str], Path | None] = {}
 
 
 class ModelFiles:
-    """Looks for one model's files, and downloads those that are on the hub.
+    """Finds one model's files in its folder, or downloads them from the hub.
 
-    If the hub can't be reached, `find` goes on with what was downloaded before. That may be all that is
-    needed, so the failure is an error only in `require` and `require_reached`. It is never remembered.
+    If the hub is unreachable, `find` falls back on the local cache, which may have all that is needed. So the
+    failure is raised only by `require` and `raise_if_unreachable`, and the next `ModelFiles` tries the hub
+    again.
     """
 
     def __init__(self, model: Pretrained) -> None:
         self._model = model
         self._failure: BaseException | None = None
-        self._is_cut_off = False
+        self._is_offline = False
 
     def find(self, name: str) -> Path | None:
         if (folder := Path(self._model.name)).is_dir():
             return folder / name if (folder / name).is_file() else None
         key = (self._model.name, self._model.revision, name)
-        if key in _answers and ((known := _answers[key]) is None or known.exists()):
+        if key in _hub_files and ((known := _hub_files[key]) is None or known.exists()):
             return known
         from huggingface_hub import errors, hf_hub_download
 
         with explaining(f"the weights of {self._model.name!r}"):
             try:
-                file = hf_hub_download(key[0], name, revision=key[1], local_files_only=self._is_cut_off)
+                file = hf_hub_download(key[0], name, revision=key[1], local_files_only=self._is_offline)
             except errors.RemoteEntryNotFoundError:
                 file = None
             except errors.LocalEntryNotFoundError as error:
                 response = getattr(error.__cause__, "response", None)
-                if response is None or response.status_code != 404:  # A mirror's word for "no such file".
+                # Some mirrors report a missing file as a plain 404.
+                if response is None or response.status_code != 404:
                     self._failure = self._failure or error.__cause__ or error
-                    self._is_cut_off = response is None
+                    self._is_offline = response is None
                     return None
                 file = None
-        _answers[key] = None if file is None else Path(file)
-        return _answers[key]
+        _hub_files[key] = None if file is None else Path(file)
+        return _hub_files[key]
 
     def require(self, name: str) -> Path:
         if file := self.find(name):
             return file
-        self.require_reached()
-        raise CheckpointError(f"{self._model.name} lacks {name}, which its index names. Fetch it again.")
+        self.raise_if_unreachable()
+        raise CheckpointError(f"{self._model.name} lacks {name}, which its index lists. Download it again.")
 
-    def require_reached(self) -> None:
+    def raise_if_unreachable(self) -> None:
         if self._failure is not None:
             reason = str(self._failure).strip().partition("\n")[0].rstrip(".")
             raise ConfigError(
@@ -75,7 +78,7 @@ class ModelFiles:
 
 
 def generation_config(model: Pretrained) -> Any:
-    """The settings that the model was published to generate with, or None if it has no such file."""
+    """The model's published generation settings, or None if it has no such file."""
     from transformers import GenerationConfig
 
     if (file := ModelFiles(model).find("generation_config.json")) is None:
@@ -85,7 +88,7 @@ def generation_config(model: Pretrained) -> Any:
 
 
 def copy_processor_files(model: Pretrained, folder: Path) -> None:
-    """The settings for images and sound, without which a server won't start a multimodal model."""
+    """Copy the image and audio settings, which a server needs to start a multimodal model."""
     for name in ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"):
         if file := ModelFiles(model).find(name):
             shutil.copyfile(file, folder / name)
@@ -105,7 +108,7 @@ def open_source(source: Source) -> Mapping[str, Any] | Iterator[tuple[str, Any]]
     if isinstance(source, str | os.PathLike | Pretrained):
         source = {name: tensor for file in weight_files(source) for name, tensor in _open_file(file).items()}
     if isinstance(source, Mapping):
-        return with_four_bit_joined(source)
+        return join_four_bit_parts(source)
     if not isinstance(source, Iterable):
         raise ConfigError(f"weights come from a hub name, folder, file, dict or iterator, not {source!r}.")
     return iter(source)
@@ -127,7 +130,7 @@ def weight_files(source: StrPath | Pretrained) -> list[Path]:
             return [files.require(part) for part in sorted(set(read_json(index)["weight_map"].values()))]
     if loose := sorted(path.glob("*.safetensors")):
         return loose
-    files.require_reached()
+    files.raise_if_unreachable()
     raise ConfigError(f"{source.name} has no weights: none of {', '.join(_WEIGHT_FILES)} is there.")
 
 
@@ -135,11 +138,11 @@ def _open_file(file: Path) -> Mapping[str, Any]:
     try:
         if file.suffix.lower() == ".safetensors":
             with safe_open(file, "pt") as opened:
-                # These tensors are views of the mapped file, none of whose pages is touched.
+                # These tensors are views of the mapped file, so no data is read.
                 return {name: FileTensor(file, name, opened.get_tensor(name)) for name in opened.keys()}  # noqa: SIM118
         return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         reason = str(error).partition("\n")[0][:120]
         raise CheckpointError(
-            f"can't read {file} as plain tensors: {reason}. Fetch or save it again."
+            f"can't read {file} as plain tensors: {reason}. Download or save it again."
         ) from error

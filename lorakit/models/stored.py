@@ -21,7 +21,7 @@ from lorakit.parallel.shards import Region
 
 
 class StoredTensor(ABC):
-    """A tensor that isn't in memory. Index it with `...`, or a slice for each dimension, to read it."""
+    """A tensor that isn't in memory. To read it, index it with `...` or with a slice for each dimension."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -40,48 +40,49 @@ class FileTensor(StoredTensor):
         self.file, self.name, self.shape, self.dtype = file, name, mapped.shape, mapped.dtype
 
     def read(self, region: Region) -> Tensor:
-        # Mapping the file anew for each tensor keeps its pages from piling up in this rank's memory.
+        # Map the file again for each tensor, so that its pages don't pile up in this rank's memory.
         with safe_open(self.file, "pt") as opened:
             return opened.get_tensor(self.name)[region]
 
 
-_STATE = ".quant_state.bitsandbytes__"
+_QUANT_STATE = ".quant_state.bitsandbytes__"
 
 
 class StoredFourBit(StoredTensor):
-    """Read as a tensor, it gives the values in fp32. A 4-bit layer takes `codes` and `scales` instead."""
+    """A weight that bitsandbytes stored as several tensors.
+
+    Reading it gives the values in fp32. A 4-bit layer copies `codes` and `scales` instead.
+    """
 
     dtype = torch.float32
 
     def __init__(self, name: str, kind: str, tensors: dict[str, Any]) -> None:
-        """Takes the tensors of the weight `name` out of `tensors`."""
+        """Removes the parts of the weight `name` from `tensors`."""
         self.kind = kind
         try:
-            self._state = json.loads(bytes(tensors.pop(name + _STATE + kind)[...].tolist()))
+            self._state = json.loads(bytes(tensors.pop(name + _QUANT_STATE + kind)[...].tolist()))
             self.shape, self.block = torch.Size(self._state["shape"]), int(self._state["blocksize"])
             self._codes, self._scales = tensors.pop(name), tensors.pop(f"{name}.absmax")
             nested = ("nested_absmax", "nested_quant_map") if "nested_offset" in self._state else ()
             self._nested = [tensors.pop(f"{name}.{part}") for part in nested]
         except (KeyError, TypeError, ValueError) as error:
-            found = (
-                f"{error.args[0]} is missing" if isinstance(error, KeyError) else "its state is unreadable"
-            )
-            raise CheckpointError(f"{name} is stored in 4 bits, but {found}. Fetch it again.") from error
-        tensors.pop(f"{name}.quant_map", None)  # bitsandbytes goes by the kind too.
+            found = f"{error.args[0]} is missing" if isinstance(error, KeyError) else "its state is damaged"
+            raise CheckpointError(f"{name} is stored in 4 bits, but {found}. Download it again.") from error
+        tensors.pop(f"{name}.quant_map", None)  # `kind` determines the levels, as it does in bitsandbytes.
         if kind not in LEVELS:
             raise CheckpointError(f"{name} is quantised as {kind}. lorakit reads {' and '.join(LEVELS)}.")
         sizes = (self._codes.shape.numel() * self._codes.dtype.itemsize, self._scales.shape.numel())
         if sizes != (math.ceil(self.shape.numel() / 2), math.ceil(self.shape.numel() / self.block)):
             raise CheckpointError(
                 f"{name} is stored in 4 bits, but its codes and scales don't fill {tuple(self.shape)}. "
-                "Fetch it again."
+                "Download it again."
             )
 
     def codes(self) -> Tensor:
         return self._codes[...].flatten().view(torch.uint8)  # They may be stored as floats.
 
     def scales(self) -> Tensor:
-        """One for each block. Double quantisation has stored them in 8 bits, in blocks of their own."""
+        """One scale for each block. Double quantisation stores the scales in 8 bits, in their own blocks."""
         scales = self._scales[...]
         if not self._nested:
             return scales.float()
@@ -96,7 +97,7 @@ class StoredFourBit(StoredTensor):
 
 
 class TransposedFourBit(StoredTensor):
-    """bitsandbytes stores (outputs, inputs) also for GPT-2's Conv1D, whose weight is (inputs, outputs)."""
+    """bitsandbytes stores (outputs, inputs) even for GPT-2's Conv1D, whose weight is the transpose."""
 
     def __init__(self, stored: StoredFourBit) -> None:
         self.stored, self.shape, self.dtype = stored, stored.shape[::-1], stored.dtype
@@ -105,9 +106,9 @@ class TransposedFourBit(StoredTensor):
         return self.stored.read(region[::-1]).T
 
 
-def with_four_bit_joined(tensors: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The same tensors, with one entry for each 4-bit weight."""
-    states = [key.split(_STATE) for key in tensors if _STATE in str(key)]
+def join_four_bit_parts(tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The same tensors, with the parts of each 4-bit weight joined into one `StoredFourBit`."""
+    states = [key.split(_QUANT_STATE) for key in tensors if _QUANT_STATE in str(key)]
     if not states:
         return tensors
     joined = dict(tensors)

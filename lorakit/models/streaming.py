@@ -12,7 +12,7 @@ from lorakit.compat.transformers_internals import forget_tie
 from lorakit.errors import CheckpointError
 from lorakit.lora.base_buffers import remember_base_value
 from lorakit.lora.layers import adapted_layers
-from lorakit.models.account import LoadAccount, LoadReport, LoadTerms, Rename, arrivals
+from lorakit.models.account import LoadAccount, LoadReport, LoadTerms, Rename, convert_names, load_targets
 from lorakit.models.meta import initialise
 from lorakit.models.sources import Source, open_source
 from lorakit.parallel import shards
@@ -50,23 +50,23 @@ def stream(
     seed: int = 0,
     after_each: Callable[[Tensor], None] | None = None,
 ) -> LoadReport:
-    """`load_weights`, on any terms. `after_each` gets each of the model's tensors once it is loaded."""
+    """`load_weights` with more options. `after_each` is called with each tensor once it is loaded."""
     reshard(model)
     tensors = open_source(source)
     if isinstance(tensors, Mapping):
         if not is_distributed(model):
             untie_what_differs(model, tensors, terms.rename)
-        rehearse(model, tensors, terms)  # So a load that can't work changes nothing.
+        rehearse(model, tensors, terms)  # Fail before anything has changed.
     account = LoadAccount(model, terms)
     loaded: dict[int, str] = {}
     for name, value in account.match(tensors):
         remember_base_value(model, name, value)
         if name not in account.filled:
-            _load_once(account, name, value, loaded)
+            _load_or_compare(account, name, value, loaded)
             if after_each:
                 for part in account.parts(name):
                     after_each(account.targets[part])
-        del value  # Before an iterator makes the next one.
+        del value  # Free it before an iterator makes the next tensor.
     report = account.close()
     initialise(model, seed)
     given = {*report.source_names, *account.filled}
@@ -79,7 +79,7 @@ def stream(
 
 
 def rehearse(model: nn.Module, tensors: Mapping[str, Any], terms: LoadTerms) -> LoadReport:
-    """The report or the error that a load would end in, from names and shapes alone."""
+    """A dry run: return the load's report or raise its error, from names and shapes alone."""
     account = LoadAccount(model, terms)
     for _ in account.match(tensors):
         pass
@@ -87,17 +87,17 @@ def rehearse(model: nn.Module, tensors: Mapping[str, Any], terms: LoadTerms) -> 
 
 
 def untie_what_differs(model: nn.Module, tensors: Mapping[str, Any], rename: Rename | None = None) -> None:
-    """A config may tie two weights that the checkpoint holds apart, as flan-T5's does. The weights win."""
+    """Untie weights that the config ties but that differ in the checkpoint, as in flan-T5."""
     names_of: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names_of.setdefault(parameter, []).append(name)
     tied = {name: parameter for parameter, names in names_of.items() if len(names) > 1 for name in names}
     if not tied:
         return
-    targets = LoadAccount(model, LoadTerms()).targets
-    stored = {name: value for name, value, _ in arrivals(model, targets, tensors, rename) if name in tied}
+    converted = convert_names(model, load_targets(model), tensors, rename)
+    stored = {name: value for name, value, _ in converted if name in tied}
     first: dict[Tensor, Any] = {}
-    # In the model's order, so that an embedding keeps the tie and a head leaves it.
+    # Go in the model's order, so that the embedding keeps the shared parameter and the head gets a copy.
     for name in (name for name in tied if name in stored):
         other = first.setdefault(tied[name], stored[name])
         if other is not stored[name] and not torch.equal(other[...], stored[name][...]):
@@ -106,8 +106,8 @@ def untie_what_differs(model: nn.Module, tensors: Mapping[str, Any], rename: Ren
             forget_tie(model, name)
 
 
-def _load_once(account: LoadAccount, name: str, value: Any, loaded: dict[int, str]) -> None:
-    """Load a tensor, or check that it equals the one which its tied twin was loaded from."""
+def _load_or_compare(account: LoadAccount, name: str, value: Any, loaded: dict[int, str]) -> None:
+    """Load a tensor. If it is tied to one that is already loaded, check that the values are equal."""
     target = account.targets[name]
     earlier = loaded.setdefault(id(target), name)
     if name in account.packed:

@@ -1,4 +1,4 @@
-"""A model's config and tokenizer, loaded once a process, and what the tasks need to know of them."""
+"""A pretrained model's config and tokenizer, loaded once in each process, with helpers for encoding text."""
 
 import hashlib
 import os
@@ -9,12 +9,12 @@ from typing import Any
 
 from lorakit.models.pretrained import Pretrained
 
-_KEPT = 8
-_loaded: dict[str, "ModelText"] = {}
+_CACHE_SIZE = 8
+_cache: dict[str, "ModelText"] = {}
 
 
 class ModelText:
-    """How a pretrained model reads text. Its config and tokenizer are shared: change neither."""
+    """A pretrained model's config and tokenizer. Both are shared between callers, so don't change them."""
 
     def __init__(self, model: Pretrained) -> None:
         self.model = model
@@ -26,9 +26,9 @@ class ModelText:
 
     @cached_property
     def digest(self) -> str:
-        """Changes with anything about the model that changes how rows are encoded."""
+        """A hash of everything about the model that affects how rows are encoded."""
         tokenizer, backend = self.tokenizer, getattr(self.tokenizer, "backend_tokenizer", None)
-        if backend is not None:  # it remembers the last call's options
+        if backend is not None:  # It keeps the last call's options, which would change the hash.
             backend.no_truncation()
             backend.no_padding()
         rules = backend.to_str() if backend is not None else sorted(tokenizer.get_vocab().items())
@@ -42,20 +42,20 @@ class ModelText:
 
     @cached_property
     def context(self) -> int | None:
-        """The most tokens that the model takes, if it has a limit."""
+        """The model's maximum sequence length, if it has one."""
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         if positions and self.config.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet"):
-            return int(positions) - 2  # they count positions from the pad token's id on
+            return int(positions) - 2  # These models' positions start after the pad token's id.
         return positions if positions and positions > 0 else None
 
     @cached_property
     def default_length(self) -> int:
-        trained_on = self.tokenizer.model_max_length  # huge when it is unknown
+        trained_on = self.tokenizer.model_max_length  # This is huge if it is unknown.
         return self.context or (trained_on if trained_on < 1e6 else 2048)
 
     @cached_property
     def end_ids(self) -> list[int]:
-        """Every token that ends a text, the tokenizer's own first."""
+        """Every token that ends a text, starting with the tokenizer's own."""
         in_config = getattr(self.config.get_text_config(), "eos_token_id", None)
         ids = [self.tokenizer.eos_token_id, *(in_config if isinstance(in_config, list) else [in_config])]
         return [token for token in dict.fromkeys(ids) if token is not None]
@@ -73,16 +73,20 @@ class ModelText:
     @cached_property
     def start_ids(self) -> list[int]:
         """The special tokens that the tokenizer puts before a text."""
-        marked, bare = self.encode(["a"], special=True)[0], self.encode(["a"])[0]
-        return marked[: marked.index(bare[0])] if bare and bare[0] in marked else []
+        with_special, without_special = self.encode(["a"], special=True)[0], self.encode(["a"])[0]
+        return (
+            with_special[: with_special.index(without_special[0])]
+            if without_special and without_special[0] in with_special
+            else []
+        )
 
     def started(self, ids: list[int]) -> list[int]:
-        """A text's tokens after the start tokens, unless it has those already."""
+        """Put the start tokens before `ids`, unless they are already there."""
         start = self.start_ids
         return ids if ids[: len(start)] == start else start + ids
 
     def ending(self, text: str) -> list[int]:
-        """The end token to put after a text, unless it has one already."""
+        """The end token to append to a text, or nothing if the text already ends with one."""
         return [] if text.rstrip().endswith(self._end_texts) else self.end_ids[:1]
 
     def end_notes(self) -> list[str]:
@@ -97,11 +101,13 @@ class ModelText:
         return tuple(self.tokenizer.decode([token]) for token in self.end_ids if token in self.special_ids)
 
     @cached_property
-    def _frame(self) -> tuple[str, str]:
+    def _special_affixes(self) -> tuple[str, str]:
         """The special tokens that the tokenizer puts before and after a text, as text."""
-        marked, bare = self.encode(["a"], special=True)[0], self.encode(["a"])[0]
+        with_special, without_special = self.encode(["a"], special=True)[0], self.encode(["a"])[0]
         start = len(self.start_ids)
-        return self.tokenizer.decode(marked[:start]), self.tokenizer.decode(marked[start + len(bare) :])
+        return self.tokenizer.decode(with_special[:start]), self.tokenizer.decode(
+            with_special[start + len(without_special) :]
+        )
 
     @cached_property
     def special_ids(self) -> set[int]:
@@ -109,7 +115,7 @@ class ModelText:
         return {*self.tokenizer.all_special_ids, *(token for token in added if added[token].special)}
 
     def offers(self, auto_class: str) -> bool:
-        """Whether transformers, or the model's own code, builds it for this auto class."""
+        """Whether this auto class can build the model, with transformers' code or the model's own."""
         from transformers.models.auto import modeling_auto
 
         task = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", auto_class.removeprefix("Auto")).upper()
@@ -125,13 +131,13 @@ class ModelText:
         return self.tokenizer(texts, add_special_tokens=special, **options)["input_ids"]
 
     def encode_with_offsets(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
-        """Each text's tokens, and the characters that each stands for."""
+        """Each text's token ids, and each token's start and end in the text."""
         encodings = self._backend().encode_batch(texts, add_special_tokens=False)
         return [(each.ids, each.offsets) for each in encodings]
 
     def encode_within(self, texts: list[str], max_length: int) -> list[tuple[list[int], bool]]:
-        """Each text between its special tokens, which survive a cut, and whether it was cut."""
-        texts = list(map(self._unframed, texts))
+        """Encode with special tokens, which truncation keeps. Also returns whether each was truncated."""
+        texts = list(map(self._without_special_affixes, texts))
         return [
             (ids, False)
             if len(ids) <= max_length
@@ -139,14 +145,14 @@ class ModelText:
             for text, ids in zip(texts, self.encode(texts, special=True), strict=True)
         ]
 
-    def _unframed(self, text: str) -> str:
-        before, after = self._frame
+    def _without_special_affixes(self, text: str) -> str:
+        before, after = self._special_affixes
         if before and text.startswith(before):
             text = text.removeprefix(before)
         return text.rstrip().removesuffix(after) if after and text.rstrip().endswith(after) else text
 
     def _backend(self) -> Any:
-        """The Rust tokenizer. transformers' wrapping of each result costs as much as tokenising does."""
+        """The Rust tokenizer, used directly because transformers' wrapper doubles the time to encode."""
         backend = self.tokenizer.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
@@ -155,13 +161,13 @@ class ModelText:
 
 
 def model_text(model: Pretrained) -> ModelText:
-    """The same object for the same model, until its folder changes."""
+    """The cached `ModelText` of a model. It is loaded again if a file in the model's folder has changed."""
     folders = [
         Path(name).absolute() for name in (model.name, model.tokenizer) if name and os.path.isdir(name)
     ]
     files = [file for folder in folders for file in sorted(folder.iterdir()) if file.is_file()]
     key = repr((model, [(file, file.stat().st_mtime_ns, file.stat().st_size) for file in files]))
-    _loaded[key] = _loaded.pop(key) if key in _loaded else ModelText(model)
-    if len(_loaded) > _KEPT:
-        del _loaded[next(iter(_loaded))]
-    return _loaded[key]
+    _cache[key] = _cache.pop(key) if key in _cache else ModelText(model)
+    if len(_cache) > _CACHE_SIZE:
+        del _cache[next(iter(_cache))]
+    return _cache[key]

@@ -1,12 +1,12 @@
-"""Random numbers beside dropout's: where they are drawn, and how each example gets the same on both sides.
+"""Give each example the same random numbers in one process and on the ranks. Dropout is handled elsewhere.
 
-A generator hands its numbers out in order, so what an example gets depends on the batch that it is in. Here
-each row of a draw has a seed of its own instead, and its values are a hash of that seed and their place.
+A generator hands out numbers in order, so the noise that an example gets depends on the batch that it is in.
+To remove that dependence, each row of a random tensor gets its own seed, and its values are hashed from that
+seed.
 
-The same draws for each example in a user's loop, where nothing says which example a row of noise is for.
-
-A first pair of runs shows which draws the data ranks divide between them. The one process's rows are then
-dealt out to the ranks in each of the usual ways to split a batch. A wrong guess can only cause a mismatch.
+In a user's loop, nothing says which example a row of noise belongs to. A first pair of runs shows which draws
+the data ranks split between them. Later runs number the rows by each of the usual ways to split a batch. A
+wrong guess can cause a mismatch, but never a false match.
 """
 
 import hashlib
@@ -32,20 +32,22 @@ from lorakit.lora.layers import seed_for
 from lorakit.parallel import process
 
 _TORCH, _LORAKIT = (f"{Path(file).parent}{os.sep}" for file in (torch.__file__, Path(__file__).parent))
-_WATCHERS = (f"{_LORAKIT}parity", f"{_LORAKIT}compat{os.sep}observing")
+_OBSERVER_CODE = (f"{_LORAKIT}parity", f"{_LORAKIT}compat{os.sep}observing")
 _JUST_SEEDED = 624  # The position of a Mersenne Twister that has drawn nothing yet.
 
 
 class Site(NamedTuple):
-    """A place in the user's code, in words, and the instruction there."""
+    """The line of the user's code that drew random numbers, and the bytecode offset within its function."""
 
     where: str
     instruction: int = 0
 
 
 class Draw(NamedTuple):
+    """One call of a random function."""
+
     shape: tuple[int, ...]
-    #: A digest of what decided the values.
+    #: A digest of the generator's state before the call.
     source: bytes
     is_replaceable: bool = False
 
@@ -56,18 +58,22 @@ class Draw(NamedTuple):
 
 #: The draws at each step and site.
 DrawLog = dict[tuple[int, Site], list[Draw]]
-#: Given a draw as it was made: a seed for each row, or None to leave it alone, and the draw to log.
+#: Takes a step, a site and a draw. Returns a seed for each row (None keeps the drawn values) and the draw to
+#: log.
 Seeder = Callable[[int, Site, Draw], tuple[np.ndarray | None, Draw]]
+
+#: For each step and site, the number of rows in each draw of each data rank.
+Shares = dict[tuple[int, Site], list[list[int]]]
 
 
 class Draws:
-    """Logs every draw but those that initialise a model, and replaces those that `seeder` has seeds for."""
+    """Logs random draws, except those that initialise a model, and replaces those that `seeder` seeds."""
 
     def __init__(self, log: DrawLog) -> None:
         self.log, self.step = log, 1
         self.seeder: Seeder = lambda step, site, draw: (None, draw)
         self._is_paused = False
-        self._given: dict[tuple[Site, bytes], np.ndarray] = {}
+        self._replaced: dict[tuple[Site, bytes], np.ndarray] = {}
         self._outside_torch = _generators_outside_torch()
 
     @contextmanager
@@ -79,27 +85,28 @@ class Draws:
             self._is_paused = False
 
     def handle(self, sampling: Sampling) -> Tensor:
-        if self._is_paused or (site := _site()) is None:
+        if self._is_paused or (site := _calling_line()) is None:
             return sampling.draw()
         get_state, set_state = _state_of(sampling)
         before, result = get_state(), sampling.draw()
         draw = Draw(tuple(result.shape), digest(before), sampling.from_uniform is not None)
-        if running_node_number() is not None:  # Recomputation has put the generator back as it was.
-            seeds = self._given.get((site, draw.source))
+        # Recomputation restores the generator, so reuse the forward pass's seeds.
+        if running_node_number() is not None:
+            seeds = self._replaced.get((site, draw.source))
         else:
             seeds, logged = self.seeder(self.step, site, draw) if draw.is_replaceable else (None, draw)
             self.log.setdefault((self.step, site), []).append(logged)
         if seeds is not None and sampling.from_uniform is not None:
-            self._given[site, draw.source] = seeds
+            self._replaced[site, draw.source] = seeds
             uniform = _uniform(seeds, draw.shape)
             result.detach().copy_(sampling.from_uniform(uniform.to(result.device)))
-            # The generator moves by one number whatever the batch's size, so later draws stay in step.
+            # Advance the generator by one number whatever the batch size, so that later draws still match.
             set_state(before)
             torch.rand((), generator=sampling.generator, device=sampling.device)
         return result
 
     def note_other_generators(self, batch: Sequence[int] = ()) -> None:
-        """Python's and NumPy's draws can't be intercepted, but their generators show that there were some."""
+        """Log draws from Python and NumPy. They can't be intercepted, but they change their generators."""
         before, self._outside_torch = self._outside_torch, _generators_outside_torch()
         for name, state in self._outside_torch.items():
             if state and state != before[name]:
@@ -112,22 +119,82 @@ class Draws:
         self.step += 1
 
 
+@dataclass
+class Dealer:
+    """A seeder that numbers a step's rows as one process would. The one process itself has no `order`."""
+
+    shares: Shares
+    order: str | None = None
+    tensor_ranks: int = 1
+    _rows_drawn: Counter[tuple[int, Site]] = field(default_factory=Counter)
+
+    def __call__(self, step: int, site: Site, draw: Draw) -> tuple[np.ndarray | None, Draw]:
+        if (step, site) not in self.shares:
+            return None, draw
+        start = self._rows_drawn[step, site]
+        self._rows_drawn[step, site] += draw.rows
+        rows = self._my_rows(self.shares[step, site])[start : start + draw.rows]
+        return row_seeds(rows, step, site) if len(rows) == draw.rows else None, draw
+
+    def _my_rows(self, by_rank: list[list[int]]) -> np.ndarray:
+        rank = np.concatenate([np.full(sum(rows), number) for number, rows in enumerate(by_rank)])
+        if self.order is None:
+            return np.arange(len(rank))
+        draw = np.concatenate([np.repeat(np.arange(len(rows)), rows) for rows in by_rank])
+        row = np.concatenate([np.arange(sum(rows)) for rows in by_rank])
+        last_key_first = {"rank": (row, rank), "draw": (row, rank, draw), "row": (rank, row)}[self.order]
+        return np.argsort(np.lexsort(last_key_first))[rank == process.rank() // self.tensor_ranks]
+
+
+def differing_draws(alone: DrawLog, ranks: Sequence[DrawLog]) -> list[tuple[int, Site]]:
+    """The steps and sites at which every rank draws other numbers than the one process does."""
+    return [
+        at
+        for at in ranks[0]
+        if all(at in log for log in ranks)
+        and {draw for log in ranks for draw in log[at]} != set(alone.get(at, ()))
+    ]
+
+
+def split_draws(alone: DrawLog, data_ranks: Sequence[DrawLog]) -> Shares:
+    """The differing draws that the data ranks split: their rows add up to the one process's."""
+    shares = {
+        at: [[draw.rows for draw in log[at]] for log in data_ranks]
+        for at in differing_draws(alone, data_ranks)
+        if len(data_ranks) > 1 and at in alone and all(draw.is_replaceable for draw in alone[at])
+    }
+    return {at: rows for at, rows in shares.items() if sum(map(sum, rows)) == sum(d.rows for d in alone[at])}
+
+
+def orders(shares: Shares) -> list[str]:
+    """The orders in which the ranks may have split a batch, without those that give the same result.
+
+    With "rank", each rank takes consecutive rows. With "draw" and "row", the ranks take turns.
+    """
+    draws = [rows for by_rank in shares.values() for rows in by_rank]
+    useful = {
+        "rank": True,
+        "draw": any(len(rows) > 1 for rows in draws),
+        "row": any(max(rows) > 1 for rows in draws),
+    }
+    return [order for order, differs in useful.items() if differs]
+
+
 def digest(state: Tensor) -> bytes:
     return hashlib.blake2b(state.numpy().tobytes(), digest_size=8).digest()
 
 
 def row_seeds(rows: Any, *key: object) -> np.ndarray:
-    return _mixed(np.asarray(rows, dtype=np.uint64) + np.uint64(seed_for(0, *key)))
+    return _splitmix64(np.asarray(rows, dtype=np.uint64) + np.uint64(seed_for(0, *key)))
 
 
 def _uniform(seeds: np.ndarray, shape: tuple[int, ...]) -> Tensor:
-    """Numbers strictly between 0 and 1. A row that is padded further begins with the same ones."""
-    bits = _mixed(seeds[:, None] + np.arange(math.prod(shape[1:]), dtype=np.uint64))
+    """Numbers strictly between 0 and 1. Padding a row doesn't change its first numbers."""
+    bits = _splitmix64(seeds[:, None] + np.arange(math.prod(shape[1:]), dtype=np.uint64))
     return torch.from_numpy(((bits >> np.uint64(41)) + 0.5) / 2**23).view(shape)
 
 
-def _mixed(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's hash."""
+def _splitmix64(x: np.ndarray) -> np.ndarray:
     x = x * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -142,7 +209,7 @@ def _state_of(sampling: Sampling) -> tuple[Callable[[], Tensor], Callable[[Tenso
     return generator.get_state, generator.set_state
 
 
-def _site() -> Site | None:
+def _calling_line() -> Site | None:
     """The line that asked for this draw, or None if the draw is lorakit's own or a model's first weights."""
     frame: Any = sys._getframe(1)
     while frame is not None:
@@ -152,7 +219,7 @@ def _site() -> Site | None:
             initialises and isinstance(frame.f_locals.get("self"), nn.Module)
         ):
             return None
-        if not code.co_filename.startswith((_TORCH, *_WATCHERS)):
+        if not code.co_filename.startswith((_TORCH, *_OBSERVER_CODE)):
             site = Site(f"in {code.co_name}, line {frame.f_lineno}", frame.f_lasti)
             return None if code.co_filename.startswith(_LORAKIT) else site
         frame = frame.f_back
@@ -160,72 +227,10 @@ def _site() -> Site | None:
 
 
 def _generators_outside_torch() -> dict[str, bytes]:
-    """A digest of each, which is empty while it has drawn nothing since it was seeded."""
+    """A digest of each generator's state, or no bytes if it has drawn nothing since it was seeded."""
     numpy: Any = np.random.get_state()
     states = {"Python's random": random.getstate()[1], "numpy.random": (*numpy[1].tolist(), numpy[2])}
     return {
         name: b"" if state[-1] == _JUST_SEEDED else digest(torch.tensor(state, device="cpu"))
         for name, state in states.items()
     }
-
-
-#: For each step and site: each data rank's draws, by their numbers of rows.
-Shares = dict[tuple[int, Site], list[list[int]]]
-
-
-def differing(alone: DrawLog, ranks: Sequence[DrawLog]) -> list[tuple[int, Site]]:
-    """The steps and sites at which every rank draws, and not the numbers that one process draws."""
-    return [
-        at
-        for at in ranks[0]
-        if all(at in log for log in ranks)
-        and {draw for log in ranks for draw in log[at]} != set(alone.get(at, ()))
-    ]
-
-
-def divided(alone: DrawLog, data_ranks: Sequence[DrawLog]) -> Shares:
-    """Those of them at which the data ranks' rows add up to the one process's."""
-    shares = {
-        at: [[draw.rows for draw in log[at]] for log in data_ranks]
-        for at in differing(alone, data_ranks)
-        if len(data_ranks) > 1 and at in alone and all(draw.is_replaceable for draw in alone[at])
-    }
-    return {at: rows for at, rows in shares.items() if sum(map(sum, rows)) == sum(d.rows for d in alone[at])}
-
-
-def orders(shares: Shares) -> list[str]:
-    """The ways to deal that differ: a run of rows to each rank, or in turns a draw or a row to each."""
-    draws = [rows for by_rank in shares.values() for rows in by_rank]
-    useful = {
-        "rank": True,
-        "draw": any(len(rows) > 1 for rows in draws),
-        "row": any(max(rows) > 1 for rows in draws),
-    }
-    return [order for order, differs in useful.items() if differs]
-
-
-@dataclass
-class Dealer:
-    """A seeder that numbers a step's rows as one process would. With no `order` it is that process."""
-
-    shares: Shares
-    order: str | None = None
-    tensor_ranks: int = 1
-    _dealt: Counter[tuple[int, Site]] = field(default_factory=Counter)
-
-    def __call__(self, step: int, site: Site, draw: Draw) -> tuple[np.ndarray | None, Draw]:
-        if (step, site) not in self.shares:
-            return None, draw
-        start = self._dealt[step, site]
-        self._dealt[step, site] += draw.rows
-        rows = self._my_rows(self.shares[step, site])[start : start + draw.rows]
-        return row_seeds(rows, step, site) if len(rows) == draw.rows else None, draw
-
-    def _my_rows(self, by_rank: list[list[int]]) -> np.ndarray:
-        rank = np.concatenate([np.full(sum(rows), number) for number, rows in enumerate(by_rank)])
-        if self.order is None:
-            return np.arange(len(rank))
-        draw = np.concatenate([np.repeat(np.arange(len(rows)), rows) for rows in by_rank])
-        row = np.concatenate([np.arange(sum(rows)) for rows in by_rank])
-        last_key_first = {"rank": (row, rank), "draw": (row, rank, draw), "row": (rank, row)}[self.order]
-        return np.argsort(np.lexsort(last_key_first))[rank == process.rank() // self.tensor_ranks]

@@ -1,8 +1,6 @@
-"""Writing `lk.save`'s format: a tree of values, as a Distributed Checkpoint folder or as one file.
+"""The files of `lk.save`: a tree of values, stored as a Distributed Checkpoint folder or as a single file.
 
-Reading `lk.save`'s format, from a checkpoint that may be damaged, or from someone else.
-
-An optimizer's state by its parameters' names, which mean the same in every layout.
+A checkpoint may be damaged or untrusted, so reading verifies its checksums and never runs code from it.
 """
 
 import io
@@ -46,30 +44,18 @@ MANIFEST = "lorakit.json"
 Key = tuple[str | int, ...]
 
 
-def flatten(tree: Any, key: Key = ()) -> dict[Key, Any]:
-    """The leaves by their keys. Only what `unflatten` can put back together exactly is taken apart."""
-    if isinstance(tree, dict) and tree and all(isinstance(name, str) for name in tree):
-        children = list(tree.items())
-    elif isinstance(tree, list) and any(isinstance(x, dict) or hasattr(x, "shape") for x in tree):
-        children = list(enumerate(tree))
-    else:
-        return {key: tree}
-    return {at: leaf for name, child in children for at, leaf in flatten(child, (*key, name)).items()}
-
-
-def unflatten(leaves: Mapping[Key, Any]) -> Any:
-    if () in leaves:
-        return leaves[()]
-    branches: dict[Any, dict[Key, Any]] = {}
-    for key, leaf in leaves.items():
-        branches.setdefault(key[0], {})[key[1:]] = leaf
-    if branches and all(isinstance(name, int) for name in branches):
-        return [unflatten(branches[index]) for index in sorted(branches)]
-    return {name: unflatten(branch) for name, branch in branches.items()}
-
-
-def dotted(key: Key) -> str:
-    return ".".join(map(str, key))
+def read(path: Path, *, share: slice = slice(None)) -> dict[str, Any]:
+    """The tree at `path`, with its tensors still on disk. `share` selects the files to verify."""
+    if not path.exists() and replaced_folder(path).is_dir():
+        path = replaced_folder(path)
+    if not path.exists():
+        raise CheckpointError(f"there is no checkpoint at {path}.")
+    with _reading(path):
+        tree = _read_folder(path, share) if path.is_dir() else _read_file(path, share)
+        if not isinstance(tree, dict):
+            raise CheckpointError(f"{path} isn't a checkpoint: it holds a {type(tree).__name__}, not a dict.")
+        require_format(path, "checkpoint", tree.get(HEADER, {}).get("format", FORMAT), FORMAT)
+    return tree
 
 
 def write_file(file: Path, tree: Mapping[str, Any]) -> None:
@@ -80,7 +66,7 @@ def write_file(file: Path, tree: Mapping[str, Any]) -> None:
 
 
 def write_folder(folder: Path, leaves: Mapping[Key, Any]) -> None:
-    """Each rank writes its parts into a draft, which takes the folder's place once all of it is on disk."""
+    """Each rank writes its shards into a draft, which replaces the folder once everything is on disk."""
     draft = Draft(folder.with_name(f".{folder.name}.draft"), folder)
     # torch's own flattening would drop empty dicts, and turn integer keys into strings.
     planner = dcp.DefaultSavePlanner(
@@ -106,7 +92,7 @@ def write_folder(folder: Path, leaves: Mapping[Key, Any]) -> None:
             files |= draft.seal([draft.path / ".metadata"])
             draft.publish(MANIFEST, {"format": FORMAT, "files": files})
 
-    # These are the stages of `dcp.save`, which would bury a rank's error in an exception of its own.
+    # These are the stages of `dcp.save`, which would wrap a rank's error in its own exception.
     plans, metadata = planner.create_global_plan(process.on_all_ranks(planner.create_local_plan))
     plans = writer.prepare_global_plan(plans)
     process.on_first_rank(lambda: _begin(draft))
@@ -116,50 +102,6 @@ def write_folder(folder: Path, leaves: Mapping[Key, Any]) -> None:
     finally:
         if process.rank() == 0:
             draft.discard()
-
-
-class _Writer(dcp.FileSystemWriter):
-    def storage_meta(self) -> StorageMeta:
-        return StorageMeta()  # The default records the draft's path on this machine.
-
-
-def _begin(draft: Draft) -> None:
-    folder = draft.final
-    with writing(folder):
-        if folder.is_file():
-            raise CheckpointError(f"{folder} is a file. Pass full=True to replace it, or pick a folder.")
-        names = (file.name for file in folder.glob("*") if file.suffix != ".distcp")
-        if foreign := sorted(set(names) - {MANIFEST, ".metadata"}):
-            raise CheckpointError(
-                f"{folder} holds {some(foreign)}, which a save would delete. Pick another folder."
-            )
-        draft.begin()
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    with writing(path):
-        try:
-            yield
-        except RuntimeError as error:
-            # torch.save answers a failed write with a complaint about its own archive.
-            if isinstance(error.__context__, OSError):
-                raise error.__context__ from None
-            raise
-
-
-def read(path: Path, *, share: slice = slice(None)) -> dict[str, Any]:
-    """The tree at `path`, its tensors not yet in memory. `share` picks the files whose checksums to test."""
-    if not path.exists() and replaced_folder(path).is_dir():
-        path = replaced_folder(path)
-    if not path.exists():
-        raise CheckpointError(f"there is no checkpoint at {path}.")
-    with _reading(path):
-        tree = _read_folder(path, share) if path.is_dir() else _read_file(path, share)
-        if not isinstance(tree, dict):
-            raise CheckpointError(f"{path} is no checkpoint: it holds a {type(tree).__name__}, not a dict.")
-        require_format(path, "checkpoint", tree.get(HEADER, {}).get("format", FORMAT), FORMAT)
-    return tree
 
 
 @dataclass
@@ -188,8 +130,110 @@ class CheckpointTensor:
         return part
 
 
+def read_part(saved: Any, like: Tensor | None) -> Any:
+    """Read a saved value into memory. If `like` is a DTensor, read only this rank's shard."""
+    if isinstance(saved, list):
+        return [read_part(entry, None) for entry in saved]
+    if isinstance(saved, dict):
+        return {key: read_part(entry, None) for key, entry in saved.items()}
+    if not isinstance(saved, Tensor | CheckpointTensor):
+        return saved
+    if is_dtensor(saved):
+        saved = shards.full_tensor(saved)
+    region = shards.local_shard(like).region if is_dtensor(like) else tuple(slice(0, n) for n in saved.shape)
+    part = saved[region]
+    if isinstance(saved, Tensor):  # It may be a view of a file, which a later save replaces.
+        part = part.detach().clone()
+    return shards.like(like, part) if is_dtensor(like) else part
+
+
+def flatten(tree: Any, key: Key = ()) -> dict[Key, Any]:
+    """The tree's leaves by key. A container stays a leaf unless `unflatten` could rebuild it exactly."""
+    if isinstance(tree, dict) and tree and all(isinstance(name, str) for name in tree):
+        children = list(tree.items())
+    elif isinstance(tree, list) and any(isinstance(x, dict) or hasattr(x, "shape") for x in tree):
+        children = list(enumerate(tree))
+    else:
+        return {key: tree}
+    return {at: leaf for name, child in children for at, leaf in flatten(child, (*key, name)).items()}
+
+
+def unflatten(leaves: Mapping[Key, Any]) -> Any:
+    if () in leaves:
+        return leaves[()]
+    branches: dict[Any, dict[Key, Any]] = {}
+    for key, leaf in leaves.items():
+        branches.setdefault(key[0], {})[key[1:]] = leaf
+    if branches and all(isinstance(name, int) for name in branches):
+        return [unflatten(branches[index]) for index in sorted(branches)]
+    return {name: unflatten(branch) for name, branch in branches.items()}
+
+
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))
+
+
+def optimized_parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def state_by_name(optimizer: Optimizer, names: Sequence[str]) -> dict[str, Any]:
+    """The optimizer's `state_dict`, keyed by parameter names, which are the same in every layout."""
+    own = optimizer.state_dict()
+    return {
+        "state": {names[index]: own["state"][index] for index in sorted(own["state"])},
+        "param_groups": [
+            group | {"params": [names[index] for index in group["params"]]} for group in own["param_groups"]
+        ],
+    }
+
+
+def state_by_position(
+    optimizer: Optimizer, names: Sequence[str], saved: Mapping[str, Mapping[str, Any]]
+) -> dict[int, dict[str, Any]]:
+    """The "state" entry for `load_state_dict`, with this rank's shards of the `saved` state."""
+    state: dict[int, dict[str, Any]] = {}
+    for index, (name, parameter) in enumerate(zip(names, optimized_parameters(optimizer), strict=True)):
+        if name in saved:
+            state[index] = {}
+            for key, entry in saved[name].items():
+                is_per_element = key != "step" and getattr(entry, "shape", None) == parameter.shape
+                state[index][key] = read_part(entry, parameter if is_per_element else None)
+    return state
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta()  # The default records the draft's path on this machine.
+
+
+def _begin(draft: Draft) -> None:
+    folder = draft.final
+    with writing(folder):
+        if folder.is_file():
+            raise CheckpointError(f"{folder} is a file. Pass full=True to replace it, or pick a folder.")
+        names = (file.name for file in folder.glob("*") if file.suffix != ".distcp")
+        if others := sorted(set(names) - {MANIFEST, ".metadata"}):
+            raise CheckpointError(
+                f"{folder} holds {some(others)}, which a save would delete. Pick another folder."
+            )
+        draft.begin()
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    with writing(path):
+        try:
+            yield
+        except RuntimeError as error:
+            # torch.save reports a failed write as an error about its archive, which hides the cause.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
 class _Receiver(dcp.DefaultLoadPlanner):
-    """Takes one entry from a reader. The default planner would unpickle anything."""
+    """Receives one entry from a reader. The default planner would unpickle arbitrary objects."""
 
     def __init__(self, value: Any = None) -> None:
         self.value = value
@@ -213,7 +257,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 def _read_folder(folder: Path, share: slice) -> Any:
-    if sealed := (folder / MANIFEST).exists():
+    if has_manifest := (folder / MANIFEST).exists():
         manifest = read_json(folder / MANIFEST)
         require_format(folder, "checkpoint", manifest.get("format", FORMAT), FORMAT)
         for name in sorted(manifest["files"].keys() - {".metadata"})[share]:
@@ -225,17 +269,17 @@ def _read_folder(folder: Path, share: slice) -> Any:
             "Use lk.load_adapter on a checkpoint's folder, lk.Run on a run's, or lk.train(resume=True)."
         )
     elif not (folder / ".metadata").exists():
-        raise CheckpointError(f"{folder} is incomplete, or no checkpoint: it has no .metadata.")
+        raise CheckpointError(f"{folder} is incomplete or isn't a checkpoint: it has no .metadata.")
     with open(folder / ".metadata", "rb") as stream:
         metadata = _MetadataUnpickler(stream).load()
     for name in {place.relative_path for place in metadata.storage_data.values()}:
-        if Path(name).name != name or (sealed and name not in manifest["files"]):
-            raise ValueError(f"its .metadata names the foreign file {name}")
+        if Path(name).name != name or (has_manifest and name not in manifest["files"]):
+            raise ValueError(f"its .metadata names a file that isn't part of it, {name}")
     reader = dcp.FileSystemReader(folder)
     reader.set_up_storage_reader(metadata, is_coordinator=False)
     keys = metadata.planner_data or {name: (name,) for name in metadata.state_dict_metadata}
     tree = unflatten({key: _entry(reader, name, metadata) for name, key in keys.items()})
-    if HEADER in tree and not sealed:
+    if HEADER in tree and not has_manifest:
         raise CheckpointError(f"{folder} is incomplete: {MANIFEST} is missing. Load an earlier checkpoint.")
     return tree
 
@@ -251,10 +295,11 @@ def _entry(reader: dcp.FileSystemReader, name: str, metadata: dcp.Metadata) -> A
 
 
 def _read_file(file: Path, share: slice) -> Any:
-    if file.suffix == ".safetensors" and not zipfile.is_zipfile(file):
+    is_zip = zipfile.is_zipfile(file)
+    if file.suffix == ".safetensors" and not is_zip:
         return read_tensors(file)
-    if is_zip := zipfile.is_zipfile(file):
-        # torch.save stores checksums unless told not to, but torch.load never tests them.
+    if is_zip:
+        # torch.load never verifies the checksums that torch.save stores, but reading each record does.
         with zipfile.ZipFile(file) as archive:
             for record in archive.infolist()[share]:
                 with archive.open(record) as stream:
@@ -280,51 +325,5 @@ def _reading(path: Path) -> Iterator[None]:
             wanted = text.split("GLOBAL ")[1].split()[0]
             problem = f"it asks for {wanted}, and lorakit runs no code from a checkpoint"
         else:
-            problem = f"it is truncated, altered or no checkpoint ({text.partition('. ')[0].strip()})"
+            problem = f"it is truncated, altered or not a checkpoint ({text.partition('. ')[0].strip()})"
         raise CheckpointError(f"can't read {path}: {problem}.") from error
-
-
-def read_part(saved: Any, like: Tensor | None) -> Any:
-    """A saved value in memory. Of a tensor: this rank's part if `like` is a DTensor, or else the whole."""
-    if isinstance(saved, list):
-        return [read_part(entry, None) for entry in saved]
-    if isinstance(saved, dict):
-        return {key: read_part(entry, None) for key, entry in saved.items()}
-    if not isinstance(saved, Tensor | CheckpointTensor):
-        return saved
-    if is_dtensor(saved):
-        saved = shards.full_tensor(saved)
-    region = shards.local_shard(like).region if is_dtensor(like) else tuple(slice(0, n) for n in saved.shape)
-    part = saved[region]
-    if isinstance(saved, Tensor):  # It may be a view of a file, which a later save replaces.
-        part = part.detach().clone()
-    return shards.like(like, part) if is_dtensor(like) else part
-
-
-def optimized_parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def state_by_name(optimizer: Optimizer, names: Sequence[str]) -> dict[str, Any]:
-    """Its `state_dict`, with `names` in place of the positions of `optimized_parameters`."""
-    own = optimizer.state_dict()
-    return {
-        "state": {names[index]: own["state"][index] for index in sorted(own["state"])},
-        "param_groups": [
-            group | {"params": [names[index] for index in group["params"]]} for group in own["param_groups"]
-        ],
-    }
-
-
-def state_by_position(
-    optimizer: Optimizer, names: Sequence[str], saved: Mapping[str, Mapping[str, Any]]
-) -> dict[int, dict[str, Any]]:
-    """The "state" for `load_state_dict`: this rank's part of what is `saved` under each name."""
-    state: dict[int, dict[str, Any]] = {}
-    for index, (name, parameter) in enumerate(zip(names, optimized_parameters(optimizer), strict=True)):
-        if name in saved:
-            state[index] = {}
-            for key, entry in saved[name].items():
-                is_per_element = key != "step" and getattr(entry, "shape", None) == parameter.shape
-                state[index][key] = read_part(entry, parameter if is_per_element else None)
-    return state

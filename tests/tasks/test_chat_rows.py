@@ -152,7 +152,7 @@ def test_special_tokens_are_not_doubled_and_templated_text_is_pointed_out(tiny, 
     assert seen([{"t": "<s>Hi.</s>"}], tiny("llama").name, text="t")[0] == "<s>Hi.</s>"
     row = {"p": "<|im_start|>user\nGo.<|im_end|>", "r": "Done.<|im_end|>"}
     _, learnt, notes = seen([row], model, prompt="p", response="r")
-    assert learnt == "Done.<|im_end|>\n" and "templated already" in notes[0]
+    assert learnt == "Done.<|im_end|>\n" and "already templated" in notes[0]
 
 
 @pytest.mark.slow

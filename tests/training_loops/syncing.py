@@ -224,7 +224,7 @@ def averaged_gradients(loss_of):
         step(loss_of(model(x), y), optimizer)
 
 
-@bug_is("gradient", "0.weight", "Both sides divide by the constant 4")
+@bug_is("gradient", "0.weight", "Both runs divide by the constant 4")
 def loss_divided_by_a_constant_share_of_the_batch(bug):
     averaged_gradients(lambda output, y: (output - y).square().sum() / (4 if bug else len(y)))
 
@@ -234,7 +234,7 @@ def loss_divided_by_the_ranks_under_ddp(bug):
     averaged_gradients(lambda output, y: mse_loss(output, y) / (lk.world_size() if bug else 1))
 
 
-@bug_is("gradient", "0.weight", "Nothing observed says why")
+@bug_is("gradient", "0.weight", "The cause is unknown")
 def contrastive_loss_that_sees_only_its_ranks_negatives(bug):
     def loss_of(output, y):
         everyones = [torch.empty_like(y) for _ in range(lk.world_size())]

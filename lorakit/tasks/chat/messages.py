@@ -1,9 +1,7 @@
-"""A cell's messages or tools, from any of their spellings into that of transformers.
+"""Normalise the many ways to write chat messages and tools into transformers' format.
 
-A message has a `role` and text as its `content`. It may have `reasoning_content`, `tool_calls` and a
-`weight`, and keeps any other field for the template. A `DataError` from here lacks only the place.
-
-A row as one conversation, whichever of its columns hold the parts.
+A message has a `role`, and text as its `content`. It may also have `reasoning_content`, `tool_calls` and a
+`weight`. Any other field is kept for the template. The caller adds the row's location to a `DataError`.
 """
 
 import json
@@ -36,9 +34,23 @@ _KEYS = {
 }
 
 
+class Conversation(NamedTuple):
+    """`system` is a system prompt that was given separately from the messages."""
+
+    messages: Messages
+    tools: Tools
+    system: str = ""
+
+
+def conversation_of(row: Mapping[str, Any]) -> Conversation:
+    """Combine a row's `messages`, or `prompt` and `response`, with any `tools` and `system`."""
+    messages = row["messages"] if "messages" in row else _join_sides(row["prompt"], row["response"])
+    return Conversation(messages, row.get("tools") or [], row.get("system") or "")
+
+
 def as_messages(value: Any) -> Messages:
-    """A conversation. A CSV cell holds it as JSON."""
-    value = _parsed(value, "a JSON list of messages. For plain text use text=")
+    """A cell as a list of messages. In a CSV file the list is JSON text."""
+    value = _parse_json(value, "a JSON list of messages. For plain text use text=")
     if value is None:
         return []
     if not isinstance(value, list | tuple):
@@ -59,37 +71,58 @@ def as_text_or_messages(value: Any) -> str | Messages:
 
 
 def as_tools(value: Any) -> Tools:
-    """The tools on offer, each as `{"type": "function", "function": schema}`."""
-    value = _parsed(value, "a JSON list of tools")
-    tools = [_as_tool(tool, number) for number, tool in enumerate(_listed(value), 1)]
+    """A cell as a list of tools, each in the form `{"type": "function", "function": schema}`."""
+    value = _parse_json(value, "a JSON list of tools")
+    tools = [_as_tool(tool, number) for number, tool in enumerate(_as_list(value), 1)]
     check_size(len(str(tools)))
     return tools
 
 
+def says(role: str, content: str, **fields: Any) -> Message:
+    return {"role": role, "content": content, **fields}
+
+
+def is_answer(message: Message) -> bool:
+    """Whether this is an assistant's message that isn't empty."""
+    return message["role"] == "assistant" and bool(
+        message["content"].strip() or "tool_calls" in message or "reasoning_content" in message
+    )
+
+
+def holds_messages(row: Mapping[str, Any]) -> bool:
+    """Whether a row's prompt or response is a list of messages."""
+    return not all(isinstance(side, str) for side in _parse_sides(row["prompt"], row["response"]))
+
+
 def _as_message(given: Any, number: int) -> Message:
-    if type(given) is dict and len(given) == 2:  # nearly every message, so it is worth a short cut
+    if type(given) is dict and len(given) == 2:  # A fast path for the usual message.
         role, content = given.get("role"), given.get("content")
         if type(content) is str and role in _KNOWN_ROLES:
             return {"role": role, "content": as_text(content)}
-    given = given.model_dump() if hasattr(given, "model_dump") else given  # from OpenAI's client
+    # OpenAI's client returns pydantic models.
+    given = given.model_dump() if hasattr(given, "model_dump") else given
     fields = dict(given) if isinstance(given, Mapping) else {}
     message: Message = {}
     for key, value in fields.items():
         name = _KEYS.get(plain(key), str(key))
-        value = value if isinstance(value, float) and name == "content" else _as_json(value)  # 1.50 stays
+        # A number as content keeps its spelling, so that 1.50 doesn't become 1.5.
+        value = value if isinstance(value, float) and name == "content" else _as_json(value)
         # Arrow gives every message the keys of all the others, filled with None.
         if value not in (None, "", [], {}) and message.setdefault(name, value) != value:
             message[str(key)] = value
     if "role" not in message or {_KEYS.get(plain(key)) for key in fields} <= {"role", "weight", None}:
         raise DataError(f"message {number} needs the keys 'role' and 'content', or 'from' and 'value'.")
-    spoken_as = plain(str(message["role"]))
-    if spoken_as not in _ROLES:
-        raise DataError(f"message {number} has the role {spoken_as!r}. Use one of {', '.join(_KNOWN_ROLES)}.")
-    message["role"] = _ROLES[spoken_as]
+    given_role = plain(str(message["role"]))
+    if given_role not in _ROLES:
+        raise DataError(
+            f"message {number} has the role {given_role!r}. Use one of {', '.join(_KNOWN_ROLES)}."
+        )
+    message["role"] = _ROLES[given_role]
     try:
-        if spoken_as.endswith("call") and "tool_calls" not in message:  # ShareGPT's are turns of their own
-            message["tool_calls"] = _calls_after_reasoning(message)
-        _read_content(message)
+        # In ShareGPT's format, a call is a turn with its own role.
+        if given_role.endswith("call") and "tool_calls" not in message:
+            message["tool_calls"] = _pop_calls(message)
+        _normalise_content(message)
         if calls := _as_calls(message.pop("tool_calls", None)):
             message["tool_calls"] = calls
         if "reasoning_content" in message:
@@ -101,7 +134,8 @@ def _as_message(given: Any, number: int) -> Message:
     return message
 
 
-def _calls_after_reasoning(message: Message) -> Any:
+def _pop_calls(message: Message) -> Any:
+    """Remove and return the content of a call turn, and move any <think> block to `reasoning_content`."""
     content = message.pop("content", None)
     if isinstance(content, str) and content.lstrip().startswith("<think>"):
         reasoning, _, content = content.lstrip().removeprefix("<think>").partition("</think>")
@@ -109,7 +143,8 @@ def _calls_after_reasoning(message: Message) -> Any:
     return content
 
 
-def _read_content(message: Message) -> None:
+def _normalise_content(message: Message) -> None:
+    """Join the content's text parts, and move its reasoning and tool calls to their own fields."""
     content = message.get("content")
     parts = content if isinstance(content, list) else [content]
     if message["role"] == "tool" and isinstance(content, dict | list) and not all(map(_is_text_part, parts)):
@@ -119,8 +154,8 @@ def _read_content(message: Message) -> None:
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind in ("thinking", "reasoning"):
-            thought = as_text(part.get(kind) or part.get("text"))
-            message["reasoning_content"] = as_text(message.get("reasoning_content")) + thought
+            reasoning = as_text(part.get(kind) or part.get("text"))
+            message["reasoning_content"] = as_text(message.get("reasoning_content")) + reasoning
         elif kind == "tool_use":
             call = {key: part[key] for key in ("id", "name", "input") if key in part}
             message["tool_calls"] = [*_as_calls(message.get("tool_calls")), call]
@@ -140,10 +175,10 @@ def _is_text_part(part: Any) -> bool:
 
 
 def _as_calls(value: Any) -> list[dict[str, Any]]:
-    value = _as_json(_parsed(value, 'a tool call such as {"name": "f", "arguments": {}}'))
+    value = _as_json(_parse_json(value, 'a tool call such as {"name": "f", "arguments": {}}'))
     calls = []
-    for given in _listed(value):
-        call, function = _function_in(given)
+    for given in _as_list(value):
+        call, function = _unwrap_function(given)
         if not function.get("name"):
             raise DataError('a tool call has no name. Write it as {"name": "f", "arguments": {}}.')
         key = next((key for key in ("arguments", "parameters", "args", "input") if key in function), "")
@@ -155,9 +190,9 @@ def _as_calls(value: Any) -> list[dict[str, Any]]:
 
 
 def _as_arguments(value: Any) -> Any:
-    """OpenAI writes them as JSON in a string. Other text stays as it is."""
+    """Parse a call's arguments if they are JSON in a string, as OpenAI writes them."""
     try:
-        parsed = _parsed(value, "JSON")
+        parsed = _parse_json(value, "JSON")
     except DataError:
         return value
     if parsed is None:
@@ -171,19 +206,19 @@ def _as_tool(given: Any, number: int) -> dict[str, Any]:
 
         try:
             given = get_json_schema(given)
-        except Exception as error:  # it has a class for each thing that a function may lack
+        except Exception as error:  # transformers raises several unrelated exception types here.
             raise DataError(f"tool {number} can't be described: {error}") from error
-    tool, function = _function_in(_as_json(_parsed(given, "a tool's JSON schema")))
+    tool, function = _unwrap_function(_as_json(_parse_json(given, "a tool's JSON schema")))
     if not function.get("name"):
         raise DataError(f"tool {number} has no name. Give its name, description and parameters.")
     for key in ("input_schema", "parameters"):
         if key in function:
-            function["parameters"] = _as_json(_parsed(function.pop(key), "a JSON schema of parameters"))
+            function["parameters"] = _as_json(_parse_json(function.pop(key), "a JSON schema of parameters"))
     return {**tool, "function": function}
 
 
-def _function_in(given: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A tool's or a call's wrapper, and the function in it. Many sets have only the function."""
+def _unwrap_function(given: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split a tool or a call into its wrapper and its function. Many datasets leave out the wrapper."""
     outer = _without_none(given) if isinstance(given, dict) else {}
     if isinstance(outer.get("function"), dict):
         function = _without_none(outer.pop("function"))
@@ -199,7 +234,7 @@ def _as_weight(value: Any) -> float:
         raise DataError(f"the weight is {value!r:.40}. Give 0 for no loss, or 1.") from None
 
 
-def _parsed(value: Any, expected: str) -> Any:
+def _parse_json(value: Any, expected: str) -> Any:
     value = as_python(value)
     if not isinstance(value, str):
         return value
@@ -211,7 +246,7 @@ def _parsed(value: Any, expected: str) -> Any:
 
 
 def _as_json(value: Any, depth: int = 0) -> Any:
-    """A copy in JSON's own types, with its text checked as any cell's is."""
+    """A copy that has only JSON types. Its strings are checked like any cell's text."""
     if depth > MAX_NESTING:
         raise DataError(f"it is nested over the limit of {MAX_NESTING} levels. Flatten it.")
     value = as_python(value)
@@ -224,7 +259,7 @@ def _as_json(value: Any, depth: int = 0) -> Any:
     return value if isinstance(value, int | None) else as_text(value)
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return list(value)
     return [] if value is None else [value]
@@ -234,49 +269,22 @@ def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-class Conversation(NamedTuple):
-    """`system` is a system prompt that came apart from the messages."""
-
-    messages: Messages
-    tools: Tools
-    system: str = ""
-
-
-def conversation_of(row: Mapping[str, Any]) -> Conversation:
-    """From a row's `messages`, or its `prompt` and `response`, and any `tools` and `system`."""
-    messages = row["messages"] if "messages" in row else _joined(row["prompt"], row["response"])
-    return Conversation(messages, row.get("tools") or [], row.get("system") or "")
-
-
-def says(role: str, content: str, **fields: Any) -> Message:
-    return {"role": role, "content": content, **fields}
-
-
-def is_answer(message: Message) -> bool:
-    """Whether it is the assistant's, and has anything in it."""
-    return message["role"] == "assistant" and bool(
-        message["content"].strip() or "tool_calls" in message or "reasoning_content" in message
-    )
-
-
-def holds_messages(row: Mapping[str, Any]) -> bool:
-    """Whether a row's prompt or response is a list of messages."""
-    return not all(isinstance(side, str) for side in _sides(row["prompt"], row["response"]))
-
-
-def _joined(prompt: str | Messages, response: str | Messages) -> Messages:
-    prompt, response = _sides(prompt, response)
+def _join_sides(prompt: str | Messages, response: str | Messages) -> Messages:
+    """One list of messages, in which only the response's answers are trained on."""
+    prompt, response = _parse_sides(prompt, response)
     before = [says("user", prompt)] if isinstance(prompt, str) else prompt
     after = [says("assistant", response)] if isinstance(response, str) else response
-    if len(after) > len(before) and after[: len(before)] == before:  # preference sets often repeat it
+    # Preference datasets often repeat the prompt in the response.
+    if len(after) > len(before) and after[: len(before)] == before:
         after = after[len(before) :]
-    elif len(after) > 1 and after[-2:-1] == before:  # or have the whole chat, and its last question apart
+    # The response is the whole chat, and the prompt is its last question.
+    elif len(after) > 1 and after[-2:-1] == before:
         before, after = after[:-1], after[-1:]
     return [{**each, "weight": 0} if each["role"] == "assistant" else each for each in before] + after
 
 
-def _sides(prompt: Any, response: Any) -> tuple[Any, Any]:
-    """A CSV file holds lists as JSON. If only one side reads so, it may be text about a conversation."""
+def _parse_sides(prompt: Any, response: Any) -> tuple[Any, Any]:
+    """Parse messages that a CSV file holds as JSON. If only one side parses, both are plain text."""
     if isinstance(prompt, str) and isinstance(response, str) and prompt[:1] == response[:1] == "[":
         try:
             return as_messages(prompt) or prompt, as_messages(response) or response

@@ -1,10 +1,9 @@
-"""A model's chat template as a function from messages to text, the same on every day.
+"""Render a conversation with a model's chat template, and find each part of it in the result.
 
-Where each part of a conversation comes out in a template's text, if it does.
-
-The conversation is written once more, with a small tag in each part. A missing tag is a part that the
-template dropped. Few templates mark the assistant's turns, so those are found by writing the conversation up
-to each, and following the two texts from a tag that both have.
+Few templates mark the assistant's turns, and many silently drop what they don't support. So `ChatPositions`
+renders the conversation again with a small tag in each part: a tag gives its part's position, and a missing
+tag shows a dropped part. To find a turn's boundaries, it renders the conversation up to that turn, and
+compares the two texts from the last tag that both have.
 """
 
 import os
@@ -24,46 +23,54 @@ PLAIN_TEMPLATE = (
     "{{ message.content }}{{ eos_token if message.role == 'assistant' }}{% endfor %}"
     "{{ '\nassistant:\n' if add_generation_prompt }}"
 )
-#: The day that a template is told it is. Llama 3's own falls back on this one.
+#: The fixed date that templates are given, so that tokens don't change from day to day. It is Llama 3's
+#: default.
 TODAY = datetime(2024, 7, 26)
-#: Tags around reasoning that a template doesn't recognise, and so doesn't cut out. `write` restores them.
+#: Disguised <think> tags, which a template doesn't recognise and so can't strip. `render` restores them.
 KEPT_OPEN, KEPT_CLOSE = "<think\ue000>", "</think\ue000>"
 
 _EMPTY_REASONING = re.compile(rf"(<think>\s*)?</think>\s*(?={KEPT_OPEN})|<think>\s*(?={KEPT_OPEN})")
 
+_TAG = re.compile(r"qQ(\d+)Qq")
+# A tag goes after the first word, because templates inspect both ends of a text and its markup.
+_FIRST_WORD = re.compile(r"(?:<[^<>\s]*>|\W)*+\w+")
+_END_OF_REASONING = re.compile("</think\ue000?>")
+_OPEN_MARKUP = re.compile(r"[<\[][^<>\[\]\s]*$")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
 
 class ChatTemplate:
-    """A tokenizer's template, or the plain one, with the user's `template_options`."""
+    """A tokenizer's chat template, or `PLAIN_TEMPLATE`, with the user's `template_options`."""
 
     def __init__(self, text: ModelText, options: Mapping[str, Any]) -> None:
         self.tokenizer = tokenizer = text.tokenizer
         if not tokenizer.is_fast:
             raise ConfigError("chat needs a fast tokenizer. Name one with lk.Pretrained(..., tokenizer=).")
         self.options = dict(options)
-        if tokenizer.chat_template:  # a tokenizer may have one template for chats with tools
+        if tokenizer.chat_template:  # A tokenizer can have a separate template for chats with tools.
             sources = [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])]
         else:
             sources = [PLAIN_TEMPLATE] * 2
             self.options["start"] = tokenizer.decode(text.start_ids)
         self.writes_date = any("strftime_now" in source for source in sources)
         self.sources = list(map(_with_fixed_date, sources))
-        #: Some templates for images take even text only as a list of parts.
+        #: Some multimodal templates need even plain text as a list of parts.
         self.takes_parts = False
 
-    def write(self, messages: Messages, tools: Tools | None = None, *, prompt: bool = False) -> str:
-        """The conversation's text; with `prompt`, up to where the assistant's next turn starts."""
+    def render(self, messages: Messages, tools: Tools | None = None, *, prompt: bool = False) -> str:
+        """The conversation's text. With `prompt`, it ends with the start of the assistant's next turn."""
         if self.takes_parts:
             messages = [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
         try:
             text = self.tokenizer.apply_chat_template(
                 messages,
-                tools=tools or None,  # for an empty list, Llama's template still announces tools
+                tools=tools or None,  # Llama's template announces tools even for an empty list.
                 chat_template=self.sources[1 if tools else 0],
                 tokenize=False,
                 add_generation_prompt=prompt,
                 **self.options,
             )
-        except Exception as error:  # a template is a program, and raises what it likes
+        except Exception as error:  # A template can raise any exception.
             raise DataError(
                 f"the model's chat template refuses these messages: {str(error).rstrip('.')}. "
                 "Change them, or name another with lk.Pretrained(..., chat_template=)."
@@ -73,19 +80,19 @@ class ChatTemplate:
             text = text.replace(KEPT_CLOSE, "</think>")
         return text
 
-    def attempt(self, messages: Messages, tools: Tools | None = None, *, prompt: bool = False) -> str:
-        """What `write` gives, or nothing if the template refuses."""
+    def try_render(self, messages: Messages, tools: Tools | None = None, *, prompt: bool = False) -> str:
+        """Like `render`, but returns "" if the template rejects the messages."""
         try:
-            return self.write(messages, tools, prompt=prompt)
+            return self.render(messages, tools, prompt=prompt)
         except DataError:
             return ""
 
     @cached_property
     def variables(self) -> set[str]:
-        """The names that the template reads from outside."""
+        """The variables that the template expects to be given."""
         import jinja2.meta
 
-        # Without transformers' own tag, which reads nothing.
+        # Plain Jinja can't parse transformers' `generation` tag, which uses no variables.
         sources = (re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", source) for source in self.sources)
         environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
         try:
@@ -97,43 +104,28 @@ class ChatTemplate:
             ) from error
 
 
-def _with_fixed_date(source: str) -> str:
-    """The template, with a `strftime_now` of its own. transformers lets no function be passed in."""
-    if "strftime_now" not in source:
-        return source
-    codes = sorted(set(re.findall(r"%-?[aAbBcdDeFHIjmMpSTuwxXyYzZ]", source)))
-    filters = "".join(f" | replace({code!r}, {TODAY.strftime(code)!r})" for code in codes)
-    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
-
-
-_TAG = re.compile(r"qQ(\d+)Qq")
-# A tag follows a text's first word, since templates look at both ends of a text, and at its markup.
-_FIRST_WORD = re.compile(r"(?:<[^<>\s]*>|\W)*+\w+")
-_END_OF_REASONING = re.compile("</think\ue000?>")
-_OPEN_MARKUP = re.compile(r"[<\[][^<>\[\]\s]*$")
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-
-
 class Part(NamedTuple):
+    """One piece of a conversation that the template should write."""
+
     #: The index of its message, or -1 for a tool.
     turn: int
     #: "text", "reasoning", "call" or "tool".
     kind: str
     text: str
-    #: How many of its characters come before its tag.
-    lead: int
+    #: The number of characters of `text` before its tag.
+    tag_offset: int
 
 
-class ChatTrace:
-    """A conversation's `text`, its `parts`, and the `places` of those that are in the text."""
+class ChatPositions:
+    """Where a conversation's `parts` are in its rendered `text`. `places` has each tag's position."""
 
     def __init__(self, template: ChatTemplate, messages: Messages, tools: Tools, text: str) -> None:
         self.template, self.text = template, text
         self.parts: list[Part] = []
         self.tools = [self._tagged_tool(tool) for tool in tools]
         self.messages = [self._tagged_message(message, turn) for turn, message in enumerate(messages)]
-        untagged, self.places = _untagged(template.attempt(self.messages, self.tools))
-        if untagged != text:  # a template that reads the words themselves can only be searched
+        untagged, self.places = _remove_tags(template.try_render(self.messages, self.tools))
+        if untagged != text:  # The tags changed what the template does, so search for the text instead.
             self.messages, self.tools = messages, tools
             found = {number: text.find(part.text) for number, part in enumerate(self.parts)}
             self.written, self.places = {number for number, at in found.items() if at >= 0}, {}
@@ -144,49 +136,52 @@ class ChatTrace:
         return [part for number, part in enumerate(self.parts) if number not in self.written]
 
     def start(self, turn: int) -> tuple[int, bool]:
-        """Where an answer starts, and whether the text up to there is the prompt that asks for it."""
+        """Where an answer starts, and whether the text before it is exactly the generation prompt."""
         position = 0
         if turn:
-            position, is_prompt = self._follow(turn - 1, prompt=True)
+            position, is_prompt = self._match_prefix(turn - 1, prompt=True)
             if is_prompt:
                 return position, True
-        own = self.spans(turn)
-        if own and min(own)[2] != "call":
-            return min(own)[0], False
-        if not own:
-            raise _lost(turn)
-        return position, False
+        if not (spans := self.spans(turn)):
+            raise _not_found(turn)
+        start, _, kind = min(spans)
+        return position if kind == "call" else start, False
 
     def end(self, turn: int) -> tuple[int, bool]:
         """Where an answer ends, and whether it ends as it would if nothing followed."""
-        position, is_whole = self._follow(turn, prompt=False)
-        if not is_whole and not self.spans(turn):
-            raise _lost(turn)
-        return position, is_whole
+        position, is_complete = self._match_prefix(turn, prompt=False)
+        if not is_complete and not self.spans(turn):
+            raise _not_found(turn)
+        return position, is_complete
 
     def spans(self, turn: int) -> list[tuple[int, int, str]]:
         """The start, end and kind of each of a message's parts."""
         found = ((self.parts[number], at) for number, at in self.places.items())
         return [
-            (at - part.lead, at - part.lead + len(part.text), part.kind)
+            (at - part.tag_offset, at - part.tag_offset + len(part.text), part.kind)
             for part, at in found
             if part.turn == turn
         ]
 
-    def _follow(self, turn: int, *, prompt: bool) -> tuple[int, bool]:
-        """How far the text agrees with that of the messages through `turn`, and whether to its end."""
+    def _match_prefix(self, turn: int, *, prompt: bool) -> tuple[int, bool]:
+        """Match the text against a rendering of the messages up to and including `turn`.
+
+        Returns the position at which the match ends, and whether all of that rendering matched.
+        """
         if turn == len(self.messages) - 1 and not prompt:
             return len(self.text), True
-        partial, places = _untagged(self.template.write(self.messages[: turn + 1], self.tools, prompt=prompt))
+        prefix, places = _remove_tags(
+            self.template.render(self.messages[: turn + 1], self.tools, prompt=prompt)
+        )
         anchor = max(places.keys() & self.places.keys(), default=None)
-        here, there = (0, 0) if anchor is None else (self.places[anchor], places[anchor])
-        rest = partial[there:]
-        if self.text.startswith(rest, here):
-            return here + len(rest), True
-        shared = os.path.commonprefix([rest, self.text[here : here + len(rest)]])  # noqa: RUF071 (not paths)
+        position, prefix_position = (0, 0) if anchor is None else (self.places[anchor], places[anchor])
+        rest = prefix[prefix_position:]
+        if self.text.startswith(rest, position):
+            return position + len(rest), True
+        shared = os.path.commonprefix([rest, self.text[position : position + len(rest)]])  # noqa: RUF071 (These aren't paths.)
         if _OPEN_MARKUP.search(shared) and re.match(r"[^<>\[\]\s]*[>\]]", rest[len(shared) :]):
             shared = _OPEN_MARKUP.sub("", shared)
-        return here + len(shared), False
+        return position + len(shared), False
 
     def _tagged_message(self, message: Message, turn: int) -> Message:
         tagged, content = dict(message), message["content"]
@@ -197,8 +192,8 @@ class ChatTrace:
             inline = _END_OF_REASONING.search(content) if message["role"] == "assistant" else None
             cut = inline.start() if inline else 0
             after = inline.end() if inline else 0
-            thought = self._tagged(content[:cut], turn, "reasoning")
-            tagged["content"] = thought + content[cut:after] + self._tagged(content[after:], turn, "text")
+            reasoning = self._tagged(content[:cut], turn, "reasoning")
+            tagged["content"] = reasoning + content[cut:after] + self._tagged(content[after:], turn, "text")
         if "tool_calls" in message:
             tagged["tool_calls"] = [self._tagged_field(call, "name", turn) for call in message["tool_calls"]]
         return tagged
@@ -215,14 +210,23 @@ class ChatTrace:
         if not bare or (kind == "reasoning" and bare == "<think>"):
             return text
         word = _FIRST_WORD.match(bare)
-        lead = word.end() if word else len(bare)
-        self.parts.append(Part(turn, kind, bare, lead))
-        at = text.index(bare) + lead
+        tag_offset = word.end() if word else len(bare)
+        self.parts.append(Part(turn, kind, bare, tag_offset))
+        at = text.index(bare) + tag_offset
         return f"{text[:at]}qQ{len(self.parts) - 1}Qq{text[at:]}"
 
 
-def _untagged(text: str) -> tuple[str, dict[int, int]]:
-    """The text without its tags, and where each first stood in that."""
+def _with_fixed_date(source: str) -> str:
+    """Define `strftime_now` inside the template, because transformers has no way to replace it."""
+    if "strftime_now" not in source:
+        return source
+    codes = sorted(set(re.findall(r"%-?[aAbBcdDeFHIjmMpSTuwxXyYzZ]", source)))
+    filters = "".join(f" | replace({code!r}, {TODAY.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
+
+
+def _remove_tags(text: str) -> tuple[str, dict[int, int]]:
+    """The text without its tags, and the position in it of each tag's first occurrence."""
     pieces, position = _TAG.split(text), 0
     places: dict[int, int] = {}
     for before, number in zip(pieces[::2], pieces[1::2], strict=False):
@@ -231,5 +235,5 @@ def _untagged(text: str) -> tuple[str, dict[int, int]]:
     return "".join(pieces[::2]), places
 
 
-def _lost(turn: int) -> DataError:
+def _not_found(turn: int) -> DataError:
     return DataError(f"can't find message {turn + 1} in what the chat template writes. Use another template.")

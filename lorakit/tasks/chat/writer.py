@@ -1,4 +1,4 @@
-"""A conversation as the text that trains: where its answers are, and what became of each of its parts."""
+"""Turn a conversation into training text, with the spans that carry loss and remarks on anything unusual."""
 
 import json
 import re
@@ -12,28 +12,31 @@ from lorakit.errors import DataError
 from lorakit.models.tokenizer import ModelText
 from lorakit.tasks.chat.dialect import Dialect, Stops
 from lorakit.tasks.chat.messages import Conversation, Message, Messages, Tools, is_answer, says
-from lorakit.tasks.chat.template import REASONING_FIELDS, TODAY, ChatTemplate, ChatTrace
+from lorakit.tasks.chat.template import KEPT_OPEN, REASONING_FIELDS, TODAY, ChatPositions, ChatTemplate
 
-# Ids and a result's name only tie a result to its call, as their order does.
-_ACCOUNTED = {"role", "content", "tool_calls", "weight", "tool_call_id", *REASONING_FIELDS}
-_STAND_IN = re.compile(r"wW(\d{4})Ww")
-_STAND_IN_WIDTH = 8
+# The fields that aren't reported as unused. A call's id only links it to its result, which their order also
+# does.
+_KNOWN_FIELDS = {"role", "content", "tool_calls", "weight", "tool_call_id", *REASONING_FIELDS}
+_PLACEHOLDER = re.compile(r"wW(\d{4})Ww")
+_PLACEHOLDER_WIDTH = 8
 _OTHER_TEMPLATE = "Name another with lk.Pretrained(..., chat_template=)"
 
 
-class Traced(NamedTuple):
-    text: str
-    #: The start and end of each stretch that carries loss.
-    spans: list[tuple[int, int]]
-    #: Stop tokens that the text lacks, by where they go. Each is at the end of a span.
-    additions: dict[int, str]
-    remarks: list[str]
-
-
 class Written(NamedTuple):
+    """A conversation's training text, and the character spans in it that carry loss."""
+
     text: str
     spans: list[tuple[int, int]]
     remarks: tuple[str, ...]
+
+
+class _Spans(NamedTuple):
+    text: str
+    #: The start and end of each part of the text that carries loss.
+    spans: list[tuple[int, int]]
+    #: The stop tokens to insert, by position. Each goes at the end of a span.
+    missing_stops: dict[int, str]
+    remarks: list[str]
 
 
 class ChatWriter:
@@ -42,10 +45,10 @@ class ChatWriter:
         self.template = ChatTemplate(text, options)
         self.dialect = Dialect(self.template)
         self.stops = Stops(text, self.dialect)
-        self._outline = lru_cache(maxsize=1024)(self._trace_outline)
+        self._outline = lru_cache(maxsize=1024)(self._make_outline)
 
     def notes(self) -> list[str]:
-        """What holds for every row."""
+        """Notes about the template itself, which apply to every row."""
         notes, stops = [], self.stops
         if unread := sorted(self.options.keys() - self.template.variables):
             notes.append(f"The chat template never reads {', '.join(unread)} of template_options.")
@@ -63,189 +66,182 @@ class ChatWriter:
 
     def example(self, conversation: Conversation) -> Written:
         remarks: list[str] = []
-        messages, tools = self._respelled(conversation, remarks)
-        text = self.template.write(messages, tools)
-        traced = self._by_outline(messages, tools, text) or self._traced(messages, tools, text)
+        messages, tools = self._adapted(conversation, remarks)
+        text = self.template.render(messages, tools)
+        found = self._spans_from_outline(messages, tools, text) or self._find_spans(messages, tools, text)
         for message in conversation.messages:
-            remarks += self._oddities(message)
+            remarks += self._message_remarks(message)
         spans, added = [], 0
-        for start, end in traced.spans:
-            stop = traced.additions.get(end, "")
+        for start, end in found.spans:
+            stop = found.missing_stops.get(end, "")
             text = text[: end + added] + stop + text[end + added :] if stop else text
             spans.append((start + added, end + added + len(stop)))
             added += len(stop)
-        return Written(text, spans, tuple(dict.fromkeys(remarks + traced.remarks)))
+        return Written(text, spans, tuple(dict.fromkeys(remarks + found.remarks)))
 
     def prompt(self, conversation: Conversation) -> str:
         """The text up to the assistant's next turn."""
         if not conversation.messages:
             raise DataError("a prompt has no messages. Give the model something to answer.")
-        return self.template.write(*self._respelled(conversation, []), prompt=True)
+        return self.template.render(*self._adapted(conversation, []), prompt=True)
 
-    def _respelled(self, conversation: Conversation, remarks: list[str]) -> tuple[Messages, Tools]:
-        messages, tools = self.dialect.respell(conversation, remarks)
-        return [self._stopped(each) if each["role"] == "assistant" else each for each in messages], tools
+    def _adapted(self, conversation: Conversation, remarks: list[str]) -> tuple[Messages, Tools]:
+        messages, tools = self.dialect.adapt(conversation, remarks)
+        return [
+            self._with_one_stop(each) if each["role"] == "assistant" else each for each in messages
+        ], tools
 
-    def _stopped(self, answer: Message) -> Message:
-        """The answer with one stop token to come after it, be that the template's or not."""
+    def _with_one_stop(self, answer: Message) -> Message:
+        """Make exactly one stop token follow the answer, either the template's or an appended one."""
         content = answer["content"]
         if not content or not content.strip() or "tool_calls" in answer:
             return answer
         for token in self.stops.tokens:
             if content.rstrip().endswith(token) and content.strip() != token:
                 content = content.rstrip().removesuffix(token)
-        content += self.stops.after_answer if self.stops.foreign else ""
+        content += self.stops.after_answer if self.stops.is_appended else ""
         return answer if content == answer["content"] else {**answer, "content": content}
 
-    def _oddities(self, message: Message) -> Iterator[str]:
+    def _message_remarks(self, message: Message) -> Iterator[str]:
         content = message["content"]
         if message["role"] == "assistant":
             if not is_answer(message):
                 yield "an answer is empty, and carries no loss"
-            content = self._stopped(message)["content"].removesuffix(self.stops.after_answer)
+            content = self._with_one_stop(message)["content"].removesuffix(self.stops.after_answer)
         if mark := self.stops.markup.search(content):
             yield (
-                f"a message holds the chat template's own {mark[0]}, and is put through the template all the "
-                "same. If the rows are templated already, train them with text="
+                f"a message holds the chat template's own {mark[0]}, and the template is still applied. "
+                "If the rows are already templated, train them with text="
             )
         if message.get("weight", 0) not in (0, 1):
             yield "a message's weight is neither 0 nor 1, and counts as 1"
         if any(not isinstance(call["function"]["arguments"], dict) for call in message.get("tool_calls", ())):
             yield "a tool call's arguments aren't a JSON object, and are trained as they are"
 
-    def _by_outline(self, messages: Messages, tools: Tools, text: str) -> Traced | None:
-        """Tracing writes a chat several times over. For plain turns it is done once per order of roles.
+    def _spans_from_outline(self, messages: Messages, tools: Tools, text: str) -> _Spans | None:
+        """A fast path for plain turns, since `_find_spans` renders a chat several times.
 
-        That outline holds for a row if filling it with the row's words gives the row's text.
+        The spans are found once for each sequence of roles, in an outline with placeholders for the contents.
+        The outline is used for a row only if filling in the row's contents gives exactly the row's text.
         """
         if tools or not all(map(_is_plain, messages)):
             return None
-        outline, pieces, ends = self._outline(tuple((each["role"], _trains(each)) for each in messages))
-        for contents in (
-            [each["content"] for each in messages],
-            [each["content"].strip() for each in messages],
-        ):
+        outline, pieces, ends = self._outline(tuple((each["role"], _is_trained(each)) for each in messages))
+        as_given = [each["content"] for each in messages]
+        for contents in (as_given, [content.strip() for content in as_given]):
             filled = pieces.copy()
             filled[1::2] = [contents[int(turn)] for turn in pieces[1::2]]
             if "".join(filled) == text:
-                shifts = [0, *accumulate(len(content) - _STAND_IN_WIDTH for content in filled[1::2])]
+                shifts = [0, *accumulate(len(content) - _PLACEHOLDER_WIDTH for content in filled[1::2])]
                 moved = {at: at + shifts[bisect_right(ends, at)] for span in outline.spans for at in span}
-                additions = {moved[at]: stop for at, stop in outline.additions.items()}
-                return Traced(
-                    text, [(moved[a], moved[b]) for a, b in outline.spans], additions, outline.remarks
-                )
+                spans = [(moved[start], moved[end]) for start, end in outline.spans]
+                missing_stops = {moved[at]: stop for at, stop in outline.missing_stops.items()}
+                return _Spans(text, spans, missing_stops, outline.remarks)
         return None
 
-    def _trace_outline(self, turns: tuple[tuple[str, bool], ...]) -> tuple[Traced, list[str], list[int]]:
+    def _make_outline(self, turns: tuple[tuple[str, bool], ...]) -> tuple[_Spans, list[str], list[int]]:
+        """The outline's spans, its text split at the placeholders, and where each placeholder ends."""
         messages = [says(role, f"wW{at:04}Ww", weight=int(trains)) for at, (role, trains) in enumerate(turns)]
-        outline = self._traced(messages, [], self.template.write(messages), closed=self.stops.foreign)
-        return (
-            outline,
-            _STAND_IN.split(outline.text),
-            [each.end() for each in _STAND_IN.finditer(outline.text)],
-        )
+        text = self.template.render(messages)
+        outline = self._find_spans(messages, [], text, closed=self.stops.is_appended)
+        return outline, _PLACEHOLDER.split(text), [each.end() for each in _PLACEHOLDER.finditer(text)]
 
-    def _traced(self, messages: Messages, tools: Tools, text: str, *, closed: bool = False) -> Traced:
-        trace = ChatTrace(self.template, messages, tools, text)
-        spans, additions = [], {}
-        remarks = [*self._losses(trace, messages), *self._unwritten_fields(messages, tools, text)]
+    def _find_spans(self, messages: Messages, tools: Tools, text: str, *, closed: bool = False) -> _Spans:
+        positions = ChatPositions(self.template, messages, tools, text)
+        spans, missing_stops = [], {}
+        remarks = [
+            *self._dropped_part_remarks(positions, messages),
+            *self._unused_field_remarks(messages, tools, text),
+        ]
         for turn, message in enumerate(messages):
-            if not _trains(message):
+            if not _is_trained(message):
                 continue
-            (start, follows_prompt), (end, is_whole) = trace.start(turn), trace.end(turn)
-            end, stop = self._close(text, start, end, is_whole, "tool_calls" in message)
+            (start, follows_prompt), (end, is_complete) = positions.start(turn), positions.end(turn)
+            end, stop = self._end_with_stop(text, start, end, is_complete, "tool_calls" in message)
             if stop and not closed:
-                additions[end] = stop
+                missing_stops[end] = stop
                 if self.stops.closes:
                     remarks.append(f"the chat template doesn't close an answer, so {stop} is put after it")
-            own = trace.spans(turn)
+            own = positions.spans(turn)
             # A template may write an answer's text after the results of its calls.
             spans += [(start, end), *((a, b) for a, b, kind in own if a >= end and kind == "text")]
             if not follows_prompt and turn == len(messages) - 1 and any(k == "reasoning" for *_, k in own):
                 remarks.append(
-                    "the last answer has reasoning, which the chat template's prompt for generating doesn't "
-                    f"lead to{self._switches()}"
+                    "the last answer has reasoning, but the chat template's generation prompt doesn't "
+                    f"lead to reasoning{self._reasoning_options_hint()}"
                 )
-        return Traced(text, sorted(spans), additions, remarks)
+        return _Spans(text, sorted(spans), missing_stops, remarks)
 
-    def _close(self, text: str, start: int, end: int, is_whole: bool, has_calls: bool) -> tuple[int, str]:
-        """An answer's end, through what stops it, and the stop token to add there if none does."""
+    def _end_with_stop(
+        self, text: str, start: int, end: int, is_complete: bool, has_calls: bool
+    ) -> tuple[int, str]:
+        """Extend an answer's end over its stop token. If it has none, also return the token to insert."""
         stops, answer = self.stops, text[start:end]
-        if stops.opening:
-            last = max(
-                (answer.find(token) + len(token) for token in stops.tokens if token in answer), default=0
-            )
+        if stops.trailing_prompt:
+            ends = [answer.find(token) + len(token) for token in stops.tokens if token in answer]
+            last = max(ends, default=0)
             answer = answer[:last] if last else answer
             end = start + len(answer)
         if any(token in answer for token in stops.tokens):
             return end, ""
-        token = stops.token_starting(text[end:])
-        if token and not (is_whole and stops.closes):
+        token = stops.first_token(text[end:])
+        if token and not (is_complete and stops.closes):
             rest = text[end + len(token) :]
             spaces = len(rest) - len(rest.lstrip()) if stops.closes else 0
             return end + len(token) + spaces, ""
-        if stops.closes and not is_whole and stops.token_ending(answer):
+        if stops.closes and not is_complete and stops.last_token(answer):
             return end, ""
         return start + len(answer.rstrip()), stops.after_call if has_calls else stops.after_answer
 
-    def _losses(self, trace: ChatTrace, messages: Messages) -> Iterator[str]:
-        dropped = trace.dropped()
+    def _dropped_part_remarks(self, positions: ChatPositions, messages: Messages) -> Iterator[str]:
+        dropped = positions.dropped()
         for part in dropped:
             if part.kind == "reasoning":
                 which = "the last answer" if part.turn == len(messages) - 1 else "an earlier answer"
                 yield (
                     f"the chat template leaves out the reasoning of {which}. To train on it, end a row with "
-                    f"that answer{self._switches()}"
+                    f"that answer{self._reasoning_options_hint()}"
                 )
             elif part.kind == "text":
-                message = messages[part.turn]
-                what = (
-                    "the text beside a tool call"
-                    if "tool_calls" in message
-                    else f"a {message['role']} message"
-                )
+                role, has_calls = messages[part.turn]["role"], "tool_calls" in messages[part.turn]
+                what = "the text beside a tool call" if has_calls else f"a {role} message"
                 yield f"the chat template leaves out {what}. {_OTHER_TEMPLATE}"
             else:
                 what = "tool call" if part.kind == "call" else "tool"
                 yield f"the chat template leaves out a {what}. {_OTHER_TEMPLATE}"
-        for part in trace.parts:
-            if (
-                part.kind in ("text", "reasoning")
-                and part not in dropped
-                and not _is_within(part.text, trace.text)
-            ):
+        for part in positions.parts:
+            is_kept_text = part.kind in ("text", "reasoning") and part not in dropped
+            if is_kept_text and not _appears_in(part.text, positions.text):
                 yield f"the chat template changes the text of a {messages[part.turn]['role']} message"
 
-    def _unwritten_fields(self, messages: Messages, tools: Tools, text: str) -> Iterator[str]:
+    def _unused_field_remarks(self, messages: Messages, tools: Tools, text: str) -> Iterator[str]:
         def others(message: Message) -> set[str]:
-            return message.keys() - _ACCOUNTED - ({"name"} if message["role"] == "tool" else set())
+            return message.keys() - _KNOWN_FIELDS - ({"name"} if message["role"] == "tool" else set())
 
         for field in sorted(set().union(*map(others, messages))):
             without = [
                 {key: value for key, value in each.items() if key != field or key not in others(each)}
                 for each in messages
             ]
-            if self.template.attempt(without, tools) == text:
+            if self.template.try_render(without, tools) == text:
                 yield f"the chat template has no use for a message's field {field[:40]!r}"
 
-    def _switches(self) -> str:
-        names = sorted(
-            name for name in self.template.variables if re.search("thinking|reasoning_effort", name)
-        )
+    def _reasoning_options_hint(self) -> str:
+        names = sorted(filter(re.compile("thinking|reasoning_effort").search, self.template.variables))
         return f". template_options= can set its {', '.join(names)}" if names else ""
 
 
 def chat_writer(text: ModelText, options: Mapping[str, Any]) -> ChatWriter:
-    """The same writer for the same model and options, since it learns the template as it goes."""
-    return _writer(text, json.dumps(dict(options)))
+    """The cached writer for a model and options, so that the template is probed only once."""
+    return _cached_writer(text, json.dumps(dict(options)))
 
 
 @lru_cache(maxsize=8)
-def _writer(text: ModelText, options: str) -> ChatWriter:
+def _cached_writer(text: ModelText, options: str) -> ChatWriter:
     return ChatWriter(text, json.loads(options))
 
 
-def _trains(message: Message) -> bool:
+def _is_trained(message: Message) -> bool:
     return message.get("weight") != 0 and is_answer({**message, "content": message["content"] or ""})
 
 
@@ -255,8 +251,8 @@ def _is_plain(message: Message) -> bool:
     return not has_other_fields and bool(content.strip()) and "</think" not in content
 
 
-def _is_within(part: str, text: str) -> bool:
-    """Whether the text has this part, as it is or inside a JSON string."""
-    part = part.removeprefix("<think\ue000>").removeprefix("<think>").strip()
+def _appears_in(part: str, text: str) -> bool:
+    """Whether the text contains this part, either as it is or escaped as a JSON string."""
+    part = part.removeprefix(KEPT_OPEN).removeprefix("<think>").strip()
     spellings = (json.dumps(part, ensure_ascii=escaped)[1:-1] for escaped in (False, True))
     return part in text or any(spelling in text for spelling in spellings)
