@@ -12,10 +12,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lorakit.data.arrow_rows import dataset_rows, frame_rows, parquet_rows, workbook_rows
-from lorakit.data.delimited import delimited_rows
-from lorakit.data.json_rows import json_rows
+from lorakit.data.table_rows import dataset_rows, frame_rows, parquet_rows, workbook_rows
 from lorakit.data.text_file import TextFile
+from lorakit.data.text_rows import delimited_rows, json_rows, line_rows
 from lorakit.errors import DataError, nearest, some
 from lorakit.files import FileList, known_sha256
 from lorakit.tasks.columns import Row, Wanted, plain
@@ -82,10 +81,9 @@ class Source:
         """A note if a folder, a glob or a list of training files includes a held-out file."""
         held_out_paths = {path.resolve() for path in held_out.files.paths}
         both = [str(path) for path in self.files.paths if path.resolve() in held_out_paths]
-        is_accident = both and len(self.files.paths) > 1
-        return (
-            [f"The held-out {some(both)} is also trained on, as part of {self.name}."] if is_accident else []
-        )
+        if not both or len(self.files.paths) == 1:
+            return []
+        return [f"The held-out {some(both)} is also trained on, as part of {self.name}."]
 
     def __iter__(self) -> Iterator[Row]:
         wanted = self.wanted
@@ -143,8 +141,7 @@ class Source:
             column, first_line = wanted[0] if wanted else "text", next(file.lines(), "")
             # Excel's "Unicode text" is a tab-separated table in a .txt file.
             if "\t" not in first_line or plain(column) not in map(plain, first_line.split("\t")):
-                lines = enumerate(file.lines(), 1)
-                return (Row(number, {column: line.rstrip("\n")}) for number, line in lines if line.strip())
+                return line_rows(file, column)
         return delimited_rows(file, wanted, self.delimiter, self.quoted)
 
     def _memory_rows(self) -> Iterator[Row]:

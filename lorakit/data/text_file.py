@@ -79,8 +79,7 @@ class TextFile:
                 sample, cp_isolation=_WIDE_ENCODINGS if is_wide else _USUAL_ENCODINGS, **options
             )
         ]
-        # charset_normalizer can rank Windows-1252 first for short UTF-8 text with a symbol such as the euro
-        # sign.
+        # Windows-1252 can rank first for short UTF-8 text that has a symbol such as the euro sign.
         return fitting[0] if fitting and "utf_8" not in fitting else "utf_8"
 
     def encoding_note(self) -> str | None:

@@ -77,8 +77,7 @@ def with_rank(
         if update.A.shape[1] <= rank:
             continue
         u, s, vt = update.svd()
-        # The scale depends on the rank. Divide by the new one, and give each factor the square root of the
-        # rest.
+        # The scale depends on the rank. Divide by the new one, and split the rest between the two factors.
         roots = (s[:, :rank] / (lora.scale_for(name) or 1)).sqrt()
         padding = lora.rank_for(name) - roots.shape[1]
         lora_A = functional.pad(roots[..., None] * vt[:, :rank], (0, 0, 0, padding))

@@ -165,8 +165,7 @@ class GrownTensor(StoredTensor):
 
     def read(self, region: Region) -> Tensor:
         dim, old = self._dim, self._stored[...]
-        # Sum in fp64 so that the order doesn't matter, and in pieces to avoid an fp64 copy of the whole
-        # tensor.
+        # Sum in fp64 so that the order doesn't matter, and in pieces to avoid a whole fp64 copy.
         total: Any = sum(piece.sum(dim, keepdim=True, dtype=torch.float64) for piece in old.split(1024, dim))
         mean = (total / old.shape[dim]).to(self.dtype).expand(self.shape)
         part, kept = mean[region].clone(memory_format=torch.contiguous_format), old[region]

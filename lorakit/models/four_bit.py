@@ -34,8 +34,7 @@ def encode(values: Tensor, kind: str, block: int) -> tuple[Tensor, Tensor]:
     in_full_blocks = len(values) // block * block
     blocks, rest = values[:in_full_blocks].view(-1, block), values[in_full_blocks:]
     scales = blocks.abs().amax(1)
-    # bitsandbytes multiplies by the reciprocal in full blocks but divides in a short last block, and the two
-    # round differently.
+    # To round as bitsandbytes does, multiply by the reciprocal in full blocks and divide in a short last one.
     scaled = (blocks * scales.clamp(min=1e-38).reciprocal()[:, None]).flatten()
     if len(rest):
         scales = torch.cat([scales, rest.abs().max().clamp(min=1e-38)[None]])

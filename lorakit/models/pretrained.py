@@ -95,8 +95,7 @@ class Pretrained(Settings):
         for key, value in self.config.items():
             self._change(config, key, value)
         if self.add_tokens:
-            # Many embeddings have unused rows after the tokenizer's last token, and new tokens fill those
-            # first.
+            # Many embeddings have unused rows after the tokenizer's last token, which new tokens fill first.
             text_config = config.get_text_config()
             text_config.vocab_size = max(text_config.vocab_size, max(self.added_token_ids()) + 1)
         return config

@@ -20,8 +20,7 @@ from lorakit.files import StrPath, read_json
 from lorakit.models.pretrained import Pretrained, explaining
 from lorakit.models.stored import FileTensor, join_four_bit_parts
 
-#: Each hub file's local path, or None if it doesn't exist, by model, revision and name. This saves each job a
-#: round trip.
+#: Each hub file's local path by model, revision and name, or None. This saves each job a round trip.
 _hub_files: dict[tuple[str, str | None, str], Path | None] = {}
 
 

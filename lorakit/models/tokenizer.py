@@ -73,12 +73,7 @@ class ModelText:
     @cached_property
     def start_ids(self) -> list[int]:
         """The special tokens that the tokenizer puts before a text."""
-        with_special, without_special = self.encode(["a"], special=True)[0], self.encode(["a"])[0]
-        return (
-            with_special[: with_special.index(without_special[0])]
-            if without_special and without_special[0] in with_special
-            else []
-        )
+        return self._special_affixes[0]
 
     def started(self, ids: list[int]) -> list[int]:
         """Put the start tokens before `ids`, unless they are already there."""
@@ -101,13 +96,11 @@ class ModelText:
         return tuple(self.tokenizer.decode([token]) for token in self.end_ids if token in self.special_ids)
 
     @cached_property
-    def _special_affixes(self) -> tuple[str, str]:
-        """The special tokens that the tokenizer puts before and after a text, as text."""
-        with_special, without_special = self.encode(["a"], special=True)[0], self.encode(["a"])[0]
-        start = len(self.start_ids)
-        return self.tokenizer.decode(with_special[:start]), self.tokenizer.decode(
-            with_special[start + len(without_special) :]
-        )
+    def _special_affixes(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after a text."""
+        full, bare = self.encode(["a"], special=True)[0], self.encode(["a"])[0]
+        start = full.index(bare[0]) if bare and bare[0] in full else 0
+        return full[:start], full[start + len(bare) :]
 
     @cached_property
     def special_ids(self) -> set[int]:
@@ -137,19 +130,14 @@ class ModelText:
 
     def encode_within(self, texts: list[str], max_length: int) -> list[tuple[list[int], bool]]:
         """Encode with special tokens, which truncation keeps. Also returns whether each was truncated."""
-        texts = list(map(self._without_special_affixes, texts))
+        before, after = map(self.tokenizer.decode, self._special_affixes)
+        texts = [_without_affixes(text, before, after) for text in texts]
         return [
             (ids, False)
             if len(ids) <= max_length
             else (self.encode([text], special=True, truncation=True, max_length=max_length)[0], True)
             for text, ids in zip(texts, self.encode(texts, special=True), strict=True)
         ]
-
-    def _without_special_affixes(self, text: str) -> str:
-        before, after = self._special_affixes
-        if before and text.startswith(before):
-            text = text.removeprefix(before)
-        return text.rstrip().removesuffix(after) if after and text.rstrip().endswith(after) else text
 
     def _backend(self) -> Any:
         """The Rust tokenizer, used directly because transformers' wrapper doubles the time to encode."""
@@ -171,3 +159,8 @@ def model_text(model: Pretrained) -> ModelText:
     if len(_cache) > _CACHE_SIZE:
         del _cache[next(iter(_cache))]
     return _cache[key]
+
+
+def _without_affixes(text: str, before: str, after: str) -> str:
+    text = text.removeprefix(before)
+    return text.rstrip().removesuffix(after) if after and text.rstrip().endswith(after) else text

@@ -15,10 +15,12 @@ DIFFERENT_MASKS = (
     "The ranks of a tensor group draw different dropout masks for an activation that they all hold, so their "
     "copies drift apart. Seed by the data rank, not by the rank."
 )
+SAME_NOISE = "Data ranks draw the same random numbers {}, so their examples share noise. Seed by data rank."
+DIFFERENT_NOISE = "The ranks of a tensor group draw different random numbers {}. Seed by the data rank."
 NOT_FINITE = "The tensor isn't finite, so it can't be compared. Lower the learning rate or the loss scale."
 NOT_TRAINED = "Only some processes train this parameter. Give all optimizers the same parameters."
 PARTLY_AVERAGED = (
-    "Only some ranks update the average, and each holds only its own shards. Update it on every rank."
+    "Only some ranks update the average, and each holds only its shards. Update it on all ranks."
 )
 LOCAL_CLIPPING = "Each shard is scaled separately, as in clipping by a local norm. Use lk.clip_gradients."
 UNSYNCED = {

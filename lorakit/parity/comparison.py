@@ -59,9 +59,8 @@ class Check:
 
     @property
     def subject(self) -> str:
-        return (
-            f"the {_KIND_NAMES[self.kind]} of {self.name}" if self.kind in _KIND_NAMES else f"the {self.name}"
-        )
+        kind = _KIND_NAMES.get(self.kind)
+        return f"the {kind} of {self.name}" if kind else f"the {self.name}"
 
 
 class Comparison:
@@ -109,8 +108,7 @@ class Comparison:
         evidence = Evidence(alone, ranks, self.tensor_ranks, tolerance, draws, self._frozen, inputs)
         self._first_values |= alone.tensors["initial"]
         gradients = list(self._tensors(step, "gradient", evidence))
-        # In a user's loop, inputs and losses can differ harmlessly, so they fail a check only if the
-        # gradients differ too.
+        # In a user's loop, inputs and losses can differ harmlessly. They count only if gradients differ too.
         decisive = evidence.is_experiment or step in self.unexplained
 
         yield from self._tensors(step, "initial", evidence)
@@ -127,9 +125,8 @@ class Comparison:
         yield from self._dropout(step, evidence)
         yield from gradients
         if (error := evidence.loss_error()) is not None and (decisive or error <= tolerance):
-            yield Check(
-                step, "loss", "loss", error, tolerance, "" if error <= tolerance else evidence.loss_cause()
-            )
+            cause = "" if error <= tolerance else evidence.loss_cause()
+            yield Check(step, "loss", "loss", error, tolerance, cause)
         yield from self._tensors(step, "clipped", evidence)
         for check in self._tensors(step, "weight", evidence):
             yield replace(check, cause=evidence.settings_cause(check.name) or check.cause)
@@ -175,14 +172,10 @@ class Comparison:
                 continue
             sources, cause = [trace.draws[at, site][0].source for trace in self.ranks], ""
             if len(set(sources)) < self.data_ranks:
-                cause = (
-                    f"Data ranks draw the same random numbers {site.where}, so their examples share noise."
-                )
+                cause = causes.SAME_NOISE
             elif any(len({sources[rank] for rank in group}) > 1 for group in self._tensor_groups()):
-                cause = f"The ranks of a tensor group draw different random numbers {site.where}."
-            yield _yes_or_no(
-                step, "noise", "random numbers", cause and f"{cause} Seed each data rank differently."
-            )
+                cause = causes.DIFFERENT_NOISE
+            yield _yes_or_no(step, "noise", "random numbers", cause.format(site.where))
 
     def _differing_frozen_weight(self) -> str:
         for name, expected in self.alone.frozen.items():
@@ -239,16 +232,13 @@ class Comparison:
         mean_square = sum(values @ values for values in moved.values()) / max(elements, 1)
         noise_floor = self.floor * math.sqrt(mean_square)
         for name in dict.fromkeys(name for sketches in (expected, *actual) for name in sketches):
-            # Ranks may split an optimizer's parameters between them, but every rank must end with the new
-            # values.
+            # Ranks may split an optimizer's parameters between them, but all must end with the new values.
             held = [sketches[name] for sketches in actual if name in sketches]
             if name not in expected or len(held) < (len(actual) if kind == "weight" else 1):
                 verdict = _Verdict(math.inf, causes.NOT_TRAINED)
             elif shapes := {part.shape for part in held} - {expected[name].shape}:
-                verdict = _Verdict(
-                    math.inf,
-                    f"The shape is {expected[name].shape} in one process but {min(shapes)} on a rank.",
-                )
+                cause = f"The shape is {expected[name].shape} in one process but {min(shapes)} on a rank."
+                verdict = _Verdict(math.inf, cause)
             else:
                 whole = expected[name]
                 scale = max(float(norm(moved[name])), noise_floor * math.sqrt(math.prod(whole.shape)))
@@ -263,8 +253,8 @@ class Comparison:
 class _Verdict(NamedTuple):
     error: float
     cause: str = ""
-    #: Whether the ranks agree with each other and the error has no pattern, so its cause lies earlier in the
-    #: step.
+    #: Whether the ranks agree with each other and the error has no pattern, so that the inputs may be at
+    #: fault.
     is_unexplained: bool = False
 
 
@@ -301,8 +291,7 @@ def _is_small_but_wrong(expected: np.ndarray, copies: list[np.ndarray], evidence
     """Whether a gradient that is small enough to be noise shows a pattern that noise wouldn't have."""
     allowed = evidence.tolerance * float(norm(expected))
     if any(norm(copy - copies[0]) > evidence.tolerance * norm(copies[0]) for copy in copies):
-        # A reduction gives every rank the same bits. Only ranks of a tensor group compute the same gradient
-        # separately.
+        # A reduction gives every rank the same bits. Only a tensor group computes a gradient more than once.
         totals = (np.sum(copies, axis=0) / count for count in (evidence.data_ranks, len(copies)))
         return evidence.tensor_ranks == 1 or any(norm(total - expected) <= allowed for total in totals)
     if np.count_nonzero(expected) < _MIN_ELEMENTS_FOR_A_FACTOR:

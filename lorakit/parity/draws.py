@@ -58,8 +58,7 @@ class Draw(NamedTuple):
 
 #: The draws at each step and site.
 DrawLog = dict[tuple[int, Site], list[Draw]]
-#: Takes a step, a site and a draw. Returns a seed for each row (None keeps the drawn values) and the draw to
-#: log.
+#: Maps a step, a site and a draw to a seed for each row (None keeps the drawn values) and the draw to log.
 Seeder = Callable[[int, Site, Draw], tuple[np.ndarray | None, Draw]]
 
 #: For each step and site, the number of rows in each draw of each data rank.

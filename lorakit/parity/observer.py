@@ -56,8 +56,10 @@ from lorakit.parity.trace import (
 )
 from lorakit.tasks.text.preference import FirstWeights
 
+#: A patched function's original, which its replacement gets as the first argument.
+_Original = Callable[..., Any]
+#: The standard deviation of the values that zero matrices are given.
 _NUDGE_SIZE = 0.01
-
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps")
 
@@ -113,7 +115,7 @@ class Observer:
         self._finish_previous_step()
         self.trace.tensor_ranks, self.trace.depth = self.models.tensor_ranks(), self.models.depth()
 
-    def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, call: _Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Unlike a global forward hook, this sees keyword arguments.
         if torch.is_grad_enabled() and running_node_number() is None:
             self.trace.dtypes.update(arg.dtype for arg in args if isinstance(arg, Tensor))
@@ -134,7 +136,7 @@ class Observer:
             norm = torch.linalg.vector_norm(local_tensor(x).float()).item()
         self._current.masks.append(DropoutCall(digest(random_state()), norm))
 
-    def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+    def _backward(self, backward: _Original, tensors: Any, *args: Any, **kwargs: Any) -> None:
         if running_node_number() is not None:  # Reentrant checkpointing calls backward inside backward.
             return backward(tensors, *args, **kwargs)
         if type(tensors) is Tensor and tensors.numel() == 1:
@@ -153,13 +155,11 @@ class Observer:
             # If a gradient is clipped twice, keep the earlier sketch.
             self._unclipped = self.models.sketches(parameters, lambda p: p.grad) | self._unclipped
 
-    def _make_optimizer(
-        self, make: Callable[..., None], optimizer: Optimizer, *args: Any, **more: Any
-    ) -> None:
-        make(optimizer, *args, **more)
+    def _make_optimizer(self, make: _Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        make(optimizer, *args, **kwargs)
         self._optimizers[optimizer] = 0.0
 
-    def _register_comm_hook(self, register: Callable[..., None], ddp: Any, state: Any, hook: Any) -> None:
+    def _register_comm_hook(self, register: _Original, ddp: Any, state: Any, hook: Any) -> None:
         register(ddp, state, hook)
         compressions = {"bf16": torch.bfloat16, "fp16": torch.float16}
         if dtype := compressions.get(getattr(hook, "__name__", "")[:4]):
@@ -214,9 +214,8 @@ class Observer:
 
     def _raise_adam_eps(self, optimizer: Optimizer) -> None:
         """Adam turns a gradient of pure rounding noise into a full step, unless eps is far larger."""
-        size = self.models.guide.gradient_sizes.get(
-            self.trace.taken + 1, self._optimizers.get(optimizer, 0.0)
-        )
+        sizes = self.models.guide.gradient_sizes
+        size = sizes.get(self.trace.taken + 1, self._optimizers.get(optimizer, 0.0))
         self._optimizers[optimizer] = size
         for group in optimizer.param_groups:
             if isinstance(group.get("eps"), float):
@@ -292,9 +291,8 @@ class Models:
 
     def tensor_ranks(self) -> int:
         """How many ranks work on the same examples."""
-        sizes = [1]
         modules = (module for root in self.roots for module in root.modules())
-        sizes += [state.layout.sizes()[2] for state in map(parallel_state, modules) if state]
+        sizes = [state.layout.sizes()[2] for state in map(parallel_state, modules) if state]
         fsdp = {p for root in self.roots for module in fsdp_modules(root) for p in module.parameters()}
         for tensor, name in (self._unnamed | self._names()).items():
             if is_dtensor(tensor):
@@ -306,7 +304,7 @@ class Models:
             elif split := manual_split(tuple(tensor.shape), self.guide.shapes.get(name, ())):
                 is_fsdp1 = any(id(tensor) in fsdp1_pieces(root) for root in self.roots)
                 sizes.append(1 if is_fsdp1 else split[1])
-        return max(sizes)
+        return max(sizes, default=1)
 
     def depth(self) -> int:
         return max((len(find_blocks(root)) for root in self.roots), default=0)
@@ -344,11 +342,9 @@ class Models:
             else:
                 needs_nudge = name in self.guide.nudged
             if needs_nudge and parameter not in self._nudged:
-                noise = torch.Generator().manual_seed(0)
-                values = (
-                    torch.randn(shard.shape, generator=noise, dtype=torch.float32, device="cpu") * _NUDGE_SIZE
-                )
-                part += shard.cut(values).to(part)
+                generator = torch.Generator().manual_seed(0)
+                noise = torch.randn(shard.shape, generator=generator, dtype=torch.float32, device="cpu")
+                part += shard.cut(noise * _NUDGE_SIZE).to(part)
                 self._nudged.add(parameter)
                 self.guide.nudged.add(name)
 
@@ -362,12 +358,12 @@ class Wrappers:
         self._last_forward: dict[nn.Module, str] = {}
         self._running: list[nn.Module] = []
 
-    def make_ddp(self, make: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
+    def make_ddp(self, make: _Original, ddp: Any, *args: Any, **kwargs: Any) -> None:
         make(ddp, *args, **kwargs)
         self._wrapped_parameters[ddp] = set(trainable_parameters(ddp.module))
         self._last_forward[ddp.module] = "bypassed"
 
-    def run_ddp(self, forward: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run_ddp(self, forward: _Original, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
             self._last_forward[ddp.module] = "" if ddp.require_backward_grad_sync else "no_sync"
         self._running.append(ddp.module)
@@ -411,14 +407,12 @@ class Averages:
         self._trace, self._models = trace, models
         self._tracked: dict[Any, _TrackedAverage] = {}
 
-    def make(
-        self, make: Callable[..., None], average: Any, model: nn.Module, *args: Any, **more: Any
-    ) -> None:
-        make(average, model, *args, **more)
+    def make(self, make: _Original, average: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        make(average, model, *args, **kwargs)
         if not isinstance(average, FirstWeights):
             self._track(average, model)
 
-    def update_torch_average(self, update: Callable[..., None], average: Any, model: nn.Module) -> None:
+    def update_torch_average(self, update: _Original, average: Any, model: nn.Module) -> None:
         update(average, model)
         self.updated(average, model)
 

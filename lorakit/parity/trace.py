@@ -25,8 +25,7 @@ from lorakit.parallel.model_tensors import nested_tensors
 from lorakit.parallel.shards import LocalShard
 from lorakit.parity.draws import DrawLog, Site
 
-# A sketch's norm is within a few percent of its tensor's, and exact if the tensor has no more elements than
-# this.
+# A sketch's norm is within a few percent of its tensor's. It is exact for a tensor of up to this size.
 BUCKETS = 1024
 
 

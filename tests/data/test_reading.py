@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import lorakit as lk
-from lorakit.data import json_rows, text_file
+from lorakit.data import text_file, text_rows
 from lorakit.tasks import columns
 
 ROWS = [
@@ -224,8 +224,8 @@ def test_limits_hold_at_their_edge(read):
     def nested(levels):
         return '{"text": "a", "x": ' + "[" * (levels - 1) + "]" * (levels - 1) + "}"
 
-    assert read("a.json", nested(json_rows.MAX_NESTING), text="text") == [{"text": "a"}]
-    for levels in (json_rows.MAX_NESTING + 1, 100_000):
+    assert read("a.json", nested(text_rows.MAX_NESTING), text="text") == [{"text": "a"}]
+    for levels in (text_rows.MAX_NESTING + 1, 100_000):
         with pytest.raises(lk.DataError, match="line 1: it is nested over the limit of 32"):
             read("a.json", nested(levels), text="text")
     assert len(read("a.csv", "text\n" + "a" * columns.MAX_CELL_CHARACTERS, text="text")) == 1

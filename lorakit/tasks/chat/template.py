@@ -23,8 +23,7 @@ PLAIN_TEMPLATE = (
     "{{ message.content }}{{ eos_token if message.role == 'assistant' }}{% endfor %}"
     "{{ '\nassistant:\n' if add_generation_prompt }}"
 )
-#: The fixed date that templates are given, so that tokens don't change from day to day. It is Llama 3's
-#: default.
+#: The date that templates are given, so that tokens don't change from day to day. It is Llama 3's default.
 TODAY = datetime(2024, 7, 26)
 #: Disguised <think> tags, which a template doesn't recognise and so can't strip. `render` restores them.
 KEPT_OPEN, KEPT_CLOSE = "<think\ue000>", "</think\ue000>"

@@ -14,8 +14,7 @@ from lorakit.tasks.chat.dialect import Dialect, Stops
 from lorakit.tasks.chat.messages import Conversation, Message, Messages, Tools, is_answer, says
 from lorakit.tasks.chat.template import KEPT_OPEN, REASONING_FIELDS, TODAY, ChatPositions, ChatTemplate
 
-# The fields that aren't reported as unused. A call's id only links it to its result, which their order also
-# does.
+# These are never reported as unused. A call's id only links it to its result, as their order does too.
 _KNOWN_FIELDS = {"role", "content", "tool_calls", "weight", "tool_call_id", *REASONING_FIELDS}
 _PLACEHOLDER = re.compile(r"wW(\d{4})Ww")
 _PLACEHOLDER_WIDTH = 8

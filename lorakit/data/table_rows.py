@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from lorakit.data.delimited import MAX_HEADER_LINE, column_positions, count_wanted
 from lorakit.data.text_file import MAX_LINE_CHARACTERS, check_unpacked
+from lorakit.data.text_rows import MAX_HEADER_LINE, column_positions, count_wanted
 from lorakit.errors import DataError, some
 from lorakit.tasks.columns import UNREAD, ClassName, Row, Wanted, class_names
 
@@ -23,16 +23,7 @@ MAX_TEXT_BYTES = 256_000_000
 
 _MAX_SHEET_ROWS = 1 << 20  # This is Excel's own limit.
 
-_WORKBOOK_ERRORS = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    KeyError,
-    IndexError,
-    SyntaxError,
-    TypeError,
-    ValueError,
-)
+_WORKBOOK_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, SyntaxError, TypeError, ValueError)
 
 
 def parquet_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
