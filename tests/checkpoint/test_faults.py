@@ -202,7 +202,7 @@ def test_what_could_not_be_loaded_is_refused_at_the_save(two_ranks, tmp_path):
         lk.save(tmp_path / "saved", {"config": {"out": tmp_path}})
     with pytest.raises(lk.ConfigError, match="Nearest: model"):
         lk.save(tmp_path / "saved", {"model": linear(1)}, filter={"modle": lambda *_: True})
-    with pytest.raises(lk.ConfigError, match="dict by name"):
+    with pytest.raises(lk.ConfigError, match="dict with string keys"):
         lk.save(tmp_path / "saved", linear(1))
     assert not os.listdir(tmp_path)
 
