@@ -4,8 +4,10 @@ DEVICE ?= cpu
 VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
+# The tests start hundreds of processes, and with this set each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench setup demo lab course lint test test-gpu test-quick test-full
+.PHONY: bench setup demo lab course lint test test-cpu test-gpu test-quick test-full
 
 setup: $(VENV)/.dev
 
@@ -40,8 +42,11 @@ lint: setup
 BATCH = $(shell chrt --batch 0 true 2>/dev/null && echo chrt --batch 0)
 ON_TWO_WORKERS = OMP_WAIT_POLICY=passive $(BATCH) $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
+# Side by side, so that each uses the cores while the others wait.
 test: setup
-	$(MAKE) --jobs=2 lint test-gpu
+	$(MAKE) --jobs=3 lint test-gpu test-cpu
+
+test-cpu: setup
 	$(ON_TWO_WORKERS) --nbmake -m "not full and not gpu" tests/ notebooks/ --ignore=notebooks/recipes
 
 # On real GPUs if there are enough, and otherwise on pretend ones. One worker, since tests count a GPU's bytes.

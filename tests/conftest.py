@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -7,10 +8,34 @@ import torch
 from tiny_models import tiny_model
 
 import lorakit as lk
+from lorakit.ranks import forkserver, pool
+
+# Most tests need these on their ranks. In the fork server they are imported once, and never collected.
+PRELOADED = (
+    "lorakit.api.trainer",
+    "lorakit.api.verify",
+    "lorakit.storage.save_load",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
+)
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs two GPUs; `make test-gpu` brings pretend ones")
+    if not (Path(torch.__file__).parent / "lib" / "libtorch_cuda.so").exists():  # Or they may start CUDA.
+        forkserver.preload(PRELOADED)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test files import lives to the end, so the garbage collector needn't look at it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -26,21 +51,18 @@ def own_token_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ranks_of():
     """Warm CPU ranks by their number: the same ones that `lk.train` and `lk.launch` use."""
-    from lorakit.ranks.pool import warm_ranks
-
-    yield lambda count: warm_ranks(count, "cpu")
+    yield lambda count: pool.warm_ranks(count, "cpu")
     lk.shutdown()
 
 
 @pytest.fixture(scope="session")
 def gpu_ranks_of():
     """Warm GPU ranks by their number, for tests that are marked `gpu`."""
-    from lorakit.ranks.pool import warm_ranks
 
     def ranks(count):
         if count > torch.cuda.device_count():
             pytest.skip(f"needs {count} GPUs")
-        return warm_ranks(count, "cuda")
+        return pool.warm_ranks(count, "cuda")
 
     yield ranks
     lk.shutdown()

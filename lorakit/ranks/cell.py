@@ -31,6 +31,7 @@ from lorakit.ranks.serialization import Serialized, remember_source
 Bundle = dict[str, Any]
 #: The key of a bundle that holds one of lorakit's views. The kernel shows it, so that its controls work.
 VIEW = "lorakit/view"
+_INLINE_BACKEND = "module://matplotlib_inline.backend_inline"
 _displayed: list[Bundle] = []
 _received: set[str] = set()
 _assigned: set[str] = set()
@@ -81,6 +82,8 @@ def _shell() -> Any:
     shell = InteractiveShell.instance(config=config, display_pub_class=_Collector)
     png = shell.display_formatter.formatters["image/png"]
     png.for_type_by_name("matplotlib.figure", "Figure", functools.partial(print_figure, base64=True))
+    if "matplotlib" in sys.modules:  # The fork server has imported it, so it is too late for MPLBACKEND.
+        sys.modules["matplotlib"].use(_INLINE_BACKEND)
     shell.display_formatter.ipython_display_formatter.for_type_by_name(
         "lorakit.views.view", "View", lambda view: _displayed.append({VIEW: view, "text/plain": repr(view)})
     )
@@ -91,7 +94,7 @@ def run(cell: Cell) -> Report | None:
     """Run it, unless it was meant for ranks that have been replaced since."""
     if os.getpid() not in cell.pids:
         return None
-    os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+    os.environ["MPLBACKEND"] = _INLINE_BACKEND
     shell = _shell()
     namespace = shell.user_ns
     namespace.update(zip(cell.names, cell.values.load(), strict=True))

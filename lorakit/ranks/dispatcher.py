@@ -1,6 +1,7 @@
 """The thread that takes jobs in turn, and replaces the ranks when they can't go on."""
 
 import math
+import os
 import threading
 from collections import deque
 from typing import Any
@@ -136,7 +137,7 @@ class Dispatcher:
         except BaseException as failure:
             error = failure.with_traceback(None)
         if self.monitor and not self.closed and not self.monitor.leaves_ranks_reusable():
-            self._replace_workers()
+            self._stop_workers(restart=True)  # The caller gets its error without waiting for new ranks.
             if isinstance(error, RankError) and not isinstance(error, Cancelled):
                 error.args = (f"{error}\n\n{self._restarted().capitalize()}",)
             else:
@@ -149,16 +150,15 @@ class Dispatcher:
 
     def _run(self, job: Job, call: Serialized, caller_state: CallerState, stall_after: float) -> list[Any]:
         if self._workers is None:
-            self._replace_workers()
+            self._replace_workers(caller_state.environment)
         elif reason := self._unfit(self._workers, caller_state):
-            self._replace_workers()
+            self._replace_workers(caller_state.environment)
             job.output.note(f"{reason}, so {self._restarted()}")
         if (workers := self._workers) is None:
             raise RankError(f"The ranks couldn't be started: {self._failed_start}")
         if self.device == "cuda" and call is not self._drop_call:
             sharing.make_room(beside=self)
         workers.jobs += 1
-        workers.read_once = caller_state.read_once()
         self.monitor = monitor = JobMonitor(workers, job, stall_after)
         for process in workers.processes:
             for stream in process.streams:
@@ -174,8 +174,8 @@ class Dispatcher:
     def _unfit(self, workers: WorkerGroup, caller_state: CallerState) -> str | None:
         if process := workers.first_dead():
             return f"while idle, rank {process.rank} {describe_exit(process.exit_code).partition('.')[0]}"
-        if workers.jobs and (changed := workers.read_once.items() ^ caller_state.read_once().items()):
-            return f"{min(changed)[0]} changed"
+        if variable := caller_state.needs_restart_for(workers.environment):
+            return f"{variable} changed"
         return None
 
     def _restarted(self) -> str:
@@ -183,15 +183,18 @@ class Dispatcher:
             return "the ranks were restarted, and their variables are gone."
         return "the ranks were restarted."
 
-    def _replace_workers(self) -> None:
+    def _stop_workers(self, *, restart: bool) -> None:
         with self._changed:
-            old, self._workers, self._failed_start, self._restart = self._workers, None, None, False
+            old, self._workers, self._failed_start, self._restart = self._workers, None, None, restart
             self._left_spares = None
         if old:
             old.stop()
+
+    def _replace_workers(self, environment: dict[str, str] | None = None) -> None:
+        self._stop_workers(restart=False)
         workers, failure = None, None
         try:
-            workers = WorkerGroup(self.size, self.device, self.keep_state)
+            workers = WorkerGroup(self.size, self.device, self.keep_state, environment or os.environ.copy())
         except Exception as error:
             failure = error
         with self._changed:

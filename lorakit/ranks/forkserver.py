@@ -1,7 +1,9 @@
-"""The clean process that ranks are forked from, and that clears up after them.
+"""The clean process that ranks are forked from, and that cleans up after them.
 
-It has imported torch and computed nothing, so a fork of it is safe and takes milliseconds. Unlike the stock
-fork server it never runs the caller's `__main__` and has no socket file.
+It has imported torch and computed nothing, so a fork of it is safe and takes milliseconds. Unlike
+multiprocessing's fork server, it never runs the caller's `__main__` and has no socket file.
+
+The first half of this file runs in the caller, and the second half in the server.
 """
 
 import atexit
@@ -14,65 +16,60 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
 from multiprocessing.connection import wait
 from typing import Any
 
 from lorakit.ranks.channel import Channel
 
-# What any sharded step imports. More would slow the first launch, fewer every restart.
-_PRELOADED = (
+# Every sharded step imports these. Anything more would slow down the first launch.
+_ALWAYS_IMPORTED = (
     "torch.distributed.fsdp",
     "torch.distributed.tensor.debug",
     "torch._dynamo",
     "lorakit.ranks.worker",
 )
 _SAFE_TO_FORK = {
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Looks for GPUs without starting CUDA.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # torch then looks for GPUs without starting CUDA.
     "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread per core.
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",  # pandas imports pyarrow, which would start one.
     "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",  # macOS
+    "MPLBACKEND": "agg",  # The caller's backend may need a kernel.
 }
-_FOLDER_BYTES = 1024
-_server: tuple[subprocess.Popen, socket.socket] | None = None
+# The libraries in a server read these on import, so each combination of values has its own server.
+_READ_ON_IMPORT = ("HF_", "TRANSFORMERS_", "CUDA_VISIBLE_DEVICES")
+
+_servers: dict[frozenset, tuple[subprocess.Popen, socket.socket]] = {}
+_preloaded: list[str] = []
 _lock = threading.Lock()
 
 
-def fork_rank(folder: str, lifeline: socket.socket, *descriptors: int) -> int:
-    """Start a rank that owns `descriptors` and keeps its temporary files in `folder`, and return its pid.
+def preload(modules: Iterable[str]) -> None:
+    """Have the server import these before its next fork, so that later ranks needn't each import them."""
+    _preloaded.extend([name for name in modules if name not in _preloaded])
 
-    Its exit code will be written to `lifeline`; hanging that up kills it.
+
+def fork_rank(environment: Mapping[str, str], folder: str, descriptors: list[int]) -> int:
+    """Start a rank that keeps its temporary files in `folder`, and return its pid.
+
+    The first descriptor is the rank's lifeline: the server writes the exit code to it, and kills the rank
+    when the caller hangs up. The others are passed to `worker.serve`.
     """
-    global _server
+    key = frozenset(item for item in environment.items() if item[0].startswith(_READ_ON_IMPORT))
     with _lock:
-        if _server is None or _server[0].poll() is not None:
-            _server = _start()
-        process, requests = _server
-        request = os.fsencode(folder).ljust(_FOLDER_BYTES, b"\0")
+        if key not in _servers or _servers[key][0].poll() is not None:
+            _servers[key] = _start(environment)
+        process, requests = _servers[key]
         try:
-            socket.send_fds(requests, [request], [lifeline.fileno(), *descriptors])
+            socket.send_fds(requests, [b"\0"], descriptors)
+            Channel(requests).send((folder, list(_preloaded)))
             return Channel(requests).receive()
         except (EOFError, ConnectionError):
             raise OSError(f"the process that forks them ended with code {process.wait()}") from None
 
 
-@atexit.register
-def stop() -> None:
-    """End the server and every rank that it forked."""
-    global _server
-    if server := _server:
-        server[0].terminate()  # Before the lock, which `fork_rank` holds while the server imports torch.
-        with _lock:
-            server[0].wait()
-            server[1].close()
-            _server = None if _server is server else _server
-
-
-def _disown() -> None:
-    global _server, _lock
-    _server, _lock = None, threading.Lock()
-
-
-def _start() -> tuple[subprocess.Popen, socket.socket]:
+def _start(environment: Mapping[str, str]) -> tuple[subprocess.Popen, socket.socket]:
     ours, theirs = socket.socketpair()
     path = [entry for entry in sys.path if isinstance(entry, str)]
     program = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve()"
@@ -82,17 +79,50 @@ def _start() -> tuple[subprocess.Popen, socket.socket]:
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            env=os.environ | _SAFE_TO_FORK,
+            env={**environment, **_SAFE_TO_FORK},
             start_new_session=True,  # Jupyter interrupts the kernel's whole process group.
         )
     return process, ours
 
 
+@atexit.register
+def stop() -> None:
+    """End the servers and every rank that they forked."""
+    _preloaded.clear()
+    for key, (process, requests) in list(_servers.items()):
+        process.terminate()  # This comes before the lock, which `fork_rank` holds while the server imports.
+        with _lock:
+            process.wait()
+            requests.close()
+            if _servers.get(key) == (process, requests):
+                del _servers[key]
+
+
+def _forget_servers() -> None:
+    """A fork of the caller must neither use nor stop its parent's servers."""
+    global _lock
+    _servers.clear()
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_servers)
+
+
 def serve() -> None:
     """The server's program: fork ranks on request until the caller is gone."""
     requests, caller = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
-    _preload(caller)
-    ranks: dict[Channel, tuple[Any, str]] = {}
+    # Until the loop below runs, a timer checks that the caller is still there.
+    signal.signal(signal.SIGALRM, lambda *_: os.getppid() == caller or os._exit(0))
+    signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
+    with _freezing():
+        for name in _ALWAYS_IMPORTED:
+            import_module(name)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+    ranks: dict[Channel, tuple[Any, str]] = {}  # Each rank's process and folder, by its lifeline.
+    tried = 0  # How many of the caller's `_preloaded` have been imported. That list only grows.
     signal.signal(signal.SIGTERM, lambda *_: requests.shutdown(socket.SHUT_RD))
     exits, on_exit = socket.socketpair()
     on_exit.setblocking(False)
@@ -108,30 +138,32 @@ def serve() -> None:
                 if lifeline in ready or not process.is_alive():
                     _reap(lifeline, ranks)
             if requests in ready:
-                request, descriptors, _, _ = socket.recv_fds(requests, _FOLDER_BYTES, 8)
-                if not request:
-                    break
+                _, descriptors, _, _ = socket.recv_fds(requests, 1, 8)
+                folder, modules = Channel(requests).receive()
+                with _freezing():
+                    for name in modules[tried:]:
+                        with contextlib.suppress(Exception):  # The rank that needs it reports the error.
+                            import_module(name)
+                tried = len(modules)
                 lifeline = Channel(socket.socket(fileno=descriptors[0]))
-                folder = os.fsdecode(request.rstrip(b"\0"))
                 process = _fork(folder, descriptors[1:], [requests, exits, on_exit, lifeline, *ranks])
                 ranks[lifeline] = process, folder
                 Channel(requests).send(process.pid)
+    except EOFError:
+        pass
     finally:
         for lifeline in list(ranks):
             _reap(lifeline, ranks)
     os._exit(0)
 
 
-def _preload(caller: int) -> None:
-    signal.signal(signal.SIGALRM, lambda *_: os.getppid() == caller or os._exit(0))
-    signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
+@contextlib.contextmanager
+def _freezing() -> Iterator[None]:
+    """Keep what the block imports out of the garbage collection that a rank runs after each job."""
     gc.disable()
-    for name in _PRELOADED:
-        import_module(name)
-    gc.freeze()  # The ranks' collections then skip all of torch.
+    yield
+    gc.freeze()
     gc.enable()
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
 
 def _fork(folder: str, descriptors: list[int], not_inherited: list[Any]) -> Any:
@@ -140,7 +172,7 @@ def _fork(folder: str, descriptors: list[int], not_inherited: list[Any]) -> Any:
     from lorakit.ranks import worker
 
     def become_rank() -> None:
-        os.setpgid(0, 0)  # So that its own children, such as DataLoader workers, are killed with it.
+        os.setpgid(0, 0)  # Its own children, such as DataLoader workers, are then killed with it.
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -167,7 +199,3 @@ def _reap(lifeline: Channel, ranks: dict[Channel, tuple[Any, str]]) -> None:
     lifeline.send(process.exitcode)
     lifeline.close()
     process.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)

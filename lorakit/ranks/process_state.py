@@ -40,8 +40,10 @@ class CallerState:
     path: list[str] = field(default_factory=lambda: list(sys.path))
     arguments: list[str] = field(default_factory=lambda: list(sys.argv))
 
-    def read_once(self) -> dict[str, str]:
-        return {name: value for name, value in self.environment.items() if name.startswith(_READ_ONCE)}
+    def needs_restart_for(self, started_with: dict[str, str]) -> str | None:
+        """A variable that has changed since ranks were started, and that libraries read only once."""
+        changed = self.environment.items() ^ started_with.items()
+        return min((name for name, _ in changed if name.startswith(_READ_ONCE)), default=None)
 
     def adopt(self, rank: int, size: int, previous: "CallerState | None") -> None:
         """Make them this rank's. With `previous`, apply only what changed, and keep the rank's changes."""

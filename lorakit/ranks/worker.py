@@ -60,6 +60,7 @@ class JobOutcome:
     groups_made: int
     spoiled_group: bool
     has_spares: bool
+    imported: list[str]
 
 
 def serve(folder: str, requests: int, probes: int, stdout: int, stderr: int) -> None:
@@ -94,6 +95,7 @@ class _Worker:
         self.kept: process_state.CallerState | None = None
         self.running = 0  # The number of the job in progress.
         self.interrupted = -1
+        self.modules = set(sys.modules)
 
     def take_job(self) -> None:
         request: JobRequest = self.requests.receive()
@@ -112,7 +114,7 @@ class _Worker:
             # Before the answer, since another pool's job may come next.
             process_state.release_memory()
         groups = (*stalls.collective_status(), dist.get_pg_count(), self._group_is_spoiled())
-        self.requests.send(JobOutcome(result, *groups, has_spares=bool(spares)))
+        self.requests.send(JobOutcome(result, *groups, has_spares=bool(spares), imported=self._new_imports()))
         del request, result
         if releases:
             process_state.release_memory()
@@ -141,6 +143,14 @@ class _Worker:
         except BaseException as error:
             self.running = 0
             return RemoteError.of(error)
+
+    def _new_imports(self) -> list[str]:
+        """The modules that this job imported and that the fork server can safely import for later ranks."""
+        new = sorted(sys.modules.keys() - self.modules)
+        self.modules.update(new)
+        if torch.cuda.is_initialized():  # An import may have started CUDA, which a fork can't use.
+            return []
+        return [name for name in new if name.startswith(("lorakit.", "transformers."))]
 
     def _on_interrupt(self, *_: object) -> None:
         if self.running == self.interrupted:

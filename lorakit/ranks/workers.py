@@ -33,7 +33,7 @@ class WorkerProcess:
     `lifeline` leads to the fork server, which writes the exit code to it, and kills the rank if we hang up.
     """
 
-    def __init__(self, folder: str, config: WorkerConfig) -> None:
+    def __init__(self, folder: str, config: WorkerConfig, environment: dict[str, str]) -> None:
         self.rank = config.rank
         self.exit_code: int | None = None
         self.ended = False
@@ -46,7 +46,7 @@ class WorkerProcess:
             os.set_blocking(reader, False)
         try:
             self.pid = forkserver.fork_rank(
-                folder, theirs[0], theirs[1].fileno(), theirs[2].fileno(), *writers
+                environment, folder, [*(end.fileno() for end in theirs), *writers]
             )
         except OSError:
             self.close()
@@ -89,19 +89,19 @@ def _temporary_folder() -> str:
 class WorkerGroup:
     """Ranks that were started together, and end together."""
 
-    def __init__(self, size: int, device: str, keep_state: bool) -> None:
+    def __init__(self, size: int, device: str, keep_state: bool, environment: dict[str, str]) -> None:
+        self.environment = environment
         self._folder = _temporary_folder()
         self.processes: list[WorkerProcess] = []
         self.jobs = 0
         self.needs_group = True
-        self.read_once: dict[str, str] = {}
         self._probing = threading.Lock()
         self._probes = 0
         self._stopped = False
         try:
             for rank in range(size):
                 self.processes.append(
-                    WorkerProcess(self._folder, WorkerConfig(rank, size, device, keep_state))
+                    WorkerProcess(self._folder, WorkerConfig(rank, size, device, keep_state), environment)
                 )
         except OSError:
             self.stop()
@@ -260,7 +260,8 @@ class JobMonitor:
                 self.died[process.rank] = process.exit_code
             elif source is process.requests:
                 try:
-                    self.outcomes[process.rank] = source.receive()
+                    self.outcomes[process.rank] = outcome = source.receive()
+                    forkserver.preload(outcome.imported)
                 except EOFError:  # Its exit code follows on the lifeline.
                     self._silent.add(source)
             elif data := process.read(source):

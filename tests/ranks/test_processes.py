@@ -168,3 +168,27 @@ os.write(1, f"{found}\\n".encode())
     )
     values = [(3, 0), (3, 1)]
     assert lines == [str([values, values, True, True, "ZeroDivisionError", []])] * 2
+
+
+def test_later_ranks_start_with_the_libraries_that_a_job_imported(tmp_path):
+    lines = script(
+        tmp_path,
+        """
+import os, sys, psutil, lorakit as lk
+def has_transformers():
+    return "transformers" in sys.modules
+def hub_home():
+    from transformers import AutoConfig
+    from huggingface_hub import constants
+    lk.Run
+    return constants.HF_HOME
+with lk.Ranks(1) as ranks:
+    print(ranks.run(has_transformers))
+    ranks.run(hub_home)
+    ranks.restart()
+    print(ranks.run(has_transformers), psutil.Process(ranks.pids[0]).parent().num_threads())
+    os.environ["HF_HOME"] = os.getcwd()
+    print(ranks.run(hub_home) == [os.getcwd()])
+""",
+    )
+    assert lines == ["[False]", "[True] 1", "True"]

@@ -186,7 +186,6 @@ def kill_and_resume(train, tmp_path, runs):
 
 
 @pytest.mark.slow
-@pytest.mark.full
 def test_killed_runs_resume_to_the_uninterrupted_result(train, tmp_path):
     assert kill_and_resume(train, tmp_path, runs=5) >= 1
 
