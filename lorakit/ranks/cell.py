@@ -1,6 +1,7 @@
-"""A `%%ranks` cell, on a rank: its namespace, and what it displays.
+"""Runs a `%%ranks` cell on a rank, and shows the ranks' outputs in the notebook.
 
-The ranks' rich outputs in the notebook: identical ones once, different ones side by side.
+`run` executes the cell in the rank's own IPython shell, and returns a `Report` of what it displayed. In the
+kernel, `show` displays identical outputs once and different ones side by side.
 """
 
 import ast
@@ -28,6 +29,7 @@ from lorakit.parallel.process import rank
 from lorakit.ranks.failures import name_ranks
 from lorakit.ranks.serialization import Serialized, remember_source
 
+#: One output in each of its formats, by MIME type.
 Bundle = dict[str, Any]
 #: The key of a bundle that holds one of lorakit's views. The kernel shows it, so that its controls work.
 VIEW = "lorakit/view"
@@ -39,21 +41,21 @@ _assigned: set[str] = set()
 
 @dataclass(frozen=True)
 class Cell:
-    """Code for the ranks with these `pids`. `absent` says why a name that it may read isn't there."""
+    """A cell's code, with the kernel's variables that it needs."""
 
     source: str
     filename: str
-    pids: list[int]
+    pids: list[int]  # The processes whose variables the kernel knows. Others don't run the cell.
     names: list[str]
     values: Serialized
     reads: set[str]
     binds: set[str]
-    absent: dict[str, str]
+    lost: dict[str, str]  # For each variable lost in a restart, the note to add to its NameError.
 
 
 @dataclass(frozen=True)
 class Report:
-    """What a cell did on one rank. Its last expression is in `value`, or is `for_kernel` to show."""
+    """What a cell did on one rank. Its last expression is formatted in `value`, or sent as `for_kernel`."""
 
     displayed: list[Bundle]
     received: set[str]
@@ -64,20 +66,20 @@ class Report:
 
 class _Collector(DisplayPublisher):
     def publish(self, data: Bundle, *_: Any, **__: Any) -> None:
-        _displayed.append(_portable(data))
+        _displayed.append(_without_widgets(data))
 
     def clear_output(self, wait: bool = False) -> None:
         _displayed.clear()
 
 
-def _portable(bundle: Bundle) -> Bundle:
+def _without_widgets(bundle: Bundle) -> Bundle:
     # A widget's state stays on the rank, so the notebook could never draw it.
     return {kind: data for kind, data in bundle.items() if "jupyter.widget" not in kind}
 
 
 @functools.cache
 def _shell() -> Any:
-    """A shell of the rank's own makes `display`, `plt.show` and line magics work as they do in the kernel."""
+    """The rank's own shell, which makes `display`, `plt.show` and line magics work as in the kernel."""
     config = Config({"HistoryManager": {"enabled": False}})
     shell = InteractiveShell.instance(config=config, display_pub_class=_Collector)
     png = shell.display_formatter.formatters["image/png"]
@@ -91,7 +93,7 @@ def _shell() -> Any:
 
 
 def run(cell: Cell) -> Report | None:
-    """Run it, unless it was meant for ranks that have been replaced since."""
+    """Run the cell. Returns None without running it if the ranks were replaced after it was sent."""
     if os.getpid() not in cell.pids:
         return None
     os.environ["MPLBACKEND"] = _INLINE_BACKEND
@@ -102,7 +104,7 @@ def run(cell: Cell) -> Report | None:
     for name in cell.reads:
         spec = namespace[name].__spec__ if type(namespace.get(name)) is ModuleType else None
         if spec and spec.name not in sys.modules and PathFinder.find_spec(spec.name.partition(".")[0]):
-            namespace[name] = import_module(spec.name)  # It was forgotten because its file changed.
+            namespace[name] = import_module(spec.name)  # It was unloaded because its file changed.
     before = {name: id(value) for name, value in namespace.items()}
     value = bundle = None
     try:
@@ -110,15 +112,15 @@ def run(cell: Cell) -> Report | None:
         if getattr(type(value), "shown_by_kernel", False):
             value = value if rank() == 0 else None
         elif value is not None:
-            value, bundle = None, _portable(shell.display_formatter.format(value)[0]) or None
+            value, bundle = None, _without_widgets(shell.display_formatter.format(value)[0]) or None
     except NameError as error:
-        if error.name in cell.absent:
-            error.add_note(cell.absent[error.name])
+        if error.name in cell.lost:
+            error.add_note(cell.lost[error.name])
         raise
     finally:
         _assigned.update(name for name, now in namespace.items() if before.get(name) != id(now))
         _assigned.update(cell.binds & namespace.keys())  # A new value can have the id of the old one.
-        shell.events.trigger("post_execute")  # Shows open figures.
+        shell.events.trigger("post_execute")  # This shows the open figures.
     return report(bundle, value)
 
 
@@ -134,12 +136,13 @@ def _execute(cell: Cell, namespace: dict[str, Any]) -> Any:
 
 
 def report(value: Bundle | None = None, for_kernel: Any = None) -> Report:
-    """Hand over what has gathered since the last report. The kernel asks for it after a cell failed."""
-    displayed = [bundle for bundle in _displayed if bundle != value]  # A figure can be both.
-    gathered = Report(displayed, set(_received), set(_assigned), value, for_kernel)
-    for gathering in (_displayed, _received, _assigned):
-        gathering.clear()
-    return gathered
+    """What has happened since the last report. The kernel also calls this after a cell has failed."""
+    # A figure that is the last expression has been displayed too.
+    displayed = [bundle for bundle in _displayed if bundle != value]
+    result = Report(displayed, set(_received), set(_assigned), value, for_kernel)
+    for collection in (_displayed, _received, _assigned):
+        collection.clear()
+    return result
 
 
 def read(name: str) -> dict[str, Any]:
@@ -151,22 +154,24 @@ _IN_HTML = ("text/html", "image/svg+xml", "image/png", "image/jpeg")
 
 
 def show(reports: Sequence[Report]) -> None:
+    """In the kernel: display the ranks' outputs."""
     for bundles in zip_longest(*(report.displayed for report in reports)):
-        _one_by_one(_group(bundles), len(reports))
+        _show_in_turn(_group(bundles), len(reports))
     groups = _group([report.value for report in reports])
     if len(groups) > 1 and all(len(bundle) == 1 or bundle.keys() & _IN_HTML for _, bundle in groups):
         display(_side_by_side(groups), raw=True)
     else:
-        _one_by_one(groups, len(reports))
+        _show_in_turn(groups, len(reports))
     if reports[0].for_kernel is not None:
         display(reports[0].for_kernel)
 
 
 def _group(bundles: Sequence[Bundle | None]) -> list[tuple[list[int], Bundle]]:
+    """Each distinct output, with the ranks that made it."""
     groups: list[tuple[list[int], Bundle]] = []
     for number, bundle in enumerate(bundles):
         if bundle:
-            same = next((ranks for ranks, other in groups if _looks(other) == _looks(bundle)), None)
+            same = next((ranks for ranks, other in groups if _appearance(other) == _appearance(bundle)), None)
             if same is None:
                 groups.append(([number], bundle))
             else:
@@ -174,14 +179,14 @@ def _group(bundles: Sequence[Bundle | None]) -> list[tuple[list[int], Bundle]]:
     return groups
 
 
-def _looks(bundle: Bundle) -> Bundle:
+def _appearance(bundle: Bundle) -> Bundle:
     if VIEW in bundle:
         return {VIEW: bundle["text/plain"]}
     # The text beside a rich form is often just an address in memory.
     return {kind: data for kind, data in bundle.items() if kind != "text/plain"} or bundle
 
 
-def _one_by_one(groups: list[tuple[list[int], Bundle]], size: int) -> None:
+def _show_in_turn(groups: list[tuple[list[int], Bundle]], size: int) -> None:
     for ranks, bundle in groups:
         if len(ranks) < size:
             print(f"[{name_ranks(ranks)}]")

@@ -1,4 +1,4 @@
-"""Messages over a private socket pair: it has no address, so nobody else can connect to it."""
+"""Sends messages over a socket pair, which has no address that another program could connect to."""
 
 import contextlib
 import pickle
@@ -10,7 +10,7 @@ _LENGTH = struct.Struct("!Q")
 
 
 class Channel:
-    """One end of a pair. Messages are plain data; users' objects travel inside them serialized."""
+    """One end of a socket pair. Users' objects travel as `Serialized`, so every message unpickles."""
 
     def __init__(self, end: socket.socket) -> None:
         self._end = end
@@ -19,7 +19,7 @@ class Channel:
         return self._end.fileno()
 
     def send(self, message: Any) -> None:
-        """Send, unless the other end is gone: whoever reads next finds that out."""
+        """Send the message. If the other end is gone, the next `receive` reports that."""
         data = pickle.dumps(message, protocol=5)
         with contextlib.suppress(OSError):
             self._end.sendall(_LENGTH.pack(len(data)))

@@ -1,7 +1,8 @@
-"""The first cause of a failed job, told from the lost connections that follow it and put into words."""
+"""Finds the error that made a job fail, among the lost connections that follow it, and describes it."""
 
 import concurrent.futures
 import contextlib
+import copy
 import re
 import signal
 import sys
@@ -14,17 +15,17 @@ from pathlib import Path
 from lorakit.errors import LorakitError, RankError
 from lorakit.ranks.serialization import Serialized, serialize
 
-_PLUMBING = str(Path(__file__).parent)
+_THIS_PACKAGE = str(Path(__file__).parent)
 _LOST_CONNECTION = re.compile(r"Connection (closed|reset) by|Broken pipe|ncclRemoteError|gloo/transport/tcp")
 
 
 class Cancelled(RankError, concurrent.futures.CancelledError):
-    """The job was cancelled, or its ranks were closed or restarted under it."""
+    """The job was cancelled, or its ranks were closed or restarted while it ran."""
 
 
 @dataclass(frozen=True)
 class RemoteError:
-    """An exception on its way from a rank."""
+    """An exception that a rank raised, in a form that can be sent to the caller."""
 
     summary: str
     traceback: str
@@ -35,13 +36,13 @@ class RemoteError:
     def of(cls, error: BaseException) -> "RemoteError":
         now = time.monotonic()
         report = traceback.TracebackException.from_exception(error)
-        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PLUMBING)]
+        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_THIS_PACKAGE)]
         summary = "".join(traceback.format_exception_only(error)).strip()
         return cls(summary, "".join(report.format()).rstrip(), _serialize_error(error), now)
 
     @property
     def breaks_rank(self) -> bool:
-        """After a lost connection or a fault on the GPU, the process is of no more use."""
+        """After a lost connection or a fault on the GPU, the process can't run another job."""
         return bool(_LOST_CONNECTION.search(self.summary) or re.search("CUDA error|NCCL error", self.summary))
 
     def cause(self) -> BaseException:
@@ -51,23 +52,26 @@ class RemoteError:
 
 
 def _serialize_error(error: BaseException) -> Serialized | None:
-    for candidate in (error, _Rebuilt(error, error.args, vars(error)), _Rebuilt(error, (str(error),), {})):
+    """Pickle the error itself if it survives that, or else its attributes, or else only its message."""
+    with contextlib.suppress(Exception):
+        if copy.copy(error).args == error.args:
+            return serialize({"error": error}, back=True)
+    for args, attributes in ((error.args, vars(error)), ((str(error),), {})):
         with contextlib.suppress(Exception):
-            if candidate is not error or error.__reduce__()[0](*error.__reduce__()[1]).args == error.args:  # type: ignore[operator]
-                return serialize({"error": candidate}, back=True)
+            return serialize({"error": _Rebuilt(type(error), args, attributes)}, back=True)
     return None
 
 
 @dataclass
 class _Rebuilt:
-    """Pickles as `error` without a call of its `__init__`, which often takes other arguments than `args`."""
+    """Unpickles as an exception without calling `__init__`, which often takes other arguments than `args`."""
 
-    error: BaseException
+    kind: type[BaseException]
     args: tuple
     attributes: dict
 
     def __reduce__(self) -> tuple:
-        return _rebuild, (type(self.error), self.args, self.attributes)
+        return _rebuild, (self.kind, self.args, self.attributes)
 
 
 def _rebuild(kind: type[BaseException], args: tuple, attributes: dict) -> BaseException:
@@ -78,7 +82,7 @@ def _rebuild(kind: type[BaseException], args: tuple, attributes: dict) -> BaseEx
 
 
 def first_cause(raised: Mapping[int, RemoteError], died: Mapping[int, int | None], size: int) -> RankError:
-    """The error to show. `died` holds exit codes; a death comes before the errors that it causes."""
+    """The error to show, given the ranks' exceptions and the exit codes of those that died."""
     causes = {rank: error for rank, error in raised.items() if not _LOST_CONNECTION.search(error.summary)}
     if died and not causes:
         rank = min(died, key=lambda rank: died[rank] == -signal.SIGABRT)  # gloo aborts when a peer dies.
@@ -117,7 +121,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def name_cells(text: str) -> str:
-    """Call cells what the notebook calls them, and not by the made-up files that they are compiled under."""
+    """In a traceback, replace the temporary file names of cells with labels such as `Cell In[3]`."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
     def rename(match: re.Match) -> str:

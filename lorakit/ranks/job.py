@@ -1,7 +1,4 @@
-"""A call that was submitted to ranks.
-
-Ranks' prints, labelled, in the cell that submitted their job.
-"""
+"""`Job`, the caller's handle on a submitted call, and `Output`, which relays what its ranks print."""
 
 import codecs
 import contextlib
@@ -20,11 +17,11 @@ _LINE = re.compile(r"[^\r\n]*(?:\r?\n|\r)")
 
 
 class Output:
-    """Where the caller's prints went when it made this. Any thread can write there later."""
+    """Writes the ranks' prints, from any thread, to the streams and the cell that submitted the job."""
 
     def __init__(self) -> None:
         self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
-        # ipykernel keeps the current cell in a context variable, which a thread of the user's doesn't have.
+        # ipykernel keeps the current cell in a context variable, which other threads don't inherit.
         self._context = contextvars.copy_context()
         for stream in self._streams.values():
             if hasattr(stream, "set_thread_parent"):
@@ -67,9 +64,9 @@ class Job:
         self.cancelled = self.interrupted = False
         self._on_cancel = on_cancel
         self._ended = False
-        # A bare lock: an interrupt at the wrong moment can leave an Event's own lock held for good.
-        self._gate = threading.Lock()
-        self._gate.acquire()
+        # This is no Event, since an interrupt at the wrong moment can leave an Event locked forever.
+        self._running = threading.Lock()
+        self._running.acquire()
         self._values: list[Any] = []
         self._error: BaseException | None = None
 
@@ -78,16 +75,16 @@ class Job:
         return self._ended
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Wait for at most `timeout` seconds, and say whether it has ended. Raises none of its errors."""
+        """Wait for at most `timeout` seconds, and return whether it has ended. Its error isn't raised."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        # In slices, because an interrupt that lands on another thread doesn't wake this one.
+        # Each wait is short, because a signal that another thread receives doesn't wake this one.
         while not self.done() and (left := deadline - time.monotonic()) > 0:
-            if self._gate.acquire(timeout=min(left, 0.2)):
-                self._gate.release()
+            if self._running.acquire(timeout=min(left, 0.2)):
+                self._running.release()
         return self.done()
 
     def result(self, timeout: float | None = None) -> list[Any]:
-        """Every rank's value. Raises RankError if it failed or was cancelled, TimeoutError if it goes on."""
+        """Every rank's value. Raises RankError if it failed or was cancelled, or else TimeoutError."""
         if not self.wait(timeout):
             raise TimeoutError(f"The job is still going after {timeout} s. Wait again, or call .cancel().")
         if self._error is not None:
@@ -95,7 +92,7 @@ class Job:
         return self._values
 
     def cancel(self) -> bool:
-        """Stop it, whether it is queued or running. False if it had already ended by itself."""
+        """Stop it, whether it is queued or running. Returns False if it had already ended by itself."""
         if not self.done():
             self.cancelled = True
             self._on_cancel(self)
@@ -108,10 +105,10 @@ class Job:
         self.cancel()
 
     def end(self, values: list[Any] | None = None, error: BaseException | None = None) -> None:
-        """Called once, by whatever runs the job."""
+        """Record the outcome and wake the waiting threads. Whatever runs the job calls this once."""
         self._values, self._error = values or [], error
         self._ended = True
-        self._gate.release()
+        self._running.release()
 
     def __repr__(self) -> str:
         if not self.done():

@@ -1,4 +1,4 @@
-"""The state of a rank's process: what a job takes from its caller, and what is reset after it."""
+"""The process-wide state of a rank: what a job takes from its caller, and what is reset after the job."""
 
 import contextlib
 import ctypes
@@ -33,7 +33,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 @dataclass(frozen=True)
 class CallerState:
-    """The caller's environment, working directory and import path, at the moment it made this."""
+    """A snapshot of the caller's environment, working directory and import path."""
 
     environment: dict[str, str] = field(default_factory=os.environ.copy)
     directory: str = field(default_factory=os.getcwd)
@@ -46,7 +46,7 @@ class CallerState:
         return min((name for name, _ in changed if name.startswith(_READ_ONCE)), default=None)
 
     def adopt(self, rank: int, size: int, previous: "CallerState | None") -> None:
-        """Make them this rank's. With `previous`, apply only what changed, and keep the rank's changes."""
+        """Apply it to this rank. With `previous`, apply only what differs, and keep the rank's changes."""
         before = previous.environment if previous else os.environ.copy()
         wanted = {k: v for k, v in self.environment.items() if not k.startswith(_OTHER_LAUNCHERS)}
         for name in before.keys() - wanted.keys():
@@ -58,7 +58,7 @@ class CallerState:
             LOCAL_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback
         )
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "64")  # The flight recorder is read after every job.
-        # A kernel's backend needs a kernel.
+        # A notebook's matplotlib backend works only in a kernel.
         if os.environ.get("MPLBACKEND", "module:").startswith("module:"):
             os.environ["MPLBACKEND"] = "agg"
         if previous is None or previous.directory != self.directory:
@@ -66,7 +66,7 @@ class CallerState:
         if previous is None or previous.path != self.path:
             sys.path[:] = self.path
         sys.argv[:] = self.arguments
-        tempfile.tempdir = None  # It remembers TMPDIR.
+        tempfile.tempdir = None  # tempfile caches TMPDIR there.
         if previous is None:
             torch.set_num_threads(threads := _threads(size))
             for library in ("OMP", "RAYON"):
@@ -88,7 +88,7 @@ def keep_freed_memory() -> None:
 
 
 def release_memory() -> None:
-    """Hand back what a finished job no longer uses."""
+    """Return a finished job's memory to the system."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -97,13 +97,13 @@ def release_memory() -> None:
 
 
 def trim_heap() -> None:
-    """Have glibc hand back the pages of freed buffers, which it may never find a use for again."""
+    """Have glibc return the pages of freed buffers to the system."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)
 
 
 def reseed() -> None:
-    """Unrelated random numbers on each rank, as in a new process. Forks would all draw the same."""
+    """Seed the generators at random, as in a new process. Otherwise all forks would draw the same numbers."""
     random.seed()
     np.random.seed()
     torch.default_generator.seed()
@@ -113,7 +113,7 @@ def reseed() -> None:
 
 @contextlib.contextmanager
 def restoring_process_state() -> Iterator[None]:
-    """Put back the process-wide settings that the block changes."""
+    """Restore the process-wide settings that the block changes."""
     attributes = [
         *((sys, "stdout"), (sys, "stderr"), (torch.backends.mkldnn, "enabled")),
         *((torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
@@ -135,8 +135,8 @@ def restoring_process_state() -> Iterator[None]:
         with warnings.catch_warnings():
             yield
     finally:
-        for value, put_back in settings:
-            put_back(value)
+        for value, restore in settings:
+            restore(value)
         for table, entries in hooks:
             table.clear()
             table.update(entries)

@@ -1,7 +1,11 @@
-"""Where each rank is, and whether those that wait can ever go on."""
+"""Finds out where each rank is, and whether the ranks that wait in a collective can ever go on.
+
+A rank reads its own `Position` from its stack and from torch's flight recorder. The caller compares them.
+"""
 
 import linecache
 import os
+import re
 import site
 import sysconfig
 import traceback
@@ -21,26 +25,15 @@ _LIBRARIES = (
     *(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent)),
     *(sysconfig.get_path("stdlib"), *site.getsitepackages(), "<frozen"),
 )
-# What reading the groups raises while the rank's main thread is changing them.
+# Reading the process groups can raise these while the rank's main thread is changing them.
 _GROUPS_CHANGING = (RuntimeError, ValueError, KeyError)
 _PLURALS = {"is": "are", "has": "have", "waits": "wait", "doesn't": "don't"}
-_BLOCKING = (
-    "all_",
-    "barrier",
-    "broadcast",
-    "gather",
-    "monitored",
-    "new_",
-    "recv",
-    "reduce",
-    "scatter",
-    "send",
-)
+_BLOCKING_CALL = re.compile("all_|barrier|broadcast|gather|monitored|new_|recv|reduce|scatter|send")
 
 
 @dataclass(frozen=True)
 class Wait:
-    """A communication that hasn't finished. `number` counts the collectives of `group`, if known."""
+    """A communication that hasn't finished. `number` is its place among `group`'s collectives, or 0."""
 
     name: str
     peers: frozenset[int]
@@ -50,7 +43,7 @@ class Wait:
 
 @dataclass(frozen=True)
 class Position:
-    """What one rank is doing. Two are equal when it has made no visible progress between them."""
+    """What one rank is doing. Equal positions mean that it has made no visible progress."""
 
     doing: str
     line: str = ""
@@ -59,9 +52,9 @@ class Position:
 
 
 def locate(frame: FrameType | None) -> Position:
-    """On a rank: the position of the job whose innermost frame this is."""
+    """On a rank: its position, given the innermost frame of its job, or None if it is idle."""
     if frame is None:
-        # NCCL's recorder hears of an end too late to be of use between jobs.
+        # The flight recorder marks NCCL's collectives as finished too late to be of use between jobs.
         with suppress(*_GROUPS_CHANGING):
             in_flight = (wait for wait in collective_status()[1] if not wait.group.startswith("nccl"))
             return Position("is idle", wait=next(in_flight, None))
@@ -83,15 +76,15 @@ def _source_line(frame: FrameType) -> str:
 
 def _find_wait(stack: list[FrameType]) -> Wait | None:
     c10d, innermost = dist.distributed_c10d.__file__, stack[0].f_code
-    calls = [f for f in stack if f.f_code.co_filename == c10d and f.f_code.co_name.startswith(_BLOCKING)]
+    calls = [f for f in stack if f.f_code.co_filename == c10d and _BLOCKING_CALL.match(f.f_code.co_name)]
     called = calls[-1].f_code.co_name if calls else None
     if unfinished := collective_status()[1]:
         return replace(unfinished[0], name=called or unfinished[0].name)
     # The recorder misses sends, receives and the making of groups, so those are read off the stack.
     if not innermost.co_filename.startswith(_LIBRARIES) and ".wait()" in _source_line(stack[0]):
         return Wait("recv or send", frozenset(range(dist.get_world_size())) - {dist.get_rank()})
-    if called is None or innermost.co_filename != c10d or "object" in innermost.co_name:  # Or it is pickling.
-        return None
+    if called is None or innermost.co_filename != c10d or "object" in innermost.co_name:
+        return None  # Inside a call such as `broadcast_object_list`, the rank may only be pickling.
     arguments = calls[-1].f_locals
     members = dist.get_process_group_ranks(arguments.get("group") or dist.group.WORLD)
     if called.startswith(("send", "recv")):
@@ -103,7 +96,7 @@ def _find_wait(stack: list[FrameType]) -> Wait | None:
 
 def collective_status() -> tuple[dict[str, int], list[Wait]]:
     """On a rank: how many collectives it has begun in each group, and those unfinished, oldest first."""
-    # Sends and receives are in these counts too, so they only stand in for groups that the recorder forgot.
+    # These counts include sends and receives, so they are used only for groups that the recorder has dropped.
     begun = operation_counts()
     counts, unfinished = dict(begun), []
     for name, group, number, members, finished in recent_collectives():
@@ -114,24 +107,25 @@ def collective_status() -> tuple[dict[str, int], list[Wait]]:
 
 
 def has_sent_or_received() -> bool:
-    """On a rank: whether gloo has counted more operations than the recorder's collectives."""
+    """On a rank: whether it has used send or recv, which gloo counts and the flight recorder doesn't."""
     recorded = list(recent_collectives())
     last = {group: number for _, group, number, _, _ in recorded}
-    has_forgotten = len(recorded) >= int(os.environ.get("TORCH_FR_BUFFER_SIZE", 0))
+    is_full = len(recorded) >= int(os.environ.get("TORCH_FR_BUFFER_SIZE", 0))
     return any(
-        begun > last.get(group, begun if has_forgotten else 0)
+        begun > last.get(group, begun if is_full else 0)
         for group, begun in operation_counts().items()
         if group.startswith("gloo")
     )
 
 
-def is_abandoned(wait: Wait, ended: Mapping[int, Mapping[str, int]], *, lasting: bool) -> bool:
+def is_abandoned(wait: Wait, ended: Mapping[int, Mapping[str, int]], *, overdue: bool) -> bool:
     """Whether it waits for a rank that has left the job. `ended` holds those ranks' collective counts."""
     gone = wait.peers & ended.keys()
     if wait.number:
         return any(ended[rank].get(wait.group, 0) < wait.number for rank in gone)
-    # With no count to go by, the peer may have done its part: only time tells. A recv may be from anyone.
-    return lasting and bool(gone) and (gone == wait.peers or not wait.name.startswith("recv"))
+    # Without a count, the peer may have done its part, so only a long wait proves anything. A recv from any
+    # rank is abandoned only when all of them have left.
+    return overdue and bool(gone) and (gone == wait.peers or not wait.name.startswith("recv"))
 
 
 def is_deadlock(waits: Mapping[int, Wait | None]) -> bool:
@@ -158,7 +152,7 @@ class PlainText(str):
 
 
 def describe(positions: Mapping[int, Position]) -> PlainText:
-    """A line for each place that ranks are in."""
+    """One line for each position, with the ranks that are there."""
     places: dict[tuple[str, str], list[int]] = {}
     for rank, position in sorted(positions.items()):
         places.setdefault((position.doing, position.line), []).append(rank)

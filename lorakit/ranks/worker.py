@@ -107,7 +107,7 @@ class _Worker:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
-        serialization.note_loaded(started)
+        serialization.record_loaded_modules(started)
         # A resident's next call would need the same memory again, and a collection takes longer than a step.
         releases = "resident" not in spares
         if releases and self.config.device == "cuda":
@@ -125,7 +125,7 @@ class _Worker:
             try:
                 request.caller_state.adopt(self.config.rank, self.config.size, self.kept)
                 self.kept = request.caller_state if self.config.keep_state else None
-                serialization.forget_edited()
+                serialization.unload_edited_modules()
                 if request.regroup:
                     self._join_group(request.number)
                 self.running = request.number

@@ -1,6 +1,7 @@
-"""One generation of rank processes, seen from their caller.
+"""The caller's side of the rank processes.
 
-Following one job on its ranks until it has ended, one way or another.
+A `WorkerGroup` holds the processes that were started together, and a `JobMonitor` follows one job on them
+until it returns, fails or is cancelled.
 """
 
 import contextlib
@@ -24,6 +25,11 @@ from lorakit.ranks.stalls import Position
 from lorakit.ranks.worker import JobOutcome, WorkerConfig
 
 _SOCKET_PATH_BYTES = 103  # On macOS; Linux allows 107.
+_POLL_SECONDS = 0.05
+_STALL_CHECK_SECONDS = 1.0
+_SAME_ERROR_SECONDS = 1.5  # After one rank fails, the others get this long to reach the same error.
+_UNWIND_SECONDS = 1.5  # An interrupted rank gets this long to run its `finally` blocks.
+_DELIVERY_SECONDS = 5.0  # A message may still arrive this long after its sender has returned.
 
 
 class WorkerProcess:
@@ -57,7 +63,7 @@ class WorkerProcess:
         self.requests.send(config)
 
     def read(self, stream: int) -> bytes:
-        """What it has printed and nobody has read yet, up to more than a pipe holds."""
+        """Everything that the rank has printed to this stream since the last read."""
         with contextlib.suppress(BlockingIOError):
             return os.read(stream, 2**20)
         return b""
@@ -67,7 +73,7 @@ class WorkerProcess:
             self.ended = True
             try:
                 self.exit_code = self.lifeline.receive()
-            except EOFError:  # The fork server is gone, and can't kill it.
+            except EOFError:  # The fork server is gone, so the caller has to kill the rank.
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(self.pid, signal.SIGKILL)
 
@@ -122,6 +128,7 @@ class WorkerGroup:
                 process.probes.send(("interrupt", self.jobs))
 
     def positions(self, timeout: float) -> dict[int, Position]:
+        """Ask every rank where it is."""
         found = {process.rank: Position("doesn't answer") for process in self.processes}
         deadline = time.monotonic() + timeout
         with self._probing:
@@ -140,7 +147,7 @@ class WorkerGroup:
         return found
 
     def kill(self) -> None:
-        """Have the processes killed. Any thread may call this."""
+        """Tell the fork server to kill the processes. Any thread may call this."""
         for process in self.processes:
             process.lifeline.hang_up()
 
@@ -155,15 +162,8 @@ class WorkerGroup:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-_TICK = 0.05
-_LOOK_EVERY = 1.0
-_TIME_TO_FOLLOW = 1.5  # For the other ranks to reach the same error.
-_TIME_TO_UNWIND = 1.5  # For an interrupted rank's `finally` blocks.
-_TIME_TO_DELIVER = 5.0  # For a message whose sender has returned.
-
-
 class JobMonitor:
-    """Relays a job's prints and collects its outcomes. Afterwards it knows if the ranks can go on.
+    """Relays a job's prints and collects its outcomes.
 
     While ranks are busy it asks them each second where they are, to find a stall or a deadlock. When one
     raises or dies, the others get a moment to reach the same error, and are then interrupted.
@@ -173,43 +173,44 @@ class JobMonitor:
         self.workers, self.job, self.stall_after = workers, job, stall_after
         self.outcomes: dict[int, JobOutcome] = {}
         self.died: dict[int, int | None] = {}
-        self._silent: set[Any] = set()
-        self._positions: dict[int, tuple[stalls.Position, float]] = {}
-        self._reported = False
+        self._closed_sources: set[Any] = set()
+        self._positions: dict[int, tuple[Position, float]] = {}  # Each rank's position, and since when.
+        self._stall_reported = False
 
     def leaves_ranks_reusable(self) -> bool:
-        """Once the job has ended: all ranks are back and sound, and no collective is in flight."""
+        """After the job: whether every rank is idle and healthy, with no collective in flight."""
         if self.died or self._busy() or any(error.breaks_rank for error in self._raised().values()):
             return False
-        if len({outcome.groups_made for outcome in self.outcomes.values()}) > 1:  # Groups are named by it.
+        # torch names a new group by how many came before it, so the ranks have to agree on that number.
+        if len({outcome.groups_made for outcome in self.outcomes.values()}) > 1:
             return False
         waits = [wait for outcome in self.outcomes.values() for wait in outcome.unfinished]
-        if any(stalls.is_abandoned(wait, self._counts(), lasting=False) for wait in waits):
+        if any(stalls.is_abandoned(wait, self._counts(), overdue=False) for wait in waits):
             return False
         # Every rank has begun these, so they end soon, unless the calls don't match.
-        deadline = time.monotonic() + _TIME_TO_DELIVER
+        deadline = time.monotonic() + _DELIVERY_SECONDS
         while waits and any(position.wait for position in self.workers.positions(1).values()):
             if time.monotonic() > deadline:
                 return False
-            time.sleep(_TICK / 10)
+            time.sleep(_POLL_SECONDS / 10)
         return True
 
     def follow(self) -> list[Any]:
-        """Every rank's value, or the error that ended the job."""
+        """Wait for the job. Return every rank's value, or raise the error that ended it."""
         try:
-            next_look = time.monotonic() + _LOOK_EVERY
+            next_check = time.monotonic() + _STALL_CHECK_SECONDS
             while self._busy() and not (self.job.cancelled or self.died or self._raised()):
-                self._listen(_TICK)
-                if time.monotonic() > next_look:
-                    self._look_for_stall()
-                    next_look = time.monotonic() + _LOOK_EVERY
+                self._listen(_POLL_SECONDS)
+                if time.monotonic() > next_check:
+                    self._check_for_stall()
+                    next_check = time.monotonic() + _STALL_CHECK_SECONDS
             if self.job.cancelled:
                 if self.job.interrupted:
                     self.job.output.note(f"interrupted.\n{stalls.describe(self.where(0.5))}")
                 self._interrupt()
                 raise Cancelled("The job was cancelled.")
             if self.died or self._raised():
-                self._await_others(_TIME_TO_FOLLOW)
+                self._await_others(_SAME_ERROR_SECONDS)
                 error = first_cause(self._raised(), self.died, len(self.workers.processes))
                 self._interrupt()
                 raise error
@@ -217,11 +218,11 @@ class JobMonitor:
             for process in self.workers.processes:
                 self._relay(process)
             self.job.output.finish()
-        return [self._open(rank) for rank in sorted(self.outcomes)]
+        return [self._load_result(rank) for rank in sorted(self.outcomes)]
 
-    def where(self, timeout: float) -> dict[int, stalls.Position]:
+    def where(self, timeout: float) -> dict[int, Position]:
         ended = {
-            rank: stalls.Position("has raised an error" if rank in self._raised() else "has returned")
+            rank: Position("has raised an error" if rank in self._raised() else "has returned")
             for rank in list(self.outcomes)
         }
         return self.workers.positions(timeout) | ended
@@ -238,7 +239,7 @@ class JobMonitor:
     def _counts(self) -> dict[int, dict[str, int]]:
         return {rank: outcome.counts for rank, outcome in self.outcomes.items()}
 
-    def _open(self, rank: int) -> Any:
+    def _load_result(self, rank: int) -> Any:
         try:
             return self.outcomes[rank].result.load()[0]  # type: ignore[union-attr]
         except Exception as error:
@@ -246,6 +247,7 @@ class JobMonitor:
             raise RankError(message, rank, ConfigError(message)) from error
 
     def _listen(self, timeout: float) -> None:
+        """Take in whatever arrives from the ranks: prints, outcomes and exit codes."""
         processes = [process for process in self.workers.processes if not process.ended]
         sources: dict[Any, WorkerProcess] = {
             source: process
@@ -253,7 +255,7 @@ class JobMonitor:
             for source in (*process.streams, process.requests, process.lifeline)
         }
         source: Any
-        for source in wait([source for source in sources if source not in self._silent], timeout):
+        for source in wait([source for source in sources if source not in self._closed_sources], timeout):
             process = sources[source]
             if source is process.lifeline:
                 process.await_exit()
@@ -263,49 +265,54 @@ class JobMonitor:
                     self.outcomes[process.rank] = outcome = source.receive()
                     forkserver.preload(outcome.imported)
                 except EOFError:  # Its exit code follows on the lifeline.
-                    self._silent.add(source)
+                    self._closed_sources.add(source)
             elif data := process.read(source):
                 self.job.output.relay(process.rank, process.streams[source], data)
             else:
-                self._silent.add(source)
+                self._closed_sources.add(source)
 
     def _relay(self, process: WorkerProcess) -> None:
         for stream, name in process.streams.items():
             self.job.output.relay(process.rank, name, process.read(stream))
 
     def _await_others(self, seconds: float) -> None:
-        """Let the busy ranks finish, unless they can't or the job is lost anyway."""
+        """Wait for the busy ranks, unless one has died or they wait for a rank that has left the job."""
         deadline = time.monotonic() + seconds
         while self._busy() and not self.died and time.monotonic() < deadline:
-            self._listen(_TICK)
-            if self._busy() and not self.died and self._abandoned(self.where(_TICK)):
-                self._listen(_TICK)  # The rank that it waits for may have raised because a third one died.
+            self._listen(_POLL_SECONDS)
+            if self._busy() and not self.died and self._abandoned(self.where(_POLL_SECONDS)):
+                self._listen(
+                    _POLL_SECONDS
+                )  # The rank that it waits for may have raised because a third one died.
                 return
 
     def _interrupt(self) -> None:
         if self._busy() and not self.died:
             self.workers.interrupt()
-            self._await_others(_TIME_TO_UNWIND)
+            self._await_others(_UNWIND_SECONDS)
 
-    def _abandoned(self, positions: dict[int, stalls.Position]) -> list[int]:
+    def _abandoned(self, positions: dict[int, Position]) -> list[int]:
+        """The ranks that wait for one that has left the job."""
         ended = self._counts()
         return [
             rank
             for rank, position in positions.items()
             if position.wait
-            and stalls.is_abandoned(position.wait, ended, lasting=self._still_for(rank) > _TIME_TO_DELIVER)
+            and stalls.is_abandoned(
+                position.wait, ended, overdue=self._seconds_unmoved(rank) > _DELIVERY_SECONDS
+            )
         ]
 
-    def _still_for(self, rank: int) -> float:
+    def _seconds_unmoved(self, rank: int) -> float:
         return time.monotonic() - self._positions[rank][1] if rank in self._positions else 0
 
-    def _look_for_stall(self) -> None:
+    def _check_for_stall(self) -> None:
         positions = self.where(0.5)
-        if any(self._positions.get(rank, [None])[0] != now for rank, now in positions.items() if now.wait):
-            self._reported = False
         for rank, position in positions.items():
             if self._positions.get(rank, [None])[0] != position:
                 self._positions[rank] = position, time.monotonic()
+                if position.wait:
+                    self._stall_reported = False
         if self.died or self._raised():
             return
         if waiting := self._abandoned(positions):
@@ -317,7 +324,7 @@ class JobMonitor:
             )
         busy = [process.rank for process in self._busy()]
         stalled = [
-            rank for rank in busy if positions[rank].wait and self._still_for(rank) >= self.stall_after
+            rank for rank in busy if positions[rank].wait and self._seconds_unmoved(rank) >= self.stall_after
         ]
         if stalled and stalled == busy and stalls.is_deadlock({rank: positions[rank].wait for rank in busy}):
             raise RankError(
@@ -326,8 +333,8 @@ class JobMonitor:
                 f"{stalls.describe(positions)}",
                 stalled[0],
             )
-        if stalled and not self._reported:
-            self._reported = True
+        if stalled and not self._stall_reported:
+            self._stall_reported = True
             self.job.output.note(
                 f"{name_ranks(stalled)} waited for {self.stall_after:g} s (stall_after). The job goes on; "
                 f"if it is stuck, interrupt or cancel it.\n{stalls.describe(positions)}"
