@@ -23,8 +23,7 @@ PRELOADED = (
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs two GPUs; `make test-gpu` brings pretend ones")
-    if not (Path(torch.__file__).parent / "lib" / "libtorch_cuda.so").exists():  # Or they may start CUDA.
-        forkserver.preload(PRELOADED)
+    forkserver.preload(PRELOADED)
 
 
 @pytest.hookimpl(wrapper=True)

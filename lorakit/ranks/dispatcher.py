@@ -1,5 +1,6 @@
 """The thread that takes jobs in turn, and replaces the ranks when they can't go on."""
 
+import contextlib
 import math
 import os
 import threading
@@ -8,7 +9,7 @@ from typing import Any
 
 from lorakit.errors import ConfigError, RankError
 from lorakit.parallel.spare_memory import drop_spares
-from lorakit.ranks import sharing
+from lorakit.ranks import forkserver, sharing
 from lorakit.ranks.failures import Cancelled, describe_exit
 from lorakit.ranks.job import Job
 from lorakit.ranks.process_state import CallerState
@@ -30,7 +31,7 @@ class Dispatcher:
         self._failed_start: Exception | None = None
         self._queue: deque[tuple[Job, Serialized, CallerState, float]] = deque()
         self._current: Job | None = None
-        self._restart = False
+        self._restart = self._start = False  # What other threads have asked for.
         #: The caller's state in the last job, if that job left spares on the ranks.
         self._left_spares: CallerState | None = None
         self._drop_call = serialize({"The function": drop_spares})
@@ -70,6 +71,9 @@ class Dispatcher:
         with self._changed:
             while self._restart or not (self._workers or self._failed_start):
                 self._require_open()
+                if not self._start:
+                    self._start = True
+                    self._changed.notify_all()
                 self._changed.wait(0.2)
             self._require_open()
             if self._workers is None:
@@ -115,7 +119,9 @@ class Dispatcher:
                     self.monitor.workers.kill()
 
     def _serve(self) -> None:
-        self._replace_workers()
+        # The ranks are forked only when they are needed, since by then the server knows what to import.
+        with contextlib.suppress(OSError):  # Forking them reports the error.
+            forkserver.start(os.environ)
         while self._take_turn():
             pass
         if self._workers:
@@ -123,10 +129,10 @@ class Dispatcher:
 
     def _take_turn(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._restart or self.closed)
+            self._changed.wait_for(lambda: self._queue or self._restart or self._start or self.closed)
             if self.closed and not self._queue:
                 return False
-            entry = None if self._restart else self._queue.popleft()
+            entry = None if self._restart or self._start else self._queue.popleft()
             self._current = entry[0] if entry else None
         if entry is None:
             self._replace_workers()
@@ -137,7 +143,7 @@ class Dispatcher:
         except BaseException as failure:
             error = failure.with_traceback(None)
         if self.monitor and not self.closed and not self.monitor.leaves_ranks_reusable():
-            self._stop_workers(restart=True)  # The caller gets its error without waiting for new ranks.
+            self._stop_workers()
             if isinstance(error, RankError) and not isinstance(error, Cancelled):
                 error.args = (f"{error}\n\n{self._restarted().capitalize()}",)
             else:
@@ -183,20 +189,20 @@ class Dispatcher:
             return "the ranks were restarted, and their variables are gone."
         return "the ranks were restarted."
 
-    def _stop_workers(self, *, restart: bool) -> None:
+    def _stop_workers(self) -> None:
         with self._changed:
-            old, self._workers, self._failed_start, self._restart = self._workers, None, None, restart
+            old, self._workers, self._failed_start, self._restart = self._workers, None, None, False
             self._left_spares = None
         if old:
             old.stop()
 
     def _replace_workers(self, environment: dict[str, str] | None = None) -> None:
-        self._stop_workers(restart=False)
+        self._stop_workers()
         workers, failure = None, None
         try:
             workers = WorkerGroup(self.size, self.device, self.keep_state, environment or os.environ.copy())
         except Exception as error:
             failure = error
         with self._changed:
-            self._workers, self._failed_start = workers, failure
+            self._workers, self._failed_start, self._start = workers, failure, False
             self._changed.notify_all()

@@ -3,6 +3,9 @@
 It has imported torch and computed nothing, so a fork of it is safe and takes milliseconds. Unlike
 multiprocessing's fork server, it never runs the caller's `__main__` and has no socket file.
 
+Once a job has needed more of lorakit or transformers, the server imports that too. Otherwise every rank
+would spend seconds on the import, and then scan its objects in the garbage collection after every job.
+
 The first half of this file runs in the caller, and the second half in the server.
 """
 
@@ -41,13 +44,22 @@ _SAFE_TO_FORK = {
 _READ_ON_IMPORT = ("HF_", "TRANSFORMERS_", "CUDA_VISIBLE_DEVICES")
 
 _servers: dict[frozenset, tuple[subprocess.Popen, socket.socket]] = {}
-_preloaded: list[str] = []
-_lock = threading.Lock()
+_preloaded: dict[str, None] = {}  # An ordered set.
+_lock = threading.RLock()
 
 
 def preload(modules: Iterable[str]) -> None:
-    """Have the server import these before its next fork, so that later ranks needn't each import them."""
-    _preloaded.extend([name for name in modules if name not in _preloaded])
+    """Have the server import those of lorakit and transformers before its next fork."""
+    _preloaded.update({name: None for name in modules if name.startswith(("lorakit.", "transformers."))})
+
+
+def start(environment: Mapping[str, str]) -> tuple[subprocess.Popen, socket.socket]:
+    """The server for this environment, and the socket to it. It may still be importing torch."""
+    key = frozenset(item for item in environment.items() if item[0].startswith(_READ_ON_IMPORT))
+    with _lock:
+        if key not in _servers or _servers[key][0].poll() is not None:
+            _servers[key] = _spawn(environment)
+        return _servers[key]
 
 
 def fork_rank(environment: Mapping[str, str], folder: str, descriptors: list[int]) -> int:
@@ -56,11 +68,8 @@ def fork_rank(environment: Mapping[str, str], folder: str, descriptors: list[int
     The first descriptor is the rank's lifeline: the server writes the exit code to it, and kills the rank
     when the caller hangs up. The others are passed to `worker.serve`.
     """
-    key = frozenset(item for item in environment.items() if item[0].startswith(_READ_ON_IMPORT))
     with _lock:
-        if key not in _servers or _servers[key][0].poll() is not None:
-            _servers[key] = _start(environment)
-        process, requests = _servers[key]
+        process, requests = start(environment)
         try:
             socket.send_fds(requests, [b"\0"], descriptors)
             Channel(requests).send((folder, list(_preloaded)))
@@ -69,7 +78,7 @@ def fork_rank(environment: Mapping[str, str], folder: str, descriptors: list[int
             raise OSError(f"the process that forks them ended with code {process.wait()}") from None
 
 
-def _start(environment: Mapping[str, str]) -> tuple[subprocess.Popen, socket.socket]:
+def _spawn(environment: Mapping[str, str]) -> tuple[subprocess.Popen, socket.socket]:
     ours, theirs = socket.socketpair()
     path = [entry for entry in sys.path if isinstance(entry, str)]
     program = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve()"
@@ -102,7 +111,7 @@ def _forget_servers() -> None:
     """A fork of the caller must neither use nor stop its parent's servers."""
     global _lock
     _servers.clear()
-    _lock = threading.Lock()
+    _lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -140,10 +149,7 @@ def serve() -> None:
             if requests in ready:
                 _, descriptors, _, _ = socket.recv_fds(requests, 1, 8)
                 folder, modules = Channel(requests).receive()
-                with _freezing():
-                    for name in modules[tried:]:
-                        with contextlib.suppress(Exception):  # The rank that needs it reports the error.
-                            import_module(name)
+                _import_for_ranks(modules[tried:])
                 tried = len(modules)
                 lifeline = Channel(socket.socket(fileno=descriptors[0]))
                 process = _fork(folder, descriptors[1:], [requests, exits, on_exit, lifeline, *ranks])
@@ -164,6 +170,18 @@ def _freezing() -> Iterator[None]:
     yield
     gc.freeze()
     gc.enable()
+
+
+def _import_for_ranks(modules: list[str]) -> None:
+    import torch
+
+    # Some packages that transformers imports start CUDA, and a fork can't use CUDA after that.
+    if torch.backends.cuda.is_built() and torch.cuda.device_count():
+        return
+    with _freezing():
+        for name in modules:
+            with contextlib.suppress(Exception):  # The rank that needs it reports the error.
+                import_module(name)
 
 
 def _fork(folder: str, descriptors: list[int], not_inherited: list[Any]) -> Any:

@@ -15,6 +15,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from lorakit.errors import ConfigError, LorakitError, RankError
+from lorakit.ranks import forkserver
 from lorakit.ranks.pool import Ranks, warm_ranks
 from lorakit.ranks.serialization import HUGE_BYTES, serialize
 
@@ -83,6 +84,7 @@ class _Namespace:
     def run(self, text: str) -> None:
         from lorakit.ranks import cell
 
+        forkserver.preload([cell.__name__])
         source = "\n" + self.shell.transform_cell(text)  # The first line was `%%ranks`.
         filename = self.shell.compile.cache(source, self._cell_number())
         reads, read_later, binds = scan(source, filename)

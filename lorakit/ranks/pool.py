@@ -81,6 +81,8 @@ class Ranks:
         named = {"The function": fn} | {f"Argument {number}": arg for number, arg in enumerate(args, 1)}
         call = serialize(named)
         warn_if_huge(named, call)
+        if (getattr(fn, "__module__", None) or "").startswith("lorakit."):
+            forkserver.preload(list(sys.modules))  # lorakit's own jobs need what their caller has imported.
         return self._dispatcher.submit(call, self._stall_seconds())
 
     @property

@@ -113,8 +113,10 @@ class _Worker:
         if releases and self.config.device == "cuda":
             # Before the answer, since another pool's job may come next.
             process_state.release_memory()
+        imported = sorted(sys.modules.keys() - self.modules)
+        self.modules.update(imported)
         groups = (*stalls.collective_status(), dist.get_pg_count(), self._group_is_spoiled())
-        self.requests.send(JobOutcome(result, *groups, has_spares=bool(spares), imported=self._new_imports()))
+        self.requests.send(JobOutcome(result, *groups, has_spares=bool(spares), imported=imported))
         del request, result
         if releases:
             process_state.release_memory()
@@ -143,14 +145,6 @@ class _Worker:
         except BaseException as error:
             self.running = 0
             return RemoteError.of(error)
-
-    def _new_imports(self) -> list[str]:
-        """The modules that this job imported and that the fork server can safely import for later ranks."""
-        new = sorted(sys.modules.keys() - self.modules)
-        self.modules.update(new)
-        if torch.cuda.is_initialized():  # An import may have started CUDA, which a fork can't use.
-            return []
-        return [name for name in new if name.startswith(("lorakit.", "transformers."))]
 
     def _on_interrupt(self, *_: object) -> None:
         if self.running == self.interrupted:

@@ -178,9 +178,9 @@ import os, sys, psutil, lorakit as lk
 def has_transformers():
     return "transformers" in sys.modules
 def hub_home():
-    from transformers import AutoConfig
+    import transformers
     from huggingface_hub import constants
-    lk.Run
+    lk.Run  # It imports pandas, which can start a thread.
     return constants.HF_HOME
 with lk.Ranks(1) as ranks:
     print(ranks.run(has_transformers))
