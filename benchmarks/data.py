@@ -48,7 +48,12 @@ def with_lorakit(kind, folder):
     from lorakit.data.prepare import prepare
 
     os.environ["LORAKIT_CACHE"] = folder
-    return lambda file: prepare(lk.Data(file, **KINDS[kind][1]), model=lk.Pretrained(KINDS[kind][0]))
+
+    def encode(file):
+        data = lk.Data(file, **KINDS[kind][1])
+        return prepare(lk.Experiment(KINDS[kind][0], data), data)
+
+    return encode
 
 
 def with_trl(kind, folder):

@@ -10,9 +10,9 @@ from causal_families import tiny_config
 from torch.nn.functional import cross_entropy, pad
 
 import lorakit as lk
-from lorakit.tasks.text.plain import LanguageModelling
+from lorakit.tasks.text.causal import DecoderObjective, token_logprobs
 
-TASK = object.__new__(LanguageModelling)
+TASK = object.__new__(DecoderObjective)
 TASK.pad_id = 1
 # Settings that are off, or too wide to matter, in a tiny model made from a family's defaults.
 _STRICTER = {
@@ -88,7 +88,7 @@ def weighted_backward(logprobs):
 
 
 def assert_same_logprobs_and_gradients(model, oracle, batch):
-    found = weighted_backward(TASK.token_logprobs(model, batch))
+    found = weighted_backward(token_logprobs(model, batch))
     torch.testing.assert_close(found, weighted_backward(plain_logprobs(oracle, batch)), rtol=1e-5, atol=1e-5)
     for (name, ours), theirs in zip(model.named_parameters(), oracle.parameters(), strict=True):
         gradient, expected = (torch.zeros_like(p) if p.grad is None else p.grad for p in (ours, theirs))

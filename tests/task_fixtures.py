@@ -7,6 +7,7 @@ import torch
 from tiny_models import tiny_model
 
 import lorakit as lk
+from lorakit.engine.build import configure
 
 
 @pytest.fixture(autouse=True)
@@ -34,9 +35,9 @@ def build():
 
     def load(task, pretrained):
         config = pretrained.load_config()
-        task.configure(config)
+        configure(config, task.objective.spec)
         torch.manual_seed(0)
-        auto_class = getattr(transformers, task.auto_class)
+        auto_class = getattr(transformers, task.objective.spec.auto_class)
         return auto_class.from_pretrained(pretrained.name, config=config, dtype=torch.float32)
 
     return load

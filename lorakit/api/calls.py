@@ -1,26 +1,83 @@
-"""What callers pass to `generate` and `predict`: one item, or many.
-
-Signals as a count to look at between steps, in place of an exception at any moment.
-
-Showing a run to its caller as it goes: the dashboard, and callbacks.
-"""
+"""Calls on the ranks, from the caller's side: their arguments, their errors, and interrupts."""
 
 import signal
 import threading
-import warnings
-from collections import defaultdict, deque
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
-from lorakit.errors import ConfigError
+from lorakit.data.data import Data
+from lorakit.data.prepare import prepare_held_out
+from lorakit.engine.engine import Engine
+from lorakit.engine.evaluation import HeldOut, evaluate_and_grade
+from lorakit.engine.experiment import Experiment
+from lorakit.errors import ConfigError, DataError, LorakitError, RankError
+from lorakit.ranks.job import Job
+from lorakit.storage.checkpoints import Weights
 from lorakit.storage.folder import RunFolder
-from lorakit.views.dashboard import Dashboard
+from lorakit.tasks.table import Task
+
+POLL_SECONDS = 0.1
+_TRAINED_ON = {"generate": "text, prompts or messages", "predict": "Data(text=, label=) or score="}
+
+
+class ModelOnRanks(NamedTuple):
+    experiment: Experiment
+    task: Task
+    #: `call(function, *args)` returns `function(engine, *args, weights)` from the ranks.
+    call: Callable[..., Any]
+
+
+class ModelCalls(ABC):
+    """The methods that a `Run` and a `Trainer` share. They differ only in how they reach an engine."""
+
+    def evaluate(self, data: Any = None, weights: Weights = "live") -> dict[str, float]:
+        """`loss`, `examples` and the other metrics, on the held-out data or on other rows like it."""
+        experiment, task, call = self._model_on_ranks(weights)
+        if data is None:
+            held_out = self._held_out(experiment, task)
+        else:
+            held_out, notes = prepare_held_out(experiment, task, Data.of(data, task.roles))
+            for note in notes:
+                print(note)
+        return call(evaluate_and_grade, held_out)
+
+    def generate(self, prompt: Any, *, weights: Weights = "live", seed: int = 0, **options: Any) -> Any:
+        """The answer to a prompt, formatted as in training, or a list of answers to a list of prompts.
+
+        A prompt is a string, a dict of a template's columns, or a list of chat messages. `options` such
+        as `max_new_tokens` and `do_sample` go to transformers. Decoding is greedy by default.
+        """
+        return self._answer("generate", *listed_prompts(prompt), weights, seed, options)
+
+    def predict(self, texts: Any, *, weights: Weights = "live") -> Any:
+        """The label, labels or score of each text, as the data has them. For one text, just its own."""
+        return self._answer("predict", *listed_texts(texts), weights, 0, {})
+
+    def _answer(
+        self, verb: str, inputs: list[Any], is_one: bool, weights: Weights, seed: int, options: dict[str, Any]
+    ) -> Any:
+        _, task, call = self._model_on_ranks(weights)
+        if task.encoder is None or task.encoder.answers != verb:
+            raise ConfigError(f"{verb} needs a run that trained on {_TRAINED_ON[verb]}.")
+        answers = call(Engine.answer, inputs, options, seed)
+        return answers[0] if is_one else answers
+
+    @abstractmethod
+    def _model_on_ranks(self, weights: Weights) -> ModelOnRanks: ...
+
+    @abstractmethod
+    def _held_out(self, experiment: Experiment, task: Task) -> HeldOut:
+        """The run's own held-out data."""
+
+
+def no_held_out_data() -> ConfigError:
+    return ConfigError("this run has no held-out data. Pass some, as in evaluate('test.jsonl').")
 
 
 def listed_texts(given: Any) -> tuple[list[Any], bool]:
-    """The items, and whether there was just one, not in a list. A DataFrame's items are its rows."""
+    """The items, and whether a single item was given in place of a list. A DataFrame's items are its rows."""
     if isinstance(given, str | Mapping):
         return [given], True
     if hasattr(given, "iterrows"):
@@ -31,7 +88,7 @@ def listed_texts(given: Any) -> tuple[list[Any], bool]:
 
 
 def listed_prompts(given: Any) -> tuple[list[Any], bool]:
-    """Likewise, where a list of messages is one prompt."""
+    """Like `listed_texts`, but a list of messages is a single prompt."""
     items, is_one = listed_texts(given)
     if not items:
         raise ConfigError("there is no prompt to answer: the list is empty.")
@@ -40,9 +97,49 @@ def listed_prompts(given: Any) -> tuple[list[Any], bool]:
     return items, is_one
 
 
+def listed_rows(rows: Any) -> list[Any]:
+    if isinstance(rows, str | Mapping) or not hasattr(rows, "__len__"):
+        raise ConfigError(f"rows must be a DataFrame or a list of dicts, not {rows!r:.80}.")
+    listed = rows.to_dict("records") if hasattr(rows, "iterrows") else [rows[at] for at in range(len(rows))]
+    if not listed:
+        raise DataError("there are no rows. Give at least one.")
+    return listed
+
+
+@contextmanager
+def lorakit_errors_as_themselves() -> Iterator[None]:
+    try:
+        yield
+    except RankError as error:
+        if isinstance(error.cause, LorakitError):
+            raise error.cause from None
+        raise
+
+
+def follow(
+    job: Job, folder: RunFolder, signals: Sequence[int], refresh: Callable[[], None] = lambda: None
+) -> bool:
+    """Wait for a job that trains, and return whether one of these signals arrived.
+
+    The first signal asks the ranks to finish their step and save. A second interrupt ends the job at once.
+    """
+    with counting_signals(signals) as received:
+        has_asked = False
+        while not job.wait(POLL_SECONDS):
+            if received.count(signal.SIGINT) > 1:
+                job.interrupt()
+                raise KeyboardInterrupt
+            if received and not has_asked:
+                folder.request_stop()
+                print("Stopping after this step, and saving. Interrupt again to stop at once.", flush=True)
+                has_asked = True
+            refresh()
+    return bool(received)
+
+
 @contextmanager
 def counting_signals(numbers: Sequence[int], *, raise_at: int | None = None) -> Iterator[list[int]]:
-    """A list that gains each of these signals as it arrives. Interrupt number `raise_at` raises as usual."""
+    """Collect these signals in a list as they arrive. Interrupt number `raise_at` raises as usual."""
     received: list[int] = []
 
     def note(number: int, frame: Any) -> None:
@@ -58,72 +155,3 @@ def counting_signals(numbers: Sequence[int], *, raise_at: int | None = None) -> 
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler if handler is not None else signal.SIG_DFL)
-
-
-Callback = Callable[[dict[str, Any]], object]
-in_callback = ContextVar("in_callback", default=False)
-
-
-class RunProgress:
-    """Reads what the ranks log. Callbacks run here, not on a rank, so they may hold anything."""
-
-    def __init__(
-        self, folder: RunFolder, callbacks: Sequence[Callback], after_step: int, *, quiet: bool = False
-    ) -> None:
-        self._callbacks, self._after_step = list(callbacks), after_step
-        info = folder.info()
-        self._folder, self._settings, self._last_step = folder, info["experiment"], info["steps"]
-        self._dashboard = None if quiet else Dashboard(folder)
-        self._metrics, self._evals = folder.log("metrics"), folder.log("evals")
-        self._metrics_seen = self._evals_seen = 0
-        self._waiting: deque[dict[str, Any]] = deque()
-        self._evaluations: dict[int, dict[str, Any]] = defaultdict(dict)
-
-    def refresh(self) -> None:
-        if self._dashboard:
-            self._dashboard.refresh()
-        self._deliver(final=False)
-
-    def close(self) -> None:
-        self._deliver(final=True)
-        if self._dashboard:
-            self._dashboard.close()
-
-    def _deliver(self, *, final: bool) -> None:
-        if not self._callbacks:
-            return
-        self._read_new_rows()
-        # A step's checkpoint and evaluation come after its row, and are certainly in once the next row is.
-        while self._waiting and (
-            final or len(self._waiting) > 1 or not self._has_more_coming(self._waiting[0])
-        ):
-            row = self._waiting.popleft()
-            row = row | self._evaluations.pop(row["step"], {})
-            for callback in list(self._callbacks):
-                inside = in_callback.set(True)
-                try:
-                    callback(dict(row))
-                except Exception as error:
-                    self._callbacks.remove(callback)
-                    message = (
-                        f"A callback raised {error!r} at step {row['step']}. The run goes on without it."
-                    )
-                    warnings.warn(message, stacklevel=2)
-                finally:
-                    in_callback.reset(inside)
-
-    def _read_new_rows(self) -> None:
-        metrics, evals = self._metrics.rows(), self._evals.rows()
-        self._waiting += (row for row in metrics[self._metrics_seen :] if row["step"] > self._after_step)
-        for found in evals[self._evals_seen :]:
-            prefix = "eval_" if found["weights"] == "live" else "eval_ema_"
-            numbers = {
-                prefix + name: value for name, value in found.items() if name not in ("step", "weights")
-            }
-            self._evaluations[found["step"]] |= numbers
-        self._metrics_seen, self._evals_seen = len(metrics), len(evals)
-
-    def _has_more_coming(self, row: dict[str, Any]) -> bool:
-        intervals = filter(None, (self._settings["eval_every"], self._settings["save_every"]))
-        is_due = row["step"] == self._last_step or any(row["step"] % every == 0 for every in intervals)
-        return is_due or self._folder.stop_requested()

@@ -1,7 +1,5 @@
 """A run's weights as one whole model, and as files that other programs load."""
 
-import copy
-import json
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -15,11 +13,11 @@ from torch import Tensor, nn
 
 from lorakit.checks import require_choice
 from lorakit.compat.transformers_internals import kept_in_fp32
-from lorakit.engine.build import build_model, weight_source
+from lorakit.engine.build import build_model, stored_weights
 from lorakit.engine.experiment import Experiment
-from lorakit.engine.objective import Task
 from lorakit.errors import ConfigError
 from lorakit.files import write_tensors, writing
+from lorakit.formats.model_card import write_model_card
 from lorakit.formats.peft_format import (
     AdapterFormat,
     adapter_format,
@@ -27,8 +25,8 @@ from lorakit.formats.peft_format import (
     require_room_for_adapter,
 )
 from lorakit.lora.merge import merge
-from lorakit.models.pretrained import Pretrained, is_multimodal
-from lorakit.models.sources import copy_processor_files, generation_config, open_source, weight_files
+from lorakit.models.pretrained import Pretrained
+from lorakit.models.sources import generation_config, weight_files
 from lorakit.models.stored import StoredFourBit
 from lorakit.parallel import process
 from lorakit.parallel.layer_weights import packed_weights
@@ -37,10 +35,10 @@ from lorakit.parallel.randomness import own_random_state
 from lorakit.ranks.process_state import trim_heap
 from lorakit.storage.checkpoints import SavedWeights
 from lorakit.storage.digests import base_digest
-from lorakit.tasks.chat.encoder import Chat
-from lorakit.tasks.chat.template import PLAIN_TEMPLATE
-from lorakit.tasks.text.base import TextTask
-from lorakit.tasks.text.generating import GeneratingTask
+from lorakit.storage.folder import RunFolder
+from lorakit.storage.settings import flattened
+from lorakit.tasks.encoder import Encoder
+from lorakit.tasks.table import Task
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
@@ -59,12 +57,16 @@ def whole_model(
     with own_random_state(experiment.seed):
         model = build_model(
             experiment,
-            task,
+            task.objective.spec,
             parallel=False,
-            untrained=saved is None,
+            with_adapter=saved is not None,
             made_for=made_for,
             after_each=after_each,
         )
+    if experiment.pretrained and hasattr(model, "generation_config"):
+        model.generation_config = generation_config(experiment.pretrained) or model.generation_config
+        if task.encoder is not None:
+            task.encoder.finish_model(model)
     if saved is not None:
         saved.load_into(model, base_digest(model))
     return model.eval()
@@ -77,27 +79,18 @@ def untrained_adapter(experiment: Experiment, task: Task) -> tuple[AdapterFormat
 
 
 def export_adapter(
-    form: AdapterFormat, tensors: Mapping[str, Tensor], folder: Path, task: Task | None
+    form: AdapterFormat, tensors: Mapping[str, Tensor], folder: Path, encoder: Encoder | None
 ) -> None:
-    """With the tokenizer and the stop tokens too, where those aren't the base's."""
+    """Write the adapter, with a tokenizer and stop tokens if those aren't the base's."""
 
     def write() -> None:
         require_room_for_adapter(folder)
         form.write(folder, tensors)
         for caveat in form.caveats():
             print(caveat)
-        if not isinstance(task, TextTask):
-            return
-        base = task.model
-        with writing(folder):
-            if base.add_tokens or base.chat_template or base.tokenizer or _plain_template(task):
-                _write_tokenizer(task, folder)
-            if isinstance(task, GeneratingTask):
-                from transformers import GenerationConfig
-
-                settings = generation_config(base) or GenerationConfig.from_model_config(task.text.config)
-                if task.add_stops(settings):
-                    _write_generation_config(settings, folder)
+        if encoder is not None:
+            with writing(folder):
+                encoder.export(folder, whole_model=False)
 
     process.on_first_rank(write)
 
@@ -122,7 +115,7 @@ def export_model(
             merge(model)
         if dtype is not None:
             _cast(model, dtype, spill)
-    process.on_first_rank(lambda: _write_model(model, task, folder))
+    process.on_first_rank(lambda: _write_model(model, task.encoder, folder))
 
 
 def _spill(folder: Path, tensor: Tensor) -> None:
@@ -150,18 +143,17 @@ def _resolved_dtype(dtype: Any, experiment: Experiment) -> torch.dtype | None:
     require_choice("dtype", dtype, (None, "base", *_DTYPES))
     if dtype != "base":
         return _DTYPES[dtype]
-    source = weight_source(experiment)
-    if not isinstance(source, str | Pretrained | Mapping):
+    if not (weights := stored_weights(experiment)):
         raise ConfigError('dtype="base" needs a base with stored weights. Name a dtype, such as "bf16".')
     sizes: Counter[torch.dtype] = Counter()
-    for tensor in open_source(source).values():  # type: ignore[union-attr]
+    for tensor in weights.values():
         if tensor.dtype in _DTYPES.values() and not isinstance(tensor, StoredFourBit):
             sizes[tensor.dtype] += tensor.shape.numel()
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def _require_room_for_model(experiment: Experiment, folder: Path) -> None:
-    source = weight_source(experiment)
+    source = experiment.weight_source
     base_files = weight_files(source) if isinstance(source, str | Pretrained) else []
     if any(file.parent.resolve() == folder.resolve() for file in base_files):
         raise ConfigError(f"{folder} holds the base model, which the run needs. Export to another folder.")
@@ -170,7 +162,7 @@ def _require_room_for_model(experiment: Experiment, folder: Path) -> None:
     require_no_checkpoint(folder)
 
 
-def _write_model(model: Any, task: Task, folder: Path) -> None:
+def _write_model(model: Any, encoder: Encoder | None, folder: Path) -> None:
     if not hasattr(model, "save_pretrained"):
         tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
         write_tensors(folder / "model.safetensors", tensors)
@@ -181,31 +173,26 @@ def _write_model(model: Any, task: Task, folder: Path) -> None:
     with writing(folder):
         model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
         if settings is not None and model.can_generate():
-            _write_generation_config(settings, folder)
-        if isinstance(task, TextTask):
-            _write_tokenizer(task, folder)
-            if is_multimodal(task.text.config):
-                copy_processor_files(task.model, folder)
+            settings.to_json_file(folder / "generation_config.json", use_diff=True)
+        if encoder is not None:
+            encoder.export(folder, whole_model=True)
 
 
-def _write_generation_config(settings: Any, folder: Path) -> None:
-    settings.to_json_file(folder / "generation_config.json", use_diff=True)
+def write_card(folder: Path, run: RunFolder, saved: SavedWeights | None, *, is_adapter: bool) -> None:
+    info = run.info()
+    write_model_card(folder, info, flattened(info["experiment"]), _results(run, saved), is_adapter=is_adapter)
 
 
-def _write_tokenizer(task: TextTask, folder: Path) -> None:
-    tokenizer = task.text.tokenizer
-    if template := _plain_template(task):
-        tokenizer = copy.deepcopy(tokenizer)
-        tokenizer.chat_template = template
-    tokenizer.save_pretrained(folder)
-
-
-def _plain_template(task: TextTask) -> str | None:
-    """lorakit's own, if chats were trained in it."""
-    task = getattr(task, "answering", task)
-    is_chat = isinstance(task, Chat) or getattr(task, "conversational", False)
-    if not is_chat or task.text.tokenizer.chat_template:
-        return None
-    return (
-        f"{{% set start = {json.dumps(task.text.tokenizer.decode(task.text.start_ids))} %}}{PLAIN_TEMPLATE}"
-    )
+def _results(run: RunFolder, saved: SavedWeights | None) -> dict[str, Any]:
+    if saved is None:
+        return {"weights": "untrained"}
+    step = saved.checkpoint.step
+    results = {"step": step, "weights": str(saved.which), "precision": saved.checkpoint.state["precision"]}
+    if saved.rank:  # The run's metrics don't describe weights that were cut to a lower rank.
+        return results | {"cut to rank": saved.rank}
+    if saved.which == "live":
+        results["training loss"] = run.log("metrics").at(step).get("loss")
+    for row in run.rows("evals"):
+        if (row["step"], row["weights"]) == (step, saved.which):
+            results |= {f"held-out {name}": value for name, value in row.items() if name not in results}
+    return results

@@ -1,38 +1,35 @@
 """All that can be checked, fetched and tokenised before any rank is asked to work."""
 
-import copy
 import math
 import os
-from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from lorakit.data.prepare import prepare, questions
-from lorakit.engine.build import (
-    adapted_model,
-    adapter_notes,
-    four_bit_notes,
-    load_notes,
-    load_terms,
-    weight_source,
-)
+from lorakit.data.data import Data
+from lorakit.data.prepare import Prepared, prepare
+from lorakit.engine.build import adapted_model, load_notes, load_terms, stored_four_bit_kinds, stored_weights
 from lorakit.engine.experiment import Experiment
-from lorakit.engine.objective import Prepared, Task
-from lorakit.errors import ConfigError
+from lorakit.errors import ConfigError, some
 from lorakit.formats.peft_files import check_adapter
+from lorakit.lora.experts import fused_experts
+from lorakit.models.account import LoadAccount
 from lorakit.models.pretrained import Pretrained, require_gradients_reach
-from lorakit.models.sources import open_source, weight_files
+from lorakit.models.quantize import dense_notes
+from lorakit.models.sources import weight_files
 from lorakit.models.streaming import rehearse
 from lorakit.parallel import process
 from lorakit.parallel.blocks import find_blocks
-from lorakit.parallel.layer_weights import require_shardable
+from lorakit.parallel.layer_weights import packed_weights, require_shardable
 from lorakit.parallel.layout import AXES, Layout, require_batch_fits
 from lorakit.parallel.tensor import plan_layers, split_share
 from lorakit.ranks.pool import already_on_ranks
+from lorakit.tasks.table import Task
 
+#: The output rows of tokens that were never a training target got the same updates, so they are parallel.
+_SAME_DIRECTION = 0.999
 MOST_AUTO_CPU_RANKS = 4
 
 
@@ -53,36 +50,40 @@ def preflight(experiment: Experiment, ranks: int | None = None) -> Prepared:
         None if already_on_ranks() else ranks or rank_count(layout, "cpu")
     )
     require_batch_fits(experiment.batch_size, replicate * shard)
-    pretrained = experiment.pretrained
-    prepared = prepare(
-        experiment.data,
-        model=pretrained,
-        loss=experiment.loss,
-        metrics=experiment.metrics,
-        seed=experiment.seed,
-    )
+    pretrained, prepared = experiment.pretrained, prepare(experiment, Data.of(experiment.data))
     for name in ("eval_every", "best", "patience"):
-        if getattr(experiment, name) and prepared.eval is None:
+        if getattr(experiment, name) and prepared.held_out is None:
             raise ConfigError(f"{name} needs held-out data. Pass lk.Data(..., eval=), or leave {name} out.")
     if experiment.goal and not experiment.eval_every:
         prepared.notes.append("With no eval_every only the last step is evaluated, so that is the best one.")
-    prepared = replace(prepared, questions=questions(experiment, prepared.task, prepared.eval))
+    if (experiment.samples or experiment.grade) and not (prepared.held_out and prepared.held_out.prompts):
+        raise ConfigError(
+            "samples and grade answer held-out prompts, so they need lk.Data(..., eval=) with prompt= or "
+            "messages=. Leave them out, or use such data."
+        )
     if pretrained is not None:  # A user's function may do anything, so it runs only on the ranks.
-        model = adapted_model(experiment, prepared.task)
-        require_gradients_reach(model)
-        find_blocks(model, layout.blocks)
-        if shard > 1 or layout.cpu_offload:
-            require_shardable(model)
-        notes = _tensor_notes(model, layout, tensor) if tensor > 1 else []
-        if experiment.adapter:
-            check_adapter(model, Path(experiment.adapter).expanduser())
-        notes += [*_model_notes(experiment, prepared.task, model), *four_bit_notes(experiment, model)]
-        notes += adapter_notes(experiment, prepared.task, model)
-        prepared = replace(prepared, notes=[*prepared.notes, *notes])
-    source = weight_source(experiment)
-    if isinstance(source, str | Pretrained):
-        weight_files(source)
+        prepared.notes.extend(_check_model(experiment, prepared.task, shard, tensor))
+    if isinstance(experiment.weight_source, str | Pretrained):
+        weight_files(experiment.weight_source)
     return prepared
+
+
+def _check_model(experiment: Experiment, task: Task, shard: int, tensor: int) -> list[str]:
+    """Build the model on meta, and refuse it if it can't be split or loaded. Returns notes for the user."""
+    layout, spec = experiment.layout, task.objective.spec
+    model = adapted_model(experiment, spec)
+    require_gradients_reach(model)
+    find_blocks(model, layout.blocks)
+    if shard > 1 or layout.cpu_offload:
+        require_shardable(model)
+    notes = _tensor_notes(model, layout, tensor) if tensor > 1 else []
+    if experiment.adapter:
+        check_adapter(model, Path(experiment.adapter).expanduser())
+    if weights := stored_weights(experiment):
+        notes += load_notes(
+            experiment, spec, model, rehearse(model, weights, load_terms(experiment, spec, model))
+        )
+    return notes + _four_bit_notes(experiment, model) + _adapter_notes(experiment, task, model)
 
 
 def _tensor_notes(model: nn.Module, layout: Layout, tensor: int) -> list[str]:
@@ -96,17 +97,61 @@ def _tensor_notes(model: nn.Module, layout: Layout, tensor: int) -> list[str]:
     ]
 
 
-def _model_notes(experiment: Experiment, task: Task, model: nn.Module) -> list[str]:
-    """What the user should know about the model. A load that can't work is refused here."""
-    source = weight_source(experiment)
-    if not isinstance(source, str | Pretrained | Mapping):  # An iterator can be read only once.
+def _adapter_notes(experiment: Experiment, task: Task, model: nn.Module) -> list[str]:
+    """What can't be learnt with these adapters."""
+    if experiment.lora is None:
         return []
-    report = rehearse(model, open_source(source), load_terms(experiment, task, model))  # type: ignore[arg-type]
-    return load_notes(experiment, task, model, report)
+    notes = []
+    owners = [name.rpartition(".")[0] for name in fused_experts(model)]
+    trains = (any(p.requires_grad for p in model.get_submodule(path).parameters()) for path in owners)
+    if owners and not any(trains):
+        notes.append(
+            "This model's experts aren't adapted: they are fused tensors, not linear layers. "
+            "LoRA(experts=True) adapts them too."
+        )
+    if tokens := _untrained_tokens(experiment, task, model):
+        notes.append(
+            f"The data teaches {some(tokens)}, but the base's head has an untrained row there, the same as "
+            "other tokens', and it is frozen. So no adapter can learn to write it. Train that row with "
+            f"lk.Pretrained(..., add_tokens={tokens!r})."
+        )
+    return notes
 
 
-def for_ranks(experiment: Experiment) -> Experiment:
-    """The experiment without its data, which the ranks get prepared."""
-    light = copy.copy(experiment)
-    vars(light)["data"] = ()
-    return light
+def _untrained_tokens(experiment: Experiment, task: Any, model: Any) -> list[str]:
+    """The special tokens that carry loss, and whose frozen output rows equal those of another token."""
+    trained, weights = task.describe().get("trained_tokens"), stored_weights(experiment)
+    if not (trained and weights):
+        return []
+    head = model.get_output_embeddings()
+    if head is None or head.weight.requires_grad or hasattr(head, "lora_A"):
+        return []
+    tokens = sorted(set(trained) - set(vars(head).get("lora_token_ids", ())))
+    account = LoadAccount(model, load_terms(experiment, task.objective.spec, model))
+    matched = account.match(weights)
+    stored = next((value for name, value in matched if account.targets[name] is head.weight), None)
+    if stored is None or not tokens or len(stored.shape) != 2:
+        return []
+    weight = stored[...]
+    rows = _directions(weight[tokens])
+    alike: Any = sum((_directions(piece) @ rows.T > _SAME_DIRECTION).sum(0) for piece in weight.split(4096))
+    untrained = [token for token, count in zip(tokens, alike, strict=True) if count > 1]
+    return task.encoder.text.tokenizer.convert_ids_to_tokens(untrained)
+
+
+def _directions(rows: Tensor) -> Tensor:
+    """Unit vectors. Rows of zeros all get the same one."""
+    return torch.nn.functional.normalize(rows.float() + 1e-10, dim=1, eps=1e-30)
+
+
+def _four_bit_notes(experiment: Experiment, model: nn.Module) -> list[str]:
+    """What stays dense although the user asked for 4 bits, or the checkpoint has them."""
+    is_stored = bool(stored_four_bit_kinds(experiment))
+    if is_stored and experiment.lora is None:
+        return [
+            "The checkpoint is stored in 4 bits. With lora=None its values are held, and train, as floats."
+        ]
+    is_asked = experiment.pretrained is not None and experiment.pretrained.quantize is not None
+    if (is_stored or is_asked) and not packed_weights(model):
+        return [f"No layer of {type(model).__name__} is held in 4 bits.", *dense_notes(model)]
+    return dense_notes(model) if is_stored or is_asked else []

@@ -1,16 +1,10 @@
-"""A run folder, opened: its metrics, its views and its trained model.
-
-The part of `Run` that needs only the logs: tables, views, the report and the dashboard.
-
-From a run folder back to its experiment, its task, its held-out data and its weights.
-"""
+"""A run folder, opened: its metrics, its views and its trained model."""
 
 import copy
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,50 +12,29 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from lorakit.api.calls import counting_signals, in_callback, listed_prompts, listed_texts
-from lorakit.api.export import export_adapter, export_model, untrained_adapter, whole_model
-from lorakit.api.preflight import MOST_AUTO_CPU_RANKS, for_ranks, rank_count
+from lorakit.api import reopen
+from lorakit.api.calls import ModelCalls, ModelOnRanks, counting_signals, lorakit_errors_as_themselves
+from lorakit.api.export import export_adapter, export_model, untrained_adapter, whole_model, write_card
+from lorakit.api.jobs import call_stored, for_ranks, wait_for_turn
+from lorakit.api.preflight import rank_count
+from lorakit.api.supervisor import in_callback
 from lorakit.checks import require_count
-from lorakit.data.data import Data
-from lorakit.data.fingerprint import examples_fingerprint
-from lorakit.data.prepare import eval_examples, prepare, questions
 from lorakit.ema.posthoc import PostHoc
-from lorakit.engine import engine
-from lorakit.engine.engine import warm_model
+from lorakit.engine.engine import Engine, WeightChoice
+from lorakit.engine.evaluation import HeldOut
 from lorakit.engine.experiment import Experiment
-from lorakit.engine.loop import Best, evaluate_and_grade
-from lorakit.engine.objective import Examples, Task
-from lorakit.errors import (
-    CheckpointError,
-    ConfigError,
-    DataError,
-    LorakitError,
-    RankError,
-    brief_interrupt,
-    some,
-)
+from lorakit.errors import ConfigError, brief_interrupt
 from lorakit.files import StrPath
-from lorakit.formats.model_card import write_model_card
 from lorakit.formats.spectra import spectra
-from lorakit.models.pretrained import Pretrained, is_multimodal
-from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
-from lorakit.parallel.layout import Layout
 from lorakit.parallel.model_tensors import trainable
 from lorakit.ranks.pool import Ranks, already_on_ranks, warm_ranks
-from lorakit.ranks.sharing import make_room
-from lorakit.storage.checkpoints import SavedWeights, Weights, checkpoint_at, checkpoints, last_good
+from lorakit.ranks.rank_state import make_room
+from lorakit.storage.checkpoints import SavedWeights, Weights, checkpoint_at, checkpoints
 from lorakit.storage.folder import RunFolder
-from lorakit.storage.identity import (
-    changes_since,
-    data_record,
-    is_same_training_data,
-    provenance,
-    takes_lora_from_adapter,
-)
-from lorakit.storage.settings import flattened, from_plain, is_placeholder, with_paths_from
+from lorakit.storage.settings import with_paths_from
 from lorakit.storage.writer import RunWriter, recover
-from lorakit.tasks.table import restore_task
+from lorakit.tasks.table import Task
 from lorakit.views import run_views
 from lorakit.views.dashboard import Dashboard
 from lorakit.views.progress import attending
@@ -71,264 +44,10 @@ if TYPE_CHECKING:
 
     from lorakit.views.view import View
 
-
-class LoggedRun:
-    @property
-    def metrics(self) -> "pd.DataFrame":
-        """A row per finished step: step, loss, grad_norm (before clipping), lr, tokens, seconds."""
-        return run_views.metrics(self._existing())
-
-    @property
-    def evals(self) -> "pd.DataFrame":
-        """A row per evaluation during training: step, weights, loss and the other metrics."""
-        return run_views.evals(self._existing())
-
-    @property
-    def samples(self) -> "pd.DataFrame":
-        """A row per answer that `Experiment(samples=)` asked for: step, prompt, answer, expected."""
-        return run_views.samples(self._existing())
-
-    def dashboard(self) -> None:
-        """Show the run's dashboard here, from any cell or kernel. It follows a live run until that ends."""
-        Dashboard(self._existing()).follow()
-
-    def report(self, file: StrPath) -> Path:
-        """Write the settings, the curves and every view as one HTML file."""
-        from lorakit.views.report import write_report
-
-        return write_report(self._existing(), Path(file).expanduser())
-
-    def shards(self) -> "View":
-        """Which part of each parameter each rank holds."""
-        return run_views.shards(self._existing())
-
-    def gradients(self) -> "View":
-        """Each rank's own gradient before the sync, and the common one after."""
-        return run_views.gradients(self._existing())
-
-    def drift(self) -> "View":
-        """How far the EMA is from the live weights."""
-        return run_views.drift(self._existing())
-
-    def timeline(self) -> "View":
-        """One step, a lane per rank, with each collective."""
-        return run_views.timeline(self._existing())
-
-    def memory(self) -> "View":
-        """What takes each rank's memory."""
-        return run_views.memory(self._existing())
-
-    def _existing(self) -> RunFolder:
-        raise NotImplementedError
-
-
-_RUNS_THE_MODEL = ("model", "loss", "metrics", "weights", "data.collate")
-
-
-def stored_experiment(folder: RunFolder) -> Experiment:
-    """The experiment in run.json, unless running its model would take code."""
-    settings = _stored_settings(folder, _RUNS_THE_MODEL) | {"optimizer": "adamw"}
-    if is_placeholder(settings.get("grade")):  # Evaluations then go without that metric.
-        del settings["grade"]
-    return from_plain(Experiment, settings)
-
-
-def _stored_model(folder: RunFolder) -> Pretrained | None:
-    """Only its model, which may be had where the rest would take code."""
-    return from_plain(
-        Experiment, {"model": _stored_settings(folder, ("model",))["model"], "data": ()}
-    ).pretrained
-
-
-def _stored_settings(folder: RunFolder, wanted: tuple[str, ...]) -> dict[str, Any]:
-    info = folder.info()
-    if "experiment" not in info:
-        raise ConfigError("this run was recorded from a loop of your own, so it has views but no model.")
-    settings, flat = info["experiment"], flattened(info["experiment"])
-    needed = [name for name in flat if name.startswith(wanted) and is_placeholder(flat[name])]
-    # Whether to trust a model's code is the reader's decision, not the folder's.
-    needed += [name for name in flat if name.endswith("trust_remote_code") and flat[name]]
-    if needed:
-        raise ConfigError(
-            f"this run's {', '.join(needed)} can't come from its folder. "
-            f"Reopen it with lk.Run({str(folder.path)!r}, experiment=exp)."
-        )
-    if takes_lora_from_adapter(info):  # PEFT's settings may name layers that this model lacks.
-        del settings["lora"]
-    if revision := info.get("model_revision"):  # The hub's branch may have moved on since.
-        model = settings["model"]
-        options = {"name": model} if isinstance(model, str) else model
-        settings["model"] = options | {"revision": revision}
-    return settings
-
-
-def with_trained_class(info: Mapping[str, Any], experiment: Experiment) -> Experiment:
-    """The experiment with the model class that the run trained, unless it names one itself."""
-    pretrained = experiment.pretrained
-    if pretrained is None or pretrained.model_class or "task" not in info:
-        return experiment
-    name = flattened(info["experiment"]).get("model.model_class")
-    # The earliest runs built a multimodal checkpoint's language model with the auto class.
-    is_earliest_causal = "made_from" not in info and info["task"]["kind"] in ("text", "instruction", "chat")
-    if is_earliest_causal and is_multimodal(model_text(pretrained).config):
-        name = "AutoModelForCausalLM"
-    if name is None:
-        return experiment
-    return experiment.replace(model=pretrained.changed(model_class=name))
-
-
-def layout_here(layout: Layout, trained_on: int, ranks: Ranks | None, device: str) -> Layout:
-    """The run's layout if there are as many ranks as it `trained_on`, or else shards on those there are."""
-    if ranks is not None or already_on_ranks():
-        size = ranks.size if ranks else process.world_size()
-        return (
-            layout.resolved(size)
-            if size == trained_on
-            else replace(layout, replicate=1, shard=size, tensor=1)
-        )
-    if trained_on <= (torch.cuda.device_count() if device == "cuda" else MOST_AUTO_CPU_RANKS):
-        return layout.resolved(trained_on)
-    return replace(layout, replicate=1, shard="auto", tensor=1)
-
-
-def stored_task(folder: RunFolder, experiment: Experiment) -> Task:
-    return restore_task(
-        folder.info()["task"],
-        model=experiment.pretrained,
-        loss=experiment.loss,
-        metrics=experiment.metrics,
-        collate=getattr(experiment.data, "collate", None),
-    )
-
-
-def task_for_export(folder: RunFolder, experiment: Experiment | None) -> Task | None:
-    """An adapter can be exported with no base at hand, and then goes without its tokenizer."""
-    if folder.info()["task"]["kind"] == "own":
-        return None
-    try:
-        return restore_task(
-            folder.info()["task"], model=experiment.pretrained if experiment else _stored_model(folder)
-        )
-    except ConfigError as error:
-        print(f"The adapter goes without a tokenizer and stop tokens, since {error}")
-        return None
-
-
-def saved_weights(folder: RunFolder, weights: Weights, step: int | None = None) -> SavedWeights | None:
-    """These weights at a checkpoint, by default the last, or None for the base model's."""
-    if not isinstance(weights, PostHoc) and weights not in ("live", "ema", "base"):
-        raise ConfigError(f"weights must be 'live', 'ema', 'base' or lk.PostHoc(...), not {weights!r}.")
-    if weights == "base":
-        return None
-    if step is not None:
-        return SavedWeights(checkpoint_at(folder.path, step), weights)
-    checkpoint, notes = last_good(folder.path)
-    if checkpoint is None:
-        raise CheckpointError(
-            f"{folder.path} has no checkpoint (it is {folder.status()[0]}). "
-            "lk.train saves one at the end, at a stop, and each save_every steps."
-        )
-    status, last_step = folder.status()[0], folder.log("metrics").last().get("step", 0)
-    if status == "running":
-        notes.append(f"The run is still going, so this uses its checkpoint of step {checkpoint.step}.")
-    elif status == "finished" and checkpoint.step < last_step and not notes:
-        notes.append(
-            f"The checkpoint of step {last_step} is gone, so this uses that of step {checkpoint.step}."
-        )
-    for note in notes:
-        print(note)
-    return SavedWeights(checkpoint, weights)
-
-
-def best_step(folder: RunFolder) -> int:
-    """By the run's `best=`, or else by the least held-out loss, among the steps that are saved."""
-    goal, rows = folder.info().get("experiment", {}).get("best") or "min loss", folder.rows("evals")
-    best, overall = (
-        Best.of(goal, rows, among=steps) for steps in ([c.step for c in checkpoints(folder.path)], None)
-    )
-    if best.step is None:
-        raise ConfigError(
-            f"{folder.path} has no checkpoint with an evaluation's {best.metric}. "
-            'Train with held-out data, eval_every= and best="min loss".'
-        )
-    if overall.step != best.step:
-        print(f"Step {overall.step} had the best {best.metric}, but isn't saved. This is step {best.step}.")
-    return best.step
-
-
-def check_unchanged(folder: RunFolder, experiment: Experiment, *, for_base: bool) -> None:
-    """Refuse a model that is no longer the one that trained, and say what else may alter a result."""
-    changes = changes_since(folder.info(), provenance(experiment))
-    if refused := [change.text for change in changes if change.kind == "config"]:
-        raise ConfigError(
-            f"the base model has changed since {folder.path} trained: {some(refused)}. Restore its config."
-        )
-    # With trained weights, the ranks compare the base's values themselves.
-    for change in changes:
-        if change.kind in ("code", "tokenizer") or (for_base and change.kind == "start"):
-            print(f"Since this run trained, {change.text}.")
-
-
-def held_out(folder: RunFolder, experiment: Experiment, task: Task, data: Any) -> Examples:
-    """The examples of `data`, or if that is None the run's own held-out ones."""
-    if data is None:
-        own = experiment.data
-        if not isinstance(own, Data) or own.eval is None:
-            raise ConfigError("this run has no held-out data. Pass some, as in run.evaluate('test.jsonl').")
-        if is_placeholder(own.train if isinstance(own.eval, float) else own.eval):
-            raise ConfigError("the held-out data was in memory. Pass it, or reopen with experiment=.")
-        examples = eval_examples(task, own)
-        _check_held_out(folder, experiment, examples)
-        return examples
-    notes: list[str] = []
-    examples = eval_examples(task, data, notes=notes)
-    for note in notes:
-        print(note)
-    return examples
-
-
-def _check_held_out(folder: RunFolder, experiment: Experiment, examples: Examples) -> None:
-    stored = folder.info()["data"]
-    if stored.get("held_out") == examples_fingerprint(examples, experiment.seed).digest:
-        return
-    is_known = "held_out" in stored  # The earliest runs know only their training data.
-    if isinstance(experiment.data.eval, float):
-        prepared = prepare(
-            experiment.data, model=experiment.pretrained, loss=experiment.loss, seed=experiment.seed
-        )
-        if not is_same_training_data(stored, data_record(prepared)):
-            # Other tokens from as many rows may only mean that lorakit now reads those rows better.
-            if is_known or _rows(stored["counts"]) != _rows(prepared.counts):
-                raise DataError(
-                    f"the data has changed since {folder.path} was trained, so its split may hold out rows "
-                    "that were trained on. Restore it, or pass other data, as in run.evaluate('test.jsonl')."
-                )
-            print("The data's tokens aren't those that this run trained on. Were its rows edited?")
-    if is_known:
-        print("The held-out examples aren't those that this run was evaluated on while it trained.")
-
-
-def _rows(counts: Mapping[str, Mapping[str, int]]) -> list[int]:
-    return [side["rows"] for side in counts.values()]
-
-
-if TYPE_CHECKING:
-    from lorakit.views.view import View
-
 _WIDTHS = (0.02, 0.05, 0.08, 0.12, 0.16, 0.2, 0.25)
 
 
-@contextmanager
-def lorakit_errors_as_themselves() -> Iterator[None]:
-    try:
-        yield
-    except RankError as error:
-        if isinstance(error.cause, LorakitError):
-            raise error.cause from None
-        raise
-
-
-class Run(LoggedRun):
+class Run(ModelCalls):
     """A run folder, live or finished. Opening it starts no ranks and runs no code from it.
 
     Wherever `weights` is taken, it is `"live"`, `"ema"`, `"base"` or `lk.PostHoc(sigma_rel)`, at the
@@ -374,7 +93,9 @@ class Run(LoggedRun):
     def at(self, step: int | str) -> "Run":
         """The same run, with every result taken from the checkpoint of `step`, or from the `"best"` one."""
         moved = copy.copy(self)
-        moved._step = checkpoint_at(self.path, best_step(self._existing()) if step == "best" else step).step
+        moved._step = checkpoint_at(
+            self.path, reopen.best_step(self._existing()) if step == "best" else step
+        ).step
         return moved
 
     def wait(self, timeout: float | None = None) -> "Run":
@@ -401,6 +122,51 @@ class Run(LoggedRun):
             self._folder.request_stop()
             print("Stopping after this step, and saving.")
 
+    @property
+    def metrics(self) -> "pd.DataFrame":
+        """A row per finished step: step, loss, grad_norm (before clipping), lr, tokens, seconds."""
+        return run_views.metrics(self._existing())
+
+    @property
+    def evals(self) -> "pd.DataFrame":
+        """A row per evaluation during training: step, weights, loss and the other metrics."""
+        return run_views.evals(self._existing())
+
+    @property
+    def samples(self) -> "pd.DataFrame":
+        """A row per answer that `Experiment(samples=)` asked for: step, prompt, answer, expected."""
+        return run_views.samples(self._existing())
+
+    def dashboard(self) -> None:
+        """Show the run's dashboard here, from any cell or kernel. It follows a live run until that ends."""
+        Dashboard(self._existing()).follow()
+
+    def report(self, file: StrPath) -> Path:
+        """Write the settings, the curves and every view as one HTML file."""
+        from lorakit.views.report import write_report
+
+        return write_report(self._existing(), Path(file).expanduser())
+
+    def shards(self) -> "View":
+        """Which part of each parameter each rank holds."""
+        return run_views.shards(self._existing())
+
+    def gradients(self) -> "View":
+        """Each rank's own gradient before the sync, and the common one after."""
+        return run_views.gradients(self._existing())
+
+    def drift(self) -> "View":
+        """How far the EMA is from the live weights."""
+        return run_views.drift(self._existing())
+
+    def timeline(self) -> "View":
+        """One step, a lane per rank, with each collective."""
+        return run_views.timeline(self._existing())
+
+    def memory(self) -> "View":
+        """What takes each rank's memory."""
+        return run_views.memory(self._existing())
+
     def adapter(self, weights: Weights = "live") -> dict[str, Tensor]:
         """The trained parameters, as whole tensors by name."""
         saved = self._saved(weights)
@@ -418,31 +184,6 @@ class Run(LoggedRun):
             if process.device().type == "cuda":
                 make_room()
             return whole_model(*self._reopen(weights))
-
-    def evaluate(self, data: Any = None, weights: Weights = "live") -> dict[str, float]:
-        """`loss`, `examples` and the other metrics, on the held-out data or on other rows like it."""
-        experiment, task, saved = self._reopen_for_ranks(weights)
-        examples = held_out(self._folder, experiment, task, data)
-        asked = questions(experiment, task, examples, data) if experiment.grade else []
-        return self._on_ranks(
-            experiment, task, saved, evaluate_and_grade, for_ranks(experiment), examples, asked
-        )
-
-    def generate(self, prompt: Any, *, weights: Weights = "live", seed: int = 0, **options: Any) -> Any:
-        """The answer to a prompt, formatted as in training, or a list of answers to a list of prompts.
-
-        A prompt is a string, a dict of a template's columns, or a list of chat messages. `options` such
-        as `max_new_tokens` and `do_sample` go to transformers. Decoding is greedy by default.
-        """
-        prompts, is_one = listed_prompts(prompt)
-        answers = self._on_ranks(*self._reopen_for_ranks(weights), engine.generate, prompts, seed, options)
-        return answers[0] if is_one else answers
-
-    def predict(self, texts: Any, *, weights: Weights = "live") -> Any:
-        """The label, labels or score of each text, as the data has them. For one text, just its own."""
-        texts, is_one = listed_texts(texts)
-        labels = self._on_ranks(*self._reopen_for_ranks(weights), engine.predict, texts)
-        return labels[0] if is_one else labels
 
     def export(
         self,
@@ -469,23 +210,23 @@ class Run(LoggedRun):
             raise ConfigError("dtype= is for a whole model, and an adapter stays fp32. Pass merge=True too.")
         if is_adapter and (saved := self._saved(weights)):
             saved = replace(saved, rank=rank)
-            task = task_for_export(self._folder, self._experiment and self._experiment_here())
-            export_adapter(*saved.as_adapter(), path, task)
+            encoder = reopen.encoder_for_export(self._folder, self._experiment and self._experiment_here())
+            export_adapter(*saved.as_adapter(), path, encoder)
         else:
             experiment, task, saved = self._reopen(weights)
             saved = saved and replace(saved, rank=rank)
             if is_adapter:
-                export_adapter(*untrained_adapter(experiment, task), path, task)
+                export_adapter(*untrained_adapter(experiment, task), path, task.encoder)
             else:
                 export_model(experiment, task, saved, path, dtype)
-        process.on_first_rank(lambda: write_model_card(path, self._folder, saved, is_adapter=is_adapter))
+        process.on_first_rank(lambda: write_card(path, self._folder, saved, is_adapter=is_adapter))
         return path
 
     def updates(self, weights: Weights = "live") -> "View":
         """Where the adapters changed the model, and how much of their rank they use. It loads the model."""
         from lorakit.views.updates import Updates
 
-        return Updates(self._on_ranks(*self._reopen_for_ranks(weights), lambda model, _: spectra(model)))
+        return Updates(self._model_on_ranks(weights).call(_spectra))
 
     def ema_widths(self, widths: Sequence[float] = _WIDTHS, *, data: Any = None) -> "View":
         """Held-out loss against the width of a post-hoc EMA. Each width takes one evaluation."""
@@ -514,19 +255,19 @@ class Run(LoggedRun):
         return self.status == "running" if self._outcome is None else not self._outcome.done()
 
     def _saved(self, weights: Weights) -> SavedWeights | None:
-        return saved_weights(self._existing(), weights, self._step)
+        return reopen.saved_weights(self._existing(), weights, self._step)
 
     def _reopen(self, weights: Weights) -> tuple[Experiment, Task, SavedWeights | None]:
-        experiment = with_trained_class(self._folder.info(), self._experiment_here())
-        check_unchanged(self._folder, experiment, for_base=weights == "base")
+        experiment = reopen.with_trained_class(self._folder.info(), self._experiment_here())
+        reopen.check_unchanged(self._folder, experiment, "reopen base" if weights == "base" else "reopen")
         saved = self._saved(weights)
         if experiment.micro_batch_size == "auto":
             experiment = experiment.replace(micro_batch_size=self._folder.info().get("micro_batch_size"))
         if saved is not None:  # "auto" may have meant another precision where it trained.
             experiment = experiment.replace(precision=saved.checkpoint.state["precision"])
-        return experiment, stored_task(self._folder, experiment), saved
+        return experiment, Task.restore(self._folder.info()["task"], experiment), saved
 
-    def _reopen_for_ranks(self, weights: Weights) -> tuple[Experiment, Task, SavedWeights | None]:
+    def _model_on_ranks(self, weights: Weights) -> ModelOnRanks:
         """If the ranks are still training, the checkpoint is chosen only once they are free."""
         if in_callback.get() and (already_on_ranks() or self._ranks_for(self._experiment_here()).is_busy):
             raise ConfigError(
@@ -535,15 +276,25 @@ class Run(LoggedRun):
             )
         if self.status == "running" and (ranks := self._ranks_for(self._experiment_here())).is_busy:
             print("The ranks are busy. This waits for them, and then uses the run's latest checkpoint.")
-            ranks.run(int)
-        return self._reopen(weights)
+            ranks.run(wait_for_turn)
+        experiment, task, saved = self._reopen(weights)
+
+        def call(function: Callable[..., Any], *args: Any) -> Any:
+            model = (for_ranks(experiment), task.objective, saved or "base")
+            with lorakit_errors_as_themselves():
+                return self._ranks_for(experiment).run(call_stored, *model, function, *args)[0]
+
+        return ModelOnRanks(experiment, task, call)
+
+    def _held_out(self, experiment: Experiment, task: Task) -> HeldOut:
+        return reopen.held_out(self._folder, experiment, task)
 
     def _experiment_here(self) -> Experiment:
         info = self._folder.info()
         if self._experiment is None:
-            experiment = stored_experiment(self._folder)
+            experiment = reopen.stored_experiment(self._folder)
             return experiment.replace(
-                layout=layout_here(experiment.layout, info["ranks"], self._ranks, self._device_type())
+                layout=reopen.layout_here(experiment.layout, info["ranks"], self._ranks, self._device_type())
             )
         if Path.cwd() == self._directory:
             return self._experiment
@@ -554,25 +305,13 @@ class Run(LoggedRun):
             return self._ranks
         return warm_ranks(rank_count(experiment.layout, self._device_type()), self._device_type())
 
-    def _on_ranks(
-        self,
-        experiment: Experiment,
-        task: Task,
-        saved: SavedWeights | None,
-        use: Callable[..., Any],
-        *args: Any,
-    ) -> Any:
-        with lorakit_errors_as_themselves():
-            return self._ranks_for(experiment).run(
-                _with_model, for_ranks(experiment), task, saved, use, *args
-            )[0]
-
     def _device_type(self) -> str:
         return self._device or (self._folder.info()["device"] if torch.cuda.is_available() else "cpu")
 
 
-def _with_model(
-    experiment: Experiment, task: Task, saved: SavedWeights | None, use: Callable[..., Any], *args: Any
-) -> Any:
-    with warm_model(experiment, task, saved or "base") as warm:
-        return use(warm.model, task, *args)
+def _spectra(engine: Engine, weights: WeightChoice) -> dict[str, Any]:
+    with engine.using(weights) as model:
+        found = spectra(model)
+    if weights == "base":  # The model may hold a starting adapter that is only switched off.
+        return {name: each._replace(values=[0.0] * len(each.values)) for name, each in found.items()}
+    return found

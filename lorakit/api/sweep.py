@@ -9,36 +9,26 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lorakit.api.calls import Callback
+from lorakit.api.reopen import identity_with_data
 from lorakit.api.run import Run
+from lorakit.api.supervisor import Callback
 from lorakit.api.train import train
+from lorakit.data.data import Data
 from lorakit.data.prepare import prepare
 from lorakit.engine.experiment import Experiment
-from lorakit.engine.objective import Prepared
-from lorakit.errors import CheckpointError, ConfigError, nearest, some
+from lorakit.errors import CheckpointError, ConfigError, nearest
 from lorakit.files import StrPath
 from lorakit.models.pretrained import Pretrained
 from lorakit.parallel import process
 from lorakit.ranks.pool import Ranks
 from lorakit.storage.checkpoints import checkpoints
+from lorakit.storage.code_digest import function_label
 from lorakit.storage.folder import RunFolder
-from lorakit.storage.identity import (
-    changed_settings,
-    changes_since,
-    data_record,
-    is_same_held_out_data,
-    is_same_training_data,
-    provenance,
-    settings_record,
-)
-from lorakit.storage.settings import describe, function_name
+from lorakit.storage.identity import RunIdentity, describe, texts
 from lorakit.storage.writer import RunWriter
 
 if TYPE_CHECKING:
     from lorakit.views.view import View
-
-# A finished run still stands for its variant if only these differ. More steps extend it.
-_FREE = ("steps", "epochs", "layout", "data.train", "eval_every", "save_every", "keep", "metadata")
 
 
 def sweep(
@@ -57,11 +47,11 @@ def sweep(
     """
     variants = [(values, _with_values(exp, values)) for values in _combinations(grid)]
     if out is None:  # Named for the experiment and its data, so that the same call finds its runs again.
-        out = Path("runs", f"sweep-{_digest((describe(exp), _prepared(exp).sampled_fingerprint))}")
+        out = Path("runs", f"sweep-{_digest((describe(exp), _identity(exp).train_digest))}")
     runs, names = [], set[str]()
     for number, (values, variant) in enumerate(variants, start=1):
         name = _folder_name(values)
-        # Values such as two datasets may read alike.
+        # Different values, such as two datasets, may give the same name.
         folder = RunFolder(Path(out, f"{name}-{number}" if name in names else name))
         names.add(name)
         title = f"Run {number} of {len(variants)}, {folder.path.name}"
@@ -121,7 +111,7 @@ def _with_values(holder: Any, values: Mapping[str, Any]) -> Any:
 
 def _folder_name(values: Mapping[str, Any]) -> str:
     plain = (
-        ",".join(f"{name}={function_name(v) if callable(v) else v}" for name, v in values.items()) or "run"
+        ",".join(f"{name}={function_label(v) if callable(v) else v}" for name, v in values.items()) or "run"
     )
     safe = re.sub(r"[^\w.,=+-]+", "_", plain)[:80]
     return safe if safe == plain else f"{safe}-{_digest(plain)}"
@@ -137,28 +127,20 @@ def _is_done(folder: RunFolder, variant: Experiment) -> bool:
     info = folder.info()
     if "experiment" not in info:
         raise ConfigError(f"{folder.path} was recorded from a loop of your own. Give the sweep a new out=.")
-    different = changed_settings(info, settings_record(variant))
-    changed = [name for name in different if not name.startswith(_FREE)]
-    data = data_record(_prepared(variant))
-    if not is_same_training_data(info["data"], data):
-        changed.append("training data")
-    elif not is_same_held_out_data(info["data"], data):
-        changed.append("held-out set")
-    if changed:
+    found = _identity(variant).differences_from(info)
+    if refused := texts(found, "sweep", "refuse"):
         raise ConfigError(
-            f"{folder.path} was trained with another {some(changed)}. Give the sweep a new out=."
+            f"since {folder.path} was trained, {'; '.join(refused)}. Give the sweep a new out=."
         )
-    if edits := [change.text for change in changes_since(info, provenance(variant))]:
-        raise ConfigError(f"since {folder.path} was trained, {'; '.join(edits)}. Give the sweep a new out=.")
     if not checkpoints(folder.path):
         raise CheckpointError(
             f"{folder.path} has lost its checkpoints. Delete that folder to train it again."
         )
-    return "steps" not in different and "epochs" not in different
+    return not any(difference.subject in ("steps", "epochs") for difference in found)
 
 
-def _prepared(exp: Experiment) -> Prepared:
-    return prepare(exp.data, model=exp.pretrained, loss=exp.loss, seed=exp.seed)
+def _identity(exp: Experiment) -> RunIdentity:
+    return identity_with_data(exp, prepare(exp, Data.of(exp.data)))
 
 
 def _record_failure(folder: RunFolder, variant: Experiment, error: Exception) -> None:

@@ -5,30 +5,25 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
 from typing import Any
 
-from lorakit.api.calls import Callback, RunProgress, counting_signals
-from lorakit.api.preflight import for_ranks, preflight, rank_count
-from lorakit.api.run import Run, lorakit_errors_as_themselves, with_trained_class
-from lorakit.engine.engine import TrainState
+from lorakit.api.calls import POLL_SECONDS
+from lorakit.api.jobs import for_ranks, train_to_end
+from lorakit.api.preflight import preflight, rank_count
+from lorakit.api.reopen import with_trained_class
+from lorakit.api.run import Run
+from lorakit.api.supervisor import Callback, Supervisor
+from lorakit.data.prepare import Prepared
 from lorakit.engine.experiment import Experiment
-from lorakit.engine.loop import Loop, train_state
-from lorakit.engine.objective import Prepared
 from lorakit.errors import ConfigError, brief_interrupt
 from lorakit.files import StrPath
 from lorakit.parallel import process
-from lorakit.planning.fit import advising_on_memory, micro_batch_size
-from lorakit.ranks.job import Job
+from lorakit.ranks import worker
 from lorakit.ranks.pool import Ranks, already_on_ranks, warm_ranks
 from lorakit.ranks.process_state import keep_freed_memory
-from lorakit.recording.recorder import LoopRecorder
 from lorakit.storage.folder import RunFolder
-from lorakit.storage.identity import ResumePoint, resume_point, run_info
-from lorakit.storage.writer import RunWriter, check_writable, new_folder
+from lorakit.storage.writer import check_writable
 from lorakit.views.progress import attending
-
-_REFRESH_SECONDS = 0.1
 
 
 def train(
@@ -57,9 +52,9 @@ def train(
         return _train_in_place(_as_it_trained(exp, out, resume), supervisor, device)
     exp, prepared, count, device = ready_to_train(exp, out, ranks, device, resume, overwrite)
     with supervisor.resources:
-        folder, start = supervisor.open(run_info(exp, prepared, count, device))
+        folder, start = supervisor.open(exp, prepared, count, device)
         job = (ranks or warm_ranks(count, device)).submit(
-            _fit_on_rank, for_ranks(exp), prepared, folder, start
+            train_to_end, for_ranks(exp), prepared, folder, start
         )
         supervisor.resources = supervisor.resources.pop_all()
     run = Run(folder.path, experiment=exp, ranks=ranks, device=device)
@@ -90,103 +85,8 @@ def _as_it_trained(exp: Experiment, out: StrPath | None, resume: bool) -> Experi
     return exp
 
 
-def fitted(experiment: Experiment, prepared: Prepared, folder: RunFolder) -> Experiment:
-    """On every rank: the experiment with a number for its micro-batches, which later evaluations use too."""
-    size = micro_batch_size(experiment, prepared)
-    if experiment.micro_batch_size == "auto":
-        process.on_first_rank(lambda: folder.update_info(micro_batch_size=size))
-    return experiment.replace(micro_batch_size=size)
-
-
-def recorder_from(
-    start: ResumePoint, state: TrainState, folder: RunFolder, signals: Sequence[int] = ()
-) -> LoopRecorder:
-    """Give a restored state the schedule that `start` asks for, and make the recorder of its coming steps."""
-    state.last_step = start.last_step
-    if start.drops_held_rate:
-        state.schedule.held_rate = None
-    return LoopRecorder(
-        folder,
-        state.model,
-        state.optimizer,
-        ema=state.ema,
-        first_step=start.step + 1,
-        steps=state.last_step,
-        signals=signals,
-    )
-
-
-def _fit_on_rank(experiment: Experiment, prepared: Prepared, folder: RunFolder, start: ResumePoint) -> str:
-    """The job that every rank runs. Returns the run's outcome."""
-    experiment = fitted(experiment, prepared, folder)
-    # torchrun passes an interrupt on to its ranks; lorakit's own never see one.
-    stop_signals = [signal.SIGTERM, signal.SIGINT] if process.under_torchrun() else [signal.SIGTERM]
-    with (
-        counting_signals(stop_signals, raise_at=2) as received,
-        advising_on_memory(experiment, prepared),
-        train_state(experiment, prepared, start.checkpoint) as state,
-    ):
-        log = recorder_from(start, state, folder, received)
-        with log:
-            loop = Loop(state, folder.path, log.step, log, prepared.questions)
-            outcome = loop.run_until(state.last_step)
-    if outcome == "out of patience" and process.rank() == 0:
-        print(loop.patience_note())
-    return "stopped" if outcome == "stopped" else "finished"
-
-
-class Supervisor:
-    """The caller's side of a run, which may go on in a background thread.
-
-    `open` takes the folder and starts the display, and puts both on `resources`. `supervise` follows the
-    ranks' job, turns signals into a request to stop, and closes `resources`, which records how the run ended.
-    """
-
-    def __init__(
-        self, out: StrPath | None, resume: bool, overwrite: bool, callbacks: Sequence[Callback], quiet: bool
-    ) -> None:
-        self.quiet = quiet
-        self.out, self.resume, self.overwrite, self.callbacks = out, resume, overwrite, callbacks
-        self.resources = ExitStack()
-
-    def open(self, info: dict[str, Any], *, may_pass_end: bool = False) -> tuple[RunFolder, ResumePoint]:
-        """The folder, and where to start."""
-        folder = RunFolder(new_folder() if self.out is None else self.out)
-        # Entered first, so that the display's last look comes after the final status is written.
-        closing = self.resources.enter_context(ExitStack())
-        self.writer = RunWriter(folder, resume=self.resume, overwrite=self.overwrite, keep_empty=False)
-        self.resources.enter_context(self.writer)
-        start = ResumePoint(None, info["steps"], [])
-        if self.resume and folder.holds_run():
-            start = resume_point(folder, info, may_pass_end=may_pass_end)
-        self.writer.begin(info | {"steps": start.last_step}, after_step=start.step)
-        for note in (*info["notes"], *start.notes):
-            print(note)
-        self.progress = RunProgress(folder, self.callbacks, start.step, quiet=self.quiet)
-        closing.callback(self.progress.close)
-        return folder, start
-
-    def supervise(self, job: Job, stop_signals: Sequence[int]) -> None:
-        with self.resources, counting_signals(stop_signals) as received:
-            # Whatever ends this, no rank writes once the folder is let go.
-            self.resources.callback(job.cancel)
-            acknowledged = False
-            while not job.wait(_REFRESH_SECONDS):
-                if received.count(signal.SIGINT) > 1:
-                    job.interrupt()
-                    raise KeyboardInterrupt
-                if received and not acknowledged:
-                    self.writer.folder.request_stop()
-                    print(
-                        "Stopping after this step, and saving. Interrupt again to stop at once.", flush=True
-                    )
-                    acknowledged = True
-                self.progress.refresh()
-            with lorakit_errors_as_themselves():
-                self.writer.outcome = job.result()[0]
-
-
 def _train_in_place(exp: Experiment, supervisor: Supervisor, device: str) -> Run:
+    """Under torchrun or `%%ranks`, every rank calls `train`, and the first also acts as the caller."""
     process.join_torchrun(device)
     keep_freed_memory()
 
@@ -197,21 +97,21 @@ def _train_in_place(exp: Experiment, supervisor: Supervisor, device: str) -> Run
     with process.outwaiting_the_slowest():  # A machine that shares no disk with rank 0 downloads for itself.
         prepared = preflight(exp)
     with supervisor.resources:
-        info = run_info(exp, prepared, process.world_size(), process.device().type)
-        folder, start = process.on_first_rank(lambda: supervisor.open(info))
+        ranks = (process.world_size(), process.device().type)
+        folder, start = process.on_first_rank(lambda: supervisor.open(exp, prepared, *ranks))
         if process.rank() == 0:
             ended = threading.Event()
 
             def follow() -> None:
-                while not ended.wait(_REFRESH_SECONDS):
+                while not ended.wait(POLL_SECONDS):
                     supervisor.progress.refresh()
 
             supervisor.resources.callback(_in_background(follow).exception)
             supervisor.resources.callback(ended.set)
-        outcome = _fit_on_rank(exp, prepared, folder, start)
+        outcome = train_to_end(worker.state, exp, prepared, folder, start)
         if process.rank() == 0:
             supervisor.writer.outcome = outcome
-        process.on_first_rank(supervisor.resources.close)  # No rank returns before the folder is let go.
+        process.on_first_rank(supervisor.resources.close)  # No rank returns before the folder is released.
     return Run(folder.path, experiment=exp)
 
 

@@ -1,224 +1,54 @@
-"""`Trainer`: a run that cells drive, a few steps at a time.
-
-A `Trainer`'s side on each rank: the model, optimizer and loop that stay alive between its calls.
-"""
+"""`Trainer`: a run that cells drive, a few steps at a time."""
 
 import atexit
 import math
 import signal
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
-import torch
-import torch.distributed as dist
 
-from lorakit.api.calls import counting_signals, listed_prompts, listed_texts
-from lorakit.api.preflight import for_ranks
-from lorakit.api.run import Run, lorakit_errors_as_themselves
-from lorakit.api.train import Supervisor, check_arguments, fitted, ready_to_train, recorder_from
+from lorakit.api import jobs
+from lorakit.api.calls import (
+    POLL_SECONDS,
+    ModelCalls,
+    ModelOnRanks,
+    follow,
+    listed_prompts,
+    listed_rows,
+    lorakit_errors_as_themselves,
+    no_held_out_data,
+)
+from lorakit.api.jobs import OpenLoop, Start, for_ranks
+from lorakit.api.run import Run
+from lorakit.api.supervisor import Supervisor
+from lorakit.api.train import check_arguments, ready_to_train
 from lorakit.checks import require_choice, require_count, require_number, require_seed
-from lorakit.data.prepare import eval_examples, questions
-from lorakit.engine import engine
-from lorakit.engine.batches import grouped_micro_batches, load_batch
-from lorakit.engine.engine import GlobalBatch, chosen_kernels, inference, save_state
+from lorakit.data.data import Data
+from lorakit.data.encode import encode_every_row
+from lorakit.engine.batches import GlobalBatch
+from lorakit.engine.engine import Engine
+from lorakit.engine.evaluation import HeldOut
 from lorakit.engine.experiment import Experiment
-from lorakit.engine.loop import Loop, evaluate_and_grade, train_state
-from lorakit.engine.objective import Prepared
 from lorakit.errors import ConfigError, brief_interrupt
-from lorakit.files import StrPath, writing
-from lorakit.kernels.sampler import batch_size_for_all, on_data_ranks
-from lorakit.lora.inject import without_adapters
+from lorakit.files import StrPath
 from lorakit.lora.layers import seed_for
-from lorakit.parallel import process
-from lorakit.parallel.randomness import random_state, set_random_state
-from lorakit.parallel.spare_memory import keeps_resident, park_resident, spares
-from lorakit.planning.fit import advising_on_memory
 from lorakit.ranks.pool import Ranks, already_on_ranks, warm_ranks
-from lorakit.storage.checkpoints import checkpoint_at, last_good, set_aside_after
+from lorakit.storage.checkpoints import Weights, checkpoint_at, last_good, set_aside_after
 from lorakit.storage.folder import LOG_NAMES, RunFolder
-from lorakit.storage.identity import ResumePoint, run_info
 from lorakit.storage.writer import EarlierRun, delete
+from lorakit.tasks.table import Task
 from lorakit.tasks.text import responses
-from lorakit.tasks.text.base import INFERENCE_BATCH_SIZE
-from lorakit.tasks.text.responses import Responses, Rollout, RowLoss, policy_gradient, sample
 from lorakit.views.progress import attending
 from lorakit.views.tables import metrics_table
 
-
-def parking_place(folder: RunFolder) -> Path:
-    return folder.path / ".parked"
-
-
-class Session:
-    """The ranks' resident. Each of a trainer's calls is one job, which `call_session` hands to a method.
-
-    Any other job first has the session `park`: it saves itself apart from the run's checkpoints, and gives up
-    its model. So does a session after an error, which may have left the model in the middle of a pass. The
-    trainer's next call finds no session, and opens one from what was parked.
-    """
-
-    def __init__(
-        self, key: str, experiment: Experiment, prepared: Prepared, folder: RunFolder, start: ResumePoint
-    ) -> None:
-        self.key, self.has_failed = key, False
-        self._folder, self._prepared, self._group = folder, prepared, dist.group.WORLD
-        with (
-            advising_on_memory(experiment, prepared),
-            train_state(experiment, prepared, start.checkpoint) as state,
-        ):
-            self._log = recorder_from(start, state, folder)
-            self._log.__enter__()
-            self._log.pause()
-            self.loop = Loop(state, folder.path, start.step, self._log, prepared.questions)
-        self._state, self._warm = state, spares.pop("model", None)
-        self._random = self._random_states()
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        """Each job starts with new random numbers, while dropout's have to go on where they were."""
-        done, experiment = self.loop.done, self._state.experiment
-        self._restore_random()
-        try:
-            with (
-                chosen_kernels(experiment, self._state.task),
-                advising_on_memory(experiment, self._prepared),
-            ):
-                yield
-        except BaseException:
-            self.has_failed = True
-            raise
-        finally:
-            if self.loop.done != done:
-                self._random = self._random_states()
-
-    def train(self, steps: int | None, lr: float | None) -> tuple[int, str]:
-        """Returns the step that it went on from, and what to tell the user."""
-        before, state = self.loop.done, self._state
-        with self._stepping(lr):
-            last = state.last_step if steps is None else before + steps
-            outcome = self.loop.run_until(last, past_patience=steps is not None)
-        return before, self.loop.patience_note() if outcome == "out of patience" else ""
-
-    def step(
-        self, examples: list[Any], rows: Sequence[Any], loss: RowLoss | None, lr: float | None
-    ) -> dict[str, Any]:
-        state, indices = self._state, list(range(len(examples)))
-        usual_rows = math.ceil(state.experiment.batch_size / state.layout.data_size())
-        if loss is None:
-            batch = state.batch_of(examples, indices, state.experiment.micro_batch_size or usual_rows)
-        else:
-            max_rows = state.experiment.micro_batch_size or max(usual_rows, INFERENCE_BATCH_SIZE)
-            task = Responses(state.task, rows, loss)  # type: ignore[arg-type]
-            parts = grouped_micro_batches(examples, state.layout, max_rows)
-            batch = GlobalBatch(task, examples, indices, parts, sum(task.sizes(examples, indices)))
-        with self._stepping(lr):
-            row = self.loop.step(batch)
-            self.loop.evaluate_if_due()
-        return row
-
-    def use(self, weights: str, function: Callable[..., Any], *args: Any) -> Any:
-        """`function(model, task, *args)` with these weights."""
-        state = self._state
-        applied: Any = {"live": nullcontext, "base": lambda: without_adapters(state.model)}.get(weights)
-        with (applied or state.ema.apply)():  # type: ignore[union-attr]
-            return function(state.model, state.task, *args)
-
-    def save(self) -> int:
-        if self.loop.done:
-            self.loop.save()
-        return self.loop.done
-
-    def close(self, save: bool) -> None:
-        if save:
-            self.save()
-        self._log.__exit__(None)
-        del spares["resident"]
-        self._give_back_model()
-
-    def park(self) -> None:
-        place = parking_place(self._folder)
-        is_whole = dist.group.WORLD is self._group and len(set(process.all_gather(self.loop.done))) == 1
-        if is_whole and process.on_first_rank(self._folder.holds_run):
-            if self.loop.done and not self.loop.is_saved:
-                self._restore_random()
-                save_state(self._state, self._folder.path, self.loop.done, into=place)
-            with writing(place):
-                place.mkdir(exist_ok=True)
-            self._give_back_model()
-
-    @contextmanager
-    def _stepping(self, lr: float | None) -> Iterator[None]:
-        schedule, done = self._state.schedule, self.loop.done
-        held = schedule.held_rate
-        schedule.held_rate = held if lr is None else lr
-        self._log.resume()
-        try:
-            yield
-        finally:
-            self._log.pause()
-            if self.loop.done == done:
-                schedule.held_rate = held
-
-    def _give_back_model(self) -> None:
-        if self._warm is not None and not self.has_failed:
-            spares["model"] = self._warm
-
-    def _random_states(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return torch.get_rng_state(), random_state()
-
-    def _restore_random(self) -> None:
-        torch.set_rng_state(self._random[0])
-        set_random_state(self._random[1])
-
-
-def open_session(key: str, *args: Any) -> None:
-    spares["resident"] = Session(key, *args)
-
-
-@keeps_resident
-def call_session(key: str, method: str, *args: Any) -> tuple[Any] | None:
-    """The method's result, or None if that session isn't on these ranks."""
-    session = spares.get("resident")
-    if session is None or session.key != key:
-        return None
-    if any(process.all_reduce_numbers([session.has_failed], "MAX", dtype=torch.int32)):
-        session.has_failed = True
-        park_resident()
-        return None
-    with session.active():
-        result = getattr(session, method)(*args)
-    return (result if process.rank() == 0 else None,)
-
-
-def sample_with(
-    model: Any, task: Any, prompts: list[Any], n: int, seed: int, options: dict[str, Any]
-) -> list[Rollout]:
-    with inference(model, seed):
-        return sample(model, task, prompts, n, options)
-
-
-def logprobs_with(model: Any, task: Any, examples: list[Any], max_rows: int | None) -> list[list[float]]:
-    responses = Responses(task, ())
-
-    def of_batch(indices: range) -> list[list[float]]:
-        return [each.tolist() for each in responses.logprobs(model, load_batch(responses, examples, indices))]
-
-    size = batch_size_for_all(model, len(examples), max_rows or INFERENCE_BATCH_SIZE)
-    batches = [range(len(examples))[start : start + size] for start in range(0, len(examples), size)]
-    with inference(model, seed=0):
-        return [row for batch in on_data_ranks(model, batches, of_batch) for row in batch]
-
-
-_POLL_SECONDS = 0.1
 _open: dict[Path, "Trainer"] = {}
 
 
-class Trainer:
+class Trainer(ModelCalls):
     """Keeps an experiment's model, optimizer and EMA alive on the ranks, while cells drive them.
 
         with lk.Trainer(exp, "runs/live") as trainer:
@@ -254,15 +84,13 @@ class Trainer:
         self._supervisor = supervisor = Supervisor(out, resume, overwrite, (), quiet)
         self._closed = threading.Event()
         with supervisor.resources:
-            self._folder, start = supervisor.open(
-                run_info(exp, self._prepared, count, device), may_pass_end=True
-            )
+            self._folder, start = supervisor.open(exp, self._prepared, count, device, may_pass_end=True)
             supervisor.writer.needs_a_step = True
             supervisor.resources.enter_context(attending(self._folder, "idles"))
             self._last_step, self._metrics = start.last_step, self._folder.log("metrics")
-            size = self._run(_micro_batch_size, for_ranks(exp), self._prepared, self._folder)
+            size = self._run(jobs.fit_micro_batches, for_ranks(exp), self._prepared, self._folder)
             self._experiment = exp.replace(micro_batch_size=size)
-            self._open_session(start)
+            self._open_loop(start)
             supervisor.resources = supervisor.resources.pop_all()
         #: The run so far. Its views are up to date, and its results come from the last save.
         self.run = Run(self._folder.path, experiment=exp, ranks=ranks, device=device)
@@ -278,7 +106,7 @@ class Trainer:
         """
         if steps is not None:
             require_count("steps", steps, 0)
-        before, note = self._call("train", steps, _checked_rate(lr))
+        before, note = self._call(jobs.call_loop, OpenLoop.train, steps, _checked_rate(lr))
         if note:
             print(note)
         rows = self._metrics.rows()
@@ -293,16 +121,17 @@ class Trainer:
         clipped policy-gradient loss. `loss=fn(logprobs, row)` gives a row's summed loss instead. Either sum
         is divided by all rows' response tokens.
         """
-        rows, task = responses.listed_rows(rows), self._prepared.task
+        rows, lr = listed_rows(rows), _checked_rate(lr)
         if not (loss is None or callable(loss)):
             raise ConfigError(f"loss must be a function of (logprobs, row), not {loss!r:.80}.")
         has_advantages = isinstance(rows[0], Mapping) and "advantage" in rows[0]
-        if loss is None and not (has_advantages or responses.are_sampled(rows)):
-            return self._call("step", responses.data_examples(task, rows), (), None, _checked_rate(lr))
-        examples = responses.response_examples(task, rows, "a loss on responses")
+        if loss is None and not (has_advantages or _are_sampled(rows)):
+            return self._call(jobs.call_loop, OpenLoop.step, lr, _batch_of, self._examples(rows))
+        examples = self._responses(rows, "a loss on responses")
         if loss is None:
             responses.require_advantages(rows, examples)
-        return self._call("step", examples, rows, loss or policy_gradient, _checked_rate(lr))
+        batch = (responses.response_batch, examples, rows, loss or responses.policy_gradient)
+        return self._call(jobs.call_loop, OpenLoop.step, lr, *batch)
 
     def sample(self, prompts: Any, n: int = 1, seed: int | None = None, **options: Any) -> pd.DataFrame:
         """`n` answers to each prompt: `prompt, group, response, token_ids, logprobs, finished`.
@@ -310,56 +139,33 @@ class Trainer:
         It samples from the whole distribution unless `options` say otherwise. `logprobs` are the model's, at
         temperature 1. With no `seed`, each call draws anew, and a rewind repeats the draws.
         """
-        responses.require_decoder(self._prepared.task, "sample")
+        responses.require_decoder(self._prepared.task.objective, "sample")
         require_count("n", n)
         prompts, weights = listed_prompts(prompts)[0], options.pop("weights", "live")
         if seed is None:
             seed = seed_for(self._experiment.seed, "sample", self._done(), self._samples_drawn)
             self._samples_drawn += 1
         require_seed(seed)
-        found = self._use(weights, sample_with, prompts, n, seed, options)
+        found = self._model_on_ranks(weights).call(responses.sample, prompts, n, seed, options)
         groups = [group for group in range(len(prompts)) for _ in range(n)]
         rows = [(prompts[group], group, *rollout) for group, rollout in zip(groups, found, strict=True)]
-        return pd.DataFrame(rows, columns=["prompt", "group", *Rollout._fields])
+        return pd.DataFrame(rows, columns=["prompt", "group", *responses.Rollout._fields])
 
     def logprobs(self, rows: Any, weights: str = "live") -> list[list[float]]:
         """The log-probabilities of each response's tokens, for rows from `sample` or like the data's."""
-        examples = responses.response_examples(self._prepared.task, responses.listed_rows(rows), "logprobs")
-        return self._use(weights, logprobs_with, examples, self._experiment.micro_batch_size)
-
-    def evaluate(self, data: Any = None, weights: str = "live") -> dict[str, float]:
-        """As `Run.evaluate`, with the weights as they are now."""
-        experiment, prepared, notes = self._experiment, self._prepared, list[str]()
-        examples = prepared.eval if data is None else eval_examples(prepared.task, data, notes=notes)
-        if examples is None:
-            raise ConfigError("this run has no held-out data. Pass some, as in evaluate('test.jsonl').")
-        for note in notes:
-            print(note)
-        asked = questions(experiment, prepared.task, examples, data) if experiment.grade else []
-        return self._use(weights, evaluate_and_grade, for_ranks(experiment), examples, asked)
-
-    def generate(self, prompt: Any, *, weights: str = "live", seed: int = 0, **options: Any) -> Any:
-        """As `Run.generate`, with the weights as they are now."""
-        prompts, is_one = listed_prompts(prompt)
-        answers = self._use(weights, engine.generate, prompts, seed, options)
-        return answers[0] if is_one else answers
-
-    def predict(self, texts: Any, *, weights: str = "live") -> Any:
-        """As `Run.predict`, with the weights as they are now."""
-        texts, is_one = listed_texts(texts)
-        labels = self._use(weights, engine.predict, texts)
-        return labels[0] if is_one else labels
+        examples = self._responses(listed_rows(rows), "logprobs")
+        return self._model_on_ranks(weights).call(responses.logprobs, examples)
 
     def save(self) -> int:
         """Write a checkpoint, and return its step. Step 0 needs none."""
-        return self._call("save")
+        return self._call(jobs.call_loop, OpenLoop.save)
 
     def rewind(self, step: int) -> None:
-        """Go back to a saved step, or to 0, bit for bit. Later logs go; later checkpoints move aside."""
+        """Go back to a saved step, or to 0, bit for bit. It drops later logs and moves later saves."""
         self._require_open()
         checkpoint = None if step == 0 and step is not False else checkpoint_at(self._folder.path, step)
-        self._run(call_session, self._key, "close", False)
-        if moved := self._go_back(ResumePoint(checkpoint, self._last_step, []), "rewound"):
+        self._run(jobs.close_loop, self._key, False)
+        if moved := self._go_back(Start(checkpoint, self._last_step), "rewound"):
             print(f"The checkpoints after step {step} are set aside, as in {moved[0]}.")
 
     def close(self) -> None:
@@ -381,7 +187,7 @@ class Trainer:
             return
         is_there = self._folder.holds_run()
         if is_there:
-            self._call("close", True)  # If saving fails, the trainer stays open and keeps its state.
+            self._call(jobs.close_loop, True)  # If saving fails, the trainer stays open and keeps its state.
         self._closed.set()
         self._watcher.join()
         atexit.unregister(self.close)
@@ -398,26 +204,55 @@ class Trainer:
                 f"this trainer is closed. Go on with lk.Trainer(exp, {str(self.run.path)!r}, resume=True)."
             )
 
-    def _use(self, weights: str, function: Callable[..., Any], *args: Any) -> Any:
+    def _model_on_ranks(self, weights: Weights) -> ModelOnRanks:
         require_choice("weights", weights, ("live", "ema", "base"))
         if weights == "ema" and self._experiment.ema is None:
             raise ConfigError("this run keeps no EMA. Train with ema=0.99, or use weights='live'.")
-        return self._call("use", weights, function, *args)
 
-    def _call(self, method: str, *args: Any) -> Any:
+        def call(function: Callable[..., Any], *args: Any) -> Any:
+            return self._call(jobs.call_loop, OpenLoop.use, function, *args, weights)
+
+        return ModelOnRanks(self._experiment, self._prepared.task, call)
+
+    def _held_out(self, experiment: Experiment, task: Task) -> HeldOut:
+        if self._prepared.held_out is None:
+            raise no_held_out_data()
+        return self._prepared.held_out
+
+    def _examples(self, rows: list[Any]) -> list[Any]:
+        """Rows with the data's columns are encoded here, so that a bad one never reaches the ranks."""
+        encoder = self._prepared.task.encoder
+        return (
+            encode_every_row(encoder, Data.of(rows, encoder.roles).source(rows, "rows")) if encoder else rows
+        )
+
+    def _responses(self, rows: list[Any], what: str) -> list[Any]:
+        """An example for each row, which holds a prompt and one response."""
+        decoder = responses.require_decoder(self._prepared.task.objective, what)
+        if _are_sampled(rows):
+            return responses.sampled_examples(decoder.encoder, rows)
+        examples = self._examples(rows)
+        if len(examples) != len(rows) or "labels" not in examples[0]:
+            raise ConfigError(
+                f"{what} takes one response to a row, and these have more. Give rows from sample()."
+            )
+        return examples
+
+    def _call(self, job: Callable[..., Any], *args: Any) -> Any:
+        """Run a job on the open loop, which is opened again if the ranks no longer have it."""
         self._require_open()
         done = self._done()
         try:
-            while (reply := self._run(call_session, self._key, method, *args)) is None:
-                self._reopen_session()
+            while (reply := self._run(job, self._key, *args)) is None:
+                self._reopen_loop()
             return reply[0]
         finally:
             if self._done() != done:
                 self._samples_drawn = 0
 
-    def _reopen_session(self) -> None:
-        """From where it was parked for another job, or else from the last save."""
-        path, place = self._folder.path, parking_place(self._folder)
+    def _reopen_loop(self) -> None:
+        """Go on from where the loop was suspended for another job, or else from the last save."""
+        path, place = self._folder.path, jobs.parking_place(self._folder)
         checkpoint, notes = last_good(place) if place.exists() else (None, [])
         if checkpoint is None:
             checkpoint, notes = last_good(path)
@@ -428,9 +263,9 @@ class Trainer:
             notes.append(f"The trainer's ranks were restarted, so it goes on from {where}.{lost}")
         for note in notes:
             print(note)
-        self._go_back(ResumePoint(checkpoint, self._last_step, []), "damaged")
+        self._go_back(Start(checkpoint, self._last_step), "damaged")
 
-    def _go_back(self, start: ResumePoint, reason: Any) -> list[Path]:
+    def _go_back(self, start: Start, reason: Any) -> list[Path]:
         step = start.step
         moved = set_aside_after(self._folder.path, step, reason=reason)
         if step != self._done():
@@ -438,48 +273,41 @@ class Trainer:
             self._samples_drawn = 0
             for name in LOG_NAMES:
                 self._folder.log(name).drop_after(step)
-        self._open_session(start)
+        self._open_loop(start)
         return moved
 
-    def _open_session(self, start: ResumePoint) -> None:
+    def _open_loop(self, start: Start) -> None:
         self._key = uuid.uuid4().hex
-        self._run(open_session, self._key, for_ranks(self._experiment), self._prepared, self._folder, start)
-        delete([parking_place(self._folder)])
+        self._run(jobs.open_loop, self._key, for_ranks(self._experiment), self._prepared, self._folder, start)
+        delete([jobs.parking_place(self._folder)])
 
     def _run(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Rank 0's result. An interrupt lets the job end well, and is raised then."""
+        """Rank 0's result. After an interrupt the job ends cleanly, and only then is the interrupt raised."""
         stop = self._folder.path / "STOP"
         delete([stop])
-        with (
-            counting_signals([signal.SIGINT]) as received,
-            lorakit_errors_as_themselves(),
-            attending(self._folder, "trains"),
-            brief_interrupt(),
-        ):
+        with lorakit_errors_as_themselves(), attending(self._folder, "trains"), brief_interrupt():
             job = self._ranks().submit(function, *args)
             try:
-                while not job.wait(_POLL_SECONDS):
-                    if len(received) > 1:
-                        job.interrupt()
-                    elif received and not stop.exists():
-                        self._folder.request_stop()
-                        print(
-                            "Stopping cleanly. Interrupt again to stop at once, and risk the unsaved steps.",
-                            flush=True,
-                        )
+                if follow(job, self._folder, [signal.SIGINT]):
+                    raise KeyboardInterrupt
             finally:
                 delete([stop])
-            if received:
-                raise KeyboardInterrupt
             return job.result()[0]
 
     def _watch(self) -> None:
-        while not self._closed.wait(_POLL_SECONDS):
+        while not self._closed.wait(POLL_SECONDS):
             self._supervisor.progress.refresh()
 
 
-def _micro_batch_size(*args: Any) -> int | None:
-    return fitted(*args).micro_batch_size
+def _batch_of(engine: Engine, examples: list[Any]) -> GlobalBatch:
+    usual_rows = math.ceil(engine.experiment.batch_size / engine.layout.data_size())
+    return engine.batch_of(
+        examples, list(range(len(examples))), engine.experiment.micro_batch_size or usual_rows
+    )
+
+
+def _are_sampled(rows: list[Any]) -> bool:
+    return all(isinstance(row, Mapping) and "token_ids" in row and "prompt" in row for row in rows)
 
 
 def _checked_rate(lr: float | None) -> float | None:

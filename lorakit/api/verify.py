@@ -11,8 +11,9 @@ from typing import Any
 import pandas as pd
 import torch
 
-from lorakit.api.preflight import for_ranks, preflight, rank_count
-from lorakit.api.run import lorakit_errors_as_themselves
+from lorakit.api.calls import lorakit_errors_as_themselves
+from lorakit.api.jobs import for_ranks
+from lorakit.api.preflight import preflight, rank_count
 from lorakit.checks import require_count, require_number
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import ConfigError, RankError

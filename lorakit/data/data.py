@@ -1,21 +1,38 @@
-"""`lk.Data`: what to train on, and a look at it before any rank starts."""
+"""`lk.Data`: where the rows are, and what their columns mean."""
 
+import codecs
+import json
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
 
-from lorakit.data.settings import DataSettings
-from lorakit.data.sources import lists_files
-from lorakit.errors import DataError
+import numpy as np
+
+from lorakit.checks import Settings, require_choice, require_count
+from lorakit.data.preview import Preview, preview
+from lorakit.data.sources import Source, is_frame, lists_files
+from lorakit.errors import ConfigError, DataError
 from lorakit.files import FileList, StrPath
 from lorakit.models.pretrained import Pretrained
+from lorakit.tasks.chat.encoder import default_columns
+from lorakit.tasks.columns import Template, Wanted, as_text
+from lorakit.tasks.table import Columns, cell_readers, optional_roles, tasks_taking
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from lorakit.data.preview import Preview
+# Keywords of apply_chat_template that aren't the template's.
+_NOT_TEMPLATE_OPTIONS = frozenset(
+    """
+    conversation conversations messages chat_template add_generation_prompt continue_final_message tokenize
+    padding truncation max_length return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs
+    """.split()  # noqa: SIM905
+)
 
 
-class Data(DataSettings):
+@dataclass(frozen=True, eq=False, repr=False)
+class Data(Columns, Settings):
     """Training rows, held-out rows, and the columns that pick the task.
 
     `train` is a file (CSV, TSV, JSON, JSONL or text, gzipped or not; Parquet; Excel), a folder, a glob or a
@@ -38,6 +55,31 @@ class Data(DataSettings):
     that many rows. `encoding`, `delimiter` and `quoted` are needed only where a file is ambiguous.
     """
 
+    train: Any
+    eval: Any = None
+    _: KW_ONLY
+    template_options: Mapping[str, Any] | None = None
+    max_length: int | None = None
+    eval_limit: int | None = None
+    split_seed: int = 0
+    collate: Callable[[list[Any]], Any] | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    quoted: bool | None = None
+
+    def __post_init__(self) -> None:
+        self._check_sources()
+        self._check_columns()
+        self._check_options()
+        if self.template_options is not None:
+            self._check_template_options()
+
+    @classmethod
+    def of(cls, source: Any, roles: Mapping[str, Any] | None = None) -> "Data":
+        """A `Data` or a bare source, with these `roles` unless it names its own columns."""
+        data = source if isinstance(source, Data) else cls(source)
+        return replace(data, **roles) if roles and not data.roles else data
+
     def rows(self) -> "pd.DataFrame":
         """The training rows as read, with the columns as you named them, less any that `eval=` holds out."""
         import pandas as pd
@@ -50,8 +92,128 @@ class Data(DataSettings):
             print(note)
         return pd.DataFrame([rows[index] for index in self.split(len(rows))[0]])
 
-    def preview(self, model: StrPath | Pretrained, *, rows: int = 3) -> "Preview":
+    def preview(self, model: StrPath | Pretrained, *, rows: int = 3) -> Preview:
         """The first examples as `model` sees them, with the tokens that carry loss marked."""
-        from lorakit.data.preview import preview
-
         return preview(self, model, rows)
+
+    def source(self, origin: Any, title: str = "the training data") -> Source:
+        """`origin`, read with these columns and options."""
+        wanted = Wanted(accounts_for_others=bool(self.prompt or self.messages))
+        readers = cell_readers(self.roles)
+        for role, spec in self.roles.items():
+            columns = wanted.optional if role in optional_roles() else wanted.required
+            if spec and role in readers:
+                columns.setdefault(spec, readers[role])
+            elif spec:
+                columns.update(dict.fromkeys(Template(spec).columns, as_text))
+        for role, names in default_columns(self.roles).items():
+            read = cell_readers({role: role}).get(role, as_text)
+            wanted.unnamed.update({name: read for name in names if name not in wanted.required})
+        return Source(origin, wanted, title, self.encoding, self.delimiter, self.quoted)
+
+    def split(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The indices to train on and to hold out, among `count` rows of `train`."""
+        held = max(round(count * self.eval), 1) if isinstance(self.eval, float) else 0
+        if held and held >= count:
+            raise DataError(f"eval={self.eval} of {count} rows leaves none to train on. Hold out less.")
+        order = self._shuffled(count) if held else np.arange(count)
+        return np.sort(order[held:]), np.sort(order[:held])
+
+    def limit(self, indices: np.ndarray) -> np.ndarray:
+        """At most `eval_limit` of them: a sample, since files are often sorted by label."""
+        return indices[np.sort(self._shuffled(len(indices))[: self.eval_limit])]
+
+    def _shuffled(self, count: int) -> np.ndarray:
+        # Unlike NumPy's newer generators, this one promises the same numbers in every version.
+        return np.random.RandomState(self.split_seed % 2**32).permutation(count)
+
+    def _check_sources(self) -> None:
+        if isinstance(self.eval, int | float) and not 0 < self.eval < 1:
+            raise ConfigError(f"eval must be a source, or a fraction such as 0.1, not {self.eval!r}.")
+        names = ["train"] if isinstance(self.eval, float | None) else ["train", "eval"]
+        for name in names:
+            source = getattr(self, name)
+            if isinstance(source, str | os.PathLike):
+                object.__setattr__(self, name, os.fspath(source))
+            elif self.roles and lists_files(source):  # with no columns, paths may be a dataset's examples
+                object.__setattr__(self, name, FileList(map(os.fspath, source)))
+            elif isinstance(source, Mapping):
+                raise ConfigError(
+                    f"{name} is a {type(source).__name__}. Pick one split of it, as in dataset['train'], "
+                    "or make a DataFrame of it if it holds columns."
+                )
+            elif not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+                raise ConfigError(
+                    f"{name} must be a file, a list of dicts, a DataFrame or a dataset with a length, "
+                    f"not a {type(source).__name__}."
+                )
+
+    def _check_columns(self) -> None:
+        for role, spec in self.roles.items():
+            if not isinstance(spec, str) or not (spec.strip() or (spec == "" and role in optional_roles())):
+                raise ConfigError(f"{role} must be a column's name, not {spec!r}.")
+        if self.roles:
+            tasks_taking(self.roles)
+        self.source(self.train)  # reads the templates
+
+    def _check_options(self) -> None:
+        for name, minimum in (("max_length", 2), ("eval_limit", 1)):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name), minimum)
+        require_count("split_seed", self.split_seed, 0)
+        require_choice("quoted", self.quoted, (None, True, False))
+        if self.collate is not None and not callable(self.collate):
+            raise ConfigError(f"collate must be a function of a list of examples, not {self.collate!r}.")
+        if self.delimiter is not None and (len(str(self.delimiter)) != 1 or self.delimiter in '"\r\n'):
+            raise ConfigError(f"delimiter must be one character, such as ';', not {self.delimiter!r}.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except (LookupError, TypeError):
+            raise ConfigError(f"there is no encoding {self.encoding!r}. Try one such as 'cp1251'.") from None
+
+    def _check_template_options(self) -> None:
+        options = self.template_options
+        if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
+            raise ConfigError(
+                f'template_options must be a dict such as {{"enable_thinking": False}}, not {options!r}.'
+            )
+        if options and not (self.prompt or self.messages):
+            raise ConfigError(
+                "template_options are for a chat template. Name messages=, or prompt= and response=."
+            )
+        if reserved := sorted(options.keys() & _NOT_TEMPLATE_OPTIONS):
+            raise ConfigError(
+                f"template_options can't set {reserved[0]}, which isn't the template's. Leave it out."
+            )
+        try:  # a copy, as run.json will hold it
+            object.__setattr__(self, "template_options", json.loads(json.dumps(dict(options))))
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"template_options must hold only what JSON can: {error}.") from None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Data):
+            return NotImplemented
+        return all(_same(getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.roles.items()))
+
+    def __repr__(self) -> str:
+        defaults = {"eval": None} | {each.name: each.default for each in fields(self) if each.name != "train"}
+        changed = [name for name, default in defaults.items() if not _same(getattr(self, name), default)]
+        options = [f"{name}={_brief(getattr(self, name))}" for name in changed]
+        return f"Data({', '.join([_brief(self.train), *options])})"
+
+
+def _same(first: Any, second: Any) -> bool:
+    if first is second or type(first) is not type(second):
+        return first is second
+    try:
+        return bool(first.equals(second) if is_frame(first) else first == second)
+    except (ValueError, RuntimeError):  # arrays and tensors compare element by element
+        return False
+
+
+def _brief(value: Any) -> str:
+    in_memory = hasattr(value, "__len__") and not isinstance(value, str | FileList | dict)
+    return f"<{type(value).__name__} of {len(value):,} rows>" if in_memory else repr(value)

@@ -3,16 +3,18 @@
 from dataclasses import dataclass, replace
 from html import escape
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
 from lorakit.checks import require_count
 from lorakit.data.prepare import prepare
-from lorakit.data.settings import DataSettings
-from lorakit.engine.objective import IGNORE
+from lorakit.engine.experiment import Experiment
 from lorakit.errors import ConfigError
 from lorakit.files import StrPath
 from lorakit.models.pretrained import Pretrained
-from lorakit.tasks.text.base import TextTask
+from lorakit.tasks.encoder import Token
+
+if TYPE_CHECKING:
+    from lorakit.data.data import Data
 
 _SHOWN_TOKENS = 400
 # Tints and the page's own text colour, so that both light and dark themes read well.
@@ -20,13 +22,6 @@ _STYLES = {
     False: "background:rgba(128,128,128,.14)",
     True: "background:rgba(0,158,115,.3);border-bottom:2px solid #009e73",
 }
-
-
-class Token(NamedTuple):
-    """A token's text, and whether the model is trained to produce it."""
-
-    text: str
-    loss: bool
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,49 +59,19 @@ class Preview:
         )
 
 
-def preview(data: DataSettings, model: StrPath | Pretrained, rows: int) -> Preview:
+def preview(data: "Data", model: StrPath | Pretrained, rows: int) -> Preview:
     """The first `rows` training examples. It tokenises all the data, which training then finds cached."""
     require_count("rows", rows)
     if not data.roles:
         raise ConfigError(
             "preview shows tokens, so it needs columns: text=, prompt= and response=, or messages=."
         )
-    model = model if isinstance(model, Pretrained) else Pretrained(model)
-    prepared = prepare(replace(data, collate=None), model=model)
-    assert isinstance(prepared.task, TextTask)
-    examples = [_all_tokens(prepared.task, prepared.train[i]) for i in range(min(rows, len(prepared.train)))]
+    data = replace(data, collate=None)
+    prepared = prepare(Experiment(model, data), data)
+    encoder, train = prepared.task.encoder, prepared.train
+    assert encoder is not None
+    examples = [encoder.show(train[index]) for index in range(min(rows, len(train)))]
     return Preview(examples, prepared.notes, prepared.counts)
-
-
-def _all_tokens(task: TextTask, example: dict[str, Any]) -> list[Token]:
-    first, *others = (_tokens(task, sequence) for sequence in task.sequences(example))
-    return first + [token for other in others for token in (Token("\n… is preferred to …\n", False), *other)]
-
-
-def _tokens(task: TextTask, example: dict[str, Any]) -> list[Token]:
-    tokenizer, labels = task.text.tokenizer, example["labels"].tolist()
-    inputs = _pieces(tokenizer, example["input_ids"].tolist())
-    target = task.target(labels)
-    if target is None:  # nothing comes before the first token to predict it from
-        return [Token(text, at > 0 and labels[at] != IGNORE) for at, text in enumerate(inputs)]
-    answer = [target] if isinstance(target, str) else _pieces(tokenizer, target)
-    return [Token(text, False) for text in [*inputs, " → "]] + [Token(text, True) for text in answer]
-
-
-def _pieces(tokenizer: Any, ids: list[int]) -> list[str]:
-    """What each token adds to the text. Alone, one may lose its space or be part of a character."""
-    pieces, previous, pending = [], 0, 0
-    for end in range(1, len(ids) + 1):
-        before, after = (
-            tokenizer.decode(ids[previous:stop], clean_up_tokenization_spaces=False)
-            for stop in (pending, end)
-        )
-        if after.endswith("\ufffd") and end - pending < 4 and end < len(ids):
-            pieces.append("")
-        else:
-            pieces.append(after[len(before) :])
-            previous, pending = pending, end
-    return pieces
 
 
 def _shortened(example: list[Token]) -> list[Token]:

@@ -1,20 +1,19 @@
-"""A source's rows as tokens, in one file that every rank maps into memory.
+"""The cache of examples: a file for each source, which every rank maps into memory.
 
-The file holds each row's inputs and labels as int32, a table with an entry per row, a JSON footer, and the
-footer's length.
-
-Where tokenised data live between runs: a folder of bounded size that many processes share.
+A file holds the bytes of each example's arrays, a table of rows, a table of examples, a JSON footer, and the
+footer's length. The cache is a folder of bounded size that many processes share.
 """
 
 import atexit
 import hashlib
 import json
+import math
 import os
 import shutil
 import tempfile
 import time
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -23,68 +22,85 @@ from typing import Any
 
 import numpy as np
 
-from lorakit.engine.objective import IGNORE, Encoded, RowStatus
 from lorakit.errors import ConfigError, DataError
 from lorakit.files import replacing
+from lorakit.tasks.encoder import Encoded, Example, token_count
 
-_ENTRY = np.dtype([(name, np.int64) for name in ("start", "inputs", "labels", "status", "number", "remarks")])
+SUFFIX = ".tokens"
+# A file that was written this recently may be on its way to ranks that haven't opened it yet.
+_IN_USE_SECONDS = 3600
+_ROW = np.dtype([(name, np.int64) for name in ("status", "number", "remarks")])
 
 
 def write_store(
-    path: Path,
-    rows: Iterable[tuple[int, Encoded]],
-    task: dict[str, Any],
-    file_notes: Collection[tuple[int, str]] = (),
+    path: Path, rows: Iterable[tuple[int, Encoded]], extras: Callable[[], dict[str, Any]]
 ) -> None:
-    """Stream numbered rows to `path`, which appears whole or not at all. `file_notes` may grow meanwhile."""
-    table, digest, start = array("q"), hashlib.sha256(), 0
-    labelled: set[int] = set()
-    kinds: dict[tuple[str, ...], int] = {(): 0}
+    """Stream numbered rows to `path`, which appears whole or not at all. `extras()` goes into the footer."""
+    row_table, example_table, size = array("q"), array("q"), 0
+    remark_sets: dict[tuple[str, ...], int] = {(): 0}
+    schema = None
     with replacing(path) as draft, draft.open("wb") as stream:
-        for number, (inputs, labels, status, remarks) in rows:
-            tokens = array("i", [*inputs, *labels])
-            kind = kinds.setdefault(remarks, len(kinds))
-            table.extend((start, len(inputs), len(labels), status, number, kind))
-            stream.write(tokens)
-            if status <= RowStatus.CUT:
-                digest.update(tokens.tobytes() + b"%d,%d;" % (len(inputs), len(labels)))
-                if len(labels) > 1:  # one alone is a class or a score
-                    labelled.update(labels)
-            start += len(tokens)
-        summary = {"tokens": start, "digest": digest.hexdigest(), "labelled": sorted(labelled - {IGNORE})}
-        footer = json.dumps(
-            {**summary, "task": task, "remarks": list(kinds), "file_notes": list(file_notes)}
-        ).encode()
-        stream.write(table)
+        for position, (number, (examples, status, remarks)) in enumerate(rows):
+            row_table.extend((status, number, remark_sets.setdefault(remarks, len(remark_sets))))
+            for example in examples:
+                layout = [(name, values.dtype.str, values.ndim) for name, values in example.items()]
+                if layout != (schema := schema or layout):
+                    raise DataError(f"all examples must have the same arrays, but got {schema} and {layout}.")
+                shapes = [length for values in example.values() for length in values.shape]
+                content = b"".join([values.tobytes() for values in example.values()])
+                digest = int.from_bytes(
+                    hashlib.sha256(content + repr(shapes).encode()).digest()[:8], signed=True
+                )
+                example_table.extend((position, size, token_count(example), digest, *shapes))
+                size += stream.write(content)
+        summary = {
+            "bytes": size,
+            "rows": len(row_table) // 3,
+            "schema": schema or [],
+            "remarks": list(remark_sets),
+        }
+        footer = json.dumps(summary | extras()).encode()
+        stream.write(row_table)
+        stream.write(example_table)
         stream.write(footer + len(footer).to_bytes(8, "little"))
 
 
 class Store:
-    """An open file of tokens. Raises `OSError` or `ValueError` if it is missing or damaged.
+    """An open file of examples. Raises `OSError`, `ValueError` or `KeyError` if it is missing or damaged.
 
-    Only its path travels to a rank, which opens it on arrival. An open file outlives its name, so the cache
-    can be deleted under a run.
+    Only its path is sent to a rank, which opens it on arrival. An open file outlives its name, so the cache
+    can be deleted during a run.
     """
 
     def __init__(self, path: Path) -> None:
-        content = np.asarray(np.memmap(path, np.uint8, mode="r"))
-        end = len(content) - 8 - int.from_bytes(content[-8:].tobytes(), "little")
-        footer = json.loads(content[max(end, 0) : -8].tobytes())
-        self.path, self.content = path, content
-        self.digest: str = footer["digest"]
-        self.task: dict[str, Any] = footer["task"]
-        #: Each set of remarks that a row has. The table holds its index.
-        self.remarks: list[list[str]] = footer["remarks"]
-        self.file_notes: list[tuple[int, str]] = footer["file_notes"]
-        #: Every token that is a label somewhere.
-        self.labelled: list[int] = footer["labelled"]
-        self.tokens = content[: 4 * footer["tokens"]].view(np.int32)
-        self.table = content[4 * footer["tokens"] : end].view(_ENTRY)
+        self.path, self._content = path, np.asarray(np.memmap(path, np.uint8, mode="r"))
+        end = len(self._content) - 8 - int.from_bytes(self._content[-8:].tobytes(), "little")
+        self.footer: dict[str, Any] = json.loads(self._content[max(end, 0) : -8].tobytes())
+        self._schema = [(name, np.dtype(dtype), ndim) for name, dtype, ndim in self.footer["schema"]]
+        tables = self._content[self.footer["bytes"] : end]
+        rows_end = self.footer["rows"] * _ROW.itemsize
+        #: Each row's status, its number in the source, and the index of its remarks in the footer.
+        self.rows = tables[:rows_end].view(_ROW)
+        self._table = tables[rows_end:].view(np.int64).reshape(-1, 4 + sum(each[2] for each in self._schema))
+        #: For each example: the position of its row, its tokens, and a digest of its arrays.
+        self.row_of, self.tokens, self.digests = self._table[:, 0], self._table[:, 2], self._table[:, 3]
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __getitem__(self, index: int) -> Example:
+        _, start, _, _, *lengths = self._table[index].tolist()
+        example = {}
+        for name, dtype, ndim in self._schema:
+            shape, lengths = lengths[:ndim], lengths[ndim:]
+            example[name] = np.frombuffer(self._content, dtype, math.prod(shape), start).reshape(shape).copy()
+            start += example[name].nbytes
+        return example
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.path.exists():
             with replacing(self.path) as draft:
-                self.content.tofile(draft)
+                self._content.tofile(draft)
         return _reopen, (self.path,)
 
 
@@ -97,29 +113,32 @@ def _reopen(path: Path) -> Store:
 
 @dataclass(eq=False)
 class StoredExamples:
-    """Some rows of a store."""
+    """Some of a store's examples."""
 
     store: Store
-    rows: np.ndarray
+    indices: np.ndarray
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"store": self.store, "rows": self.rows.astype(np.uint32)}
+    @classmethod
+    def of_rows(cls, store: Store, rows: np.ndarray) -> "StoredExamples":
+        return cls(store, np.flatnonzero(np.isin(store.row_of, rows)).astype(np.uint32))
 
-    def longest(self) -> int:
-        return int(self.store.table["inputs"][self.rows].max())
+    @property
+    def rows(self) -> np.ndarray:
+        return self.store.row_of[self.indices]
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return self.store.tokens[self.indices]
+
+    @property
+    def example_digests(self) -> np.ndarray:
+        return self.store.digests[self.indices]
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.indices)
 
-    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        start, inputs, labels, *_ = self.store.table[self.rows[index]].item()
-        tokens = self.store.tokens[start : start + inputs + labels].astype(np.int64)
-        return {"input_ids": tokens[:inputs], "labels": tokens[inputs:]}
-
-
-SUFFIX = ".tokens"
-# A file that was prepared this recently may be on its way to ranks that haven't opened it yet.
-_IN_USE_SECONDS = 3600
+    def __getitem__(self, index: int) -> Example:
+        return self.store[self.indices[index]]
 
 
 def cache_folder() -> Path:

@@ -1,26 +1,31 @@
 """A step's examples, divided among the data ranks and cut into micro-batches."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
-
 from lorakit.compat.tensors import map_tensors
 from lorakit.engine.experiment import Experiment
-from lorakit.engine.objective import IGNORE, Examples, Task
+from lorakit.engine.objective import Examples, Objective
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout, epoch_order, split_evenly
-from lorakit.parallel.process import to_device
-from lorakit.tasks.text.causal import CausalTask
 
 
 class MicroBatch(NamedTuple):
     indices: list[int]
     tokens: int
-    #: 0 for a dummy, which a rank with too few examples runs to keep in step with the others.
+    #: 0 for a dummy batch, which a rank with too few examples runs to keep in step with the others.
     weight: int = 1
+
+
+class GlobalBatch(NamedTuple):
+    """What a step trains on. `indices` and `tokens` cover all ranks, and `parts` are this rank's."""
+
+    objective: Objective
+    examples: Examples
+    indices: list[int]
+    parts: list[MicroBatch]
+    tokens: int
 
 
 def step_indices(experiment: Experiment, examples: int, step: int) -> list[int]:
@@ -40,7 +45,7 @@ def micro_batches(
 ) -> list[MicroBatch]:
     """This rank's part of a global batch. Every rank gets the same number of micro-batches.
 
-    Examples that are `padded` go with others of like length. Otherwise the ranks get about the same tokens.
+    If batches are `padded`, examples of similar size go together. Otherwise the ranks get about equal tokens.
     """
     ranks, rank = layout.data_size(), layout.data_rank()
     count = math.ceil(len(sizes) / (ranks * max_rows)) if max_rows else 1
@@ -55,34 +60,15 @@ def micro_batches(
     ]
 
 
-def grouped_micro_batches(examples: Sequence[Any], layout: Layout, max_rows: int) -> list[MicroBatch]:
-    """Like `micro_batches`, but responses to one prompt stay together, so that it is computed once."""
-    by_prompt: dict[bytes, list[int]] = defaultdict(list)
-    for index, example in enumerate(examples):
-        by_prompt[example["input_ids"][: (example["labels"] != IGNORE).argmax()].tobytes()].append(index)
-    size = min(max_rows, math.ceil(len(examples) / layout.data_size())) if len(by_prompt) == 1 else max_rows
-    groups = [
-        rows[start : start + size] for rows in by_prompt.values() for start in range(0, len(rows), size)
-    ]
-    sizes = [sum(len(examples[index]["input_ids"]) for index in group) for group in groups]
-    parts = micro_batches(range(len(groups)), sizes, layout, max(max_rows // max(map(len, groups)), 1))
-    return [part._replace(indices=[index for at in part.indices for index in groups[at]]) for part in parts]
-
-
-def pads(task: Task, model: nn.Module) -> bool:
-    """Whether the task's loss computes a micro-batch's padding too."""
-    return not (isinstance(task, CausalTask) and task.packs(model))
-
-
 def _sorted_cuts(sizes: Sequence[int], ranks: int, rank: int, count: int) -> list[list[int]]:
-    """The longest come first, which shows at once if they don't fit. Ranks take turns at the longer cut."""
+    """The longest examples come first, so a lack of memory shows at once. Ranks take turns at longer cuts."""
     order = sorted(range(len(sizes)), key=lambda position: -sizes[position])
     turns = (number * ranks + (ranks - 1 - rank if number % 2 else rank) for number in range(count))
     return [split_evenly(order, count * ranks, turn) for turn in turns]
 
 
 def _balanced(sizes: Sequence[int], ranks: int) -> list[list[int]]:
-    """Positions for each rank: about as many examples each, and as near the same tokens as swaps can get."""
+    """Each rank's positions in the batch: an even split, with examples swapped to even out the tokens."""
     by_rank = [split_evenly(range(len(sizes)), ranks, rank) for rank in range(ranks)]
     loads = [sum(sizes[i] for i in positions) for positions in by_rank]
     for _ in range(2 * ranks):
@@ -101,13 +87,14 @@ def _balanced(sizes: Sequence[int], ranks: int) -> list[list[int]]:
     return by_rank
 
 
-def load_batch(task: Task, examples: Examples, indices: Sequence[int]) -> Any:
-    batch = task.collate([examples[index] for index in indices])
-    if process.device().type == "cpu":
+def load_batch(objective: Objective, examples: Examples, indices: Sequence[int]) -> Any:
+    return on_device(objective.collate([examples[index] for index in indices]))
+
+
+def on_device(batch: Any) -> Any:
+    device = process.device()
+    if device.type == "cpu":
         return batch
-    # transformers' BatchEncoding, among others, moves itself.
-    return batch.to(process.device()) if hasattr(batch, "to") else map_tensors(_to_device, batch)
-
-
-def _to_device(tensor: Tensor) -> Tensor:
-    return to_device(tensor, process.device())
+    if hasattr(batch, "to"):  # transformers' BatchEncoding, among others, moves itself.
+        return batch.to(device)
+    return map_tensors(lambda tensor: process.to_device(tensor, device), batch)

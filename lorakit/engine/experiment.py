@@ -26,20 +26,14 @@ from lorakit.lora.config import LoRA
 from lorakit.models.pretrained import Pretrained
 from lorakit.parallel.layout import Layout, require_batch_fits
 from lorakit.parallel.precision import PRECISIONS
+from lorakit.storage.settings import load_toml, save_toml
 
 _GOAL = re.compile(r"(min|max) \S.*")
-_OPTIONAL_COUNTS = (
-    "steps",
-    "eval_every",
-    "save_every",
-    "keep",
-    "ema_snapshots",
-    "patience",
-)
+_OPTIONAL_COUNTS = ("steps", "eval_every", "save_every", "keep", "ema_snapshots", "patience")
 
 
 def _default_lora() -> LoRA:
-    """`LoRA()`, marked as nobody's choice: beside `adapter=` it gives way to that adapter's settings."""
+    """`LoRA()`, marked as the default, which a starting adapter's config overrides."""
     lora = LoRA()
     vars(lora)["is_default"] = True
     return lora
@@ -125,6 +119,11 @@ class Experiment(Settings):
         return self.model if isinstance(self.model, Pretrained) else None
 
     @property
+    def weight_source(self) -> Any:
+        """Where the base weights come from, or None if the model function makes them."""
+        return self.pretrained if self.weights is None else self.weights
+
+    @property
     def takes_lora_from_adapter(self) -> bool:
         """Whether there is a starting adapter, and no `lora=` was given beside it."""
         return bool(self.adapter) and getattr(self.lora, "is_default", False)
@@ -150,16 +149,12 @@ class Experiment(Settings):
 
     def save(self, file: StrPath) -> None:
         """Write a TOML file for `Experiment.load` and `lorakit train`."""
-        from lorakit.storage.settings import save
-
-        save(self, file)
+        save_toml(self, file)
 
     @staticmethod
     def load(file: StrPath) -> "Experiment":
         """Read a TOML file. Functions named as "module:name" are imported, so trust it as a script."""
-        from lorakit.storage.settings import load
-
-        return load(Experiment, file)
+        return load_toml(file)
 
     def _check_parts(self) -> None:
         if isinstance(self.model, nn.Module):

@@ -1,36 +1,23 @@
-"""What the one training loop needs from a task."""
+"""What the engine needs from a task. The engine never asks which task it has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
 from torch import Tensor, nn
 
 from lorakit.errors import ConfigError
 
-#: The label of a token that carries no loss, as in transformers.
-IGNORE = -100
+if TYPE_CHECKING:
+    from lorakit.engine.engine import Engine
 
-
-class RowStatus(IntEnum):
-    """What became of a row. Only the first two are trained on."""
-
-    WHOLE = 0
-    CUT = 1
-    UNLABELLED = 2
-    EMPTY = 3
-    BLANK = 4
-
-
-class Encoded(NamedTuple):
-    """A row as tokens. Each of the `remarks` is a clause on what else became of it, for a note."""
-
-    inputs: Sequence[int] = ()
-    labels: Sequence[int] = ()
-    status: RowStatus = RowStatus.EMPTY
-    remarks: tuple[str, ...] = ()
+#: A sum over a batch, and the count of what was summed. Ranks add up both, and only then divide.
+Summed = tuple[Any, float]
+#: A user's `fn(model, batch)`. It returns `(sum, count)`, or a mean in which every example counts alike.
+BatchFunction = Callable[[nn.Module, Any], Any]
+_EVAL_COLUMNS = ("step", "weights", "loss", "examples")
 
 
 class Examples(Protocol):
@@ -41,92 +28,142 @@ class Examples(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-class Task(ABC):
-    """Turns examples into batches, and a model's answers into a loss and metrics.
+@dataclass(frozen=True)
+class ModelSpec:
+    """How to build a model for an objective. The defaults suit a model that comes from a function."""
 
-    The model is built with `auto_class`, `configure` and `new_head`. A step then calls `sizes` to balance the
-    ranks, and `collate` and `loss` for each micro-batch. An evaluation calls `measure` in place of `loss`.
-    """
-
-    #: The transformers class that builds a pretrained model for this task.
+    #: The transformers class that builds a pretrained model.
     auto_class: str = "AutoModel"
-    #: Whether the base's own dropout is on in a step.
-    base_dropout = True
-
-    def describe(self) -> dict[str, Any]:
-        """What `restore_task` needs to make this task again with no data at hand, as JSON."""
-        return {"kind": "own", "auto_class": self.auto_class}
-
-    def configure(self, config: Any) -> None:  # noqa: B027
-        """Change a pretrained model's config before the model is built: labels, the pad token."""
-
-    def new_head(self, model: nn.Module) -> list[str]:
-        """The modules that this task adds to a base model. They train whole and travel with the adapter."""
-        return []
-
-    def attach(self, model: nn.Module) -> None:  # noqa: B027
-        """Called on each rank once the model has its weights and before the first batch."""
-
-    def begin(self, model: nn.Module, experiment: Any) -> None:  # noqa: B027
-        """Called on each rank before a run's steps, or an evaluation, with the `Experiment`."""
-
-    def state_dict(self) -> dict[str, Tensor]:
-        """What it has computed in the steps so far, which a checkpoint keeps. The same on every rank."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:  # noqa: B027
-        """Take back a `state_dict`."""
-
-    def sizes(self, examples: Examples, indices: Sequence[int]) -> list[int]:
-        """The unpadded tokens in each of these examples, or 1 each where that has no meaning."""
-        return [1] * len(indices)
-
-    @abstractmethod
-    def collate(self, examples: list[Any]) -> Any:
-        """A batch on the CPU."""
-
-    @abstractmethod
-    def loss(self, model: nn.Module, batch: Any, rows: int) -> tuple[Tensor, float]:
-        """The summed loss of a batch of `rows` examples, and the count of what was summed."""
-
-    def after_backward(self) -> None:  # noqa: B027
-        """Called on each rank once a step's gradients are synced. An error here prevents the update."""
-
-    def measure(self, model: nn.Module, batch: Any, rows: int) -> dict[str, tuple[float, float]]:
-        """Evaluation's metrics for a batch, each as (sum, count). Always has `loss`."""
-        total, count = self.loss(model, batch, rows)
-        return {"loss": (float(total), float(count))}
-
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
-        """Evaluation's results, from the mean over all examples of each thing that `measure` gave."""
-        return means
-
-    def generate(self, model: nn.Module, prompts: Sequence[Any], **options: Any) -> list[str]:
-        """Answers to prompts, formatted as in training. Every rank calls it with the same prompts."""
-        raise ConfigError("generate needs a run that trained on text, prompts or messages.")
-
-    def predict(self, model: nn.Module, texts: Sequence[str]) -> list[Any]:
-        """Labels or scores for texts. Every rank calls it with the same texts."""
-        raise ConfigError("predict needs a run that trained on Data(text=, label=) or score=.")
+    #: Attributes to set on its config, and on the config of its language model, before it is built.
+    config: Mapping[str, Any] = field(default_factory=dict)
+    text_config: Mapping[str, Any] = field(default_factory=dict)
+    #: Children of the model with these names are a new head, which trains whole.
+    head: tuple[str, ...] = ()
+    #: Whether a multimodal model gets adapters on its decoder alone.
+    decoder_only: bool = False
+    #: Turns on faster ways to compute the same result.
+    fast_paths: Callable[[nn.Module], None] | None = None
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """A task and its examples, cheap to send to the ranks.
+class UserFunctions:
+    """An experiment's `loss=`, which replaces the objective's, and its `metrics=`, which add to them."""
 
-    `fingerprint` changes with the training examples, and not with where they came from; `eval_fingerprint`
-    with the held-out ones. `sampled_fingerprint` is what the first release stored in place of the former.
-    `notes` tell the user of rows that were cut or left out, and `counts` has their numbers under "train"
-    and "eval".
+    loss: BatchFunction | None = None
+    metrics: Mapping[str, BatchFunction] | BatchFunction | None = None
+
+    def __post_init__(self) -> None:
+        functions = self.metrics.values() if isinstance(self.metrics, Mapping) else [self.metrics]
+        if self.metrics is not None and not all(map(callable, functions)):
+            raise ConfigError(
+                "metrics must be a dict of functions of (model, batch), or one that returns a dict."
+            )
+        if isinstance(self.metrics, Mapping):
+            _check_names(self.metrics)
+
+    def measure(self, model: nn.Module, batch: Any, rows: int) -> dict[str, Summed]:
+        if callable(self.metrics):
+            results = self.metrics(model, batch)
+            if not isinstance(results, Mapping):
+                raise ConfigError(f"metrics returned a {type(results).__name__}. Return a dict by name.")
+            _check_names(results)
+        else:
+            results = {name: metric(model, batch) for name, metric in (self.metrics or {}).items()}
+        return {name: _as_summed(f"the metric {name!r}", result, rows) for name, result in results.items()}
+
+
+class Objective(ABC):
+    """Turns examples into batches, and a model's output into a loss, metrics and answers, on the ranks.
+
+    A subclass has to define `collate` and `loss`. All else has a default.
     """
 
-    task: Task
-    train: Examples
-    eval: Examples | None
-    fingerprint: str
-    notes: list[str] = field(default_factory=list)
-    counts: dict[str, dict[str, int]] = field(default_factory=dict)
-    eval_fingerprint: str | None = None
-    sampled_fingerprint: str | None = None
-    #: Held-out rows to answer, as `train/grading.py` has them.
-    questions: Sequence[Any] = ()
+    spec = ModelSpec()
+    user = UserFunctions()
+    #: Whether the base model's own dropout is on during a step.
+    base_dropout = True
+    #: Whether `prepare` uses the model with `weights="start"`. The engine then keeps a copy of those.
+    needs_start_weights = False
+    #: Whether the length of the sequences changes from batch to batch.
+    varies_in_length = False
+
+    @abstractmethod
+    def collate(self, examples: list[Any]) -> Any:
+        """A batch on the CPU. The engine moves it to the rank's device."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Any) -> Summed:
+        """The batch's summed loss as a tensor, and the number of tokens or examples in that sum."""
+
+    def metrics(self, model: nn.Module, batch: Any) -> dict[str, Summed]:
+        """What an evaluation measures beside the loss. Including `"loss"` saves a second forward."""
+        return {}
+
+    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+        """An evaluation's results, from the mean of each of the `metrics` over all examples."""
+        return means
+
+    def answer(self, model: nn.Module, inputs: Sequence[Any], **options: Any) -> list[Any]:
+        """The result of `generate` or `predict` for each input. Every rank gets the same inputs."""
+        raise NotImplementedError
+
+    def sizes(self, examples: Examples, indices: Sequence[int]) -> list[int]:
+        """The work in each of these examples, such as its tokens. The ranks get about equal shares."""
+        return [1] * len(indices)
+
+    def pads(self, model: nn.Module) -> bool:
+        """Whether every example of a batch costs as much as its largest one."""
+        return True
+
+    def prepare(  # noqa: B027
+        self, engine: "Engine", examples: Examples, indices: Sequence[int], *, training: bool
+    ) -> None:
+        """Called on every rank with all the examples of a step or an evaluation, before any is collated."""
+
+    def after_backward(self) -> None:  # noqa: B027
+        """Called on every rank once a step's gradients are synced. An error here prevents the update."""
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """What a checkpoint has to keep of this objective. It is the same on every rank."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:  # noqa: B027
+        """Restore a `state_dict`."""
+
+
+def batch_loss(objective: Objective, model: nn.Module, batch: Any, rows: int) -> Summed:
+    """The user's loss if there is one, and otherwise the objective's."""
+    if objective.user.loss is None:
+        return objective.loss(model, batch)
+    total, count = _as_summed("loss", objective.user.loss(model, batch), rows)
+    if not isinstance(total, Tensor):
+        raise ConfigError("loss returned a plain number, which has no gradient. Return the tensor.")
+    return total, count
+
+
+def batch_metrics(objective: Objective, model: nn.Module, batch: Any, rows: int) -> dict[str, Summed]:
+    """The loss, the objective's metrics and the user's, as plain numbers."""
+    found = objective.metrics(model, batch)
+    if objective.user.loss is not None or "loss" not in found:
+        found["loss"] = batch_loss(objective, model, batch, rows)
+    found = {"loss": found["loss"]} | found | objective.user.measure(model, batch, rows)
+    return {name: (float(total), float(count)) for name, (total, count) in found.items()}
+
+
+def _as_summed(name: str, result: Any, rows: int) -> Summed:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    value, count = result if is_pair else (result, rows)
+    for part in (value, count):
+        if not (part.numel() == 1 if isinstance(part, Tensor) else isinstance(part, int | float | np.number)):
+            found = (
+                f"tensor of shape {tuple(part.shape)}" if isinstance(part, Tensor) else type(part).__name__
+            )
+            raise ConfigError(f"{name} returned a {found}. Return the mean over the batch, or (sum, count).")
+    value = value.float().reshape(()) if isinstance(value, Tensor) else value
+    return value if is_pair else value * rows, float(count)
+
+
+def _check_names(metrics: Mapping[str, Any]) -> None:
+    for name in metrics:
+        if not isinstance(name, str) or name in _EVAL_COLUMNS:
+            raise ConfigError(f"a metric can't be named {name!r}, like a column of run.evals. Rename it.")

@@ -33,7 +33,7 @@ def make_optimizer(experiment: Experiment, parameters: Mapping[str, Tensor]) -> 
 
 
 def _by_scale(parameters: Mapping[str, Tensor], scales: Mapping[str, float]) -> dict[float, list[Tensor]]:
-    """The first pattern that a name holds decides. The unscaled come first, since that rate is logged."""
+    """A name's first matching pattern decides. The unscaled group comes first, since its rate is logged."""
     groups: dict[float, list[Tensor]] = {1.0: []}
     used = set()
     for name, parameter in parameters.items():
@@ -50,7 +50,7 @@ def _by_scale(parameters: Mapping[str, Tensor], scales: Mapping[str, float]) -> 
 
 
 class Schedule:
-    """Sets the optimizer's rates from a step's number, or to a `held_rate` in the schedule's place."""
+    """Sets the optimizer's rates from a step's number. A `held_rate` from a Trainer replaces the schedule."""
 
     def __init__(self, experiment: Experiment, optimizer: Optimizer) -> None:
         self.held_rate: float | None = None
@@ -70,7 +70,7 @@ class Schedule:
 
 
 def rate(experiment: Experiment, step: int, last_step: int) -> float:
-    """The share of the peak learning rate. No step gets zero: those beyond the last get the last one's."""
+    """The share of the peak learning rate. It is never zero, and stays constant after the last step."""
     warmup = experiment.warmup_steps(last_step)
     if step <= warmup:
         return step / warmup

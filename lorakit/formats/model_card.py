@@ -8,9 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.files import replacing
-from lorakit.storage.checkpoints import SavedWeights
-from lorakit.storage.folder import RunFolder
-from lorakit.storage.settings import flattened
 
 _MARK = "<!-- lorakit writes this file anew at each export, until this line is removed. -->"
 _SETTINGS = (
@@ -19,12 +16,18 @@ _SETTINGS = (
 )
 
 
-def write_model_card(folder: Path, run: RunFolder, saved: SavedWeights | None, *, is_adapter: bool) -> None:
-    """A README.md of the user's stays as it is. Local paths are left out, since cards get shared."""
-    file, info = folder / "README.md", run.info()
+def write_model_card(
+    folder: Path,
+    info: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    results: Mapping[str, Any],
+    *,
+    is_adapter: bool,
+) -> None:
+    """A README.md that the user wrote stays as it is. Local paths are left out, since cards get shared."""
+    file = folder / "README.md"
     if file.exists() and _MARK.encode() not in file.read_bytes():
         return
-    settings = flattened(info["experiment"])
     base = settings.get("model") or settings["model.name"]
     header = {"base_model": base} if info.get("model_revision") else {}
     header |= {"library_name": "peft"} if is_adapter else {}
@@ -42,24 +45,9 @@ def write_model_card(folder: Path, run: RunFolder, saved: SavedWeights | None, *
         "---",
     ]
     lines += [_MARK, "", f"# {'A LoRA adapter' if is_adapter else 'A model'} trained with lorakit", ""]
-    lines += [*_table("setting", facts), "", *_table("result", _results(run, saved))]
+    lines += [*_table("setting", facts), "", *_table("result", results)]
     with replacing(file) as draft:
         draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
-
-
-def _results(run: RunFolder, saved: SavedWeights | None) -> dict[str, Any]:
-    if saved is None:
-        return {"weights": "untrained"}
-    step = saved.checkpoint.step
-    results = {"step": step, "weights": str(saved.which), "precision": saved.checkpoint.state["precision"]}
-    if saved.rank:  # What was measured is no longer these weights.
-        return results | {"cut to rank": saved.rank}
-    if saved.which == "live":
-        results["training loss"] = run.log("metrics").at(step).get("loss")
-    for row in run.rows("evals"):
-        if (row["step"], row["weights"]) == (step, saved.which):
-            results |= {f"held-out {name}": value for name, value in row.items() if name not in results}
-    return results
 
 
 def _table(title: str, entries: Mapping[str, Any]) -> list[str]:

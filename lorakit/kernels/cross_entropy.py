@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorakit.engine.objective import IGNORE
+from lorakit.kernels.padding import IGNORE
 
 # The logits in one slice. It should fit a CPU's cache, while a GPU prefers a few large kernels.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 18, 1 << 25

@@ -1,116 +1,70 @@
-"""Batches of inference, dealt out among the data ranks."""
+"""New tokens for a batch of prompts, through transformers' `generate`."""
 
-import math
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
-from lorakit.errors import LorakitError
-from lorakit.lora.layers import seed_for
-from lorakit.parallel import process
-from lorakit.parallel.fsdp import staying_gathered
-from lorakit.parallel.randomness import own_random_state
-from lorakit.parallel.state import parallel_state
-from lorakit.tasks.text.base import INFERENCE_BATCH_SIZE, in_batches
-
-Work = TypeVar("Work")
-Result = TypeVar("Result")
+from lorakit.compat.transformers_internals import cache_keyword
+from lorakit.kernels.cross_entropy import balances_routers
+from lorakit.kernels.inference import to_model
+from lorakit.kernels.packing import takes_packed
+from lorakit.kernels.padding import padded_inputs
 
 
-def batch_size_for_all(model: nn.Module, rows: int, most: int) -> int:
-    """A batch size of at most `most`, with which every data rank gets as many batches."""
-    ranks = _data_ranks(model)[1]
-    batches = ranks * math.ceil(rows / (ranks * most))
-    return math.ceil(rows / batches) if rows else most
+def continuations(model: Any, prompts: list[list[int]], options: dict[str, Any]) -> Tensor:
+    """The new tokens for each prompt, from a decoder or an encoder-decoder model."""
+    pad_id = options["pad_token_id"]
+    if model.config.is_encoder_decoder:
+        return _decoded(model, to_model(padded_inputs(prompts, pad_id), model), options)
+    if balances_routers(model):  # The routers' loss can't be computed for one new token at a time.
+        options = {**options, "output_router_logits": False}
+    inputs = to_model(padded_inputs(prompts, pad_id, left=True), model)
+    return model.generate(**inputs, **options)[:, inputs["input_ids"].shape[1] :]
 
 
-def balanced_batches(model: nn.Module, sequences: list[list[int]], new_tokens: int = 0) -> list[list[int]]:
-    """The sequences' indices in batches. Those that the data ranks run side by side take about as long."""
-    ranks = _data_ranks(model)[1]
-    batches = in_batches(sequences, batch_size_for_all(model, len(sequences), INFERENCE_BATCH_SIZE))
-    lengths = [len(sequence) + new_tokens for sequence in sequences]
-    turns = (batches[start : start + ranks] for start in range(0, len(batches), ranks))
-    return [batch for turn in turns for batch in _with_like_tokens(turn, lengths)]
+def rollouts(model: Any, prompts: list[list[int]], n: int, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """A decoder's new tokens for `n` answers to each prompt, and each token's log-probability."""
+    recorder = _LogprobRecorder()
+    options = options | {"stopping_criteria": [*options.get("stopping_criteria", ()), recorder]}
+    if n > 1 and takes_packed(model) and min(map(len, prompts)) > 1 and options["use_cache"]:
+        options[cache_keyword(model)] = _shared_prompt_cache(model, prompts, n, options["pad_token_id"])
+    with model.register_forward_hook(recorder.note_logits):
+        tokens = continuations(model, [prompt for prompt in prompts for _ in range(n)], options)
+    return tokens, torch.cat(recorder.logprobs, 1)[:, : tokens.shape[1]]
 
 
-def _with_like_tokens(batches: list[list[int]], lengths: list[int]) -> list[list[int]]:
-    """Rows in order of length, cut anew so that the largest padded batch is as small as it can be."""
-    rows = [row for batch in batches for row in batch]
+def _decoded(model: Any, inputs: dict[str, Tensor], options: dict[str, Any]) -> Tensor:
+    from transformers.modeling_outputs import BaseModelOutput
 
-    def cut(tokens: int) -> list[list[int]]:
-        parts, left = [], rows
-        while left:
-            count = tokens // lengths[left[-1]]
-            parts.append(left[-count:])
-            left = left[:-count]
-        return parts[::-1]
-
-    longest = lengths[rows[-1]]
-    budgets = range(longest, longest * len(rows) + 1)
-    return cut(budgets[bisect_left(budgets, True, key=lambda tokens: len(cut(tokens)) <= len(batches))])
+    # `generate` would call the encoder by itself, but a sharded model gathers its weights at the root.
+    start = torch.full_like(inputs["input_ids"][:, :1], options["pad_token_id"])
+    encoded = model(**inputs, decoder_input_ids=start, use_cache=False).encoder_last_hidden_state
+    outputs = BaseModelOutput(last_hidden_state=encoded)
+    return model.generate(encoder_outputs=outputs, attention_mask=inputs["attention_mask"], **options)[:, 1:]
 
 
-def on_data_ranks(model: Any, batches: Sequence[Work], work: Callable[[Work], Result]) -> list[Result]:
-    """`work(batch)` for each batch, done by one data rank and with no gradients, and returned on every rank.
+def _shared_prompt_cache(model: Any, prompts: list[list[int]], n: int, pad_id: int) -> Any:
+    """The keys and values of all but each prompt's last token, computed once and repeated `n` times."""
+    inputs = to_model(padded_inputs([prompt[:-1] for prompt in prompts], pad_id, left=True), model)
+    positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    cache = model(**inputs, position_ids=positions, use_cache=True, logits_to_keep=1)[cache_keyword(model)]
+    cache.batch_repeat_interleave(n)
+    return cache
 
-    All ranks call it with the same batches. `work` may call the model any number of times, but makes no
-    collective of its own, and returns something to pickle. Its random numbers follow torch's seed and the
-    batch's number, so they are the same in every layout. A `LorakitError` on one rank is raised on all.
+
+class _LogprobRecorder:
+    """Keeps each new token's log-probability under the model's own logits, before any temperature.
+
+    `generate` shows a stopping criterion each token that it has picked, so this is one that never stops.
     """
-    (rank, ranks), seed = _data_ranks(model), torch.initial_seed()
 
-    def results_of(numbers: range) -> dict[int, Result]:
-        results = {}
-        for number in numbers:
-            with own_random_state(seed_for(seed, number)) if number else nullcontext():
-                results[number] = work(batches[number])
-        return results
+    def __init__(self) -> None:
+        self.logprobs: list[Tensor] = []
 
-    with torch.no_grad(), staying_gathered(model) as is_whole:
-        # An encoder-decoder's forwards gather different blocks, so ranks can't stand in for each other's.
-        if ranks == 1 or (not is_whole and model.config.is_encoder_decoder):
-            return list(results_of(range(len(batches))).values())
-        outcome: dict[int, Result] | LorakitError
-        with nullcontext() if is_whole else _in_step(model):
-            try:
-                outcome = results_of(range(rank, len(batches), ranks))
-            except LorakitError as error:
-                outcome = error
-        outcomes = process.all_gather(outcome)
-    results: dict[int, Result] = {}
-    for theirs in outcomes:
-        if isinstance(theirs, LorakitError):
-            raise outcome if isinstance(outcome, LorakitError) else theirs
-        results |= theirs
-    return [results[number] for number in range(len(batches))]
+    def note_logits(self, model: nn.Module, args: Any, output: Any) -> None:
+        self._latest = output.logits[:, -1].float().log_softmax(-1)
 
-
-def _data_ranks(model: nn.Module) -> tuple[int, int]:
-    """Which of how many this one is."""
-    state = parallel_state(model)
-    return (state.layout.data_rank(), state.layout.data_size()) if state else (0, 1)
-
-
-@contextmanager
-def _in_step(model: nn.Module) -> Iterator[None]:
-    """Every forward of a sharded model needs all ranks, so one that has ended goes on with a single token."""
-
-    def any_rank_goes_on(this_one: bool) -> bool:
-        flag = torch.tensor(
-            [int(this_one)], device="cpu" if "gloo" in dist.get_backend() else process.device()
-        )
-        dist.all_reduce(flag, dist.ReduceOp.MAX)
-        return bool(flag)
-
-    def announce(*_: Any) -> None:
-        any_rank_goes_on(True)
-
-    with model.register_forward_pre_hook(announce, prepend=True):
-        yield
-    while any_rank_goes_on(False):
-        model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=process.device()))
+    def __call__(self, tokens: Tensor, scores: Any, **_: Any) -> Tensor:
+        self.logprobs.append(self._latest.gather(1, tokens[:, -1:]))
+        return torch.zeros(len(tokens), dtype=torch.bool, device=tokens.device)

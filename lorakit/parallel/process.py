@@ -1,6 +1,7 @@
 """This process's rank and device, however it was launched, and simple exchanges between the ranks."""
 
 import atexit
+import gc
 import os
 import secrets
 import signal
@@ -17,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lorakit.checks import require_choice
-from lorakit.compat.tensors import was_written
+from lorakit.compat.tensors import empty_pinned_cache, was_written
 from lorakit.errors import ConfigError
 
 T = TypeVar("T")
@@ -194,6 +195,14 @@ def note_failure() -> None:
     """Record that this process is about to exit because of an error that it caught."""
     global _has_failed
     _has_failed = True
+
+
+def return_freed_memory() -> None:
+    """Hand the GPU memory and pinned memory of dropped models back to the system."""
+    gc.collect()  # Hooks tie a model into reference cycles.
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        empty_pinned_cache()
 
 
 def _has_gpu() -> bool:

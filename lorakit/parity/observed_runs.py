@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from lorakit.data.prepare import Prepared
 from lorakit.engine.batches import step_indices
-from lorakit.engine.engine import TrainState
+from lorakit.engine.engine import Engine
 from lorakit.engine.experiment import Experiment
-from lorakit.engine.loop import train_state
-from lorakit.engine.objective import Prepared
+from lorakit.engine.objective import UserFunctions, batch_loss
 from lorakit.lora.layers import seed_for
 from lorakit.parallel import process
 from lorakit.parallel.gradients import GradScaler
 from lorakit.parallel.randomness import own_random_state, seed_everything
-from lorakit.parallel.spare_memory import drop_spares
 from lorakit.parity.draws import Draw, Seeder, Site, row_seeds
 from lorakit.parity.observer import Observer
 from lorakit.parity.trace import Guide, Trace
+from lorakit.ranks.rank_state import RankState, takes_rank_state
 
 # At the usual scale the first steps overflow, and not the same ones in every layout.
 _LOSS_SCALE = 2.0**8
@@ -31,8 +31,6 @@ _LOSS_SCALE = 2.0**8
 def observe_function(
     fn: Callable[..., Any], args: tuple[Any, ...], steps: int, guide: Guide | None, seeder: Seeder | None
 ) -> Trace:
-    if process.device().type == "cuda":
-        drop_spares()
     # Unseeded, real ranks all draw different numbers. Rank 0 draws what the one process does.
     seed_everything(process.rank())
     with Observer(steps, guide).watching() as observer:
@@ -41,42 +39,60 @@ def observe_function(
     return observer.trace
 
 
+@takes_rank_state
 def observe_experiment(
-    experiment: Experiment, prepared: Prepared, steps: int, guide: Guide | None, regroup: bool = False
+    state: RankState,
+    experiment: Experiment,
+    prepared: Prepared,
+    steps: int,
+    guide: Guide | None,
+    regroup: bool = False,
 ) -> Trace:
     """With `regroup`, micro-batches put other examples together than the ranks of a layout would."""
-    with Observer(steps, guide).watching() as observer, train_state(experiment, prepared) as state:
-        state.last_step = max(state.last_step, steps)
-        state.scaler = GradScaler(init_scale=_LOSS_SCALE, enabled=state.scaler.enabled)
-        observer.models.notice(state.model)
+    with Observer(steps, guide).watching() as observer:
+        engine = Engine.to_train(experiment, prepared.task.objective, prepared.train, state.take_cache)
+        engine.last_step = max(engine.last_step, steps)
+        engine.scaler = GradScaler(init_scale=_LOSS_SCALE, enabled=engine.scaler.enabled)
+        observer.models.notice(engine.model)
         observer.draws.note_other_generators()
         observer.draws.log.clear()  # Both sides built the model from one seed.
-        examples = _SeededExamples(state, observer)
-        for number in range(1, steps + 1):
-            examples.begin_step(number, regroup)
-            done = state.step(number)
-            if done.updated:
-                seen = observer.trace.steps[observer.trace.taken]
-                seen.indices, seen.loss, seen.count = list(done.indices), float(done.loss), float(done.count)
+        examples = _SeededExamples(engine, observer)
+        with engine.active():
+            for number in range(1, steps + 1):
+                examples.begin_step(number, regroup)
+                done = engine.step()
+                if done.updated:
+                    seen = observer.trace.steps[observer.trace.taken]
+                    seen.indices, seen.loss, seen.count = (
+                        list(done.indices),
+                        float(done.loss),
+                        float(done.count),
+                    )
+    state.cache = engine.release()
     return observer.trace
 
 
 class _SeededExamples:
-    """Stands in for a state's examples, and wraps its task, so that draws depend on the example alone.
+    """Replaces an engine's examples and wraps its objective, so that draws depend on the example alone.
 
     The dataset reads each example under a seed of its own. In `collate` and `loss`, a draw with a row for
     each example takes each row from that example's seed, and any other draw is the same for all batches.
     """
 
-    def __init__(self, state: TrainState, observer: Observer) -> None:
-        self._experiment, self._examples, self._task = state.experiment, state.examples, state.task
+    def __init__(self, engine: Engine, observer: Observer) -> None:
+        self._experiment, self._examples, self._objective = (
+            engine.experiment,
+            engine.examples,
+            engine.objective,
+        )
         self._draws, self._models = observer.draws, observer.models
         self._step, self._draws_made = 0, 0
         self._swaps: dict[int, int] = {}
         self._read: list[int] = []
         self._collated: deque[list[int]] = deque()
-        state.examples, state.task = self, copy.copy(state.task)
-        vars(state.task).update(collate=self._collate, loss=self._loss)
+        engine.examples, engine.objective = self, copy.copy(engine.objective)
+        vars(engine.objective).update(collate=self._collate, user=UserFunctions(self._loss))
+        vars(engine.objective).update(prepare=self._objective.prepare, pads=self._objective.pads)
 
     def begin_step(self, number: int, regroup: bool) -> None:
         self._step, self._swaps = number, {}
@@ -84,7 +100,7 @@ class _SeededExamples:
             # The ranks take runs of the batch, and even out their tokens. This does the opposite of both.
             indices = step_indices(self._experiment, len(self), number)
             parts = math.ceil(len(indices) / int(self._experiment.micro_batch_size or 1))
-            sizes = dict(zip(indices, self._task.sizes(self, indices), strict=True))
+            sizes = dict(zip(indices, self._objective.sizes(self, indices), strict=True))
             mixed = [index for start in range(parts) for index in indices[start::parts]]
             self._swaps = dict(zip(indices, sorted(mixed, key=sizes.__getitem__), strict=True))
 
@@ -98,10 +114,11 @@ class _SeededExamples:
 
     def _collate(self, examples: list[Any]) -> Any:
         self._collated.append(self._read[-len(examples) :])
-        return self._seeded("collate", self._collated[-1], partial(self._task.collate, examples))
+        return self._seeded("collate", self._collated[-1], partial(self._objective.collate, examples))
 
-    def _loss(self, *args: Any, **kwargs: Any) -> Any:
-        return self._seeded("loss", self._collated.popleft(), partial(self._task.loss, *args, **kwargs))
+    def _loss(self, model: Any, batch: Any) -> Any:
+        indices = self._collated.popleft()
+        return self._seeded("loss", indices, partial(batch_loss, self._objective, model, batch, len(indices)))
 
     def _seeded(self, phase: str, indices: list[int], action: Callable[[], Any]) -> Any:
         random.seed(seed := seed_for(self._experiment.seed, self._step, phase))

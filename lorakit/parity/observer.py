@@ -33,6 +33,7 @@ from lorakit.compat.observing import (
 )
 from lorakit.compat.tensors import is_dtensor, local_tensor, running_node_number
 from lorakit.ema.ema import EMA
+from lorakit.engine.model_cache import StartWeights
 from lorakit.parallel import events, process
 from lorakit.parallel.blocks import find_blocks
 from lorakit.parallel.model_tensors import model_tensors, named_tensors
@@ -54,7 +55,6 @@ from lorakit.parity.trace import (
     sketch,
     sum_of_squares,
 )
-from lorakit.tasks.text.preference import FirstWeights
 
 #: A patched function's original, which its replacement gets as the first argument.
 _Original = Callable[..., Any]
@@ -409,7 +409,7 @@ class Averages:
 
     def make(self, make: _Original, average: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
         make(average, model, *args, **kwargs)
-        if not isinstance(average, FirstWeights):
+        if not isinstance(average, StartWeights):
             self._track(average, model)
 
     def update_torch_average(self, update: _Original, average: Any, model: nn.Module) -> None:

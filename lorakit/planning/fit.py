@@ -9,15 +9,14 @@ from typing import Any
 
 import torch
 
+from lorakit.data.prepare import Prepared
 from lorakit.engine.build import adapted_model, precision_of
 from lorakit.engine.experiment import Experiment
-from lorakit.engine.objective import Prepared
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
 from lorakit.parallel.randomness import own_random_state
 from lorakit.planning.costs import USABLE, Costs, Workload
 from lorakit.planning.workload import largest_micro_batch, workload
-from lorakit.tasks.text.base import TextTask
 from lorakit.views.style import size
 
 _IN_GENERAL = "Try a smaller micro_batch_size or max_length, Layout(recompute=True), shard=, or 4 bits."
@@ -99,16 +98,15 @@ def _remedies(
 
 def _workload(experiment: Experiment, prepared: Prepared) -> Workload | None:
     """A step of the longest examples. Only a pretrained model on text has a known input."""
-    task = prepared.task
-    if not isinstance(task, TextTask):
+    if not (prepared.longest and experiment.pretrained):
         return None
     precision, given = precision_of(experiment), experiment.micro_batch_size
     with process.using_device("cpu"), own_random_state(0):
         work, _ = workload(
-            adapted_model(experiment, task, shapes_only=True),
+            adapted_model(experiment, prepared.task.objective.spec, shapes_only=True),
             experiment.layout.resolved(),
             precision=precision,
-            length=prepared.train.longest(),  # type: ignore[attr-defined]
+            length=prepared.longest,
             own_loss=experiment.loss is not None,
             adapted=experiment.lora is not None,
             optimizer="sgd" if experiment.optimizer == "sgd" else "adamw",

@@ -15,7 +15,7 @@ from torch import nn
 from lorakit.checks import require_choice, require_count, require_number
 from lorakit.engine.build import adapted_model
 from lorakit.engine.experiment import Experiment
-from lorakit.engine.objective import Task
+from lorakit.engine.objective import ModelSpec
 from lorakit.errors import ConfigError
 from lorakit.lora.config import LoRA
 from lorakit.lora.layers import factor_names
@@ -27,7 +27,6 @@ from lorakit.parallel.precision import PRECISIONS
 from lorakit.parallel.randomness import own_random_state
 from lorakit.planning.costs import MOMENTS, USABLE, Costs, Workload
 from lorakit.planning.workload import largest_micro_batch, tensor_styles, workload
-from lorakit.tasks.custom import OwnTask, UserFunctions
 from lorakit.views.memory import PLANNED_KINDS, Plan
 
 
@@ -212,7 +211,7 @@ def _meta_model(model: Any, lora: LoRA | None) -> nn.Module:
         raise ConfigError(
             "plan builds the model itself, on meta. Pass a function that returns it, or its name."
         )
-    class_name = Task.auto_class
+    class_name = ModelSpec.auto_class
     if isinstance(model, str | os.PathLike | Pretrained):
         model = model if isinstance(model, Pretrained) else Pretrained(model)
         class_name = _class_name(model_text(model).config)
@@ -220,9 +219,8 @@ def _meta_model(model: Any, lora: LoRA | None) -> nn.Module:
         model = partial(_on_meta, copy.deepcopy(model))
     elif not callable(model):
         raise ConfigError(f"model must be a name, a transformers config or a function, not {model!r:.80}.")
-    task = OwnTask(UserFunctions(), None, class_name)
     with process.using_device("cpu"), own_random_state(0):
-        return adapted_model(Experiment(model, (), lora=lora), task, shapes_only=True)
+        return adapted_model(Experiment(model, (), lora=lora), ModelSpec(class_name), shapes_only=True)
 
 
 def _on_meta(config: Any) -> nn.Module:

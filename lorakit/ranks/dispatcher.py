@@ -8,8 +8,7 @@ from collections import deque
 from typing import Any
 
 from lorakit.errors import ConfigError, RankError
-from lorakit.parallel.spare_memory import drop_spares
-from lorakit.ranks import forkserver, sharing
+from lorakit.ranks import forkserver, rank_state
 from lorakit.ranks.failures import Cancelled, describe_exit
 from lorakit.ranks.job import Job
 from lorakit.ranks.process_state import CallerState
@@ -32,12 +31,12 @@ class Dispatcher:
         self._queue: deque[tuple[Job, Serialized, CallerState, float]] = deque()
         self._current: Job | None = None
         self._restart = self._start = False  # What other threads have asked for.
-        #: The caller's state in the last job, if that job left spares on the ranks.
-        self._left_spares: CallerState | None = None
-        self._drop_call = serialize({"The function": drop_spares})
+        #: The caller's state in the last job, if that job left anything on the ranks.
+        self._kept_after: CallerState | None = None
+        self._drop_call = serialize({"The function": int})  # Any plain job frees what the ranks keep.
         self._changed = threading.Condition()
         if device == "cuda":
-            sharing.gpu_pools.add(self)
+            rank_state.gpu_pools.add(self)
         self._thread = threading.Thread(target=self._serve, name="lorakit-ranks", daemon=True)
         self._thread.start()
 
@@ -52,13 +51,13 @@ class Dispatcher:
             self._changed.notify_all()
         return job
 
-    def drop_spares_if_idle(self) -> Job | None:
+    def free_if_idle(self) -> Job | None:
         with self._changed:
-            if self._left_spares is None or self.closed or self.jobs_ahead():
+            if self._kept_after is None or self.closed or self.jobs_ahead():
                 return None
             job = Job(on_cancel=self._cancel)
             # The state that the ranks have already: a newer one might restart them, and lose variables.
-            self._queue.append((job, self._drop_call, self._left_spares, math.inf))
+            self._queue.append((job, self._drop_call, self._kept_after, math.inf))
             self._changed.notify_all()
             return job
 
@@ -163,7 +162,7 @@ class Dispatcher:
         if (workers := self._workers) is None:
             raise RankError(f"The ranks couldn't be started: {self._failed_start}")
         if self.device == "cuda" and call is not self._drop_call:
-            sharing.make_room(beside=self)
+            rank_state.make_room(beside=self)
         workers.jobs += 1
         self.monitor = monitor = JobMonitor(workers, job, stall_after)
         for process in workers.processes:
@@ -174,8 +173,8 @@ class Dispatcher:
             return monitor.follow()
         finally:
             workers.needs_group = any(outcome.spoiled_group for outcome in monitor.outcomes.values())
-            has_spares = any(outcome.has_spares for outcome in monitor.outcomes.values())
-            self._left_spares = caller_state if has_spares else None
+            keeps_state = any(outcome.keeps_state for outcome in monitor.outcomes.values())
+            self._kept_after = caller_state if keeps_state else None
 
     def _unfit(self, workers: WorkerGroup, caller_state: CallerState) -> str | None:
         if process := workers.first_dead():
@@ -192,7 +191,7 @@ class Dispatcher:
     def _stop_workers(self) -> None:
         with self._changed:
             old, self._workers, self._failed_start, self._restart = self._workers, None, None, False
-            self._left_spares = None
+            self._kept_after = None
         if old:
             old.stop()
 

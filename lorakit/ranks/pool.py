@@ -144,8 +144,9 @@ def any_open() -> bool:
 
 def _run_in_place(fn: Callable[..., Any], args: tuple) -> Job:
     job, rank = Job(), process.rank()
+    state = [worker.state] if hasattr(fn, "takes_rank_state") else []
     try:
-        serialized = serialize({"The result": fn(*args)}, back=True)
+        serialized = serialize({"The result": fn(*state, *args)}, back=True)
     except Exception as error:
         # Telling the others would be one more collective, while they may be waiting in a different one.
         failure = RankError(f"Rank {rank} raised {type(error).__name__}: {error}", rank, error)

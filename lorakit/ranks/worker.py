@@ -20,14 +20,15 @@ from lorakit.compat import versions
 from lorakit.compat.distributed import forget_collectives, forget_meshes, group_names, mesh_group_names
 from lorakit.parallel import layout
 from lorakit.parallel.process import LONG_WAIT, backend_for
-from lorakit.parallel.spare_memory import drop_spares, park_resident, spares
 from lorakit.ranks import process_state, serialization, stalls
 from lorakit.ranks.channel import Channel
 from lorakit.ranks.failures import RemoteError
+from lorakit.ranks.rank_state import RankState
 from lorakit.ranks.serialization import Serialized, serialize
-from lorakit.ranks.sharing import may_use_spares
 
 is_rank = False
+#: What this process keeps between jobs, whether lorakit or torchrun started it.
+state = RankState()
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class JobOutcome:
     unfinished: list[stalls.Wait]
     groups_made: int
     spoiled_group: bool
-    has_spares: bool
+    keeps_state: bool
     imported: list[str]
 
 
@@ -109,14 +110,14 @@ class _Worker:
                 stream.flush()
         serialization.record_loaded_modules(started)
         # A resident's next call would need the same memory again, and a collection takes longer than a step.
-        releases = "resident" not in spares
+        releases = state.resident is None
         if releases and self.config.device == "cuda":
             # Before the answer, since another pool's job may come next.
             process_state.release_memory()
         imported = sorted(sys.modules.keys() - self.modules)
         self.modules.update(imported)
         groups = (*stalls.collective_status(), dist.get_pg_count(), self._group_is_spoiled())
-        self.requests.send(JobOutcome(result, *groups, has_spares=bool(spares), imported=imported))
+        self.requests.send(JobOutcome(result, *groups, keeps_state=not state.is_empty, imported=imported))
         del request, result
         if releases:
             process_state.release_memory()
@@ -133,11 +134,7 @@ class _Worker:
                 self.running = request.number
                 self._on_interrupt()  # In case it came early.
                 function, *args = request.call.load()
-                if not hasattr(function, "keeps_resident"):
-                    park_resident()
-                if self.config.device == "cuda" and not may_use_spares(function):
-                    drop_spares()
-                return serialize({"The result": function(*args)}, back=True)
+                return serialize({"The result": state.call(function, args, self.config.device)}, back=True)
             finally:
                 self.running = 0
                 if os.getpid() != pid:  # A fork that the job made must not answer for the rank.

@@ -1,15 +1,10 @@
-"""A run's checkpoints on disk: each is whole or absent, and says so. Reading one needs no model.
-
-A run's snapshots for post-hoc EMA, each named for the number of updates behind it.
-
-The weights that a run saved, and putting them into a model that is checked to be the same.
-"""
+"""What a run saves: checkpoints, each whole or absent, and snapshots for post-hoc EMA."""
 
 import shutil
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
@@ -30,11 +25,12 @@ from lorakit.files import (
     writing,
 )
 from lorakit.formats.peft_files import adapter_format, note_outside_reads
-from lorakit.formats.peft_format import PREFIX, AdapterFormat
+from lorakit.formats.peft_format import AdapterFormat
 from lorakit.formats.spectra import with_rank
 from lorakit.lora.base_buffers import remember_buffers
 from lorakit.parallel import process, shards
 from lorakit.parallel.model_tensors import reshard, tensors_by_name, trainable
+from lorakit.storage import migrations
 
 FORMAT = 1
 _MODEL_FILE = "model.safetensors"
@@ -237,7 +233,6 @@ def rebuilt_average(checkpoint: Checkpoint, sigma_rel: float) -> dict[str, Tenso
 
 #: "live", "ema", "base", or a post-hoc average.
 Weights = str | PostHoc
-_NORM_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
 
 
 @dataclass(frozen=True)
@@ -258,11 +253,7 @@ class SavedWeights:
         """What an adapter's files hold. This needs no model: the checkpoint knows PEFT's keys."""
         form, tensors = self.checkpoint.adapter_format, self._stored()
         assert form is not None
-        if form.version == 1:  # Its adapter left out a batch norm's statistics.
-            buffers = self.checkpoint.tensors("buffers")
-            moved = {name: value for name, value in buffers.items() if name.endswith(_NORM_STATISTICS)}
-            form = replace(form, keys={name: PREFIX + name for name in moved} | form.keys)
-            tensors = moved | tensors
+        form, tensors = migrations.with_norm_statistics(self.checkpoint, form, tensors)
         return with_rank(form, tensors, self.rank) if self.rank else (form, tensors)
 
     def _stored(self) -> dict[str, Tensor]:
@@ -301,7 +292,7 @@ def _require_same_model(model: nn.Module, checkpoint: Checkpoint, base_digest: s
                     f"the scale has changed: {option} is {form.config[option]} in {checkpoint.path} "
                     f"and {config[option]} now. Use the settings of that run."
                 )
-    if not base_digest.startswith(checkpoint.state["base"]):
+    if not migrations.is_same_base(checkpoint.state["base"], base_digest):
         raise ConfigError(
             f"the base model has changed: its frozen weights aren't those that {checkpoint.path} was "
             "trained on. Use the model, revision and precision that run.json records, or start a new run."

@@ -1,177 +1,196 @@
-"""Digests of a user's functions and classes, and of the globals that they read.
-
-A digest of a model's frozen weights, by which a run knows its base again.
-"""
+"""Digests of data, of files and of a base's weights, which tell whether a run has what it had before."""
 
 import dataclasses
 import functools
 import hashlib
-import inspect
-import sys
-from collections.abc import Mapping
-from enum import Enum
-from functools import partial
-from pathlib import PurePath
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from lorakit.compat.tensors import local_tensor
 from lorakit.compat.transformers_internals import kept_in_fp32
+from lorakit.files import StrPath, known_sha256
 from lorakit.parallel import process, shards
 from lorakit.parallel.model_tensors import frozen
-from lorakit.ranks.serialization import names_read, own_file
+from lorakit.parallel.randomness import own_random_state
 
-_MAX_DEPTH = 12
-_ATOMS = (str, bytes, int, float, complex, type(None), Enum, PurePath, range, np.generic, torch.dtype)
-
-
-def code_digests(value: Any) -> dict[str, str]:
-    """A digest of `value` under "", and one for each global that its code reads, under that global's name.
-
-    The user's own code counts by its bytecode, so comments and line numbers don't. A library's counts by its
-    name, and a library's object by its public attributes. Nothing that is found is called.
-    """
-    walk = _Walk()
-    digests = {"": _digest(walk.summary(value))}
-    while pending := [name for name in walk.globals if name not in digests]:
-        digests |= {name: _digest(walk.summary(walk.globals[name])) for name in pending}
-    return digests
+#: How much is read of a dataset that makes each example on demand. A time limit would vary from run to run.
+LAZY_EXAMPLES, LAZY_BYTES = 10_000, 1 << 24
+_SAMPLED = 16
+_CHUNK_BYTES, _CHUNK_ROWS = 1 << 24, 4096
+_ELEMENTS_AT_ONCE = 2**18  # Each piece of a weight is widened to 64 bits.
 
 
-class _Walk:
-    def __init__(self) -> None:
-        self.globals: dict[str, Any] = {}
-        self._path: list[int] = []
-
-    def summary(self, value: Any) -> Any:
-        """Plain data whose repr changes with `value`, and is the same in another process."""
-        if isinstance(value, _ATOMS):
-            return value
-        if isinstance(value, ModuleType):
-            return value.__name__
-        if id(value) in self._path or len(self._path) > _MAX_DEPTH:
-            return None
-        self._path.append(id(value))
-        try:
-            return self._contents(value)
-        finally:
-            self._path.pop()
-
-    def _contents(self, value: Any) -> Any:
-        if isinstance(value, Tensor | np.ndarray):
-            return _array_summary(value)
-        if isinstance(value, Mapping):
-            return [self.summary(item) for item in value.items()]
-        if isinstance(value, list | tuple):
-            return [self.summary(item) for item in value]
-        if isinstance(value, set | frozenset):
-            return sorted(repr(self.summary(item)) for item in value)
-        if isinstance(value, CodeType):
-            return value.co_code, value.co_names, self.summary(value.co_consts)
-        if isinstance(value, FunctionType):
-            return self._function(value)
-        if isinstance(value, type):
-            return self._class(value)
-        if isinstance(value, partial):
-            return self.summary((value.func, value.args, value.keywords))
-        if isinstance(value, MethodType):
-            return self.summary((value.__func__, value.__self__))
-        if isinstance(value, property):
-            return self.summary(value.fget)
-        if isinstance(value, staticmethod | classmethod):
-            return self.summary(value.__func__)
-        if inspect.isroutine(value):
-            return getattr(value, "__name__", None), self.summary(getattr(value, "__wrapped__", None))
-        return self.summary(type(value)), self._state(value)
-
-    def _function(self, function: FunctionType) -> Any:
-        if not _is_users(function.__globals__.get("__name__")):
-            # A library's decorator, such as torch.no_grad, may hold the user's function.
-            return function.__qualname__, self.summary(getattr(function, "__wrapped__", None))
-        names = sorted(set(names_read(function.__code__)))
-        for name in names:
-            if name in function.__globals__ and not name.startswith("__"):
-                self._note_global(name, function.__globals__[name], names)
-        cells = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
-        return self.summary((function.__code__, function.__defaults__, function.__kwdefaults__, cells))
-
-    def _note_global(self, name: str, value: Any, attributes: list[str]) -> None:
-        if isinstance(value, ModuleType) and own_file(value.__name__):
-            used = {f"{name}.{key}": vars(value)[key] for key in attributes if key in vars(value)}
-            self.globals = used | self.globals
-        # Two modules may each have a global of this name.
-        while self.globals.setdefault(name, value) is not value:
-            name += "'"
-
-    def _class(self, kind: type) -> Any:
-        if not _is_users(kind.__module__):
-            return kind.__qualname__
-        members = {
-            name: member
-            for name, member in sorted(vars(kind).items())
-            if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_"))
-        }
-        return self.summary((kind.__bases__, members))
-
-    def _state(self, value: Any) -> Any:
-        attributes = getattr(value, "__dict__", {})
-        if dataclasses.is_dataclass(value):
-            attributes = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-        elif isinstance(value, nn.Module) or not _is_users(type(value).__module__):
-            # A library's private attributes are often caches.
-            attributes = {name: each for name, each in attributes.items() if not name.startswith("_")}
-        if isinstance(value, nn.Module):
-            attributes |= dict(value.named_children()) | dict(value.named_parameters(recurse=False))
-            attributes |= dict(value.named_buffers(recurse=False))
-        return self.summary(dict(sorted(attributes.items())))
+def file_digests(folder: StrPath, patterns: Iterable[str]) -> dict[str, str]:
+    files = (file for pattern in patterns for file in Path(folder).expanduser().glob(pattern))
+    return {file.name: known_sha256(file) for file in files if file.is_file()}
 
 
-def _is_users(module: str | None) -> bool:
-    """Whether it is a notebook, a script, or a file that the user may be editing."""
-    return module is None or module == "__main__" or module not in sys.modules or own_file(module) is not None
+class DataDigest(NamedTuple):
+    """A digest, and a clause for each thing that it doesn't cover."""
+
+    digest: str
+    gaps: list[str]
 
 
-def _array_summary(array: Tensor | np.ndarray) -> Any:
-    if isinstance(array, Tensor):
-        if array.is_meta:
-            return tuple(array.shape)
-        flat = local_tensor(array).to_dense().cpu().reshape(-1).contiguous()
-        return (
-            tuple(array.shape),
-            array.dtype,
-            hashlib.sha256(flat.view(torch.uint8).numpy().data).hexdigest(),
-        )
-    content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
-    return array.shape, str(array.dtype), hashlib.sha256(content).hexdigest()
+def data_digest(examples: Any, seed: int) -> DataDigest:
+    """A digest of all the examples, in order. `seed` serves those that draw random numbers."""
+    digest = _ExampleDigest(seed)
+    with process.using_device("cpu"):  # Seeding must not start CUDA in the caller.
+        digest.add_rows(examples, np.arange(len(examples)))
+    return DataDigest(digest.hash.hexdigest(), list(dict.fromkeys(digest.gaps)))
 
 
-def _digest(summary: Any) -> str:
-    return hashlib.sha256(repr(summary).encode()).hexdigest()[:16]
+class _ExampleDigest:
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.hash = hashlib.sha256()
+        self.size = 0
+        self.gaps: list[str] = []
+
+    def add_rows(self, dataset: Any, rows: np.ndarray) -> None:
+        """Add these rows of a dataset, in bulk if it stores them as arrays."""
+        self.add(len(rows))
+        if not len(rows):
+            return
+        # A subclass that makes its examples in its own way has to be read one example at a time.
+        read = type(dataset).__getitem__
+        if hasattr(dataset, "example_digests"):  # lorakit's cache has hashed each example already.
+            self.add(dataset.example_digests[rows])
+        elif read is Subset.__getitem__:
+            self.add_rows(dataset.dataset, np.asarray(dataset.indices)[rows])
+        elif read is TensorDataset.__getitem__:
+            for tensor in dataset.tensors:
+                self.add_rows(tensor, rows)
+        elif read is ConcatDataset.__getitem__:
+            parts = np.searchsorted(dataset.cumulative_sizes, rows, side="right")
+            self.add(parts)
+            for number, start in enumerate([0, *dataset.cumulative_sizes[:-1]]):
+                self.add_rows(dataset.datasets[number], rows[parts == number] - start)
+        elif isinstance(dataset, np.ndarray) or (isinstance(dataset, Tensor) and not dataset.is_sparse):
+            step = max(_CHUNK_BYTES // max(dataset[:1].nbytes, 1), 1)
+            for start in range(0, len(rows), step):
+                self.add(dataset[rows[start : start + step]])
+        elif read in (list.__getitem__, tuple.__getitem__, range.__getitem__):
+            for row in rows.tolist():
+                self.add(dataset[row])
+        elif hasattr(dataset, "select_columns"):  # a datasets.Dataset
+            table = dataset.with_format("arrow")
+            for start in range(0, len(rows), _CHUNK_ROWS):
+                for column in table[rows[start : start + _CHUNK_ROWS].tolist()].columns:
+                    self._add_arrow(column.combine_chunks())
+            self.add(stable_sample(dataset, rows, self.seed))  # its format or transform
+        else:
+            self._add_lazy(dataset, rows)
+
+    def add(self, value: Any) -> None:
+        if value is None or isinstance(value, str | bytes | int | float):
+            self._update(repr(value).encode())
+        elif isinstance(value, Tensor):
+            dense = value.detach().cpu().to_dense().resolve_conj()
+            self.add(dense.float().numpy() if dense.dtype == torch.bfloat16 else dense.numpy())
+        elif isinstance(value, Mapping):
+            self.add(list(value.items()))
+        elif isinstance(value, list | tuple):
+            if all(type(item) in (str, int, float) for item in value):
+                self._update(repr(list(value)).encode())
+            else:
+                self.add(len(value))
+                for item in value:
+                    self.add(item)
+        elif hasattr(value, "__array_interface__"):  # NumPy's values, and images
+            array = np.asarray(value)
+            self.add((array.dtype.str, *array.shape))
+            if array.dtype == object:
+                self.add(array.tolist())
+            else:
+                self._update(array.tobytes())
+        elif dataclasses.is_dataclass(value):
+            self.add([getattr(value, field.name) for field in dataclasses.fields(value)])
+        else:  # its repr may hold its address
+            self.add(type(value).__name__)
+            self.gaps.append(f"what a value of type {type(value).__name__} holds")
+
+    def _add_lazy(self, dataset: Any, rows: np.ndarray) -> None:
+        if stable_sample(dataset, rows, self.seed) is None:
+            self.gaps.append("anything but its length, since its examples differ from read to read")
+            return
+        # Shuffled, so that what fits in the limits is spread over the dataset.
+        order = np.random.RandomState(0).permutation(rows)[:LAZY_EXAMPLES].tolist()
+        limit, count = self.size + LAZY_BYTES, 0
+        with own_random_state(self.seed):
+            while count < len(order) and (self.size < limit or count < _SAMPLED):
+                self.add(dataset[order[count]])
+                count += 1
+        if count < len(rows):
+            self.gaps.append(f"more than {count:,} of {len(rows):,} examples, which are made one at a time")
+
+    def _add_arrow(self, column: Any) -> None:
+        # The values and not the buffers, whose layout depends on how the table was made.
+        self.add(column.is_null().to_numpy(zero_copy_only=False))
+        column = getattr(column, "storage", column).drop_null()
+        if hasattr(column, "value_lengths"):  # lists
+            self.add(column.value_lengths().to_numpy())
+            self._add_arrow(column.flatten())
+        elif column.type.num_fields:  # structs
+            for field in column.flatten():
+                self._add_arrow(field)
+        else:
+            self.add(column.to_numpy(zero_copy_only=False))
+
+    def _update(self, content: bytes) -> None:
+        self.hash.update(b"%d:" % len(content))
+        self.hash.update(content)
+        self.size += len(content)
 
 
-_ELEMENTS_AT_ONCE = 2**18  # Each piece is widened to 64 bits.
+def stable_sample(dataset: Any, rows: np.ndarray, seed: int) -> list[Any] | None:
+    """A summary of a few examples, or None if they differ from read to read."""
+    indices = rows[np.unique(np.linspace(0, len(rows) - 1, _SAMPLED).astype(int))].tolist()
+
+    def read() -> list[Any]:
+        with own_random_state(seed):
+            return [_summary(dataset[index]) for index in indices]
+
+    examples = read()
+    return examples if all(read() == examples for _ in range(2)) else None
+
+
+def _summary(value: Any) -> Any:
+    # Stored runs hold digests of this, so it can't change.
+    if isinstance(value, Tensor):
+        value = value.detach().cpu()
+        value = (value.double() if value.is_floating_point() else value).to_dense().numpy()
+    if isinstance(value, np.ndarray):
+        content = value.tolist() if value.dtype == object else hashlib.sha256(value.tobytes()).hexdigest()
+        return value.shape, _summary(content)
+    if isinstance(value, Mapping):
+        return [(str(key), _summary(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return [_summary(item) for item in value]
+    return repr(value) if isinstance(value, str | bytes | int | float | np.generic) else type(value).__name__
 
 
 def base_digest(model: nn.Module) -> str:
-    """Two digests in a row. Both are the same in every layout, because sums of integers don't round.
+    """A digest of the frozen weights. It is the same in every layout, because sums of integers don't round.
 
-    The first sums each weight's bits, and so can't see their order. It is all that the earliest checkpoints
-    have, so a stored digest fits if it is the start of this one. The second first multiplies each element by
-    a number for each of its indices.
+    Its first half sums each weight's bits. Its second half also sees their order, since it multiplies each
+    element by a number for each of its indices. Checkpoints store it, so it can't change.
     """
     weights = frozen(model)
-    # The earliest runs held these as narrow as the rest, so they count as that.
-    narrow = next((w.dtype for w in weights.values() if w.dtype in (torch.float16, torch.bfloat16)), None)
-    kept = kept_in_fp32(model, narrow or torch.float32)
+    # Weights that stay in fp32 count as if they had the low precision of the rest.
+    low = next((w.dtype for w in weights.values() if w.dtype in (torch.float16, torch.bfloat16)), None)
+    kept = kept_in_fp32(model, low or torch.float32)
     by_device: dict[torch.device, dict[str, Tensor]] = {}
     local: dict[str, list[int]] = {}
     for name, weight in weights.items():
-        counted_as = weight.to(narrow) if weight in kept and weight.is_floating_point() else weight
-        if local_tensor(weight).is_cpu:  # Small tensors that stayed would keep the heap from shrinking.
+        counted_as = weight.to(low) if weight in kept and weight.is_floating_point() else weight
+        if local_tensor(weight).is_cpu:  # Keeping many small tensors would stop the heap from shrinking.
             local[name] = _sums(counted_as).tolist()
         else:
             by_device.setdefault(local_tensor(weight).device, {})[name] = _sums(counted_as)
@@ -180,7 +199,7 @@ def base_digest(model: nn.Module) -> str:
     by_rank = process.all_gather(local)
     plain, ordered = [], []
     for name, weight in weights.items():
-        # Of a weight that isn't split, every rank has counted all.
+        # If a weight isn't split, every rank has counted all of it.
         counted = by_rank if shards.copies(weight) < process.world_size() else by_rank[:1]
         plain.append((name, tuple(weight.shape), sum(sums[name][0] for sums in counted)))
         ordered.append((name, sum(sums[name][1] for sums in counted) % 2**64))

@@ -1,7 +1,4 @@
-"""The run folder as its readers see it: its settings, its status and its logs.
-
-A run's append-only logs, and their one reader.
-"""
+"""The run folder as its readers see it: its settings, its status and its append-only logs."""
 
 import fcntl
 import json

@@ -1,304 +1,242 @@
-"""What a run was made from beside its settings, and what has changed in that since.
-
-What run.json says of a run.
-
-Whether a run may go on with these settings, and from where.
-"""
+"""What a run was made from, and what resuming, reopening and sweeping do when that has changed."""
 
 import json
-import platform
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-import lorakit
-from lorakit.engine.build import weight_source
-from lorakit.engine.experiment import Experiment
-from lorakit.engine.objective import Prepared
-from lorakit.errors import CheckpointError, ConfigError
-from lorakit.files import StrPath, known_sha256
+from lorakit.files import names_files
 from lorakit.formats.peft_format import read_lora
 from lorakit.models.pretrained import Pretrained
 from lorakit.models.sources import weight_files
 from lorakit.models.tokenizer import model_text
-from lorakit.storage.checkpoints import Checkpoint, last_good
-from lorakit.storage.digests import code_digests
-from lorakit.storage.folder import RunFolder
-from lorakit.storage.settings import (
-    describe,
-    differences,
-    function_name,
-    is_placeholder,
-    leaves_lora_to_adapter,
-)
+from lorakit.storage import migrations
+from lorakit.storage.code_digest import code_digests, function_label, function_name
+from lorakit.storage.digests import data_digest, file_digests
+from lorakit.storage.settings import IN_MEMORY, differences, is_placeholder, to_plain
+
+if TYPE_CHECKING:
+    from lorakit.engine.experiment import Experiment
+
+Action = Literal["allow", "warn", "refuse"]
+Use = Literal["resume", "reopen", "reopen base", "sweep"]
+_USES = ("resume", "reopen", "reopen base", "sweep")
+
+#: What each use does about a difference. A setting follows its own row, or its table's, or "other settings".
+#: The ranks also compare the values of the base's weights, whenever they load a checkpoint.
+POLICY: dict[str, tuple[str, ...]] = {
+    subject: actions
+    for subjects, actions in [
+        # subjects                                           resume    reopen    its base  sweep
+        ("lora, batch_size, seed, shuffle, optimizer",      ("refuse", "allow",  "allow",  "refuse")),
+        ("model.config, model.add_tokens, model.quantize",  ("refuse", "allow",  "allow",  "refuse")),
+        ("lr, lr_scales, warmup, schedule, weight_decay",   ("warn",   "allow",  "allow",  "refuse")),
+        ("max_grad_norm, ema, precision, lora.dropout",     ("warn",   "allow",  "allow",  "refuse")),
+        ("beta, best, patience, optimizer code",            ("warn",   "allow",  "allow",  "refuse")),
+        ("steps, epochs, layout, data.train, metadata",     ("allow",  "allow",  "allow",  "allow")),
+        ("eval_every, save_every, keep",                    ("allow",  "allow",  "allow",  "allow")),
+        ("other settings, lora.seed, unrecorded code",      ("allow",  "allow",  "allow",  "refuse")),
+        ("base config",                                     ("refuse", "refuse", "refuse", "refuse")),
+        ("code, tokenizer, config of another transformers", ("warn",   "warn",   "warn",   "refuse")),
+        ("base files, starting adapter",                    ("allow",  "allow",  "warn",   "refuse")),
+        ("reference adapter",                               ("refuse", "warn",   "warn",   "refuse")),
+        ("training data",                                   ("refuse", "warn",   "warn",   "refuse")),
+        ("held-out data",                                   ("warn",   "warn",   "warn",   "refuse")),
+        ("held-out data that picks the best",               ("refuse", "warn",   "warn",   "refuse")),
+    ]
+    for subject in subjects.split(", ")
+}  # fmt: skip
 
 _TOKENIZER_FILES = ("*token*", "chat_template*", "vocab*", "merges*", "*.model")
-_WITHOUT_EFFECT = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
+_CONFIG_WITHOUT_EFFECT = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
 
 
-class Change(NamedTuple):
-    #: "config" is the base's. "start" is where its weights and a starting adapter came from.
-    kind: Literal["config", "start", "tokenizer", "code", "optimizer"]
+class Difference(NamedTuple):
+    #: A setting's dotted name, or another subject of `POLICY`.
+    subject: str
     text: str
 
+    def action(self, use: Use) -> str:
+        subject = self.subject
+        while subject not in POLICY:
+            subject = subject.rpartition(".")[0] or "other settings"
+        return POLICY[subject][_USES.index(use)]
 
-def provenance(experiment: Experiment) -> dict[str, Any]:
-    """The "made_from" entry of run.json. The ranks add a digest of the frozen weights to each checkpoint."""
+
+def texts(found: list[Difference], use: Use, action: Action) -> list[str]:
+    return [difference.text for difference in found if difference.action(use) == action]
+
+
+@dataclass(frozen=True)
+class RunIdentity:
+    """An experiment's settings, with digests of its code, its base's files and, once given, its data."""
+
+    settings: dict[str, Any]
+    made_from: dict[str, Any]
+    #: Whether the objective compares the model with its starting weights.
+    needs_start_weights: bool = False
+    train: Any = None
+    held_out: Any = None
+    #: The names of the classes that the examples' numbers stand for.
+    labels: tuple[str, ...] = ()
+    train_digest: str | None = None
+    held_out_digest: str | None = None
+    #: A clause for each thing in the training data that its digest doesn't cover.
+    gaps: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, experiment: "Experiment") -> "RunIdentity":
+        """With `adapter=` and no `lora=`, the settings are those of that adapter."""
+        if experiment.adapter and experiment.takes_lora_from_adapter:
+            experiment = experiment.replace(lora=read_lora(Path(experiment.adapter).expanduser()))
+        return cls(describe(experiment), _made_from(experiment))
+
+    def with_data(self, task: Any, train: Any, held_out: Any) -> "RunIdentity":
+        """The same identity with a task and its examples. Either side may be None."""
+        seed = self.settings["seed"]
+        digest, gaps = (None, []) if train is None else data_digest(train, seed)
+        return replace(
+            self,
+            needs_start_weights=task.objective.needs_start_weights,
+            train=train,
+            held_out=held_out,
+            labels=tuple(map(str, task.describe().get("labels", ()))),
+            train_digest=digest,
+            held_out_digest=None if held_out is None else data_digest(held_out, seed).digest,
+            gaps=tuple(gaps),
+        )
+
+    def entries(self, counts: Mapping[str, Any]) -> dict[str, Any]:
+        """Its part of run.json."""
+        data = {"fingerprint": self.train_digest, "held_out": self.held_out_digest, "counts": counts}
+        return {
+            "experiment": self.settings,
+            "made_from": self.made_from,
+            "data": data | {"digest_version": 2},
+        }
+
+    def differences_from(self, info: Mapping[str, Any]) -> list[Difference]:
+        """All that has changed since the run that `info`, its run.json, describes."""
+        return [
+            *self._in_settings(info),
+            *self._in_code(info),
+            *self._in_base(info),
+            *self.data_differences_from(info),
+        ]
+
+    def _in_settings(self, info: Mapping[str, Any]) -> Iterator[Difference]:
+        changed = differences(migrations.trained_settings(info, self.settings), self.settings)
+        for name, (was, now) in sorted(changed.items()):
+            if _without_digest(was) != _without_digest(now):  # `_in_code` finds a function that was edited.
+                yield Difference(name, f"{name} was {was!r} and is now {now!r}")
+
+    def _in_code(self, info: Mapping[str, Any]) -> Iterator[Difference]:
+        now = self.made_from["code"]
+        if "made_from" not in info:
+            yield from (Difference("unrecorded code", f"{name} may have been edited") for name in now)
+            return
+        before, absent = info["made_from"]["code"], {"name": "lorakit's own", "digests": {}}
+        for setting in dict.fromkeys([*before, *now]):
+            was, value = before.get(setting, absent), now.get(setting, absent)
+            edited = [name for name, digest in value["digests"].items() if was["digests"].get(name) != digest]
+            if was["name"] != value["name"]:
+                text = f"{setting} was {was['name']} and is now {value['name']}"
+            elif "" in edited:
+                text = f"{setting} was edited"
+            elif edited:
+                text = f"{setting} reads {', '.join(edited)}, which changed"
+            else:
+                continue
+            yield Difference("optimizer code" if setting == "optimizer" else "code", text)
+
+    def _in_base(self, info: Mapping[str, Any]) -> Iterator[Difference]:
+        now = self.made_from
+        before = info.get("made_from", now)
+        # Another release of transformers may spell the same config differently.
+        is_comparable = info["versions"]["transformers"] == metadata.version("transformers")
+        for name, (was, value) in differences(before["config"], now["config"]).items():
+            if not name.endswith(_CONFIG_WITHOUT_EFFECT) and (is_comparable or None not in (was, value)):
+                subject = "base config" if is_comparable else "config of another transformers"
+                yield Difference(subject, f"the base's {name} was {was!r:.60} and is now {value!r:.60}")
+        if before["tokenizer"] and now["tokenizer"] and before["tokenizer"] != now["tokenizer"]:
+            yield Difference("tokenizer", "the tokenizer's files have changed")
+        if before["weights"] != now["weights"]:
+            yield Difference("base files", "the base's weights were written anew, or come from elsewhere")
+        if before["adapter"] != now["adapter"] and self.needs_start_weights:
+            yield Difference("reference adapter", "the starting adapter has changed, and it is the reference")
+        elif before["adapter"] != now["adapter"]:
+            yield Difference("starting adapter", "the starting adapter has changed")
+
+    def data_differences_from(self, info: Mapping[str, Any]) -> Iterator[Difference]:
+        if self.train_digest is not None:
+            is_same = migrations.training_digest(info, self.train, self.train_digest) == self.train_digest
+            if not is_same or self.labels != tuple(map(str, info["task"].get("labels", ()))):
+                yield Difference("training data", "the training data has changed")
+        elif self.held_out is None:  # `with_data` wasn't called.
+            return
+        if migrations.held_out_digest(info, self.held_out, self.held_out_digest) != self.held_out_digest:
+            text = "the held-out data has changed"
+            if self.settings.get("best") or self.settings.get("patience"):
+                yield Difference(
+                    "held-out data that picks the best",
+                    f"{text}, so best and patience can't compare evaluations",
+                )
+            else:
+                yield Difference("held-out data", text)
+
+
+def describe(experiment: "Experiment") -> dict[str, Any]:
+    """The settings as JSON. What JSON can't hold is only named, in angle brackets."""
+
+    def special(field: str, value: Any) -> str:
+        if isinstance(value, str):
+            path = os.path.expanduser(value)
+            return os.path.abspath(path) if names_files(path) else value
+        return f"<function {function_label(value)}>" if callable(value) else IN_MEMORY
+
+    return to_plain(experiment, special)
+
+
+def hub_revision(source: str | Pretrained) -> str | None:
+    """The commit of a hub model, which names the folder that its files were downloaded to."""
+    folder = weight_files(source)[0].parent
+    return folder.name if folder.parent.name == "snapshots" else None
+
+
+def _made_from(experiment: "Experiment") -> dict[str, Any]:
     functions = {
         name: getattr(experiment, name) for name in ("model", "loss", "metrics", "optimizer", "grade")
     }
     functions["collate"] = getattr(experiment.data, "collate", None)
-    pretrained = experiment.pretrained
+    code = {
+        name: {
+            "name": ", ".join(value) if isinstance(value, Mapping) else function_name(value),
+            "digests": code_digests(value),
+        }
+        for name, value in functions.items()
+        if callable(value) or isinstance(value, Mapping)
+    }
+    base = experiment.pretrained
+    config = model_text(base).config if base else None
     return {
-        "code": {
-            name: {"name": _name(value), "digests": code_digests(value)}
-            for name, value in functions.items()
-            if callable(value) or isinstance(value, Mapping)
-        },
-        "config": _config(pretrained) if pretrained else {},
-        "tokenizer": _hashes(pretrained.tokenizer or pretrained.name, _TOKENIZER_FILES) if pretrained else {},
-        "weights": _weights(weight_source(experiment)),
-        "adapter": _hashes(experiment.adapter, ["adapter_*"]) if experiment.adapter else {},
+        "code": code,
+        "config": json.loads(config.to_json_string()) if hasattr(config, "to_json_string") else {},  # type: ignore[union-attr]
+        "tokenizer": file_digests(base.tokenizer or base.name, _TOKENIZER_FILES) if base else {},
+        "weights": _weights_stamp(experiment.weight_source),
+        "adapter": file_digests(experiment.adapter, ["adapter_*"]) if experiment.adapter else {},
     }
 
 
-def changes_since(info: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
-    """How a `provenance` differs from that in a run's `info`. The earliest runs have none to compare with."""
-    before = info.get("made_from")
-    if before is None:
-        return []
-    changes = list(_code_changes(before["code"], now["code"]))
-    # Another release of transformers may spell the same config otherwise, so then it is only worth a word.
-    is_comparable = info["versions"]["transformers"] == metadata.version("transformers")
-    for name, (was, value) in differences(before["config"], now["config"]).items():
-        if not name.endswith(_WITHOUT_EFFECT) and (is_comparable or None not in (was, value)):
-            text = f"the base's {name} was {was!r:.60} and is now {value!r:.60}"
-            changes.append(Change("config" if is_comparable else "code", text))
-    if before["tokenizer"] and now["tokenizer"] and before["tokenizer"] != now["tokenizer"]:
-        changes.append(Change("tokenizer", "the tokenizer's files have changed"))
-    if before["weights"] != now["weights"]:
-        changes.append(Change("start", "the base's weights were written anew, or come from elsewhere"))
-    if before["adapter"] != now["adapter"]:
-        changes.append(Change("start", "the starting adapter has changed"))
-    return changes
-
-
-def data_record(prepared: Prepared) -> dict[str, Any]:
-    """The "data" entry of run.json. The earliest runs have only "fingerprint", of a sample of rows."""
-    return {
-        "fingerprint": prepared.sampled_fingerprint,
-        "all_rows": prepared.fingerprint,
-        "held_out": prepared.eval_fingerprint,
-        "counts": prepared.counts,
-    }
-
-
-def is_same_training_data(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    key = "all_rows" if "all_rows" in before else "fingerprint"
-    return before[key] == now[key]
-
-
-def is_same_held_out_data(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    return before.get("held_out", now["held_out"]) == now["held_out"]
-
-
-def _code_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[Change]:
-    for setting in dict.fromkeys([*before, *now]):
-        was, value = (side.get(setting, {"name": "lorakit's own", "digests": {}}) for side in (before, now))
-        edited = [name for name, digest in value["digests"].items() if was["digests"].get(name) != digest]
-        if was["name"] != value["name"]:
-            text = f"{setting} was {was['name']} and is now {value['name']}"
-        elif "" in edited:
-            text = f"{setting} was edited"
-        elif edited:
-            text = f"{setting} reads {', '.join(edited)}, which changed"
-        else:
-            continue
-        yield Change("optimizer" if setting == "optimizer" else "code", text)
-
-
-def _name(value: Any) -> str:
-    return ", ".join(value) if isinstance(value, Mapping) else function_name(value).partition(" #")[0]
-
-
-def _config(pretrained: Pretrained) -> dict[str, Any]:
-    config = model_text(pretrained).config
-    return json.loads(config.to_json_string()) if hasattr(config, "to_json_string") else {}
-
-
-def _weights(source: Any) -> Any:
-    """Hashing a base's files would take long, so they count by their sizes and times, or their hub commit."""
+def _weights_stamp(source: Any) -> Any:
+    """Hashing a base's files would take long, so they count by their hub commit, or their sizes and times."""
     if not isinstance(source, str | Pretrained):
         return code_digests(source)[""] if isinstance(source, Mapping) else None
-    files = weight_files(source)
-    if files[0].parent.parent.name == "snapshots":
-        return files[0].parent.name
-    return {file.name: [file.stat().st_size, file.stat().st_mtime_ns] for file in files}
-
-
-def _hashes(folder: StrPath, patterns: Iterable[str]) -> dict[str, str]:
-    files = (file for pattern in patterns for file in Path(folder).expanduser().glob(pattern))
-    return {file.name: known_sha256(file) for file in files if file.is_file()}
-
-
-def run_info(experiment: Experiment, prepared: Prepared, ranks: int, device: str) -> dict[str, Any]:
-    """All that is needed to repeat the run."""
-    libraries = {name: metadata.version(name) for name in ("torch", "transformers", "safetensors", "numpy")}
-    return {
-        "experiment": settings_record(experiment),
-        "lora_from_adapter": experiment.takes_lora_from_adapter,
-        "made_from": provenance(experiment),
-        "steps": experiment.last_step(len(prepared.train)),
-        "ranks": ranks,
-        "device": device,
-        "model_revision": _revision(experiment),
-        "data": data_record(prepared),
-        "task": prepared.task.describe(),
-        "notes": prepared.notes,
-        "versions": {"lorakit": lorakit.__version__, "python": platform.python_version(), **libraries},
-    }
-
-
-def settings_record(experiment: Experiment) -> dict[str, Any]:
-    """The settings that train: with `adapter=` and no `lora=`, those of that adapter."""
-    if experiment.adapter and experiment.takes_lora_from_adapter:
-        experiment = experiment.replace(lora=read_lora(Path(experiment.adapter).expanduser()))
-    return describe(experiment)
-
-
-def takes_lora_from_adapter(info: Mapping[str, Any]) -> bool:
-    """The earliest runs don't say. They took the adapter's settings whenever their own were the default."""
-    return info.get("lora_from_adapter", leaves_lora_to_adapter(info["experiment"]))
-
-
-def changed_settings(before: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """The `differences` between the settings in a run's info and a `settings_record`."""
-    changed = differences(before["experiment"], settings)
-    if "lora_from_adapter" not in before and takes_lora_from_adapter(before):  # It doesn't say what trained.
-        return {name: values for name, values in changed.items() if not name.startswith("lora.")}
-    return changed
-
-
-def _revision(experiment: Experiment) -> str | None:
-    """The commit of a hub model, which names the folder that its files were downloaded to."""
-    if experiment.pretrained is None or experiment.weights is not None:
-        return None
-    folder = weight_files(experiment.pretrained)[0].parent
-    return folder.name if folder.parent.name == "snapshots" else None
-
-
-# What the stored state depends on. The ranks compare the base weights themselves.
-_FIXED = (
-    "lora",
-    "model.config",
-    "model.add_tokens",
-    "model.quantize",
-    "batch_size",
-    "seed",
-    "shuffle",
-    "optimizer",
-)
-_FREE = ("lora.dropout", "lora.seed")
-_WORTH_A_NOTE = (
-    "lr",
-    "weight_decay",
-    "warmup",
-    "schedule",
-    "max_grad_norm",
-    "ema",
-    "lora.dropout",
-    "precision",
-    "beta",
-    "best",
-    "patience",
-)
-_READ_OTHERWISE = (
-    "can't resume {run}: the training data has changed. Either its rows were edited, or they give other "
-    "tokens than under the lorakit that made the run, which dropped tools, system columns, reasoning and "
-    "weights of 0, wrote the day's date, doubled special tokens, left some answers with no stop token, and "
-    "took a ClassLabel's numbers for its names. To go on from what it has learnt, call "
-    "lk.Run({run!r}).export('adapter'), and train exp.replace(adapter='adapter') into a new folder."
-)
-
-
-class ResumePoint(NamedTuple):
-    checkpoint: Checkpoint | None
-    #: The step that the run is to end at.
-    last_step: int
-    #: What to tell the user.
-    notes: list[str]
-    #: Whether a new `lr` takes the place of a rate that a `Trainer` was holding.
-    drops_held_rate: bool = False
-
-    @property
-    def step(self) -> int:
-        return self.checkpoint.step if self.checkpoint else 0
-
-
-def resume_point(folder: RunFolder, info: Mapping[str, Any], *, may_pass_end: bool = False) -> ResumePoint:
-    """From where to go on with the run in `folder`, as the one that `info` describes."""
-    stored = folder.info()
-    if "experiment" not in stored and folder.rows("metrics"):
-        raise ConfigError(f"{folder.path} was recorded from a loop of your own, so train can't resume it.")
-    checkpoint, notes = last_good(folder.path)
-    if checkpoint is None:
-        if folder.status()[0] == "finished":
-            raise CheckpointError(
-                f"{folder.path} finished, but its checkpoints are gone. Restore them, or pass overwrite=True."
-            )
-        return ResumePoint(
-            None, info["steps"], ["The run has no checkpoint yet, so it starts again from step 1."]
-        )
-    changes = {
-        name: f"{name} was {before!r} and is now {now!r}"
-        for name, (before, now) in sorted(changed_settings(stored, info["experiment"]).items())
-        if _without_digest(before) != _without_digest(now)
-    }
-    last_step = info["steps"] if changes.keys() & {"steps", "epochs"} else stored["steps"]
-    others = changes_since(stored, info["made_from"])
-    refused = [text for name, text in changes.items() if name.startswith(_FIXED) and name not in _FREE]
-    refused = refused or [change.text for change in others if change.kind == "config"]
-    if not is_same_training_data(stored["data"], info["data"]):
-        reasons = [text for name, text in changes.items() if name.startswith(("data", "model"))]
-        if not reasons and _may_be_read_otherwise(stored, info):
-            raise ConfigError(_READ_OTHERWISE.format(run=str(folder.path)))
-        refused.append(f"the training data has changed ({'; '.join(reasons) or 'its rows differ'})")
-    if info["experiment"]["ema_snapshots"] and checkpoint.state["average_steps"] is None:
-        refused.append("ema_snapshots has to be on from the first step")
-    if info["task"]["kind"] == "preference" and any("starting adapter" in change.text for change in others):
-        refused.append("the starting adapter has changed, and it is the reference")
-    has_goal = info["experiment"].get("best") or info["experiment"].get("patience")
-    if has_goal and not is_same_held_out_data(stored["data"], info["data"]):
-        refused.append("the held-out data has changed, so best and patience can't compare evaluations")
-    if last_step < checkpoint.step and not may_pass_end:
-        refused.append(f"it has done {checkpoint.step} steps, more than the {last_step} asked for")
-    if refused:
-        raise ConfigError(f"can't resume {folder.path}: {'; '.join(refused)}. Undo that, or start a new run.")
-
-    notes.append(f"Resuming after step {checkpoint.step} of {last_step}.")
-    notes += [f"{text}." for name, text in changes.items() if name in _WORTH_A_NOTE or "lr_scales" in name]
-    notes += [f"Since the run began, {change.text}." for change in others if change.kind != "start"]
-    if not is_same_held_out_data(stored["data"], info["data"]):
-        notes.append("The held-out data has changed, so later evaluations don't compare with earlier ones.")
-    if (logged := sum(step <= checkpoint.step for step in folder.log("metrics").steps())) < checkpoint.step:
-        notes.append(
-            f"The metrics of {checkpoint.step - logged} earlier steps are missing from {folder.records}."
-        )
-    schedule = info["experiment"]["schedule"]
-    if schedule != "constant" and last_step != checkpoint.state["scheduler"]["steps"]:
-        notes.append(f"The {schedule} schedule is recomputed for {last_step} steps.")
-    if (held := checkpoint.state["scheduler"].get("held_rate")) is not None and "lr" not in changes:
-        notes.append(f"The learning rate stays at the {held:g} that a Trainer set. Another lr= replaces it.")
-    return ResumePoint(checkpoint, last_step, notes, drops_held_rate="lr" in changes)
-
-
-def _may_be_read_otherwise(stored: Mapping[str, Any], info: Mapping[str, Any]) -> bool:
-    """Whether the first release made this run, from as many rows of text as there are now."""
-    rows = [side["data"]["counts"]["train"]["rows"] for side in (stored, info)]
-    return "made_from" not in stored and stored["task"]["kind"] != "own" and rows[0] == rows[1]
+    stamps = {file.name: [file.stat().st_size, file.stat().st_mtime_ns] for file in weight_files(source)}
+    return hub_revision(source) or stamps
 
 
 def _without_digest(setting: Any) -> Any:
-    # A function's digest changes with Python's version, which is no reason to refuse a resume.
     return setting.partition(" #")[0].rstrip(">") if is_placeholder(setting) else setting

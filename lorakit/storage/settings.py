@@ -1,10 +1,6 @@
-"""An experiment as plain values, for a TOML file and for a run's record, and back.
-
-An experiment as a TOML file that moves from a notebook to a cluster.
-"""
+"""An experiment as plain values, for a run's record and for a TOML file that moves to a cluster."""
 
 import dataclasses
-import hashlib
 import importlib
 import inspect
 import json
@@ -13,26 +9,25 @@ import re
 import sys
 import tomllib
 from collections.abc import Callable, Mapping
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from types import CellType, CodeType, FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import tomli_w
 
+import lorakit
 from lorakit.checks import Settings, require_known
-from lorakit.data.data import Data
 from lorakit.errors import ConfigError
 from lorakit.files import FileList, StrPath, names_files, replacing
 from lorakit.lora.config import LoRA
 from lorakit.models.pretrained import Pretrained
-from lorakit.parallel.layout import Layout
 
-#: Where a path may stand.
+#: The public class that each table stands for.
+_TABLES = {"data": "Data", "lora": "LoRA", "layout": "Layout"}
+#: The settings that may hold a path.
 PATHS = ("model", "model.name", "model.tokenizer", "weights", "adapter", "data.train", "data.eval")
-# A later setting is left out while it has its default, so that an earlier run's record compares equal.
+# Format 1 always writes these. Any other setting is left out while it has its default.
 _ALWAYS_WRITTEN = frozenset(
     """
     model data lora layout steps epochs batch_size micro_batch_size lr optimizer weight_decay warmup schedule
@@ -44,7 +39,6 @@ _ALWAYS_WRITTEN = frozenset(
     """.split()  # noqa: SIM905
 )
 IN_MEMORY = "<in memory>"
-Made = TypeVar("Made", bound=Settings)
 
 
 def to_plain(experiment: Settings, special: Callable[[str, Any], Any]) -> dict[str, Any]:
@@ -92,7 +86,7 @@ def leaves_lora_to_adapter(settings: Mapping[str, Any]) -> bool:
     return {name: value for name, value in default.items() if value in (None, {})} | dict(table) == default
 
 
-def with_paths_from(directory: Path, experiment: Made) -> Made:
+def with_paths_from(directory: Path, experiment: Settings) -> Any:
     """The experiment with its relative paths taken from `directory`."""
 
     def special(field: str, value: Any) -> Any:
@@ -100,38 +94,7 @@ def with_paths_from(directory: Path, experiment: Made) -> Made:
 
     settings = to_plain(experiment, special)
     del settings["lora"]  # It holds no path, and must stay marked if it is the default.
-    return from_plain(type(experiment), settings | {"lora": vars(experiment)["lora"]})
-
-
-def describe(experiment: Settings) -> dict[str, Any]:
-    """The settings as JSON for a run's record. What JSON can't hold is only named, in angle brackets."""
-
-    def special(field: str, value: Any) -> str:
-        if isinstance(value, str):
-            path = os.path.expanduser(value)
-            return os.path.abspath(path) if names_files(path) else value
-        return f"<function {function_name(value)}>" if callable(value) else IN_MEMORY
-
-    return to_plain(experiment, special)
-
-
-def function_name(function: Any) -> str:
-    """Its name and a digest of its code and settings, which tell one lambda or redefinition from another."""
-
-    def essence(value: Any, depth: int = 0) -> Any:
-        if isinstance(value, CodeType):
-            return value.co_code, value.co_names, essence(value.co_consts, depth)
-        if isinstance(value, FunctionType) and depth < 3:
-            cells = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
-            return essence((value.__code__, value.__defaults__, value.__kwdefaults__, cells), depth + 1)
-        if isinstance(value, partial):
-            return essence((value.func, value.args, value.keywords), depth)
-        if isinstance(value, dict | list | tuple) and len(value) < 100:
-            return [essence(inner, depth) for inner in (value.items() if isinstance(value, dict) else value)]
-        return value if isinstance(value, str | int | float | None) else getattr(value, "__name__", None)
-
-    digest = hashlib.sha256(repr(essence(function)).encode()).hexdigest()[:8]
-    return f"{getattr(function, '__name__', type(function).__name__)} #{digest}"
+    return from_plain(settings | {"lora": vars(experiment)["lora"]})
 
 
 def is_placeholder(value: Any) -> bool:
@@ -147,7 +110,7 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def differences(*described: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """By dotted name, each run's value of the settings in which they differ. An empty record has no say."""
+    """By dotted name, each run's value of the settings in which they differ. Empty records are ignored."""
     flat = [flattened(settings) for settings in described]
     names = dict.fromkeys(name for settings in flat for name in settings)
     return {
@@ -157,18 +120,19 @@ def differences(*described: Mapping[str, Any]) -> dict[str, list[Any]]:
     }
 
 
-def from_plain(experiment_class: type[Made], settings: Mapping[str, Any]) -> Made:
+def from_plain(settings: Mapping[str, Any]) -> Any:
+    """The `Experiment` that these plain values describe."""
     fields = dict(settings)
-    for name, kind in (("data", Data), ("lora", LoRA), ("layout", Layout)):
+    for name, kind in _TABLES.items():
         if isinstance(fields.get(name), Mapping):
-            fields[name] = _build(kind, fields[name])
+            fields[name] = _build(getattr(lorakit, kind), fields[name])
     if isinstance(model := fields.get("model"), Mapping):
         if "name" not in model:
             raise ConfigError("the model's table needs a name.")
         fields["model"] = Pretrained(
             **{k: v for k, v in model.items() if k != "config"}, **model.get("config", {})
         )
-    return _build(experiment_class, fields)
+    return _build(lorakit.Experiment, fields)
 
 
 def _build(kind: Any, given: Mapping[str, Any]) -> Any:
@@ -187,7 +151,7 @@ _FUNCTIONS = re.compile(r"model|optimizer|loss|grade|metrics(\..*)?|data\.collat
 _REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
 
-def save(experiment: Settings, file: StrPath) -> None:
+def save_toml(experiment: Settings, file: StrPath) -> None:
     path = Path(file).expanduser()
 
     def special(field: str, value: Any) -> str:
@@ -203,13 +167,13 @@ def save(experiment: Settings, file: StrPath) -> None:
     settings = to_plain(experiment, special)
     settings |= {name: False for name in _SWITCHED_OFF if settings[name] is None}
     if leaves_lora_to_adapter(settings) and not getattr(experiment, "takes_lora_from_adapter", False):
-        # The whole table would read as nobody's choice.
+        # The whole table would read as the default, which the adapter's config overrides.
         settings["lora"] = {"rank": settings["lora"]["rank"]}
     with replacing(path) as draft:
         draft.write_text(tomli_w.dumps(_without_unset(settings)), encoding="utf-8")
 
 
-def load(experiment_class: type[Made], file: StrPath) -> Made:
+def load_toml(file: StrPath) -> Any:
     path = Path(file).expanduser()
     try:
         raw = path.read_bytes()
@@ -219,11 +183,11 @@ def load(experiment_class: type[Made], file: StrPath) -> Made:
             f"can't read {path} as TOML: {getattr(error, 'strerror', None) or error}."
         ) from error
 
-    def revived(field: str, value: Any) -> Any:
+    def from_toml(field: str, value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: revived(f"{field}.{key}".lstrip("."), inner) for key, inner in value.items()}
+            return {key: from_toml(f"{field}.{key}".lstrip("."), inner) for key, inner in value.items()}
         if isinstance(value, list) and field in _FILES:
-            return [revived(field, inner) for inner in value]
+            return [from_toml(field, inner) for inner in value]
         if isinstance(value, str) and _FUNCTIONS.fullmatch(field) and _REFERENCE.fullmatch(value):
             return _imported(value, path.parent)
         is_relative_path = field in _FILES and isinstance(value, str) and not os.path.isabs(value)
@@ -235,7 +199,7 @@ def load(experiment_class: type[Made], file: StrPath) -> Made:
     if leaves_lora_to_adapter(settings):
         del settings["lora"]
     try:
-        return from_plain(experiment_class, revived("", settings))
+        return from_plain(from_toml("", settings))
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
 

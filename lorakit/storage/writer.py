@@ -1,7 +1,4 @@
-"""The one writer of a run folder: it holds the lock, and alone sets the status.
-
-The run that was in a folder, kept in `.replaced/` until the one that follows it has taken a good step.
-"""
+"""The one writer of a run folder. It holds the lock, sets the status, and can undo an overwrite."""
 
 import fcntl
 import os

@@ -1,9 +1,4 @@
-"""One label for each text, or a list of labels.
-
-What the tasks with a head on a whole text have in common.
-
-A score for each text.
-"""
+"""A head on a whole text, which predicts a label, a list of labels, or a score."""
 
 import math
 import re
@@ -17,106 +12,59 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from lorakit.engine.objective import Encoded, RowStatus
+from lorakit.engine.objective import ModelSpec, Summed
 from lorakit.errors import ConfigError, DataError, nearest, some
-from lorakit.kernels.sampler import balanced_batches, on_data_ranks
-from lorakit.models.tokenizer import ModelText
+from lorakit.kernels.inference import balanced_batches, on_data_ranks, to_model
+from lorakit.kernels.padding import Batch, padded_inputs
 from lorakit.tasks.columns import ClassName, Label, Row, as_labels, as_score, plain
-from lorakit.tasks.text.base import Batch, TextTask, to_model
-
-# A pooler beside the base model, as in DeBERTa, is new too.
-_HEADS = ("pooler", "pre_classifier", "classifier", "score", "classification_head")
-
-
-class PredictingTask(TextTask):
-    """A task whose model gives a few numbers for each text. A subclass says what they mean."""
-
-    auto_class = "AutoModelForSequenceClassification"
-    #: The role of the column that is predicted.
-    target_role: ClassVar[str]
-
-    @abstractmethod
-    def encode_target(self, value: Any) -> list[int]: ...
-
-    @abstractmethod
-    def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def sums(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        """What evaluation measures beside the loss, summed over the batch."""
-
-    @abstractmethod
-    def predictions(self, logits: Tensor) -> list[Any]: ...
-
-    @classmethod
-    def check_model(cls, text: ModelText) -> None:
-        if not text.offers(cls.auto_class):
-            raise ConfigError(f"transformers has no classifier for {text.model.name}. Pick another model.")
-
-    def configure_head(self, config: Any, names: Sequence[Any], problem_type: str) -> None:
-        config.id2label = {number: str(name) for number, name in enumerate(names)}
-        config.label2id = {label: number for number, label in config.id2label.items()}
-        config.problem_type = problem_type
-        # A decoder classifies at its last token that isn't padding.
-        config.get_text_config().pad_token_id = self.pad_id
-
-    def new_head(self, model: nn.Module) -> list[str]:
-        return [name for name, _ in model.named_children() if name in _HEADS]
-
-    def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
-        targets = [self.encode_target(row[self.target_role]) for row in rows]
-        texts = self.text.encode_within([row["text"] for row in rows], self.max_length)
-        return [
-            Encoded(ids, target, RowStatus.CUT if cut else RowStatus.WHOLE) if ids else Encoded()
-            for target, (ids, cut) in zip(targets, texts, strict=True)
-        ]
-
-    def model_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, float]:
-        return self.summed_loss(_logits(model, batch), batch["labels"]), len(batch["labels"])
-
-    def measure(self, model: nn.Module, batch: Batch, rows: int) -> dict[str, tuple[float, float]]:
-        logits, labels = _logits(model, batch), batch["labels"]
-        total, count = (
-            self.loss(model, batch, rows) if self.user.loss else (self.summed_loss(logits, labels), rows)
-        )
-        results = {name: (float(value), float(rows)) for name, value in self.sums(logits, labels).items()}
-        return {"loss": (float(total), float(count))} | results | self.user.measure(model, batch, rows)
-
-    def predict(self, model: nn.Module, texts: Sequence[Any]) -> list[Any]:
-        filled = [self.fill("text", text) for text in texts]
-        encoded = [ids for ids, _ in self.text.encode_within(filled, self.max_length)]
-
-        def predict_batch(indices: list[int]) -> dict[int, Any]:
-            batch = to_model(self.inputs([encoded[index] for index in indices]), model)
-            return dict(zip(indices, self.predictions(_logits(model, batch)), strict=True))
-
-        by_batch = on_data_ranks(model, balanced_batches(model, encoded), predict_batch)
-        predicted = {index: value for found in by_batch for index, value in found.items()}
-        return [predicted[index] for index in range(len(encoded))]
-
-
-def _logits(model: nn.Module, batch: Batch) -> Tensor:
-    # A cache would be filled twice by a block that is recomputed.
-    options = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
-    return model(
-        input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], **options
-    ).logits.float()
-
+from lorakit.tasks.encoder import Encoded, Example, RowStatus, Token
+from lorakit.tasks.text.base import TextEncoder, TextObjective
 
 MAX_LABELS = 50_000
+_AUTO_CLASS = "AutoModelForSequenceClassification"
+# A pooler beside the base model, as in DeBERTa, is new too.
+_HEADS = ("pooler", "pre_classifier", "classifier", "score", "classification_head")
 _NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+(e[-+]?[0-9]+)?")
+_MOMENTS = ("x", "y", "xx", "yy", "xy")
 
 
-class Classification(PredictingTask):
+class HeadEncoder(TextEncoder):
+    """Its examples are a text's `input_ids`, and the `labels` to predict for it."""
+
+    answers = "predict"
+
+    @abstractmethod
+    def encode_labels(self, row: Mapping[str, Any]) -> np.ndarray: ...
+
+    @abstractmethod
+    def show_labels(self, labels: np.ndarray) -> str: ...
+
+    def check_model(self) -> None:
+        if not self.text.offers(_AUTO_CLASS):
+            raise ConfigError(f"transformers has no classifier for {self.model.name}. Pick another model.")
+
+    def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
+        labels = [self.encode_labels(row) for row in rows]
+        texts = self.text.encode_within([row["text"] for row in rows], self.max_length)
+        return [
+            self.example(ids, cut=cut, labels=each) if ids else Encoded([], RowStatus.EMPTY)
+            for each, (ids, cut) in zip(labels, texts, strict=True)
+        ]
+
+    def show(self, example: Example) -> list[Token]:
+        answer = Token(self.show_labels(example["labels"]), True)
+        return [*self.pieces(example["input_ids"]), Token(" → ", False), answer]
+
+
+class Classification(HeadEncoder):
     """Labels are numbered as the model or a `ClassLabel` column numbers them, and otherwise in sorted order.
 
-    If any training row has a list of labels, each label is a question of its own, answered yes or no.
+    If any training row has a list of labels, the model predicts yes or no for each label separately.
     """
 
     kind = "classification"
     takes = (("text", "label"),)
     readers: ClassVar = {"label": as_labels}
-    target_role = "label"
     labels: Sequence[Label] = ()
     multi_label = False
     #: Whether the labels are a `ClassLabel` column's names, for which a row may also give the number.
@@ -126,7 +74,7 @@ class Classification(PredictingTask):
         flags = {name: True for name in ("multi_label", "named") if getattr(self, name)}
         return {**super().describe(), "labels": list(self.labels), **flags}
 
-    def study(self, rows: Iterable[Row]) -> None:
+    def fit(self, rows: Iterable[Row]) -> None:
         column = self.roles["label"]
         found: dict[str, Label] = {}  # By name, so that 3 in a JSON file and "3" in a CSV file are one label.
         for cell in (row.cells[column] for row in rows if row.cells):
@@ -150,7 +98,7 @@ class Classification(PredictingTask):
         self.labels = [str(found[name]) if isinstance(found[name], str) else found[name] for name in names]
         self._number_labels()
 
-    def adopt(self, description: Mapping[str, Any]) -> None:
+    def restore(self, description: Mapping[str, Any]) -> None:
         self.labels = description["labels"]
         self.multi_label, self.named = (description.get(name, False) for name in ("multi_label", "named"))
         self._number_labels()
@@ -179,61 +127,23 @@ class Classification(PredictingTask):
     def is_filled(self, row: Mapping[str, Any]) -> bool:
         return row["text"] != "" and row["label"] != ""  # An empty list says that no label applies.
 
-    def configure(self, config: Any) -> None:
-        kind = "multi_label_classification" if self.multi_label else "single_label_classification"
-        self.configure_head(config, self.labels, kind)
-
-    def encode_target(self, value: Any) -> list[int]:
-        numbers = sorted({self._number(label) for label in _listed(value)})
+    def encode_labels(self, row: Mapping[str, Any]) -> np.ndarray:
+        numbers = sorted({self._number(label) for label in _listed(row["label"])})
         if len(numbers) != 1 and not self.multi_label:
             raise DataError(f"it has {len(numbers)} labels, and each training row has one. Give it one.")
-        return numbers
+        return np.array(numbers, np.int32)
 
-    def target(self, labels: list[int]) -> str:
+    def show_labels(self, labels: np.ndarray) -> str:
         return ", ".join(str(self.labels[number]) for number in labels) or "no label"
 
-    def collate(self, examples: list[Any]) -> Batch:
-        batch = super().collate(examples)
-        if not self.multi_label:
-            return {**batch, "labels": batch["labels"][:, 0]}
-        flags = torch.zeros(len(examples), len(self.labels))
-        for row, example in zip(flags, examples, strict=True):
-            row[example["labels"]] = 1
-        return {**batch, "labels": flags}
-
-    def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        if self.multi_label:  # A row's loss is the mean over its labels, as in transformers.
-            return binary_cross_entropy_with_logits(logits, labels, reduction="none").mean(1).sum()
-        return cross_entropy(logits, labels, reduction="sum")
-
-    def sums(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        if not self.multi_label:
-            return {"accuracy": (logits.argmax(-1) == labels).sum()}
-        chosen, true = logits > 0, labels > 0
-        return {
-            "accuracy": (chosen == true).all(1).sum(),
-            "f1.hits": 2 * (chosen & true).sum(),
-            "f1.all": chosen.sum() + true.sum(),
-        }
-
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
-        if not self.multi_label:
-            return means
-        hits, everything = means.pop("f1.hits"), means.pop("f1.all")
-        return {"f1": hits / everything if everything else 1.0} | means
-
-    def predictions(self, logits: Tensor) -> list[Any]:
-        if not self.multi_label:
-            return [self.labels[number] for number in logits.argmax(-1).tolist()]
-        return [
-            [label for label, on in zip(self.labels, row, strict=True) if on] for row in (logits > 0).tolist()
-        ]
+    def objective(self) -> "HeadObjective":
+        return (MultiLabelObjective if self.multi_label else SingleLabelObjective)(self, self.labels)
 
     def _number_labels(self) -> None:
         self._numbers = {str(label): number for number, label in enumerate(self.labels)}
 
     def _number(self, label: Label) -> int:
-        # The first release trained on a ClassLabel column's numbers.
+        # A run may know a ClassLabel column's labels by their names or by their numbers.
         for spelling in (str(label), str(getattr(label, "number", label))):
             if spelling in self._numbers:
                 return self._numbers[spelling]
@@ -246,35 +156,120 @@ class Classification(PredictingTask):
         )
 
 
-def _listed(cell: Any) -> list[Label]:
-    if isinstance(cell, list):
-        return cell
-    return [] if cell == "" else [cell]
-
-
-_MOMENTS = ("x", "y", "xx", "yy", "xy")
-
-
-class Regression(PredictingTask):
-    """Squared error on one output. Examples are stored as integers, so a score is kept as its fp32 bits."""
-
+class Regression(HeadEncoder):
     kind = "regression"
     takes = (("text", "score"),)
     readers: ClassVar = {"score": as_score}
-    target_role = "score"
 
-    def configure(self, config: Any) -> None:
-        self.configure_head(config, ["score"], "regression")
+    def encode_labels(self, row: Mapping[str, Any]) -> np.ndarray:
+        return np.array([row["score"]], np.float32)
 
-    def encode_target(self, value: float) -> list[int]:
-        return [int(np.float32(value).view(np.int32))]
+    def show_labels(self, labels: np.ndarray) -> str:
+        return str(labels[0])
 
-    def target(self, labels: list[int]) -> str:
-        return str(np.int32(labels[0]).view(np.float32))
+    def objective(self) -> "HeadObjective":
+        return RegressionObjective(self, ["score"])
 
-    def collate(self, examples: list[Any]) -> Batch:
-        batch = super().collate(examples)
-        return {**batch, "labels": batch["labels"][:, 0].int().view(torch.float32)}
+
+class HeadObjective(TextObjective):
+    """The model gives one logit for each of `names`. A subclass says what the logits mean."""
+
+    #: transformers' name for the kind of head.
+    problem_type: ClassVar[str]
+
+    def __init__(self, encoder: HeadEncoder, names: Sequence[Label]) -> None:
+        super().__init__(encoder)
+        self.names = names
+        config = {
+            "id2label": dict(enumerate(map(str, names))),
+            "label2id": {str(name): number for number, name in enumerate(names)},
+            "problem_type": self.problem_type,
+        }
+        # A decoder classifies at its last token that isn't padding.
+        self.spec = ModelSpec(_AUTO_CLASS, config, {"pad_token_id": self.pad_id}, _HEADS, decoder_only=True)
+
+    @abstractmethod
+    def sums(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """What an evaluation measures beside the loss, summed over the batch."""
+
+    @abstractmethod
+    def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def predictions(self, logits: Tensor) -> list[Any]: ...
+
+    def loss(self, model: nn.Module, batch: Batch) -> Summed:
+        return self.summed_loss(_logits(model, batch), batch["labels"]), len(batch["labels"])
+
+    def metrics(self, model: nn.Module, batch: Batch) -> dict[str, Summed]:
+        logits, labels = _logits(model, batch), batch["labels"]
+        sums = {"loss": self.summed_loss(logits, labels)} | self.sums(logits, labels)
+        return {name: (total, len(labels)) for name, total in sums.items()}
+
+    def answer(self, model: nn.Module, inputs: Sequence[Any], **options: Any) -> list[Any]:
+        encoder = self.encoder
+        texts = [encoder.fill("text", text) for text in inputs]
+        encoded = [ids for ids, _ in encoder.text.encode_within(texts, encoder.max_length)]
+
+        def predict_batch(indices: list[int]) -> list[Any]:
+            batch = padded_inputs([encoded[index] for index in indices], self.pad_id)
+            return self.predictions(_logits(model, to_model(batch, model)))
+
+        return on_data_ranks(model, balanced_batches(model, encoded), predict_batch)
+
+
+class SingleLabelObjective(HeadObjective):
+    problem_type = "single_label_classification"
+
+    def collate_labels(self, examples: list[Example]) -> Tensor:
+        return super().collate_labels(examples)[:, 0]
+
+    def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return cross_entropy(logits, labels, reduction="sum")
+
+    def sums(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        return {"accuracy": (logits.argmax(-1) == labels).sum()}
+
+    def predictions(self, logits: Tensor) -> list[Any]:
+        return [self.names[number] for number in logits.argmax(-1).tolist()]
+
+
+class MultiLabelObjective(HeadObjective):
+    problem_type = "multi_label_classification"
+
+    def collate_labels(self, examples: list[Example]) -> Tensor:
+        flags = torch.zeros(len(examples), len(self.names))
+        for row, example in zip(flags, examples, strict=True):
+            row[example["labels"].tolist()] = 1
+        return flags
+
+    def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        # A row's loss is the mean over its labels, as in transformers.
+        return binary_cross_entropy_with_logits(logits, labels, reduction="none").mean(1).sum()
+
+    def sums(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        chosen, true = logits > 0, labels > 0
+        return {
+            "accuracy": (chosen == true).all(1).sum(),
+            "f1.hits": 2 * (chosen & true).sum(),
+            "f1.all": chosen.sum() + true.sum(),
+        }
+
+    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+        hits, everything = means.pop("f1.hits"), means.pop("f1.all")
+        return {"f1": hits / everything if everything else 1.0} | means
+
+    def predictions(self, logits: Tensor) -> list[Any]:
+        return [
+            [name for name, on in zip(self.names, row, strict=True) if on] for row in (logits > 0).tolist()
+        ]
+
+
+class RegressionObjective(HeadObjective):
+    problem_type = "regression"
+
+    def collate_labels(self, examples: list[Example]) -> Tensor:
+        return torch.from_numpy(np.concatenate([example["labels"] for example in examples]))
 
     def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return (logits[:, 0] - labels).square().sum()
@@ -293,3 +288,17 @@ class Regression(PredictingTask):
 
     def predictions(self, logits: Tensor) -> list[Any]:
         return logits[:, 0].tolist()
+
+
+def _logits(model: nn.Module, batch: Batch) -> Tensor:
+    # A cache would be filled twice by a block that is recomputed.
+    options = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
+    return model(
+        input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], **options
+    ).logits.float()
+
+
+def _listed(cell: Any) -> list[Label]:
+    if isinstance(cell, list):
+        return cell
+    return [] if cell == "" else [cell]

@@ -1,24 +1,25 @@
-"""The table of tasks: the columns that `lk.Data` takes, and which task they pick."""
+"""The table of tasks: the columns that `lk.Data` takes, and which task they select."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
-from lorakit.engine.objective import Task
+from lorakit.engine.experiment import Experiment
+from lorakit.engine.objective import Objective, UserFunctions
 from lorakit.errors import CheckpointError, ConfigError
 from lorakit.models.pretrained import Pretrained
-from lorakit.models.tokenizer import ModelText
-from lorakit.tasks.chat.encoder import Chat
+from lorakit.tasks.chat.encoder import Chat, Instruction
 from lorakit.tasks.chat.messages import as_text_or_messages
 from lorakit.tasks.classification import Classification, Regression
-from lorakit.tasks.custom import BatchFunction, Metrics, OwnTask, UserFunctions
-from lorakit.tasks.text.base import TextTask
-from lorakit.tasks.text.plain import Instruction, LanguageModelling
+from lorakit.tasks.custom import CustomObjective
+from lorakit.tasks.encoder import Encoder
+from lorakit.tasks.text.base import TextEncoder
+from lorakit.tasks.text.causal import LanguageModelling
 from lorakit.tasks.text.preference import Preference
 from lorakit.tasks.text.seq2seq import Seq2Seq
 
 #: The first that takes the columns and suits the model is chosen.
-TASKS: list[type[TextTask]] = [
+TASKS: list[type[Encoder]] = [
     LanguageModelling,
     Classification,
     Regression,
@@ -51,7 +52,7 @@ class Columns:
         return {role: column for role, column in named.items() if column is not None}
 
 
-def tasks_taking(roles: Mapping[str, str]) -> list[type[TextTask]]:
+def tasks_taking(roles: Mapping[str, str]) -> list[type[Encoder]]:
     found = [task for task in TASKS if set(roles) - set(task.optional) in map(set, task.takes)]
     if not found:
         *others, last = dict.fromkeys(_spelled(taken) for task in TASKS for taken in task.takes)
@@ -60,7 +61,7 @@ def tasks_taking(roles: Mapping[str, str]) -> list[type[TextTask]]:
 
 
 def cell_readers(roles: Mapping[str, str]) -> dict[str, Callable[[Any], Any]]:
-    """What reads the cells of each role that isn't text. The other roles are templates over text columns."""
+    """The reader of each role that isn't plain text. The other roles are templates over text columns."""
     readers = {role: task.readers[role] for task in TASKS for role in roles if role in task.readers}
     return {
         role: read
@@ -73,31 +74,56 @@ def optional_roles() -> set[str]:
     return {role for task in TASKS for role in task.optional}
 
 
-def choose_task(roles: Mapping[str, str], text: ModelText) -> type[TextTask]:
-    task = next(task for task in tasks_taking(roles) if task.suits(roles, text))
-    task.check_model(text)
-    return task
+def choose_encoder(roles: Mapping[str, str], model: Pretrained | None) -> type[Encoder] | None:
+    return next((task for task in tasks_taking(roles) if task.suits(roles, model)), None)
 
 
-def restore_task(
-    description: Mapping[str, Any],
-    *,
-    model: Pretrained | None,
-    loss: BatchFunction | None = None,
-    metrics: Metrics | None = None,
-    collate: Callable[[list[Any]], Any] | None = None,
-) -> Task:
-    """The task that gave this `describe()`, with no need for its training data."""
-    kind, user = description.get("kind"), UserFunctions(loss, metrics)
-    if kind == "own":
-        return OwnTask(user, collate, description["auto_class"])
-    kinds = {task.kind: task for task in TASKS}
-    if kind not in kinds or model is None:
-        raise CheckpointError(f"can't restore a task of kind {kind!r} with the model {model!r}.")
-    options = description.get("template_options")
-    task = kinds[kind](model, dict(description["columns"]), description["max_length"], user, options)
-    task.adopt(description)
-    return task
+class Task(NamedTuple):
+    """An encoder and its objective. A dataset for the user's own loss has no encoder."""
+
+    encoder: Encoder | None
+    objective: Objective
+
+    @classmethod
+    def of(cls, encoder: Encoder, experiment: Experiment) -> "Task":
+        if experiment.loss is not None and not encoder.takes_user_loss:
+            raise ConfigError(f"{_spelled(encoder.roles)} has a loss of its own. Leave loss= out.")
+        return cls(encoder, _with_user_functions(encoder.objective(), experiment))
+
+    @classmethod
+    def custom(cls, auto_class: str, experiment: Experiment) -> "Task":
+        objective = CustomObjective(getattr(experiment.data, "collate", None), auto_class)
+        return cls(None, _with_user_functions(objective, experiment))
+
+    @classmethod
+    def restore(cls, description: Mapping[str, Any], experiment: Experiment) -> "Task":
+        """The task that gave this description, with no need for its training data."""
+        kind, kinds = description.get("kind"), {task.kind: task for task in TASKS}
+        if kind == "own":
+            return cls.custom(description["auto_class"], experiment)
+        if kind not in kinds or (experiment.pretrained is None and issubclass(kinds[kind], TextEncoder)):
+            raise CheckpointError(
+                f"can't restore a task of kind {kind!r} with the model {experiment.model!r}."
+            )
+        options = (description["max_length"], description.get("template_options"))
+        encoder = kinds[kind](experiment.pretrained, dict(description["columns"]), *options)
+        encoder.restore(description)
+        return cls.of(encoder, experiment)
+
+    @property
+    def roles(self) -> dict[str, str]:
+        return self.encoder.roles if self.encoder else {}
+
+    def describe(self) -> dict[str, Any]:
+        """The "task" entry of run.json."""
+        if self.encoder is None:
+            return {"kind": "own", "auto_class": self.objective.spec.auto_class}
+        return self.encoder.describe()
+
+
+def _with_user_functions(objective: Objective, experiment: Experiment) -> Objective:
+    objective.user = UserFunctions(experiment.loss, experiment.metrics)
+    return objective
 
 
 def _spelled(roles: Iterable[str]) -> str:

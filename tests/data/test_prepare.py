@@ -6,22 +6,25 @@ import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
+from prepared_data import digest, eval_examples, prepare
 from tiny_models import tiny_model
 
 import lorakit as lk
-from lorakit.data.prepare import eval_examples, prepare
 from lorakit.data.store import Store, write_store
-from lorakit.engine.objective import Encoded, RowStatus
-from lorakit.tasks.text.plain import LanguageModelling
+from lorakit.engine.objective import batch_loss
+from lorakit.tasks.encoder import Encoded
+from lorakit.tasks.text.causal import LanguageModelling
 
 ROWS = [{"text": f"row {i}"} for i in range(40)]
 
 
 def texts(task, examples):
     return [
-        task.text.tokenizer.decode(example["input_ids"], skip_special_tokens=True) for example in examples
+        task.encoder.text.tokenizer.decode(example["input_ids"], skip_special_tokens=True)
+        for example in examples
     ]
 
 
@@ -50,15 +53,15 @@ def test_long_text_is_cut_at_the_models_limit_and_keeps_its_end_token(tiny, buil
     prepared = prepare(
         lk.Data(rows, text="text", label="label", max_length=max_length), model=tiny("roberta")
     )
-    batch = prepared.task.collate([prepared.train[0]])
+    batch = prepared.task.objective.collate([prepared.train[0]])
     assert batch["input_ids"].shape == (1, 512) and batch["input_ids"][0, -1] == 2
-    assert prepared.task.loss(build(prepared.task, tiny("roberta")), batch, 1)[0].isfinite()
+    assert batch_loss(prepared.task.objective, build(prepared.task, tiny("roberta")), batch, 1)[0].isfinite()
 
 
 def test_split_is_seeded_disjoint_and_agrees_with_rows(tiny, tmp_path):
     data = lk.Data(write(tmp_path / "a.jsonl", [{}, *ROWS]), eval=0.1, text="text")
     prepared = prepare(data, model=tiny("llama"))
-    train, held_out = texts(prepared.task, prepared.train), texts(prepared.task, prepared.eval)
+    train, held_out = texts(prepared.task, prepared.train), texts(prepared.task, prepared.held_out.examples)
     assert len(held_out) == 4 and sorted(train + held_out) == sorted(row["text"] for row in ROWS)
     assert train == data.rows()["text"].tolist() == lk.Data(ROWS, 0.1, text="text").rows()["text"].tolist()
     assert texts(prepared.task, eval_examples(prepared.task, data)) == held_out
@@ -67,14 +70,14 @@ def test_split_is_seeded_disjoint_and_agrees_with_rows(tiny, tmp_path):
 
 def test_eval_limit_samples_the_whole_file(tiny):
     prepared = prepare(lk.Data(ROWS, ROWS, text="text", eval_limit=10), model=tiny("llama"))
-    numbers = [int(text.split()[1]) for text in texts(prepared.task, prepared.eval)]
+    numbers = [int(text.split()[1]) for text in texts(prepared.task, prepared.held_out.examples)]
     assert len(set(numbers)) == 10 and min(numbers) < 20 <= max(numbers)
 
 
 def test_own_dataset_is_split_and_limited():
     prepared = prepare(lk.Data(range(20), eval=0.25, eval_limit=3), model=None, loss=max)
-    assert (len(prepared.train), len(prepared.eval)) == (15, 3)
-    assert not set(prepared.train) & set(prepared.eval)
+    assert (len(prepared.train), len(prepared.held_out.examples)) == (15, 3)
+    assert not set(prepared.train) & set(prepared.held_out.examples)
 
 
 def test_same_rows_are_tokenised_once_and_changed_rows_again(tiny, tmp_path, monkeypatch):
@@ -97,7 +100,7 @@ def test_changed_tokenizer_is_noticed(tmp_path):
     kinds = [
         prepare(
             data, model=lk.Pretrained(tiny_model("llama", tmp_path / "m", chat_template=template))
-        ).task.kind
+        ).task.encoder.kind
         for template in (None, "{% for m in messages %}{{ m.content }}{% endfor %}")
     ]
     assert kinds == ["instruction", "chat"]
@@ -105,7 +108,7 @@ def test_changed_tokenizer_is_noticed(tmp_path):
 
 def test_fingerprint_follows_the_examples_and_not_their_file(tiny, tmp_path):
     def fingerprint(source, family="llama", **options):
-        return prepare(lk.Data(source, text="text", **options), model=tiny(family)).fingerprint
+        return digest(prepare(lk.Data(source, text="text", **options), model=tiny(family)).train)
 
     same = fingerprint(ROWS)
     assert fingerprint(write(tmp_path / "a.jsonl", [*ROWS, {"text": ""}])) == same
@@ -128,7 +131,7 @@ class Augmented:
 
 def test_own_fingerprint_ignores_augmentation_and_leaves_the_generators_alone():
     def fingerprint(*arguments):
-        return prepare(Augmented(*arguments), model=None, loss=max).fingerprint
+        return digest(prepare(Augmented(*arguments), model=None, loss=max).train)
 
     for noise in (random.random, lambda: torch.rand(2), random.Random(0).random):
         assert fingerprint(1, noise) == fingerprint(1, noise)
@@ -148,7 +151,7 @@ def test_damaged_cache_is_rebuilt(tiny, cache_folder, kept):
     first = prepare(lk.Data(ROWS, text="text"), model=tiny("llama"))
     (file,) = cache_folder.iterdir()
     file.write_bytes(file.read_bytes()[:kept])
-    assert prepare(lk.Data(ROWS, text="text"), model=tiny("llama")).fingerprint == first.fingerprint
+    assert digest(prepare(lk.Data(ROWS, text="text"), model=tiny("llama")).train) == digest(first.train)
 
 
 def test_failed_read_leaves_nothing_in_the_cache(tiny, cache_folder, tmp_path):
@@ -159,8 +162,8 @@ def test_failed_read_leaves_nothing_in_the_cache(tiny, cache_folder, tmp_path):
 
 def test_writers_at_once_each_find_a_whole_file(tmp_path):
     def write_and_read(_):
-        write_store(tmp_path / "a", ((i, Encoded([i], [i], RowStatus.WHOLE)) for i in range(3000)), {})
-        return Store(tmp_path / "a").tokens[::2].tolist()
+        write_store(tmp_path / "a", ((i, Encoded([{"x": np.array(i)}])) for i in range(3000)), dict)
+        return [example["x"].item() for example in Store(tmp_path / "a")]
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(write_and_read, range(8))) == [list(range(3000))] * 8
@@ -193,7 +196,7 @@ def test_cache_may_be_deleted_before_and_after_examples_reach_a_rank(tiny, cache
     shutil.rmtree(cache_folder)
     arrived = pickle.loads(pickle.dumps(prepared))
     shutil.rmtree(cache_folder)
-    assert texts(arrived.task, arrived.eval) == ["row 0", "row 1"]
+    assert texts(arrived.task, arrived.held_out.examples) == ["row 0", "row 1"]
 
 
 def test_rows_are_prepared_with_progress_bars_switched_off(tiny, monkeypatch):

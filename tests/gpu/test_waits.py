@@ -5,13 +5,13 @@ import time
 import pytest
 import torch
 import toy
+from prepared_data import engine_of
 from tiny_models import tiny_model
 from torch import nn
 from toy_experiment import toy_experiment
 
 import lorakit as lk
 from lorakit.api.preflight import preflight
-from lorakit.engine.loop import train_state
 from lorakit.recording.recorder import Recorder
 from lorakit.storage.digests import base_digest
 from lorakit.storage.folder import RunFolder
@@ -30,12 +30,13 @@ def waits_of_an_unsampled_step(exp, prepared, path):
     import pretend_cuda
 
     path.mkdir(exist_ok=True)
-    with train_state(exp, prepared) as state:
+    state = engine_of(exp, prepared)
+    with state.active():
         log = Recorder(RunFolder(path), state.model, state.optimizer, ema=state.ema, steps=100, every=100)
         with log:
-            for number in (1, 2, 3):
+            for _ in range(3):
                 with pretend_cuda.watching_syncs() as places:
-                    result = state.step(number)
+                    result = state.step()
                     log(loss=result.loss, count=result.count, tokens=result.tokens)
     return dict(places)
 

@@ -72,7 +72,7 @@ def test_routers_loss_counts_when_the_config_asks(train, tmp_path):
     base = lk.Pretrained(tmp_path / "base", output_router_logits=True, router_aux_loss_coef=0.5)
     experiment = lk.Experiment(base, TEXTS, **SETTINGS)
     prepared = preflight(experiment)
-    batch = prepared.task.collate([prepared.train[index] for index in range(4)])
+    batch = prepared.task.objective.collate([prepared.train[index] for index in range(4)])
     theirs.router_aux_loss_coef = 0.5
     expected = theirs(**batch, output_router_logits=True).loss.item()
     assert expected > theirs(**batch).loss.item() + 0.1

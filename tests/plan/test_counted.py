@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import toy
+from prepared_data import engine_of
 from torch.nn import functional
 
 import lorakit as lk
 from lorakit.api.preflight import preflight
-from lorakit.engine.loop import train_state
 
 LORA = lk.LoRA(rank=2, targets=["up", "down"])
 LAST_BLOCK = lk.LoRA(rank=2, targets=["layers.3.up"])
@@ -52,19 +52,20 @@ def held(tensors):
 
 
 def count_a_step(exp, prepared):
-    with train_state(exp, prepared) as trainer:
+    trainer = engine_of(exp, prepared)
+    with trainer.active():
         return count_third_step(exp, trainer)
 
 
 def count_third_step(exp, trainer):
-    trainer.step(1)  # DDP rearranges its buckets once.
-    trainer.step(2)
+    trainer.step()  # DDP rearranges its buckets once.
+    trainer.step()
     parameters, state = list(trainer.model.parameters()), {}
     trainer.optimizer.register_step_pre_hook(
         lambda *_: state.update(gradients=held(p.grad for p in parameters if p.grad is not None))
     )
     start = max((entry["record_id"] for entry in recorded()), default=-1)
-    trainer.step(3)
+    trainer.step()
     entries = [entry for entry in recorded() if entry["record_id"] > start]
 
     adapters = held(p for p in parameters if p.requires_grad and exp.lora)

@@ -1,21 +1,17 @@
 """A stored run of each format version, which every later lorakit must open whole and resume."""
 
-import dataclasses
 import json
 import shutil
 from pathlib import Path
 
-import causal_families
 import pytest
+import stored_runs
 import torch
 import toy
-import transformers
 from safetensors.torch import load_file
-from tiny_models import byte_tokenizer
 from toy_experiment import stateful_experiment
 
 import lorakit as lk
-from lorakit.storage.settings import describe
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -50,38 +46,52 @@ def test_stored_run_opens_whole_and_resumes(version, train, tmp_path):
         toy.assert_matches(run.adapter(weights)[name], expected[f"{weights} at 4"])
 
 
-def as_the_first_release_wrote_it(run, **entries):
-    info = json.loads((run.path / "run.json").read_text()) | entries
-    for table, key in ((info, "made_from"), (info["data"], "all_rows"), (info["data"], "held_out")):
-        del table[key]
-    (run.path / "run.json").write_text(json.dumps(info))
-    return lk.Run(run.path)
+@pytest.fixture
+def text_run(tmp_path, monkeypatch):
+    """`text_run(commit, name)` is a copy of that fixture, its experiment, and what that commit measured."""
+    monkeypatch.chdir(tmp_path)
+
+    def copied(commit, name):
+        folder = FIXTURES / f"text-runs-{commit}"
+        experiment = stored_runs.experiment(name, folder)
+        run = lk.Run(shutil.copytree(folder / name, "run"), experiment=experiment)
+        return run, experiment, json.loads((folder / f"{name}.json").read_text())
+
+    return copied
 
 
-def test_run_whose_tokens_have_changed_opens_and_says_how_to_go_on(tiny, train, tmp_path):
-    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    (tmp_path / "rows.json").write_text(json.dumps([{"messages": chat, "system": "Be brief."}] * 4))
-    data = lk.Data(tmp_path / "rows.json", eval=0.25, messages="messages")
-    experiment = lk.Experiment(tiny("qwen2"), data, steps=1)
-    # That release read no system column.
-    run = train(experiment.replace(data=dataclasses.replace(data, system="")))
-    run = as_the_first_release_wrote_it(run, experiment=describe(experiment))
-    assert run.evaluate()["examples"] == 1
-    with pytest.raises(lk.ConfigError, match=r"other tokens.*system columns.*adapter='adapter'"):
-        train(experiment.replace(steps=2), resume=True)
-    assert train(experiment.replace(adapter=run.export(tmp_path / "adapter")), "next").status == "finished"
+@pytest.mark.parametrize(
+    ("commit", "name"),
+    [
+        *(("628e192", name) for name in ("instruction", "multimodal")),
+        *(("9253315", name) for name in ("instruction", "scores", "documents")),
+    ],
+)
+def test_text_run_of_each_release_evaluates_exports_and_resumes_as_it_did(
+    commit, name, text_run, train, capsys
+):
+    run, experiment, expected = text_run(commit, name)
+    assert run.evaluate() == pytest.approx(expected["evaluation"], abs=1e-4)
+    assert "data has changed" not in capsys.readouterr().out
+    assert (run.export("adapter") / "adapter_model.safetensors").exists()
+    resumed = train(experiment.replace(steps=4), resume=True)
+    assert resumed.metrics.loss.tolist() == pytest.approx(expected["losses"], abs=1e-4)
 
 
-def test_run_keeps_the_class_and_the_layers_that_it_trained(train, tmp_path):
-    config = causal_families.tiny_config("qwen3_5")
-    transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained(tmp_path / "base")
-    byte_tokenizer("llama").save_pretrained(tmp_path / "base")
-    rows = [{"text": "One, two."}] * 2
-    experiment = lk.Experiment(tmp_path / "base", lk.Data(rows, text="text"), steps=1)
-    as_it_was = lk.Pretrained(tmp_path / "base", model_class="AutoModelForCausalLM")
-    run = train(experiment.replace(model=as_it_was, lora=lk.LoRA(exclude=["up_proj"])))
-    expected = run.evaluate(rows)
-    assert as_the_first_release_wrote_it(run, experiment=describe(experiment)).evaluate(rows) == expected
+@pytest.mark.parametrize("commit", ["628e192", "9253315"])
+def test_text_run_of_each_release_notices_an_edited_row(commit, text_run, train):
+    _, experiment, _ = text_run(commit, "instruction")
+    Path("rows.json").write_text(Path("rows.json").read_text().replace("Count to 5", "Count to 9"))
+    with pytest.raises(lk.ConfigError, match="training data has changed"):
+        train(experiment.replace(steps=4), resume=True)
+
+
+def test_run_whose_rows_now_give_other_tokens_opens_and_says_how_to_go_on(text_run, train):
+    run, experiment, _ = text_run("628e192", "chat")  # That release read no system column.
+    assert run.evaluate()["examples"] == 2
+    with pytest.raises(lk.ConfigError, match=r"training data has changed.*adapter="):
+        train(experiment.replace(steps=4), resume=True)
+    assert train(experiment.replace(adapter=run.export("adapter")), "next").status == "finished"
 
 
 def steered_experiment():

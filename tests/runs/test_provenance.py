@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from toy_experiment import slow_loss, stateful_experiment, toy_experiment, wait_until
 
 import lorakit as lk
-from lorakit.storage.digests import base_digest, code_digests
+from lorakit.storage.code_digest import code_digests
+from lorakit.storage.digests import base_digest
 
 CELL = """
 import dataclasses, functools, torch

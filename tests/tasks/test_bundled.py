@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from prepared_data import prepare
 from tiers import only_in_full
 
 import lorakit as lk
-from lorakit.data.prepare import prepare
 
 
 def task_data(name):
@@ -39,7 +39,9 @@ def test_tiny_decoder_does_its_task_only_once_peft_has_adapted_it(build, seed):
     task, model = prepared.task, build(prepared.task, pretrained)
 
     def exact_match():
-        return (held_out["response"] == task.generate(model, held_out["prompt"], max_new_tokens=12)).mean()
+        return (
+            held_out["response"] == task.objective.answer(model, held_out["prompt"], max_new_tokens=12)
+        ).mean()
 
     assert exact_match() < 0.1
     torch.manual_seed(seed)
@@ -47,7 +49,7 @@ def test_tiny_decoder_does_its_task_only_once_peft_has_adapted_it(build, seed):
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 5e-3, weight_decay=0)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 10, 100)
     for indices in torch.randperm(len(prepared.train)).split(16)[:100]:
-        model(**task.collate([prepared.train[index] for index in indices.tolist()])).loss.backward()
+        model(**task.objective.collate([prepared.train[index] for index in indices.tolist()])).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -6,10 +6,10 @@ import datasets
 import pandas as pd
 import pytest
 import transformers
+from prepared_data import prepare
 from tiny_models import tiny_model
 
 import lorakit as lk
-from lorakit.data.prepare import prepare
 
 TEMPLATE = (
     "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -123,10 +123,10 @@ def test_generate_writes_its_prompt_as_training_did(model, train):
     assert "never reads unknown" in prepared.notes[0]
     row = {"messages": [ASKED], "tools": [TIMER]}
     expected = own_text(model, [ASKED], tools=CLEAN["tools"], add_generation_prompt=True, hurry=True)
-    assert prepared.task.text.tokenizer.decode(prepared.task.encode_prompt(row)) == expected
+    assert prepared.task.encoder.text.tokenizer.decode(prepared.task.encoder.encode_prompt(row)) == expected
     tokens = transformers.AutoTokenizer.from_pretrained(model)(expected, return_tensors="pt")
     theirs = run.model().generate(**tokens, max_new_tokens=8)[0, tokens["input_ids"].shape[1] :]
-    answer = prepared.task.text.tokenizer.decode(theirs, skip_special_tokens=True)
+    answer = prepared.task.encoder.text.tokenizer.decode(theirs, skip_special_tokens=True)
     assert (
         run.generate(row, max_new_tokens=8) == run.generate("Go.", tools=[TIMER], max_new_tokens=8) == answer
     )

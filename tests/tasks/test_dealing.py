@@ -3,11 +3,11 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from prepared_data import prepare, with_fast_paths
 
 import lorakit as lk
-from lorakit.data.prepare import prepare
-from lorakit.engine import engine
 from lorakit.parallel import fsdp
+from lorakit.parallel.randomness import own_random_state
 
 ROWS = [{"q": "abcdefghij"[:size], "a": "xyz" * (size % 3 + 1)} for size in (9, 2, 5, 1, 7)]
 PROMPTS = [row["q"] for row in ROWS]
@@ -18,6 +18,11 @@ LAYOUTS = {
     "too large, no reshard": {"shard": 2, "reshard": False},
     "tensor": {"tensor": 2},
 }
+
+
+def generate(model, task, prompts, seed, options):
+    with own_random_state(seed):
+        return task.objective.answer(model.eval(), prompts, **options)
 
 
 def free_memory(layout):
@@ -36,7 +41,7 @@ def served(tiny, build):
             model = build(task, pretrained)
             if layout:
                 lk.parallelize(model, lk.Layout(**LAYOUTS[layout]))
-                task.attach(model)
+                with_fast_paths(task, model)
             return model, task
 
         return serve
@@ -61,7 +66,7 @@ def test_ranks_that_end_apart_or_get_no_row_answer_as_one_process(two_ranks, ser
     def work(layout=None):
         model, task = serve(layout)
         with free_memory(layout or ""):
-            return [engine.generate(model, task, prompts, 0, options) for prompts, options in calls]
+            return [generate(model, task, prompts, 0, options) for prompts, options in calls]
 
     expected = work()
     assert len(set(map(len, expected[-1]))) > 1
@@ -76,7 +81,7 @@ def test_each_data_rank_answers_its_share(two_ranks, served, layout):
         (model, task), rows = serve(layout), []
         model.lm_head.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
         with free_memory(layout):
-            engine.generate(model, task, PROMPTS * 2, 0, {"max_new_tokens": 2})
+            generate(model, task, PROMPTS * 2, 0, {"max_new_tokens": 2})
         return rows
 
     # With a line break and two new tokens, six rows of up to 8 tokens are as much as four of up to 12.
@@ -91,11 +96,9 @@ def test_prompt_that_one_rank_refuses_is_refused_on_all_and_the_model_goes_on(tw
         model, task = serve(layout)
         with free_memory(layout or ""):
             with pytest.raises(lk.ConfigError, match="the model takes 512"):
-                engine.generate(model, task, ["a", "b" * 600], 0, {"max_new_tokens": 3})
+                generate(model, task, ["a", "b" * 600], 0, {"max_new_tokens": 3})
             # One rank stops at the end of the context, while the other still writes.
-            answers = engine.generate(
-                model, task, ["a", "b" * 509], 0, {"max_new_tokens": 6, "batch_size": 1}
-            )
+            answers = generate(model, task, ["a", "b" * 509], 0, {"max_new_tokens": 6, "batch_size": 1})
         return answers, model(torch.tensor([[5]])).logits.argmax().item()
 
     assert two_ranks.run(work, layout) == [work()] * 2

@@ -18,6 +18,7 @@ from lorakit.compat.tensors import tensors_in
 from lorakit.kernels import head
 from lorakit.kernels.head import tiled_logprobs
 from lorakit.parallel import shards
+from lorakit.tasks.text.causal import token_logprobs
 
 HEADS = {
     "frozen": {},
@@ -86,7 +87,7 @@ def test_nearly_certain_token_keeps_its_small_gradient_in_bf16():
 @pytest.mark.parametrize(("family", "tied"), [("gemma2", False), ("granite", True)])
 def test_any_head_in_parts_gives_the_answer_of_whole_logits(small_parts, family, tied, kind):
     model, oracle = models(family, kind, tie_word_embeddings=tied)
-    TASK.attach(model)
+    TASK.spec.fast_paths(model)
     assert_same_logprobs_and_gradients(model, oracle, TASK.collate(branching_rows(scale=2)))
 
 
@@ -95,22 +96,20 @@ def test_any_head_in_parts_gives_the_answer_of_whole_logits(small_parts, family,
 )
 def test_no_tensor_is_larger_than_a_tenth_of_the_logits(family, kind):
     model, _ = models(family, kind, vocab_size=24_000, num_hidden_layers=1)
-    TASK.attach(model)
+    TASK.spec.fast_paths(model)
     tokens = torch.randint(200, (8, 128), generator=torch.Generator().manual_seed(0)).tolist()
     with LargestTensor() as largest:
-        TASK.model_loss(model, TASK.collate([{"input_ids": row, "labels": row} for row in tokens]))[
-            0
-        ].backward()
+        TASK.loss(model, TASK.collate([{"input_ids": row, "labels": row} for row in tokens]))[0].backward()
     assert largest.elements <= 8 * 128 * 24_000 / 10
 
 
 def test_frozen_head_costs_two_matmuls_on_the_labelled_tokens():
     def flops(vocabulary):
         model, _ = models("llama", "frozen", vocab_size=vocabulary, num_hidden_layers=1)
-        TASK.attach(model)
+        TASK.spec.fast_paths(model)
         batch = TASK.collate([{"input_ids": list(range(30)), "labels": [-100] * 20 + list(range(20, 30))}])
         with FlopCounterMode(display=False) as counter:
-            TASK.model_loss(model, batch)[0].backward()
+            TASK.loss(model, batch)[0].backward()
         return counter.get_total_flops()
 
     assert flops(1300) - flops(300) == 2 * (2 * 10 * 64 * 1000)
@@ -126,16 +125,16 @@ def test_step_after_the_head_that_cannot_wait_gets_whole_logits():
             return output
 
         each.forward = forward
-    TASK.attach(model)
+    TASK.spec.fast_paths(model)
     assert_same_logprobs_and_gradients(model, oracle, TASK.collate(branching_rows()))
 
 
 def test_routers_loss_is_the_models_own_and_takes_no_whole_logits(monkeypatch):
     monkeypatch.delattr(head.DeferredLogits, "whole")
     model, oracle = family_model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
-    TASK.attach(model)
+    TASK.spec.fast_paths(model)
     batch = TASK.collate(branching_rows())
-    (total, count), expected = TASK.model_loss(model, batch), oracle(**batch).loss
+    (total, count), expected = TASK.loss(model, batch), oracle(**batch).loss
     torch.testing.assert_close(total / count, expected)
     torch.testing.assert_close(model(**batch).loss, expected)
     gradients = [
@@ -146,9 +145,9 @@ def test_routers_loss_is_the_models_own_and_takes_no_whole_logits(monkeypatch):
 
 def test_label_outside_the_vocabulary_is_refused():
     model, _ = family_model("llama")
-    TASK.attach(model)
+    TASK.spec.fast_paths(model)
     with pytest.raises(lk.DataError, match="the token 300, and the model has 264"):
-        TASK.model_loss(model, TASK.collate([{"input_ids": [5, 6], "labels": [5, 300]}]))
+        TASK.loss(model, TASK.collate([{"input_ids": [5, 6], "labels": [5, 300]}]))
 
 
 @pytest.mark.parametrize(
@@ -176,9 +175,9 @@ def test_parallel_head_gives_one_process_answer(two_ranks, family, kind, layout,
         from unittest.mock import patch
 
         lk.parallelize(model, lk.Layout(**layout), precision=precision)
-        TASK.attach(model)
+        TASK.spec.fast_paths(model)
         with patch.object(head, "_CPU_CHUNK", 1):
-            found = weighted_backward(TASK.token_logprobs(model, TASK.collate(by_rank[lk.rank()])))
+            found = weighted_backward(token_logprobs(model, TASK.collate(by_rank[lk.rank()])))
         lk.sync_gradients(model)
         return found, [shards.full_tensor(p.grad) for p in model.parameters() if p.requires_grad]
 

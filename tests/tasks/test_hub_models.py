@@ -1,8 +1,9 @@
 import pytest
 import torch
+from prepared_data import prepare, with_fast_paths
 
 import lorakit as lk
-from lorakit.data.prepare import prepare
+from lorakit.engine.objective import batch_loss
 
 pytestmark = pytest.mark.slow
 
@@ -33,15 +34,15 @@ PROBLEMS = {"train": lk.bundled("word_problems.jsonl"), "prompt": "question", "r
 def test_real_model_has_transformers_loss_and_answers_sensibly(build, name, data, question, answer):
     prepared = prepare(lk.Data(**data), model=lk.Pretrained(name))
     task, model = prepared.task, build(prepared.task, lk.Pretrained(name))
-    batch = task.collate([prepared.train[index] for index in range(3)])
+    batch = task.objective.collate([prepared.train[index] for index in range(3)])
     with torch.no_grad():
         expected = model(**batch).loss
-        task.attach(model)
-        total, count = task.loss(model, batch, 3)
+        with_fast_paths(task, model)
+        total, count = batch_loss(task.objective, model, batch, 3)
     torch.testing.assert_close(total / count, expected, rtol=1e-5, atol=1e-5)
     assert not prepared.notes
     if question:
-        assert answer in task.generate(model, [question], max_new_tokens=12)[0]
+        assert answer in task.objective.answer(model, [question], max_new_tokens=12)[0]
 
 
 def test_real_template_with_no_generation_tag_has_loss_on_the_answers_alone():

@@ -7,6 +7,7 @@ from packed_families import TASK, family_model, saved_bytes, with_adapters
 from torch import nn
 
 from lorakit.kernels.lean_blocks import make_lean, rebuilding, rebuilt_in_backward
+from lorakit.tasks.text.causal import token_logprobs
 
 TOKENS = torch.randint(200, (3, 150), generator=torch.Generator().manual_seed(0))
 BATCH = TASK.collate([{"input_ids": row, "labels": row} for row in TOKENS.tolist()])
@@ -53,8 +54,8 @@ def test_block_of_smollm2s_shape_keeps_about_ten_vectors_a_token(dtype, most):
             "num_key_value_heads": 3,
         }
         model = with_adapters(family_model("llama", num_hidden_layers=layers, **shape)[0].to(dtype))
-        TASK.attach(model)
-        return saved_bytes(model, lambda: TASK.token_logprobs(model, BATCH))
+        TASK.spec.fast_paths(model)
+        return saved_bytes(model, lambda: token_logprobs(model, BATCH))
 
     # In bf16 a CPU keeps attention's output in fp32.
     assert 9.5 < (kept(3) - kept(2)) / (TOKENS.numel() * 144 * dtype.itemsize) < most
@@ -62,13 +63,13 @@ def test_block_of_smollm2s_shape_keeps_about_ten_vectors_a_token(dtype, most):
 
 def test_what_is_rebuilt_is_really_freed():
     model = with_adapters(family_model("llama")[0])
-    TASK.attach(model)
+    TASK.spec.fast_paths(model)
     block, inputs = model.model.layers[1], []
     for layer in (block.self_attn.q_proj, block.self_attn.o_proj, block.mlp.up_proj, block.mlp.down_proj):
         layer.register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage())))
     gc.disable()
     try:
-        logprobs = TASK.token_logprobs(model, BATCH)
+        logprobs = token_logprobs(model, BATCH)
         assert [storage() for storage in inputs] == [None] * 4 and logprobs.requires_grad
     finally:
         gc.enable()

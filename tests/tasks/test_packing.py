@@ -11,16 +11,18 @@ from packed_families import (
     family_model,
     with_adapters,
 )
+from prepared_data import prepare, with_fast_paths
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 import lorakit as lk
-from lorakit.data.prepare import prepare
+from lorakit.engine.objective import batch_loss
 from lorakit.kernels.attention import PackedRows
 from lorakit.kernels.cross_entropy import summed_cross_entropy
 from lorakit.kernels.head import DeferredLogits
 from lorakit.kernels.packing import PACKABLE, takes_packed
 from lorakit.parallel.blocks import find_blocks
+from lorakit.tasks.text.causal import token_logprobs
 
 ROWS = [{"q": "abcdefghij"[:size], "a": "xyz" * (size % 3 + 1)} for size in (9, 2, 5, 2, 1, 7)]
 COMMON = (
@@ -53,8 +55,8 @@ def setup(build):
         prepared = prepare(lk.Data(ROWS, prompt="q", response="a"), model=pretrained)
         task = prepared.task
         model, oracle = build(task, pretrained), build(task, pretrained)
-        task.attach(model)
-        return task, task.collate(list(prepared.train)), model, oracle
+        with_fast_paths(task, model)
+        return task, task.objective.collate(list(prepared.train)), model, oracle
 
     return make
 
@@ -62,7 +64,7 @@ def setup(build):
 def tokens_computed(model, batch):
     seen = []
     with model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0].numel())):
-        TASK.token_logprobs(model, batch)
+        token_logprobs(model, batch)
     return sum(seen)
 
 
@@ -70,7 +72,7 @@ def tokens_computed(model, batch):
 def test_family_gives_the_padded_answer_and_never_makes_whole_logits(family, monkeypatch):
     monkeypatch.delattr(DeferredLogits, "whole")
     model, oracle = family_model(family)
-    TASK.attach(model)
+    TASK.spec.fast_paths(model)
     assert takes_packed(model) == (model.config.model_type in PACKABLE)
     batch = TASK.collate(branching_rows())
     assert_same_logprobs_and_gradients(model, oracle, batch)
@@ -81,7 +83,7 @@ def test_family_gives_the_padded_answer_and_never_makes_whole_logits(family, mon
 @pytest.mark.parametrize("family", [each for each in FAMILIES if each.values[0] in PACKABLE])
 def test_family_gives_the_padded_answer_with_adapters_on_long_rows(family):
     model, oracle = (with_adapters(each, exclude=["out_proj"]) for each in family_model(family))
-    TASK.attach(model)
+    TASK.spec.fast_paths(model)
     assert_same_logprobs_and_gradients(model, oracle, TASK.collate(branching_rows(scale=9)))
 
 
@@ -100,7 +102,7 @@ def test_recomputed_blocks_give_the_padded_answer(family, attention):
     model.set_attn_implementation(attention)
     for block in find_blocks(model):
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    TASK.attach(model)
+    TASK.spec.fast_paths(model)
     assert takes_packed(model)
     assert_same_logprobs_and_gradients(model, oracle, TASK.collate(branching_rows(scale=9)))
 
@@ -108,13 +110,13 @@ def test_recomputed_blocks_give_the_padded_answer(family, attention):
 def test_rotary_embedding_that_follows_the_length_sees_the_longest_row():
     rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
     model, oracle = family_model("llama", rope_parameters=rope, max_position_embeddings=8)
-    TASK.attach(model)
+    TASK.spec.fast_paths(model)
     assert_same_logprobs_and_gradients(model, oracle, TASK.collate(branching_rows()))
 
 
 def test_common_start_and_each_prompt_are_computed_once():
     model, _ = family_model("llama")
-    TASK.attach(model)
+    TASK.spec.fast_paths(model)
     system, prompts = list(range(10, 40)), [[50] * 7, [51] * 9]
     rows = [
         {"input_ids": system + prompt + [answer] * 5, "labels": [-100] * (30 + len(prompt)) + [answer] * 5}
@@ -131,10 +133,10 @@ def test_common_start_and_each_prompt_are_computed_once():
 )
 def test_rows_share_nothing_while_dropout_is_on(family, settings, lora):
     model = with_adapters(family_model(family, **settings)[0], dropout=lora)
-    TASK.attach(model)
+    TASK.spec.fast_paths(model)
     batch = TASK.collate([{"input_ids": list(range(10, 20)), "labels": list(range(10, 20))}] * 2)
     assert tokens_computed(model.train(), batch) == 19
-    assert not torch.equal(*TASK.token_logprobs(model, batch))
+    assert not torch.equal(*token_logprobs(model, batch))
     assert tokens_computed(model.eval(), batch) == 10
 
 
@@ -163,7 +165,7 @@ def test_each_packed_token_sees_exactly_the_tokens_before_it_in_its_row(seed):
 def test_model_with_a_layer_that_is_not_attention_takes_the_padded_path():
     model, _ = family_model("llama")
     model.config.layer_types = ["full_attention", "linear_attention"] * 2
-    TASK.attach(model)
+    TASK.spec.fast_paths(model)
     assert not takes_packed(model)
 
 
@@ -171,7 +173,7 @@ def test_model_with_a_layer_that_is_not_attention_takes_the_padded_path():
 def test_batch_with_no_label_gives_a_zero_with_gradients(tiny, setup, family):
     task, batch, model, _ = setup(tiny(family))
     batch["labels"].fill_(-100)
-    total, count = task.loss(model, batch, len(ROWS))
+    total, count = batch_loss(task.objective, model, batch, len(ROWS))
     total.backward()
     assert (total.item(), count) == (0, 0)
     assert all(not parameter.grad.any() for parameter in model.parameters())
@@ -180,7 +182,7 @@ def test_batch_with_no_label_gives_a_zero_with_gradients(tiny, setup, family):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_low_precision_model_has_an_fp32_loss(tiny, setup, dtype):
     task, batch, model, oracle = setup(tiny("llama"))
-    total, count = task.loss(model.to(dtype), batch, len(ROWS))
+    total, count = batch_loss(task.objective, model.to(dtype), batch, len(ROWS))
     total.backward()
     assert total.dtype == torch.float32
     assert total.item() / count == pytest.approx(oracle(**batch).loss.item(), rel=torch.finfo(dtype).eps)

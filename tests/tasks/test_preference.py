@@ -8,12 +8,11 @@ import pytest
 import torch
 import toy
 import transformers
+from prepared_data import engine_of
 from toy_experiment import assert_same_run
 
 import lorakit as lk
 from lorakit.api.preflight import preflight
-from lorakit.engine.loop import train_state
-from lorakit.tasks.text.preference import Preference
 
 ROWS = [{"q": "Which one? " * (1 + n % 3), "good": "yes" * (1 + n % 2), "bad": f"no {n}"} for n in range(8)]
 COLUMNS = {"prompt": "q", "chosen": "good", "rejected": "bad"}
@@ -87,12 +86,13 @@ def test_verify_passes(layout, tiny):
 def test_prompt_goes_through_once_and_the_reference_once_for_each_pair(tiny):
     experiment = experiment_on(tiny("llama").name, layout=lk.Layout(), batch_size=1, shuffle=False)
     prepared, calls = preflight(experiment), []
-    assert isinstance(prepared.task, Preference)
-    with train_state(experiment, prepared) as state:
-        embedding = state.model.get_input_embeddings()
-        with embedding.register_forward_pre_hook(lambda _, args: calls.append(args[0].numel())):
-            for step in (1, 9, 17):
-                state.step(step)
+    engine = engine_of(experiment, prepared)
+    with engine.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, args: calls.append(args[0].numel())
+    ):
+        for done in (0, 8, 16):  # Each epoch starts with the same pair.
+            engine.done = done
+            engine.step()
     assert len(calls) == 3 + 1
     assert max(calls) <= len("^Which one? \n") + len("yes$") + len("no 0$")
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
+from prepared_data import prepare, with_fast_paths
 
 import lorakit as lk
-from lorakit.data.prepare import prepare
+from lorakit.engine.objective import batch_loss
 
 ROWS = [{"q": "abcdefghij"[:size], "a": "xyz" * (size % 3 + 1)} for size in (9, 2, 5, 1)]
 PROMPTS, LABELS = {"prompt": "q", "response": "a"}, {"text": "q", "label": "a"}
@@ -30,14 +31,16 @@ def test_parallel_model_answers_and_learns_as_one_process_does(
         lk.inject(model, lk.LoRA(rank=4))
         if layout:
             lk.parallelize(model, lk.Layout(**layout))
-            task.attach(model)
+            with_fast_paths(task, model)
         # Answering comes first, before a training step has gathered any weights.
         answers = (
-            task.predict(model, prompts)
+            task.objective.answer(model, prompts)
             if "label" in columns
-            else task.generate(model, prompts, max_new_tokens=5)
+            else task.objective.answer(model, prompts, max_new_tokens=5)
         )
-        total, count = task.loss(model, task.collate(list(prepared.train)), len(ROWS))
+        total, count = batch_loss(
+            task.objective, model, task.objective.collate(list(prepared.train)), len(ROWS)
+        )
         (total / count).backward()
         lk.sync_gradients(model)
         return answers, torch.tensor([total.item() / count, lk.clip_gradients(model, max_norm=1.0)])

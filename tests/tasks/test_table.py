@@ -4,7 +4,7 @@ import torch
 
 import lorakit as lk
 from lorakit.tasks import table
-from lorakit.tasks.text.plain import LanguageModelling
+from lorakit.tasks.text.causal import LanguageModelling
 
 
 class Backwards(LanguageModelling):

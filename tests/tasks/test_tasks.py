@@ -1,13 +1,12 @@
-import json
-
 import cloudpickle
 import pytest
 import torch
+from prepared_data import eval_examples, prepare, restored, with_fast_paths
 from tiny_models import FAMILIES
 
 import lorakit as lk
-from lorakit.data.prepare import eval_examples, prepare
-from lorakit.tasks.table import restore_task
+from lorakit.engine.objective import batch_loss, batch_metrics
+from lorakit.tasks.text import generating
 
 ROWS = [
     {"q": "What is " + "very " * (i % 4) + f"{i}?", "a": "It is " + "x" * (3 * i % 7), "label": "abc"[i % 3]}
@@ -25,7 +24,7 @@ CHAT = [
 
 
 def whole_batch(prepared):
-    return prepared.task.collate([prepared.train[index] for index in range(len(prepared.train))])
+    return prepared.task.objective.collate([prepared.train[index] for index in range(len(prepared.train))])
 
 
 def shown(data, model):
@@ -45,9 +44,9 @@ def test_loss_and_gradients_match_transformers(tiny, build, family, columns):
     oracle, model, calls = build(task, tiny(family)), build(task, tiny(family)), []
     expected = oracle(**batch).loss
     expected.backward()
-    task.attach(model)
+    with_fast_paths(task, model)
     model.register_forward_pre_hook(lambda *_: calls.append(1))
-    total, count = task.loss(model, batch, len(ROWS))
+    total, count = batch_loss(task.objective, model, batch, len(ROWS))
     (total / count).backward()
     assert len(calls) == 1
     torch.testing.assert_close(total / count, expected, rtol=1e-6, atol=1e-6)
@@ -134,8 +133,8 @@ def test_batched_answers_equal_those_of_transformers_one_at_a_time(tiny, build, 
     stop = answers[0][3]
     answers = [tokens[: tokens.index(stop)] if stop in tokens else tokens for tokens in answers]
     assert family == "t5" or len(set(map(len, answers))) > 1
-    task.attach(model)
-    found = task.generate(
+    with_fast_paths(task, model)
+    found = task.objective.answer(
         model, [row["q"] for row in ROWS], max_new_tokens=8, eos_token_id=stop, batch_size=4
     )
     assert found == [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in answers]
@@ -143,21 +142,23 @@ def test_batched_answers_equal_those_of_transformers_one_at_a_time(tiny, build, 
 
 def test_prompt_may_be_a_string_columns_or_messages(tiny):
     task = prepare(lk.Data(ROWS, prompt="Say: {q}", response="a"), model=tiny("qwen2")).task
-    expected = task.text.tokenizer.encode("<|im_start|>user\nSay: hi<|im_end|>\n<|im_start|>assistant\n")
+    expected = task.encoder.text.tokenizer.encode(
+        "<|im_start|>user\nSay: hi<|im_end|>\n<|im_start|>assistant\n"
+    )
     for prompt in ("hi", {"Q": "hi"}, [{"role": "user", "content": "Say: hi"}]):
-        assert task.encode_prompt(prompt) == expected
-    assert task.text.tokenizer.decode(task.stop_ids()) == "</s><|im_end|>"
+        assert task.encoder.encode_prompt(prompt) == expected
+    assert task.encoder.text.tokenizer.decode(task.encoder.stop_ids()) == "</s><|im_end|>"
 
 
 def test_generation_samples_when_asked_and_refuses_what_it_cannot_do(tiny, build):
     task = prepare(lk.Data(ROWS, **TEXT), model=tiny("gpt2")).task
     model = build(task, tiny("gpt2"))
-    assert len(set(task.generate(model, ["a"] * 4, max_new_tokens=6))) == 1
-    assert len(set(task.generate(model, ["a"] * 4, max_new_tokens=6, temperature=1.5))) == 4
-    assert len(task.generate(model, ["a" * 510], max_new_tokens=50)[0]) <= 2
+    assert len(set(task.objective.answer(model, ["a"] * 4, max_new_tokens=6))) == 1
+    assert len(set(task.objective.answer(model, ["a"] * 4, max_new_tokens=6, temperature=1.5))) == 4
+    assert len(task.objective.answer(model, ["a" * 510], max_new_tokens=50)[0]) <= 2
     for prompt, options, message in [("a" * 512, {}, "takes 512"), ("a", {"max_tokens": 3}, "max_tokens")]:
         with pytest.raises(lk.ConfigError, match=message):
-            task.generate(model, [prompt], **options)
+            task.objective.answer(model, [prompt], **options)
 
 
 @pytest.mark.parametrize(
@@ -166,21 +167,21 @@ def test_generation_samples_when_asked_and_refuses_what_it_cannot_do(tiny, build
 def test_restored_classifier_predicts_and_measures_as_transformers_does(tiny, build, family, head):
     pretrained = tiny(family, initializer_range=0.5) if family != "t5" else tiny(family)
     prepared = prepare(lk.Data(ROWS, **LABELS), model=pretrained)
-    task = restore_task(json.loads(json.dumps(prepared.task.describe())), model=pretrained)
+    task = restored(prepared.task, pretrained)
     model, tokenizer = build(task, pretrained), pretrained.load_tokenizer()
     alone = [model(tokenizer(row["q"], return_tensors="pt").input_ids).logits.argmax() for row in ROWS]
     expected = ["abc"[number] for number in alone]
-    assert task.predict(model, [row["q"] for row in ROWS]) == expected
+    assert task.objective.answer(model, [row["q"] for row in ROWS]) == expected
     correct = sum(label == row["label"] for label, row in zip(expected, ROWS, strict=True))
     with torch.no_grad():
-        assert task.measure(model, whole_batch(prepared), 6)["accuracy"] == (correct, 6)
-    assert task.new_head(model) == [head]
+        assert batch_metrics(task.objective, model, whole_batch(prepared), 6)["accuracy"] == (correct, 6)
+    assert [name for name, _ in model.named_children() if name in task.objective.spec.head] == [head]
 
 
 def test_labels_are_numbered_alike_in_every_file(tiny, tmp_path):
     rows = [{"q": "a", "label": label} for label in (10, 2, 0)]
     task = prepare(lk.Data(rows, **LABELS), model=tiny("bert")).task
-    assert task.labels == [0, 2, 10]
+    assert task.encoder.labels == [0, 2, 10]
     (tmp_path / "a.csv").write_text("q,label\na,10\nb,2\n")
     assert [example["labels"].item() for example in eval_examples(task, tmp_path / "a.csv")] == [2, 1]
     (tmp_path / "a.csv").write_text("x,y\na,10\nb,100\n")
@@ -190,7 +191,7 @@ def test_labels_are_numbered_alike_in_every_file(tiny, tmp_path):
 
 def test_model_that_has_these_labels_keeps_its_numbering(tiny):
     model = lk.Pretrained(tiny("bert").name, id2label={0: "c", 1: "a", 2: "b"})
-    assert prepare(lk.Data(ROWS, **LABELS), model=model).task.labels == ["c", "a", "b"]
+    assert prepare(lk.Data(ROWS, **LABELS), model=model).task.encoder.labels == ["c", "a", "b"]
 
 
 def test_labels_that_look_alike_are_pointed_out(tiny):
@@ -211,10 +212,10 @@ def test_users_functions_get_a_padded_batch(tiny, build):
     model, batch = build(prepared.task, tiny("llama")), whole_batch(prepared)
     with torch.no_grad():
         expected = model(**batch).loss.item()
-        prepared.task.attach(model)
-        found = prepared.task.measure(model, batch, 6)
+        with_fast_paths(prepared.task, model)
+        found = batch_metrics(prepared.task.objective, model, batch, 6)
     assert found["loss"] == pytest.approx((6 * expected, 6))
-    assert found["length"] == pytest.approx((sum(prepared.task.sizes(prepared.train, range(6))), 6))
+    assert found["length"] == pytest.approx((sum(prepared.task.objective.sizes(prepared.train, range(6))), 6))
     assert found["pair"] == (3, 4)
 
 
@@ -223,7 +224,10 @@ def test_own_task_sums_a_mean_and_takes_a_dict_of_metrics():
     prepared = prepare(
         data, model=None, loss=lambda _, x: x.mean(), metrics=lambda _, x: {"top": (x.max(), 1)}
     )
-    assert prepared.task.measure(None, whole_batch(prepared), 4) == {"loss": (6, 4), "top": (3, 1)}
+    assert batch_metrics(prepared.task.objective, None, whole_batch(prepared), 4) == {
+        "loss": (6, 4),
+        "top": (3, 1),
+    }
 
 
 @pytest.mark.parametrize(
@@ -231,13 +235,13 @@ def test_own_task_sums_a_mean_and_takes_a_dict_of_metrics():
 )
 def test_loss_that_returns_the_wrong_thing_is_told_so(result, message):
     with pytest.raises(lk.ConfigError, match=message):
-        prepare([1, 2], model=None, loss=lambda *_: result).task.loss(None, None, 2)
+        batch_loss(prepare([1, 2], model=None, loss=lambda *_: result).task.objective, None, None, 2)
 
 
 @pytest.mark.parametrize(("family", "suffix"), [("gpt2", "ForCausalLM"), ("t5", "ForSeq2SeqLM")])
 def test_own_task_builds_a_pretrained_model_with_its_saved_head(tiny, family, suffix):
     task = prepare([1], model=tiny(family), loss=max).task
-    assert restore_task(task.describe(), model=None).auto_class == "AutoModel" + suffix
+    assert restored(task, None).objective.spec.auto_class == "AutoModel" + suffix
 
 
 @pytest.mark.parametrize(
@@ -270,11 +274,11 @@ def test_routers_auxiliary_loss_counts_when_the_config_asks(tiny, build, asked):
     pretrained = tiny("mixtral", num_local_experts=4, output_router_logits=asked, router_aux_loss_coef=0.5)
     prepared = prepare(lk.Data(ROWS, **PROMPTS), model=pretrained)
     task, model, batch = prepared.task, build(prepared.task, pretrained), whole_batch(prepared)
-    total, count = task.loss(model, batch, len(ROWS))
+    total, count = batch_loss(task.objective, model, batch, len(ROWS))
     output = model(batch["input_ids"], batch["attention_mask"], output_router_logits=True)
     words = torch.nn.functional.cross_entropy(output.logits[:, :-1].mT, batch["labels"][:, 1:])
     torch.testing.assert_close(total / count, words + 0.5 * output.aux_loss * asked)
-    assert len(task.generate(model, ["a", "bcd"], max_new_tokens=3)) == 2
+    assert len(task.objective.answer(model, ["a", "bcd"], max_new_tokens=3)) == 2
 
 
 @pytest.mark.parametrize(
@@ -282,8 +286,7 @@ def test_routers_auxiliary_loss_counts_when_the_config_asks(tiny, build, asked):
 )
 def test_answer_shows_the_special_tokens_that_were_trained(tiny, monkeypatch, skip, expected):
     rows = [{"q": "<|im_end|>", "a": "<|im_start|>"}]
-    described = prepare(lk.Data(rows, **PROMPTS), model=tiny("llama")).task.describe()
-    task = restore_task(described, model=tiny("llama"))
-    written = task.text.encode(["<s><|im_start|>a<|im_end|></s>b"])
-    monkeypatch.setattr(task, "continuations", lambda *_: torch.tensor(written))
-    assert task.generate(torch.nn.Identity(), ["Hi"], skip_special_tokens=skip) == [expected]
+    task = restored(prepare(lk.Data(rows, **PROMPTS), model=tiny("llama")).task, tiny("llama"))
+    written = task.encoder.text.encode(["<s><|im_start|>a<|im_end|></s>b"])
+    monkeypatch.setattr(generating, "continuations", lambda *_: torch.tensor(written))
+    assert task.objective.answer(torch.nn.Identity(), ["Hi"], skip_special_tokens=skip) == [expected]

@@ -95,9 +95,9 @@ def test_training_starts_from_an_adapter_with_its_own_settings(tiny, train, tmp_
 
 def test_warm_ranks_keep_the_base_and_the_model_but_no_trained_state(tiny, train, two_ranks):
     def kept():
-        from lorakit.parallel.spare_memory import spares
+        from lorakit.ranks.worker import state
 
-        model = spares["model"].model
+        model = state.cache.model
         return id(model), model.lm_head.weight.to_local().data_ptr()
 
     experiment = experiment_on(tiny("llama"), lora=lk.LoRA(also_train=["norm"]))

@@ -228,7 +228,9 @@ def test_twenty_steps_on_real_data_follow_peft_with_bitsandbytes(real_data, trai
     parameters = [parameter for parameter in theirs.parameters() if parameter.requires_grad]
     optimizer, losses = torch.optim.AdamW(parameters, experiment.lr, weight_decay=0), []
     for start in range(0, 80, 4):
-        loss = theirs(**prepared.task.collate([prepared.train[i] for i in range(start, start + 4)])).loss
+        loss = theirs(
+            **prepared.task.objective.collate([prepared.train[i] for i in range(start, start + 4)])
+        ).loss
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()

@@ -1,16 +1,17 @@
-"""Conversations as a decoder's tokens."""
+"""Conversations, and prompts with their responses, as a decoder's tokens."""
 
+import copy
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, ClassVar
 
-from torch import nn
-
-from lorakit.engine.objective import IGNORE, Encoded
+from lorakit.engine.evaluation import EvalPrompt
 from lorakit.errors import ConfigError, DataError
-from lorakit.models.tokenizer import ModelText
+from lorakit.kernels.padding import IGNORE
+from lorakit.models.pretrained import Pretrained
+from lorakit.models.tokenizer import model_text
 from lorakit.tasks.chat.messages import (
     Conversation,
     Messages,
@@ -18,39 +19,47 @@ from lorakit.tasks.chat.messages import (
     as_text_or_messages,
     as_tools,
     conversation_of,
+    holds_messages,
     is_answer,
     says,
 )
+from lorakit.tasks.chat.template import PLAIN_TEMPLATE
 from lorakit.tasks.chat.writer import ChatWriter, chat_writer
-from lorakit.tasks.columns import Template, as_text, plain
-from lorakit.tasks.text.causal import CausalTask
-from lorakit.tasks.text.generating import Asked
+from lorakit.tasks.columns import Row, Template, as_text, plain
+from lorakit.tasks.encoder import Encoded
+from lorakit.tasks.text.causal import DecoderEncoder
 
 
 def default_columns(roles: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
-    """By role, the columns that are used beside `messages=` unnamed. `functions` is OpenAI's older name."""
+    """By role, the columns used by default beside `messages=`. `functions` is OpenAI's older name."""
     columns = {"tools": ("tools", "functions"), "system": ("system",)}
     return {role: names for role, names in columns.items() if "messages" in roles and role not in roles}
 
 
-class Chat(CausalTask):
+class Chat(DecoderEncoder):
     """Conversations in the model's chat template, with loss on the assistant's turns.
 
     A prompt and its response are one conversation, with loss on the response alone.
     """
 
     kind = "chat"
-    takes = (("prompt", "response"), ("messages",))
-    optional = ("tools", "system")
+    takes: ClassVar[Sequence[tuple[str, ...]]] = (("prompt", "response"), ("messages",))
+    optional: ClassVar[Sequence[str]] = ("tools", "system")
     readers: ClassVar = {
         "messages": as_messages,
         "tools": as_tools,
         **dict.fromkeys(("prompt", "response"), as_text_or_messages),
     }
+    #: Whether prompts are written as conversations.
+    conversational = True
 
     @classmethod
-    def suits(cls, roles: Mapping[str, str], text: ModelText) -> bool:
-        return any(map(roles.get, ("messages", *cls.optional))) or bool(text.tokenizer.chat_template)
+    def suits(cls, roles: Mapping[str, str], model: Pretrained | None) -> bool:
+        if model is None:
+            return False
+        return any(map(roles.get, ("messages", *cls.optional))) or bool(
+            model_text(model).tokenizer.chat_template
+        )
 
     @property
     def writer(self) -> ChatWriter:
@@ -58,9 +67,11 @@ class Chat(CausalTask):
 
     def notes(self) -> list[str]:
         text = self.text
+        if not self.conversational:
+            return text.end_notes() + super().notes()
         note = f"{self.model.name} has no chat template, so each turn is written under its role's name."
         notes = self.writer.notes() if text.tokenizer.chat_template else [note]
-        return notes if self.writer.stops.after_answer else notes + text.end_notes()
+        return notes + ([] if self.writer.stops.after_answer else text.end_notes()) + super().notes()
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
         writer = self.writer
@@ -77,29 +88,44 @@ class Chat(CausalTask):
         return encoded
 
     def encode_prompt(self, prompt: Any) -> list[int]:
-        return self.text.encode([self.writer.prompt(self._asked(prompt))])[0]
+        return self.text.encode([self.writer.prompt(self._conversation(prompt))])[0]
 
-    def generate(self, model: nn.Module, prompts: Sequence[Any], **options: Any) -> list[str]:
-        """`tools=` and `system=` serve the prompts that have none of their own."""
-        tools, system = as_tools(options.pop("tools", None)), as_text(options.pop("system", None))
-        return super().generate(model, [self._asked(each, tools, system) for each in prompts], **options)
+    def encode_prompts(self, prompts: Sequence[Any], options: dict[str, Any]) -> list[list[int]]:
+        """The options `tools=` and `system=` serve the prompts that have none of their own."""
+        if self.conversational:
+            tools, system = as_tools(options.pop("tools", None)), as_text(options.pop("system", None))
+            prompts = [self._conversation(prompt, tools, system) for prompt in prompts]
+        return super().encode_prompts(prompts, options)
 
-    def asked(self, row: Mapping[str, Any], cells: Mapping[str, Any]) -> Asked:
+    def eval_prompt(self, row: Mapping[str, Any], cells: Mapping[str, Any]) -> EvalPrompt | None:
+        if not self.conversational:
+            return super().eval_prompt(row, cells)
         conversation = conversation_of(row)
         last = max(at for at, message in enumerate(conversation.messages) if is_answer(message))
         before, answer = conversation.messages[:last], conversation.messages[last]
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in answer.get("tool_calls", ())]
         expected = "\n".join(filter(None, [answer["content"], *calls]))
         prompt = self._with_default_tools(conversation._replace(messages=before))
-        return Asked(prompt, before[-1]["content"] if before else "", expected)
+        return EvalPrompt(prompt, before[-1]["content"] if before else "", expected)
 
     def stop_ids(self) -> list[int]:
+        if not self.conversational:
+            return super().stop_ids()
         stops = self.writer.stops
         own = [stops.ids[token] for token in stops.tokens if token in stops.ids]
         return list(dict.fromkeys(self.text.end_ids + own))
 
-    def _asked(self, prompt: Any, tools: Sequence[Any] = (), system: str = "") -> Conversation:
-        """A caller's string, messages or row."""
+    def exported_tokenizer(self) -> Any:
+        """It gains lorakit's plain template, if chats were trained in that."""
+        text = self.text
+        if text.tokenizer.chat_template or not self.conversational:
+            return text.tokenizer
+        tokenizer, start = copy.deepcopy(text.tokenizer), json.dumps(text.tokenizer.decode(text.start_ids))
+        tokenizer.chat_template = f"{{% set start = {start} %}}{PLAIN_TEMPLATE}"
+        return tokenizer
+
+    def _conversation(self, prompt: Any, tools: Sequence[Any] = (), system: str = "") -> Conversation:
+        """A caller's prompt, which is a string, a list of messages or a row, as a conversation."""
         if isinstance(prompt, Conversation):
             return prompt
         row = {plain(name): value for name, value in prompt.items()} if hasattr(prompt, "keys") else {}
@@ -130,3 +156,65 @@ class Chat(CausalTask):
             return conversation._replace(tools=as_tools(self.template_options["tools"]))
         except DataError as error:
             raise ConfigError(f"can't read the tools in template_options: {error}") from None
+
+
+class Instruction(Chat):
+    """For a model with no chat template: the prompt, a newline, the response and the end token.
+
+    Rows that hold lists of messages need their roles, so they are written as a chat is for such a model.
+    """
+
+    kind = "instruction"
+    takes = (("prompt", "response"),)
+    optional = ()
+    #: Whether the training rows are lists of messages. The first row decides.
+    conversational = False
+
+    @classmethod
+    def suits(cls, roles: Mapping[str, str], model: Pretrained | None) -> bool:
+        return model is not None
+
+    def fit(self, rows: Iterable[Row]) -> None:
+        cells = next((row.cells for row in rows if row.cells), {})
+        first = {role: cells.get(self.roles.get(role, ""), "") for role in ("prompt", "response")}
+        self.conversational = holds_messages(first)
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | ({"conversational": True} if self.conversational else {})
+
+    def restore(self, description: Mapping[str, Any]) -> None:
+        super().restore(description)
+        self.conversational = description.get("conversational", False)
+
+    def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
+        is_chat = [self.conversational or holds_messages(row) for row in rows]
+        chats = [row for row, chosen in zip(rows, is_chat, strict=True) if chosen]
+        pairs = [row for row, chosen in zip(rows, is_chat, strict=True) if not chosen]
+        encoded_pairs = iter(self._encode_pairs(pairs))
+        encoded_chats = iter(super().encode(chats) if chats else ())
+        return [next(encoded_chats if chosen else encoded_pairs) for chosen in is_chat]
+
+    def encode_prompt(self, prompt: Any) -> list[int]:
+        if self.conversational:
+            return super().encode_prompt(prompt)
+        if isinstance(prompt, list):
+            messages = as_messages(prompt)
+            if [message["role"] for message in messages] != ["user"]:
+                raise ConfigError("this run trained on single prompts with no chat template. Give a string.")
+            prompt = messages[0]["content"]
+        return self._prompts([self.fill("prompt", prompt)])[0]
+
+    def _encode_pairs(self, rows: list[dict[str, Any]]) -> list[Encoded]:
+        # The two are encoded separately, so that a prompt has the same tokens here as when it is answered.
+        text, responses = self.text, [row["response"] for row in rows]
+        answers = (
+            ids + text.ending(each) for each, ids in zip(responses, text.encode(responses), strict=True)
+        )
+        return [
+            self.truncated(prompt + answer, [IGNORE] * len(prompt) + answer)
+            for prompt, answer in zip(self._prompts([row["prompt"] for row in rows]), answers, strict=True)
+        ]
+
+    def _prompts(self, prompts: list[str]) -> list[list[int]]:
+        text = self.text
+        return [text.started(ids) for ids in text.encode([prompt + "\n" for prompt in prompts])]

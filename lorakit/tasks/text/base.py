@@ -1,125 +1,84 @@
 """What the tasks on a pretrained model and columns of text have in common."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lorakit.compat.tensors import is_dtensor
-from lorakit.engine.objective import IGNORE, Encoded, Examples, Task
-from lorakit.errors import ConfigError, DataError
-from lorakit.models.pretrained import Pretrained
+from lorakit.engine.objective import Examples, Objective
+from lorakit.errors import ConfigError
+from lorakit.kernels.padding import IGNORE, Batch, pad, padded_inputs
+from lorakit.models.pretrained import Pretrained, is_multimodal
+from lorakit.models.sources import copy_processor_files
 from lorakit.models.tokenizer import ModelText, model_text
-from lorakit.parallel.process import device
-from lorakit.tasks.columns import Row, Template, as_text, find_column
-from lorakit.tasks.custom import UserFunctions
-
-Batch = dict[str, Tensor]
-
-#: How many prompts or texts go through the model at once, unless the caller says.
-INFERENCE_BATCH_SIZE = 32
+from lorakit.tasks.columns import Template, as_text, find_column
+from lorakit.tasks.encoder import Encoded, Encoder, Example, RowStatus, Token, token_count
 
 
-class TextTask(Task):
-    """A task that `lk.Data`'s columns pick. A new one is a subclass, listed in `table.py`.
+class TextEncoder(Encoder):
+    """An encoder that uses the model's tokenizer. Examples are cut at `max_length` tokens."""
 
-    Before any rank starts, the task may `study` the training rows, and then `encode` turns each row into
-    tokens, which are cached. On the ranks, batches are `input_ids`, `attention_mask` and `labels` as in
-    transformers, padded on the right, and `model_loss` gives their loss.
-    """
+    model: Pretrained
+    max_length: int
 
-    #: Its name in run.json.
-    kind: ClassVar[str]
-    #: Each set of columns that picks it.
-    takes: ClassVar[Sequence[tuple[str, ...]]]
-    #: The roles that it takes beside those, and that a row may leave empty.
-    optional: ClassVar[Sequence[str]] = ()
-    #: What reads the cells of those roles that aren't text.
-    readers: ClassVar[Mapping[str, Callable[[Any], Any]]] = {}
-
-    def __init__(
-        self,
-        model: Pretrained,
-        roles: dict[str, str],
-        max_length: int,
-        user: UserFunctions,
-        template_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.template_options = dict(template_options or {})
-        self.model = model
-        self.roles = roles
-        self.max_length = max_length
-        self.user = user
-        self.pad_id = self.text.pad_id
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        text = self.text
+        self._vocabulary = text.vocabulary_size or math.inf
+        self.max_length = min(self.max_length or text.default_length, text.context or 10**9)
 
     @classmethod
-    def suits(cls, roles: Mapping[str, str], text: ModelText) -> bool:
-        """Whether this task is the one for this model, where several take the same columns."""
-        return True
-
-    @classmethod
-    def check_model(cls, text: ModelText) -> None:
-        """Refuse a model that can't do the task."""
+    def suits(cls, roles: Mapping[str, str], model: Pretrained | None) -> bool:
+        return model is not None
 
     @property
     def text(self) -> ModelText:
-        # Looked up, not kept: the task travels to the ranks, and training needs no tokenizer there.
+        # Looked up and not kept, since the encoder is sent to ranks that may never need a tokenizer.
         return model_text(self.model)
 
-    def describe(self) -> dict[str, Any]:
-        options = {"template_options": self.template_options} if self.template_options else {}
-        return {"kind": self.kind, "columns": self.roles, "max_length": self.max_length, **options}
+    @cached_property
+    def _may_overflow(self) -> bool:
+        """Only a tokenizer that is larger than its model can give a token that the model lacks."""
+        return max(self.text.tokenizer.get_vocab().values()) >= self._vocabulary
 
-    def study(self, rows: Iterable[Row]) -> None:
-        """Learn from the training rows what encoding them needs."""
-
-    def adopt(self, description: Mapping[str, Any]) -> None:
-        """Take back what `study` learned."""
+    def cache_key(self) -> str:
+        return self.text.digest
 
     def notes(self) -> list[str]:
-        """What the user should know about how their rows were understood."""
+        if self.template_options and not self.text.tokenizer.chat_template:
+            return [f"template_options go unused, since {self.model.name} has no chat template."]
         return []
 
-    def is_filled(self, row: Mapping[str, Any]) -> bool:
-        """Whether a row has all that `encode` needs."""
-        return all(value not in ("", []) or role in self.optional for role, value in row.items())
+    def export(self, folder: Path, *, whole_model: bool) -> None:
+        """An adapter gets a tokenizer only if that isn't the base's."""
+        base, tokenizer = self.model, self.exported_tokenizer()
+        is_changed = (
+            base.add_tokens or base.chat_template or base.tokenizer or tokenizer is not self.text.tokenizer
+        )
+        if whole_model or is_changed:
+            tokenizer.save_pretrained(folder)
+        if whole_model and is_multimodal(self.text.config):
+            copy_processor_files(base, folder)
 
-    @abstractmethod
-    def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
-        """Tokens for rows that hold a value for each role, and are filled."""
+    def exported_tokenizer(self) -> Any:
+        return self.text.tokenizer
 
-    @abstractmethod
-    def model_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, float]:
-        """The task's own summed loss, and its count."""
+    def example(self, input_ids: Sequence[int], *, cut: bool = False, **others: np.ndarray) -> Encoded:
+        """A row that gives one example."""
+        if self._may_overflow and (largest := max(input_ids, default=0)) >= self._vocabulary:
+            raise ConfigError(
+                f"it has token {largest}, and the model knows only {self._vocabulary}. "
+                "Use the tokenizer that the model was trained with."
+            )
+        example = {"input_ids": np.array(input_ids, np.int32), **others}
+        return Encoded([example], RowStatus.CUT if cut else RowStatus.WHOLE)
 
-    def sequences(self, example: dict[str, Any]) -> list[dict[str, Any]]:
-        """The model's inputs that an example stands for, each with its labels."""
-        return [example]
-
-    def target(self, labels: list[int]) -> str | list[int] | None:
-        """For a preview: the answer as text or as tokens, or None if the labels line up with the inputs."""
-        return None
-
-    def sizes(self, examples: Examples, indices: Sequence[int]) -> list[int]:
-        return [len(examples[index]["input_ids"]) for index in indices]
-
-    def collate(self, examples: list[Any]) -> Batch:
-        labels = pad([example["labels"] for example in examples], IGNORE)
-        return {**self.inputs([example["input_ids"] for example in examples]), "labels": labels}
-
-    def inputs(self, sequences: Sequence[Any], *, left: bool = False) -> Batch:
-        """Token sequences as a model's padded input."""
-        mask = pad([np.ones(len(sequence)) for sequence in sequences], 0, left=left)
-        return {"input_ids": pad(sequences, self.pad_id, left=left), "attention_mask": mask}
-
-    def loss(self, model: nn.Module, batch: Batch, rows: int) -> tuple[Tensor, float]:
-        return self.user.summed_loss(model, batch, rows) if self.user.loss else self.model_loss(model, batch)
-
-    def measure(self, model: nn.Module, batch: Batch, rows: int) -> dict[str, tuple[float, float]]:
-        return super().measure(model, batch, rows) | self.user.measure(model, batch, rows)
+    def pieces(self, ids: np.ndarray, *, loss: bool = False) -> list[Token]:
+        return [Token(text, loss) for text in _pieces(self.text.tokenizer, ids.tolist())]
 
     def fill(self, role: str, given: Any) -> str:
         """A caller's text, or dict of columns, put through the template that training used."""
@@ -136,28 +95,36 @@ class TextTask(Task):
         return template.fill({name: as_text(given[key]) for name, key in found.items()})
 
 
-def pad(sequences: Sequence[Any], value: int, *, left: bool = False) -> Tensor:
-    """Sequences of integers as the rows of one tensor."""
-    width = max(map(len, sequences))
-    padded = np.full((len(sequences), width), value, dtype=np.int64)
-    for row, sequence in zip(padded, sequences, strict=True):
-        start = width - len(sequence) if left else 0
-        row[start : start + len(sequence)] = sequence
-    return torch.from_numpy(padded)
+class TextObjective(Objective):
+    """Batches are `input_ids`, `attention_mask` and `labels` as in transformers, padded on the right."""
+
+    varies_in_length = True
+
+    def __init__(self, encoder: Any) -> None:
+        self.encoder, self.pad_id = encoder, encoder.text.pad_id
+
+    def sizes(self, examples: Examples, indices: Sequence[int]) -> list[int]:
+        return [token_count(examples[index]) for index in indices]
+
+    def collate(self, examples: list[Example]) -> Batch:
+        inputs = padded_inputs([example["input_ids"] for example in examples], self.pad_id)
+        return inputs | {"labels": self.collate_labels(examples)}
+
+    def collate_labels(self, examples: list[Example]) -> Tensor:
+        return pad([example["labels"] for example in examples], IGNORE)
 
 
-def in_batches(sequences: list[list[int]], size: int) -> list[list[int]]:
-    """The sequences' indices, batched with others of like length so that little is padding."""
-    if [] in sequences:
-        raise DataError(
-            f"the text at index {sequences.index([])} is empty. Give the model something to read."
+def _pieces(tokenizer: Any, ids: list[int]) -> list[str]:
+    """What each token adds to the text. Decoded alone, a token may lose its space or be half a character."""
+    pieces, previous, pending = [], 0, 0
+    for end in range(1, len(ids) + 1):
+        before, after = (
+            tokenizer.decode(ids[previous:stop], clean_up_tokenization_spaces=False)
+            for stop in (pending, end)
         )
-    order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
-    return [order[start : start + size] for start in range(0, len(order), size)]
-
-
-def to_model(batch: Batch, model: nn.Module) -> Batch:
-    """The batch on the device where the model computes; offloaded parameters rest on another."""
-    parameter = next(model.parameters())
-    place = device() if is_dtensor(parameter) else parameter.device
-    return {name: tensor.to(place) for name, tensor in batch.items()}
+        if after.endswith("\ufffd") and end - pending < 4 and end < len(ids):
+            pieces.append("")
+        else:
+            pieces.append(after[len(before) :])
+            previous, pending = pending, end
+    return pieces

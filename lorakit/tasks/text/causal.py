@@ -1,4 +1,4 @@
-"""Next-token prediction with a decoder: on plain text, on a prompt's response, or on a chat."""
+"""Next-token prediction with a decoder: the objective, and the encoder for plain text."""
 
 from typing import Any
 
@@ -6,28 +6,58 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lorakit.engine.objective import IGNORE, Encoded, RowStatus
+from lorakit.engine.objective import ModelSpec, Summed
 from lorakit.errors import ConfigError
 from lorakit.kernels.attention import PackedRows
 from lorakit.kernels.cross_entropy import balances_routers
 from lorakit.kernels.head import call_with_deferred_logits, enable_chunking, label_logprobs
 from lorakit.kernels.lean_blocks import make_lean
 from lorakit.kernels.packing import draws_noise, enable_packing, packed_arguments, takes_packed
+from lorakit.kernels.padding import IGNORE, Batch, pad
 from lorakit.models.pretrained import is_multimodal, sees_ahead
-from lorakit.models.tokenizer import ModelText
 from lorakit.parallel.process import on_host, to_device
-from lorakit.tasks.text.base import Batch, pad, to_model
-from lorakit.tasks.text.generating import GeneratingTask
+from lorakit.tasks.columns import as_text
+from lorakit.tasks.encoder import Encoded, Example, RowStatus, Token
+from lorakit.tasks.text.generating import GeneratingEncoder, GeneratingObjective
 
 
-class CausalTask(GeneratingTask):
+def _fast_paths(model: nn.Module) -> None:
+    enable_packing(model)
+    enable_chunking(model)
+    make_lean(model)
+
+
+class DecoderObjective(GeneratingObjective):
     """Labels line up with the inputs, and each is predicted from the tokens before it."""
 
-    auto_class = "AutoModelForCausalLM"
+    spec = ModelSpec("AutoModelForCausalLM", decoder_only=True, fast_paths=_fast_paths)
 
-    @classmethod
-    def check_model(cls, text: ModelText) -> None:
-        name = text.model.name
+    def pads(self, model: nn.Module) -> bool:
+        return self.user.loss is not None or not takes_packed(model) or balances_routers(model)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Summed:
+        count = float((on_host(batch["labels"])[:, 1:] != IGNORE).sum())
+        if balances_routers(model):
+            return _loss_with_routers(model, batch) * count, count
+        return -token_logprobs(model, batch).sum(), count
+
+    def within_context(self, prompts: list[list[int]], options: dict[str, Any]) -> dict[str, Any]:
+        width, context = max(map(len, prompts)), self.encoder.text.context
+        if context is None:
+            return options
+        if width >= context:
+            raise ConfigError(f"a prompt has {width} tokens, and the model takes {context}. Shorten it.")
+        return options | {"max_new_tokens": min(options["max_new_tokens"], context - width)}
+
+
+class DecoderEncoder(GeneratingEncoder):
+    """Its examples are `input_ids` and as many `labels`, which are `IGNORE` where there is no loss."""
+
+    def objective(self) -> DecoderObjective:
+        return DecoderObjective(self)
+
+    def check_model(self) -> None:
+        text, name = self.text, self.model.name
         if text.config.is_encoder_decoder:
             raise ConfigError(f"{name} is an encoder-decoder model. Give it Data(prompt=, response=).")
         if sees_ahead(text.config):
@@ -43,65 +73,67 @@ class CausalTask(GeneratingTask):
             raise ConfigError(
                 f"{name} is an encoder, and can't write text. Use Data(text=, label=), or a decoder."
             )
-        if not text.offers(cls.auto_class):
+        if not text.offers(DecoderObjective.spec.auto_class):
             raise ConfigError(
                 f"{name} isn't a language model. Pick one, or give a loss= and a dataset of your own."
             )
 
-    def attach(self, model: nn.Module) -> None:
-        enable_packing(model)
-        enable_chunking(model)
-        make_lean(model)
-
-    def packs(self, model: nn.Module) -> bool:
-        """Whether this task's loss is computed with no padding."""
-        return self.user.loss is None and takes_packed(model) and not balances_routers(model)
-
-    def model_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, float]:
-        count = float((on_host(batch["labels"])[:, 1:] != IGNORE).sum())
-        if balances_routers(model):
-            return _loss_with_routers(model, batch) * count, count
-        return -self.token_logprobs(model, batch).sum(), count
-
-    def token_logprobs(self, model: nn.Module, batch: Batch) -> Tensor:
-        """For a right-padded batch: each label's fp32 log-probability where the label is, and 0 elsewhere."""
-        labels, device = on_host(batch["labels"]), batch["labels"].device
-        rows, columns = np.nonzero(labels[:, 1:] != IGNORE)
-        if takes_packed(model) and not balances_routers(model):
-            packed = PackedRows(_needed_tokens(batch, rows, columns), device, share=not draws_noise(model))
-            arguments = packed_arguments(packed)
-            places = pad(packed.places, 0).numpy()[rows, columns]
-        else:
-            arguments = {name: batch[name] for name in ("input_ids", "attention_mask")}
-            places = rows * labels.shape[1] + columns
-        # Labels inside a shared prefix are the same prediction for all its rows.
-        pairs, inverse = np.unique([places, labels[rows, columns + 1]], axis=1, return_inverse=True)
-        logprobs = call_with_deferred_logits(
-            model, {**arguments, "use_cache": False}, lambda output: label_logprobs(output.logits, *pairs)
-        )
-        sources = np.zeros(labels.shape, np.int64)
-        sources[rows, columns + 1] = 1 + inverse.ravel()
-        after_zero = functional.pad(logprobs, (1, 0))
-        return after_zero.index_select(0, to_device(sources.ravel(), logprobs.device)).view(labels.shape)
-
-    def continuations(self, model: Any, prompts: list[list[int]], options: dict[str, Any]) -> Tensor:
-        width, context = max(map(len, prompts)), self.text.context
-        if context is not None:
-            if width >= context:
-                raise ConfigError(f"a prompt has {width} tokens, and the model takes {context}. Shorten it.")
-            options = {**options, "max_new_tokens": min(options["max_new_tokens"], context - width)}
-        if balances_routers(model):  # their loss can't be computed for one new token at a time
-            options = {**options, "output_router_logits": False}
-        return model.generate(**to_model(self.inputs(prompts, left=True), model), **options)[:, width:]
+    def show(self, example: Example) -> list[Token]:
+        labels, pieces = example["labels"], self.pieces(example["input_ids"])
+        # The first token has nothing before it to be predicted from.
+        return [Token(piece.text, bool(at and labels[at] != IGNORE)) for at, piece in enumerate(pieces)]
 
     def truncated(self, inputs: list[int], labels: list[int]) -> Encoded:
         """An example of at most `max_length` tokens, or none if no token that carries loss is left."""
         labels = labels[: self.max_length]
         if max(labels[1:], default=IGNORE) == IGNORE:
-            return Encoded(status=RowStatus.UNLABELLED)
-        return Encoded(
-            inputs[: self.max_length], labels, RowStatus.CUT if len(inputs) > len(labels) else RowStatus.WHOLE
+            return Encoded([], RowStatus.UNLABELLED)
+        is_cut = len(inputs) > len(labels)
+        return self.example(inputs[: self.max_length], cut=is_cut, labels=np.array(labels, np.int32))
+
+
+class LanguageModelling(DecoderEncoder):
+    """Loss on every token of a text, and on the end token after it."""
+
+    kind = "text"
+    takes = (("text",),)
+
+    def notes(self) -> list[str]:
+        return self.text.end_notes()
+
+    def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
+        text, texts = self.text, [row["text"] for row in rows]
+        framed = (
+            text.started(ids) + text.ending(each) for each, ids in zip(texts, text.encode(texts), strict=True)
         )
+        return [self.truncated(ids, ids) for ids in framed]
+
+    def encode_prompt(self, prompt: Any) -> list[int]:
+        # A string is the start of a text, so it goes through no template.
+        start = as_text(prompt) if isinstance(prompt, str) else self.fill("text", prompt)
+        return self.text.started(self.text.encode([start])[0]) or self.text.end_ids[:1]
+
+
+def token_logprobs(model: nn.Module, batch: Batch) -> Tensor:
+    """For a right-padded batch: each label's fp32 log-probability where the label is, and 0 elsewhere."""
+    labels, device = on_host(batch["labels"]), batch["labels"].device
+    rows, columns = np.nonzero(labels[:, 1:] != IGNORE)
+    if takes_packed(model) and not balances_routers(model):
+        packed = PackedRows(_needed_tokens(batch, rows, columns), device, share=not draws_noise(model))
+        arguments = packed_arguments(packed)
+        places = pad(packed.places, 0).numpy()[rows, columns]
+    else:
+        arguments = {name: batch[name] for name in ("input_ids", "attention_mask")}
+        places = rows * labels.shape[1] + columns
+    # Labels inside a shared prefix are the same prediction for all its rows.
+    pairs, inverse = np.unique([places, labels[rows, columns + 1]], axis=1, return_inverse=True)
+    logprobs = call_with_deferred_logits(
+        model, {**arguments, "use_cache": False}, lambda output: label_logprobs(output.logits, *pairs)
+    )
+    sources = np.zeros(labels.shape, np.int64)
+    sources[rows, columns + 1] = 1 + inverse.ravel()
+    after_zero = functional.pad(logprobs, (1, 0))
+    return after_zero.index_select(0, to_device(sources.ravel(), logprobs.device)).view(labels.shape)
 
 
 def _needed_tokens(batch: Batch, rows: np.ndarray, columns: np.ndarray) -> list[np.ndarray]:

@@ -1,8 +1,8 @@
 """Preference tuning by DPO: Rafailov et al., arXiv 2305.18290."""
 
-import copy
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,165 +10,180 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lorakit.ema.ema import EMA
-from lorakit.engine.objective import IGNORE, Encoded, RowStatus
-from lorakit.errors import ConfigError
-from lorakit.formats.peft_files import load_adapter
-from lorakit.lora.inject import injection
-from lorakit.tasks.chat.encoder import Chat
+from lorakit.engine.batches import micro_batches, on_device
+from lorakit.engine.engine import Engine
+from lorakit.engine.evaluation import EvalPrompt
+from lorakit.engine.objective import Examples, Summed
+from lorakit.kernels.padding import IGNORE, Batch
+from lorakit.parallel import process
+from lorakit.parallel.randomness import own_random_state
+from lorakit.tasks.chat.encoder import Chat, Instruction
 from lorakit.tasks.chat.messages import as_text_or_messages
 from lorakit.tasks.columns import Row
-from lorakit.tasks.text.base import Batch
-from lorakit.tasks.text.causal import CausalTask
-from lorakit.tasks.text.generating import Asked
-from lorakit.tasks.text.plain import Instruction
+from lorakit.tasks.encoder import Encoded, Example, RowStatus, Token
+from lorakit.tasks.text.base import TextEncoder
+from lorakit.tasks.text.causal import DecoderObjective, token_logprobs
 
 _SIDES = ("chosen", "rejected")
-#: An example is the prompt with its chosen answer, this, and the prompt with its rejected one.
-_BETWEEN = -1
-_FIRST_WEIGHTS = "_lorakit_first_weights"
 
 
-class FirstWeights(EMA):
-    """An average that is never updated, and so holds the trainable weights as they began."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(model, decay=0, offload=injection(model) is None)
-
-
-class Preference(CausalTask):
-    """Each answer is encoded as a prompt's response is, and both go through the model in one batch.
-
-    The reference is this same model with the trainable weights that it started with. Before a batch is
-    collated, `train/references.py` puts its pairs' log-probabilities under those into `references`.
-    """
+class Preference(TextEncoder):
+    """Each answer is encoded like a prompt's response, into `chosen_input_ids`, `chosen_labels` and so on."""
 
     kind = "preference"
     takes = (("prompt", *_SIDES),)
     optional = Chat.optional
     readers: ClassVar = dict.fromkeys(_SIDES, as_text_or_messages)
-    base_dropout = False
-    beta = 0.1
+    answers = "generate"
+    takes_user_loss = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.user.loss is not None:
-            raise ConfigError("chosen= and rejected= are trained with DPO's loss. Leave loss= out.")
         roles = {role: column for role, column in self.roles.items() if role not in _SIDES}
         roles["response"] = self.roles["chosen"]
-        kind = Chat if Chat.suits(roles, self.text) else Instruction
-        #: The task that reads a prompt and writes its answer.
-        self.answering = kind(self.model, roles, self.max_length, self.user, self.template_options)
-        self.references: dict[int, list[float]] = {}
-        self._held_out_references: dict[int, list[float]] = {}
-
-    def for_evaluation(self) -> "Preference":
-        """With references of its own, so that evaluating changes no bit of the training."""
-        twin = copy.copy(self)
-        twin.references = self._held_out_references
-        return twin
-
-    def describe(self) -> dict[str, Any]:
-        return self.answering.describe() | super().describe()
-
-    def study(self, rows: Iterable[Row]) -> None:
-        self.answering.study(rows)
-
-    def adopt(self, description: Mapping[str, Any]) -> None:
-        super().adopt(description)
-        self.answering.adopt(description)
-
-    def notes(self) -> list[str]:
-        return self.answering.notes()
+        kind = Chat if Chat.suits(roles, self.model) else Instruction
+        #: Encodes a prompt with one of its answers.
+        self.one_side = kind(self.model, roles, self.max_length, self.template_options)
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
-        sides = (self.answering.encode([row | {"response": row[side]} for row in rows]) for side in _SIDES)
+        sides = (self.one_side.encode([row | {"response": row[side]} for row in rows]) for side in _SIDES)
         return [_pair(chosen, rejected) for chosen, rejected in zip(*sides, strict=True)]
 
-    def sequences(self, example: dict[str, Any]) -> list[dict[str, Any]]:
-        cut = int(np.flatnonzero(example["input_ids"] == _BETWEEN)[0])
-        return [
-            {name: example[name][span] for name in ("input_ids", "labels")} for span in np.s_[:cut, cut + 1 :]
-        ]
+    def objective(self) -> "PreferenceObjective":
+        return PreferenceObjective(self.one_side)
 
-    def both_answers(self, examples: Sequence[Any]) -> Batch:
-        """Each pair's chosen answer, followed by its rejected one."""
-        return super().collate([side for example in examples for side in self.sequences(example)])
+    def check_model(self) -> None:
+        self.one_side.check_model()
 
-    def collate(self, examples: list[Any]) -> Batch:
-        references = [self.references[pair_key(example)] for example in examples]
-        return self.both_answers(examples) | {"reference_logprobs": torch.tensor(references)}
+    def fit(self, rows: Iterable[Row]) -> None:
+        self.one_side.fit(rows)
 
-    def attach(self, model: nn.Module) -> None:
-        super().attach(model)
-        vars(model)[_FIRST_WEIGHTS] = FirstWeights(model)
+    def observe(self, example: Example) -> None:
+        for side in _sides(example):
+            self.one_side.observe(side)
 
-    def begin(self, model: nn.Module, experiment: Any) -> None:
-        self.beta, injected = experiment.beta, injection(model)
-        if experiment.adapter and injected and not injected.loaded:  # It was built as the base alone.
-            with first_weights(model).apply():
-                load_adapter(model, experiment.adapter)
-                vars(model)[_FIRST_WEIGHTS] = FirstWeights(model)
+    def describe(self) -> dict[str, Any]:
+        return self.one_side.describe() | super().describe()
 
-    def state_dict(self) -> dict[str, Tensor]:
-        keys, values = list(self.references), list(self.references.values())
-        return {"pairs": torch.tensor(keys, dtype=torch.int64), "logprobs": torch.tensor(values).view(-1, 2)}
+    def restore(self, description: Mapping[str, Any]) -> None:
+        self.one_side.restore(description)
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.references = dict(zip(state["pairs"].tolist(), state["logprobs"].tolist(), strict=True))
+    def notes(self) -> list[str]:
+        return self.one_side.notes()
 
-    def answer_logprobs(self, model: nn.Module, batch: Batch) -> Tensor:
-        """(pairs, 2): the log-probability of the whole chosen answer, and of the rejected one."""
-        return self.token_logprobs(model, batch).sum(1).view(-1, 2)
+    def show(self, example: Example) -> list[Token]:
+        chosen, rejected = map(self.one_side.show, _sides(example))
+        return [*chosen, Token("\n… is preferred to …\n", False), *rejected]
 
-    def model_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, float]:
+    def eval_prompt(self, row: Mapping[str, Any], cells: Mapping[str, Any]) -> EvalPrompt | None:
+        return self.one_side.eval_prompt({**row, "response": row["chosen"]}, cells)
+
+    def eval_options(self, examples: list[Example]) -> dict[str, Any]:
+        return self.one_side.eval_options([side for example in examples for side in _sides(example)])
+
+    def finish_model(self, model: nn.Module) -> None:
+        self.one_side.finish_model(model)
+
+    def export(self, folder: Path, *, whole_model: bool) -> None:
+        self.one_side.export(folder, whole_model=whole_model)
+
+
+class PreferenceObjective(DecoderObjective):
+    """Both answers of a pair go through the model in one batch.
+
+    The reference is this same model with the weights that it started with. A pair's log-probabilities under
+    those are computed once, however many epochs there are.
+    """
+
+    base_dropout = False
+    needs_start_weights = True
+
+    def __init__(self, encoder: Chat) -> None:
+        super().__init__(encoder)
+        self._beta = 0.0
+        # Evaluation keeps references of its own, so that it changes no bit of the training.
+        self._for_training: dict[int, list[float]] = {}
+        self._for_evaluation: dict[int, list[float]] = {}
+        self._references = self._for_training
+
+    def prepare(self, engine: Engine, examples: Examples, indices: Sequence[int], *, training: bool) -> None:
+        self._beta = engine.experiment.beta
+        self._references = self._for_training if training else self._for_evaluation
+        pairs = {_key_of(pair): pair for pair in map(examples.__getitem__, indices)}
+        if missing := [pair for key, pair in pairs.items() if key not in self._references]:
+            for found in process.all_gather(self._compute_references(engine, missing)):
+                self._references.update(found)
+
+    def collate(self, examples: list[Example]) -> Batch:
+        references = [self._references[_key_of(example)] for example in examples]
+        return self._both_answers(examples) | {"reference_logprobs": torch.tensor(references)}
+
+    def loss(self, model: nn.Module, batch: Batch) -> Summed:
         margins = self._margins(model, batch)
         return -functional.logsigmoid(margins).sum(), len(margins)
 
-    def measure(self, model: nn.Module, batch: Batch, rows: int) -> dict[str, tuple[float, float]]:
+    def metrics(self, model: nn.Module, batch: Batch) -> dict[str, Summed]:
         margins = self._margins(model, batch)
-        # A tie, as before any training, is no preference for the chosen answer. Nor is rounding.
-        sums = {
-            "loss": -functional.logsigmoid(margins),
-            "accuracy": margins > 1e-4 * self.beta,
-            "margin": margins,
-        }
-        results = {name: (float(values.sum()), float(rows)) for name, values in sums.items()}
-        return results | self.user.measure(model, batch, rows)
+        # A tie, as before any training, doesn't count as correct. Nor does a margin within rounding.
+        is_correct = margins > 1e-4 * self._beta
+        values = {"loss": -functional.logsigmoid(margins), "accuracy": is_correct, "margin": margins}
+        return {name: (each.sum(), len(margins)) for name, each in values.items()}
 
-    def encode_prompt(self, prompt: Any) -> list[int]:
-        return self.answering.encode_prompt(prompt)
+    def state_dict(self) -> dict[str, Tensor]:
+        keys, values = list(self._for_training), list(self._for_training.values())
+        return {"pairs": torch.tensor(keys, dtype=torch.int64), "logprobs": torch.tensor(values).view(-1, 2)}
 
-    def stop_ids(self) -> list[int]:
-        return self.answering.stop_ids()
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self._for_training = dict(zip(state["pairs"].tolist(), state["logprobs"].tolist(), strict=True))
 
-    def asked(self, row: Mapping[str, Any], cells: Mapping[str, Any]) -> Asked:
-        return self.answering.asked({**row, "response": row["chosen"]}, cells)
+    def _compute_references(self, engine: Engine, pairs: list[Example]) -> dict[int, list[float]]:
+        """Those of this rank's share of the pairs."""
+        experiment, found = engine.experiment, dict[int, list[float]]()
+        with torch.no_grad(), own_random_state(0), engine.using("start") as model:
+            for start in range(0, len(pairs), experiment.batch_size):
+                indices = range(len(pairs))[start : start + experiment.batch_size]
+                sizes = self.sizes(pairs, indices)
+                for part in micro_batches(indices, sizes, engine.layout, experiment.micro_batch_size):
+                    mine = [pairs[index] for index in part.indices]
+                    values = _answer_logprobs(model, on_device(self._both_answers(mine))).tolist()
+                    if part.weight:
+                        found |= zip(map(_key_of, mine), values, strict=True)
+        return found
 
-    def generate(self, model: nn.Module, prompts: Sequence[Any], **options: Any) -> list[str]:
-        self.answering.trained_tokens = self.trained_tokens
-        return self.answering.generate(model, prompts, **options)
+    def _both_answers(self, examples: list[Example]) -> Batch:
+        """Each pair's chosen answer, followed by its rejected one."""
+        return super().collate([side for example in examples for side in _sides(example)])
 
     def _margins(self, model: nn.Module, batch: Batch) -> Tensor:
-        rewards = self.beta * (self.answer_logprobs(model, batch) - batch["reference_logprobs"])
+        rewards = self._beta * (_answer_logprobs(model, batch) - batch["reference_logprobs"])
         return rewards[:, 0] - rewards[:, 1]
 
 
-def first_weights(model: nn.Module) -> FirstWeights:
-    return vars(model)[_FIRST_WEIGHTS]
+def _answer_logprobs(model: nn.Module, batch: Batch) -> Tensor:
+    """(pairs, 2): the log-probability of the whole chosen answer, and of the rejected one."""
+    return token_logprobs(model, batch).sum(1).view(-1, 2)
 
 
-def pair_key(example: Mapping[str, np.ndarray]) -> int:
-    digest = hashlib.sha256(example["input_ids"].tobytes() + example["labels"].tobytes()).digest()
-    return int.from_bytes(digest[:8], signed=True)
+def _sides(pair: Example) -> list[Example]:
+    return [{name: pair[f"{side}_{name}"] for name in ("input_ids", "labels")} for side in _SIDES]
+
+
+def _key_of(pair: Example) -> int:
+    """Checkpoints store references under this digest, so it can't change."""
+    chosen, rejected = _sides(pair)
+    parts = (chosen["input_ids"], [-1], rejected["input_ids"], chosen["labels"], [IGNORE], rejected["labels"])
+    return int.from_bytes(
+        hashlib.sha256(np.concatenate(parts, dtype=np.int64).data).digest()[:8], signed=True
+    )
 
 
 def _pair(chosen: Encoded, rejected: Encoded) -> Encoded:
     status = max(chosen.status, rejected.status)
     remarks = tuple(dict.fromkeys(chosen.remarks + rejected.remarks))
     if status > RowStatus.CUT:
-        return Encoded(status=status, remarks=remarks)
-    if chosen.inputs == rejected.inputs:
+        return Encoded([], status, remarks)
+    sides = dict(zip(_SIDES, (*chosen.examples, *rejected.examples), strict=True))
+    if np.array_equal(sides["chosen"]["input_ids"], sides["rejected"]["input_ids"]):
         remarks += ("the chosen and the rejected answer have the same tokens, and teach nothing",)
-    inputs, labels = [*chosen.inputs, _BETWEEN, *rejected.inputs], [*chosen.labels, IGNORE, *rejected.labels]
-    return Encoded(inputs, labels, status, remarks)
+    pair = {f"{side}_{name}": values for side, example in sides.items() for name, values in example.items()}
+    return Encoded([pair], status, remarks)

@@ -1,0 +1,163 @@
+"""An engine's state into a checkpoint and back. Tensors are stored whole, so any layout can resume."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lorakit.engine.build import precision_of
+from lorakit.errors import LorakitError, some
+from lorakit.files import write_json, write_tensors
+from lorakit.formats.peft_format import adapter_format
+from lorakit.lora.inject import injection
+from lorakit.parallel import process, shards
+from lorakit.parallel.model_tensors import reshard, tensors_by_name, trainable
+from lorakit.storage.checkpoints import (
+    Checkpoint,
+    SavedWeights,
+    stored_snapshots,
+    write_checkpoint,
+    write_weights,
+)
+from lorakit.storage.save_format import optimized_parameters, state_by_name, state_by_position
+
+if TYPE_CHECKING:
+    from lorakit.engine.engine import Engine
+
+
+def save_checkpoint(engine: "Engine", run: Path, into: Path | None) -> None:
+    """Call it on every rank. Rank 0 writes into the run or `into` another folder. A failure reaches all."""
+    model, step = engine.model, engine.done
+    reshard(model)
+    form = adapter_format(model) if injection(model) else None
+    current, parameters = tensors_by_name(model), trainable(model)
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in current}
+    live = _gathered({name: current[name] for name in (form.keys if form else parameters | buffers)})
+    averaged = _gathered(engine.ema.state_dict()["shadow"]) if engine.ema else None
+    optimizer = _optimizer_entries(engine)
+    groups = {
+        "optimizer": _gathered({key: v for key, v in optimizer.items() if isinstance(v, Tensor)}),
+        "buffers": _gathered(buffers),
+        "random": {
+            key: each for states in process.all_gather(_random_states()) for key, each in states.items()
+        },
+    }
+    if engine.averages:
+        groups["averages"] = engine.averages.snapshot()
+    if computed := engine.objective.state_dict():
+        groups["task"] = computed
+    numbers = _numbers(engine) | {
+        "optimizer": {key: value for key, value in optimizer.items() if not isinstance(value, Tensor)},
+        "snapshots": sorted(stored_snapshots(run)),
+        "trainable": list(parameters),
+        "adapter": asdict(form) if form else None,
+    }
+
+    def fill(draft: Path) -> None:
+        if broken := [name for name in parameters if not live[name].isfinite().all()]:
+            raise LorakitError(f"step {step} left NaN or infinite values in {some(broken)}. Try a lower lr.")
+        write_weights(draft, form, live)
+        if averaged:
+            write_weights(draft / "ema", form, live | averaged)
+        for group, tensors in groups.items():
+            write_tensors(draft / f"{group}.safetensors", tensors)
+        write_json(draft / "state.json", numbers)
+
+    process.on_first_rank(lambda: write_checkpoint(into or run, step, fill))
+
+
+def load_checkpoint(engine: "Engine", checkpoint: Checkpoint) -> None:
+    numbers = checkpoint.state
+    engine.built.load(SavedWeights(checkpoint))
+    engine.done = checkpoint.step
+    _restore_optimizer(engine, checkpoint.tensors("optimizer") | numbers["optimizer"])
+    engine.schedule.held_rate = numbers["scheduler"].get("held_rate")
+    if checkpoint.has("task"):
+        engine.objective.load_state_dict(checkpoint.tensors("task"))
+    if numbers["scaler"]:
+        engine.scaler.load_state_dict(numbers["scaler"])
+    if engine.ema:
+        averaged = checkpoint.weights("live" if numbers["ema_steps"] is None else "ema")
+        shadow = {name: averaged[name] for name in numbers["trainable"]}
+        engine.ema.load_state_dict({"shadow": shadow, "steps": numbers["ema_steps"] or 0})
+    if engine.averages:
+        engine.averages.restore(checkpoint.tensors("averages"), numbers["average_steps"])
+    if numbers["ranks"] == _ranks(engine):
+        stored = checkpoint.tensors("random")
+        torch.set_rng_state(stored[str(process.rank())])
+        if process.device().type == "cuda":
+            torch.cuda.set_rng_state(stored[f"{process.rank()}/cuda"])
+    else:
+        engine.seed_dropout()
+
+
+def _numbers(engine: "Engine") -> dict[str, Any]:
+    experiment, step = engine.experiment, engine.done
+    epoch, batch = divmod(step, math.ceil(len(engine.examples) / experiment.batch_size))
+    return {
+        "step": step,
+        "data_position": {"epoch": epoch, "batch": batch},
+        "scheduler": {
+            "schedule": experiment.schedule,
+            "warmup": experiment.warmup,
+            "steps": engine.last_step,
+            "peak_rates": engine.schedule.peak_rates,
+            "held_rate": engine.schedule.held_rate,
+        },
+        "scaler": engine.scaler.state_dict() if engine.scaler.enabled else None,
+        "ema_steps": engine.ema.steps if engine.ema else None,
+        "average_steps": engine.averages.steps if engine.averages else None,
+        "ranks": _ranks(engine),
+        "precision": precision_of(experiment),
+        "base": engine.built.base_digest,
+        "metadata": experiment.metadata,
+    }
+
+
+def _parameter_names(engine: "Engine") -> list[str]:
+    name_of = {parameter: name for name, parameter in engine.model.named_parameters()}
+    return [name_of.get(parameter, "") for parameter in optimized_parameters(engine.optimizer)]  # type: ignore[call-overload]
+
+
+def _optimizer_entries(engine: "Engine") -> dict[str, Any]:
+    """The optimizer's state under `<parameter>/<entry>`, and that of its groups under `#<group>/<entry>`."""
+    by_name = state_by_name(engine.optimizer, _parameter_names(engine))["state"]
+    entries = {f"{name}/{key}": value for name, own in by_name.items() if name for key, value in own.items()}
+    if callable(engine.experiment.optimizer):  # Some, such as Prodigy, keep state in their parameter groups.
+        entries |= {
+            f"#{number}/{key}": value
+            for number, group in enumerate(engine.optimizer.param_groups)
+            for key, value in group.items()
+            if key != "lr" and isinstance(value, Tensor | int | float)
+        }
+    return entries
+
+
+def _restore_optimizer(engine: "Engine", entries: Mapping[str, Any]) -> None:
+    optimizer = engine.optimizer
+    by_name: dict[str, dict[str, Any]] = {}
+    for entry, value in entries.items():
+        name, _, key = entry.rpartition("/")
+        if name.startswith("#"):
+            optimizer.param_groups[int(name[1:])][key] = value
+        else:
+            by_name.setdefault(name, {})[key] = value
+    by_position = state_by_position(optimizer, _parameter_names(engine), by_name)
+    optimizer.load_state_dict({"state": by_position, "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+def _random_states() -> dict[str, Tensor]:
+    on_gpu = {f"{process.rank()}/cuda": torch.cuda.get_rng_state()} if process.device().type == "cuda" else {}
+    return {str(process.rank()): torch.get_rng_state()} | on_gpu
+
+
+def _ranks(engine: "Engine") -> list[Any]:
+    return [process.device().type, *engine.layout.sizes()]
+
+
+def _gathered(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: whole for name, whole in shards.full_tensors(tensors) if process.rank() == 0}
