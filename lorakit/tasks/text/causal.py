@@ -8,11 +8,11 @@ from torch.nn import functional
 
 from lorakit.engine.objective import ModelSpec, Summed
 from lorakit.errors import ConfigError
+from lorakit.kernels import enable_fast_paths
 from lorakit.kernels.attention import PackedRows
 from lorakit.kernels.cross_entropy import balances_routers
-from lorakit.kernels.head import call_with_deferred_logits, enable_chunking, label_logprobs
-from lorakit.kernels.lean_blocks import make_lean
-from lorakit.kernels.packing import draws_noise, enable_packing, packed_arguments, takes_packed
+from lorakit.kernels.head import call_with_deferred_logits, label_logprobs
+from lorakit.kernels.packing import draws_noise, packed_arguments, takes_packed
 from lorakit.kernels.padding import IGNORE, Batch, pad
 from lorakit.models.pretrained import is_multimodal, sees_ahead
 from lorakit.parallel.process import on_host, to_device
@@ -21,16 +21,10 @@ from lorakit.tasks.encoder import Encoded, Example, RowStatus, Token
 from lorakit.tasks.text.generating import GeneratingEncoder, GeneratingObjective
 
 
-def _fast_paths(model: nn.Module) -> None:
-    enable_packing(model)
-    enable_chunking(model)
-    make_lean(model)
-
-
 class DecoderObjective(GeneratingObjective):
     """Labels line up with the inputs, and each is predicted from the tokens before it."""
 
-    spec = ModelSpec("AutoModelForCausalLM", decoder_only=True, fast_paths=_fast_paths)
+    spec = ModelSpec("AutoModelForCausalLM", decoder_only=True, fast_paths=enable_fast_paths)
 
     def pads(self, model: nn.Module) -> bool:
         return self.user.loss is not None or not takes_packed(model) or balances_routers(model)
