@@ -27,10 +27,10 @@ if TYPE_CHECKING:
     from lorakit.lora.config import LoRA
     from lorakit.lora.inject import inject, without_adapters
     from lorakit.lora.merge import merge
+    from lorakit.models.loading import load_weights
     from lorakit.models.meta import empty_model, init_weights
     from lorakit.models.pretrained import Pretrained
     from lorakit.models.quantize import quantize
-    from lorakit.models.streaming import load_weights
     from lorakit.parallel.gradients import GradScaler, clip_gradients, no_sync, sync_gradients
     from lorakit.parallel.layout import Layout, loader
     from lorakit.parallel.parallelize import parallelize
@@ -63,7 +63,7 @@ _HOMES = {
     "models.meta": "empty_model init_weights",
     "models.pretrained": "Pretrained",
     "models.quantize": "quantize",
-    "models.streaming": "load_weights",
+    "models.loading": "load_weights",
     "parallel.gradients": "GradScaler clip_gradients no_sync sync_gradients",
     "parallel.layout": "Layout loader",
     "parallel.parallelize": "parallelize",

@@ -181,7 +181,7 @@ def replaced_folder(folder: Path) -> Path:
     return folder.parent / f".{folder.name}.previous"
 
 
-def damage(file: Path, seal: Seal) -> str | None:
+def find_damage(file: Path, seal: Seal) -> str | None:
     """How a file differs from its seal, such as "altered: x doesn't match its checksum", or None."""
     if not file.is_file():
         return f"incomplete: {file.name} is missing"

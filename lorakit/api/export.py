@@ -22,12 +22,11 @@ from lorakit.formats.peft_format import (
     AdapterFormat,
     adapter_format,
     require_no_checkpoint,
-    require_room_for_adapter,
+    require_safe_adapter_folder,
 )
 from lorakit.lora.merge import merge
-from lorakit.models.pretrained import Pretrained
-from lorakit.models.sources import generation_config, weight_files
-from lorakit.models.stored import StoredFourBit
+from lorakit.models.pretrained import Pretrained, generation_config
+from lorakit.models.sources import StoredFourBit, weight_files
 from lorakit.parallel import process
 from lorakit.parallel.layer_weights import packed_weights
 from lorakit.parallel.model_tensors import tensors_by_name
@@ -84,7 +83,7 @@ def export_adapter(
     """Write the adapter, with a tokenizer and stop tokens if those aren't the base's."""
 
     def write() -> None:
-        require_room_for_adapter(folder)
+        require_safe_adapter_folder(folder)
         form.write(folder, tensors)
         for caveat in form.caveats():
             print(caveat)

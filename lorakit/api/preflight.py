@@ -10,16 +10,21 @@ from torch import Tensor, nn
 
 from lorakit.data.data import Data
 from lorakit.data.prepare import Prepared, prepare
-from lorakit.engine.build import adapted_model, load_notes, load_terms, stored_four_bit_kinds, stored_weights
+from lorakit.engine.build import (
+    adapted_model,
+    load_notes,
+    load_options,
+    stored_four_bit_kinds,
+    stored_weights,
+)
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import ConfigError, some
 from lorakit.formats.peft_files import check_adapter
 from lorakit.lora.experts import fused_experts
-from lorakit.models.account import LoadAccount
+from lorakit.models.loading import TensorMatcher, dry_run
 from lorakit.models.pretrained import Pretrained, require_gradients_reach
 from lorakit.models.quantize import dense_notes
 from lorakit.models.sources import weight_files
-from lorakit.models.streaming import rehearse
 from lorakit.parallel import process
 from lorakit.parallel.blocks import find_blocks
 from lorakit.parallel.layer_weights import packed_weights, require_shardable
@@ -81,7 +86,7 @@ def _check_model(experiment: Experiment, task: Task, shard: int, tensor: int) ->
         check_adapter(model, Path(experiment.adapter).expanduser())
     if weights := stored_weights(experiment):
         notes += load_notes(
-            experiment, spec, model, rehearse(model, weights, load_terms(experiment, spec, model))
+            experiment, spec, model, dry_run(model, weights, load_options(experiment, spec, model))
         )
     return notes + _four_bit_notes(experiment, model) + _adapter_notes(experiment, task, model)
 
@@ -127,9 +132,9 @@ def _untrained_tokens(experiment: Experiment, task: Any, model: Any) -> list[str
     if head is None or head.weight.requires_grad or hasattr(head, "lora_A"):
         return []
     tokens = sorted(set(trained) - set(vars(head).get("lora_token_ids", ())))
-    account = LoadAccount(model, load_terms(experiment, task.objective.spec, model))
-    matched = account.match(weights)
-    stored = next((value for name, value in matched if account.targets[name] is head.weight), None)
+    matcher = TensorMatcher(model, load_options(experiment, task.objective.spec, model))
+    matched = matcher.match(weights)
+    stored = next((value for name, value in matched if matcher.targets[name] is head.weight), None)
     if stored is None or not tokens or len(stored.shape) != 2:
         return []
     weight = stored[...]

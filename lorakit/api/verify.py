@@ -20,7 +20,7 @@ from lorakit.errors import ConfigError, RankError
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
 from lorakit.parity.comparison import Check, Comparison
-from lorakit.parity.draws import Dealer, orders
+from lorakit.parity.draws import RowSeeder, split_orders
 from lorakit.parity.observed_runs import observe_experiment, observe_function
 from lorakit.parity.trace import Trace
 from lorakit.planning.fit import micro_batch_size
@@ -78,11 +78,11 @@ def compare_function(
     steps: int,
     tolerance: float | None,
 ) -> Compared:
-    """The function runs as it is. If the ranks' own noise then spoils the comparison, that is dealt out."""
+    """Run the function as it is. If random noise spoils the comparison, seed each example and retry."""
 
-    def run_alone(dealer: Dealer | None) -> Trace:
+    def run_alone(seeder: RowSeeder | None) -> Trace:
         try:
-            trace = warm_ranks(1, ranks.device).run(observe_function, reference, args, steps, None, dealer)[0]
+            trace = warm_ranks(1, ranks.device).run(observe_function, reference, args, steps, None, seeder)[0]
         except Exception as error:
             error.add_note(
                 "This was verify's one-process run. Size layouts and batches by lk.world_size(), "
@@ -91,15 +91,15 @@ def compare_function(
             raise
         return _stepped(trace)
 
-    def compare(alone: Trace, dealer: Dealer | None) -> Comparison:
-        return _compared(alone, ranks.run(observe_function, fn, args, steps, alone.guide, dealer), tolerance)
+    def compare(alone: Trace, seeder: RowSeeder | None) -> Comparison:
+        return _compared(alone, ranks.run(observe_function, fn, args, steps, alone.guide, seeder), tolerance)
 
     as_it_is = compare(run_alone(None), None)
     if not (as_it_is.shares and _may_be_the_draws(as_it_is)):
         return as_it_is, []
-    alone, tried = run_alone(Dealer(as_it_is.shares)), []
-    for order in orders(as_it_is.shares):
-        tried.append(compare(alone, Dealer(as_it_is.shares, order, as_it_is.tensor_ranks)))
+    alone, tried = run_alone(RowSeeder(as_it_is.shares)), []
+    for order in split_orders(as_it_is.shares):
+        tried.append(compare(alone, RowSeeder(as_it_is.shares, order, as_it_is.tensor_ranks)))
         if not _may_be_the_draws(tried[-1]):
             return tried[-1], [
                 "The function was run again, with the same draws for each example on both sides."
@@ -215,7 +215,7 @@ def _remarks(comparison: Comparison) -> Iterator[str]:
         yield f"The function draws random numbers for each rank's examples, {site.where}."
     if alone.guide.nudged:
         yield "Matrices that start at zero, such as lora_B, got small values, so that no gradient hides."
-    if alone.calmed:
+    if alone.raised_eps:
         yield "The optimizer's eps was raised to the gradient's size, so that it doesn't amplify rounding."
 
 

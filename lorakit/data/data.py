@@ -16,7 +16,7 @@ from lorakit.errors import ConfigError, DataError
 from lorakit.files import FileList, StrPath
 from lorakit.models.pretrained import Pretrained
 from lorakit.tasks.chat.encoder import default_columns
-from lorakit.tasks.columns import Template, Wanted, as_text
+from lorakit.tasks.columns import RequiredColumns, Template, as_text
 from lorakit.tasks.table import Columns, cell_readers, optional_roles, tasks_taking
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class Data(Columns, Settings):
 
     def source(self, origin: Any, title: str = "the training data") -> Source:
         """`origin`, read with these columns and options."""
-        wanted = Wanted(accounts_for_others=bool(self.prompt or self.messages))
+        wanted = RequiredColumns(accounts_for_others=bool(self.prompt or self.messages))
         readers = cell_readers(self.roles)
         for role, spec in self.roles.items():
             columns = wanted.optional if role in optional_roles() else wanted.required

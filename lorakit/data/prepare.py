@@ -114,7 +114,7 @@ def _held_out(experiment: Experiment, encoder: Encoder, data: "Data", report: Ro
     if not len(wanted):
         return HeldOut(examples)
     source = data.source(report.source.origin, _HELD_OUT)
-    source.wanted.keeps_others = True
+    source.columns.keeps_others = True
     positions, values_of = set(wanted.tolist()), by_role(data.roles)
     found = (row for position, row in enumerate(islice(source, max(positions) + 1)) if position in positions)
     prompts = [prompt for row in found if (prompt := encoder.eval_prompt(values_of(row.cells), row.cells))]

@@ -17,7 +17,7 @@ from lorakit.data.text_file import TextFile
 from lorakit.data.text_rows import delimited_rows, json_rows, line_rows
 from lorakit.errors import DataError, nearest, some
 from lorakit.files import FileList, known_sha256
-from lorakit.tasks.columns import Row, Wanted, plain
+from lorakit.tasks.columns import RequiredColumns, Row, plain
 
 JSON, TEXT = (".json", ".jsonl", ".ndjson"), (".txt", ".text", ".md")
 BINARY = (".parquet", ".xlsx", ".xlsm")
@@ -35,10 +35,10 @@ class FileSet(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """Iterating over it reads the rows of `origin`, with the columns in `wanted`."""
+    """Iterating over it reads the rows of `origin`, with only these `columns`."""
 
     origin: Any
-    wanted: Wanted
+    columns: RequiredColumns
     title: str = "the data"
     encoding: str | None = None
     delimiter: str | None = None
@@ -86,14 +86,14 @@ class Source:
         return [f"The held-out {some(both)} is also trained on, as part of {self.name}."]
 
     def __iter__(self) -> Iterator[Row]:
-        wanted = self.wanted
+        columns = self.columns
         try:
             rows = self._rows_of_files() if is_file(self.origin) else self._memory_rows()
             for row in rows:
-                yield wanted.select(row, self.place) if wanted.required and row.cells else row
+                yield columns.select(row, self.place) if columns.required and row.cells else row
         except OSError as error:
             raise DataError(f"can't read {self.name}: {error.strerror or error}.") from error
-        if missing := sorted(wanted.optional.keys() - wanted.seen):
+        if missing := sorted(columns.optional.keys() - columns.seen):
             raise DataError(
                 f"no row of {self.name} has a column {missing[0]!r}. Check its name, or leave it out."
             )
@@ -125,12 +125,12 @@ class Source:
         def note(text: str) -> None:
             self.file_notes.add((index, text))
 
-        suffix, wanted = _format_of(path), list(self.wanted.required)
+        suffix, wanted = _format_of(path), list(self.columns.required)
         if suffix in BINARY:
             if path.suffix.lower() == ".gz":
                 raise DataError(f"{path} is compressed twice. Unpack it to a {suffix} file.")
             if suffix == ".parquet":
-                return parquet_rows(path, self.wanted)
+                return parquet_rows(path, self.columns)
             return workbook_rows(path, wanted, note)
         file = TextFile(path, self.encoding)
         if guess := file.encoding_note():
@@ -145,12 +145,12 @@ class Source:
         return delimited_rows(file, wanted, self.delimiter, self.quoted)
 
     def _memory_rows(self) -> Iterator[Row]:
-        rows, required = self.origin, self.wanted.required
+        rows, required = self.origin, self.columns.required
         if is_frame(rows):
-            yield from frame_rows(rows, self.wanted, self.name)
+            yield from frame_rows(rows, self.columns, self.name)
             return
         if hasattr(rows, "select_columns"):
-            yield from dataset_rows(rows, self.wanted, self.name)
+            yield from dataset_rows(rows, self.columns, self.name)
             return
         for index, row in enumerate(map(rows.__getitem__, range(len(rows)))):
             if len(required) == 1 and isinstance(row, str | list):  # The row is a text or a chat.

@@ -16,7 +16,7 @@ import numpy as np
 from lorakit.data.text_file import MAX_LINE_CHARACTERS, check_unpacked
 from lorakit.data.text_rows import MAX_HEADER_LINE, column_positions, count_wanted
 from lorakit.errors import DataError, some
-from lorakit.tasks.columns import UNREAD, ClassName, Row, Wanted, class_names
+from lorakit.tasks.columns import UNREAD, ClassName, RequiredColumns, Row, class_names
 
 #: A workbook stores all its cells' text in one table, which is read into memory whole.
 MAX_TEXT_BYTES = 256_000_000
@@ -26,7 +26,7 @@ _MAX_SHEET_ROWS = 1 << 20  # This is Excel's own limit.
 _WORKBOOK_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, SyntaxError, TypeError, ValueError)
 
 
-def parquet_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
+def parquet_rows(path: Path, columns: RequiredColumns) -> Iterator[Row]:
     try:
         import pyarrow.parquet
     except ImportError:
@@ -34,11 +34,11 @@ def parquet_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             schema = file.schema_arrow
-            keys = wanted.keys_among(schema.names, str(path))
+            keys = columns.keys_among(schema.names, str(path))
             _check_parquet_size(path, file.metadata, keys)
             batches = file.iter_batches(batch_size=64, columns=keys)
             rows = (row for batch in batches for row in batch.to_pylist())
-            yield from _arrow_rows(rows, schema, keys, wanted.label_keys_among(schema.names, str(path)))
+            yield from _arrow_rows(rows, schema, keys, columns.label_keys_among(schema.names, str(path)))
     except pyarrow.ArrowException as error:
         raise DataError(f"can't read {path} as Parquet: {error} Export it again.") from error
 
@@ -65,17 +65,17 @@ def workbook_rows(path: Path, wanted: Sequence[str], note: Callable[[str], None]
         ) from error
 
 
-def dataset_rows(dataset: Any, wanted: Wanted, name: str) -> Iterator[Row]:
-    keys = wanted.keys_among(dataset.column_names, name)
+def dataset_rows(dataset: Any, columns: RequiredColumns, name: str) -> Iterator[Row]:
+    keys = columns.keys_among(dataset.column_names, name)
     # A dataset decodes every column that it has, so drop the others first.
     rows = dataset.select_columns(keys).with_format(None)
-    labels = wanted.label_keys_among(dataset.column_names, name)
+    labels = columns.label_keys_among(dataset.column_names, name)
     return _arrow_rows(rows, dataset.features.arrow_schema, keys, labels)
 
 
-def frame_rows(frame: Any, wanted: Wanted, name: str) -> Iterator[Row]:
-    keys = wanted.keys_among(frame.columns, name)
-    keys += [key for key in frame.columns if key not in keys and wanted.accounts_for_others]
+def frame_rows(frame: Any, columns: RequiredColumns, name: str) -> Iterator[Row]:
+    keys = columns.keys_among(frame.columns, name)
+    keys += [key for key in frame.columns if key not in keys and columns.accounts_for_others]
     frame = frame.loc[:, ~frame.columns.duplicated()][list(dict.fromkeys(keys))]
     cells = frame.astype(object).where(frame.notna(), None)
     for index, row in enumerate(cells.itertuples(index=False, name=None)):

@@ -18,23 +18,21 @@ from lorakit.formats.peft_files import described_lora, load_adapter
 from lorakit.formats.peft_format import AdapterFormat
 from lorakit.lora.config import AdapterPlan, matches
 from lorakit.lora.inject import inject, injection
-from lorakit.models.account import LoadReport, LoadTerms
+from lorakit.models.loading import LoadOptions, LoadReport, stream, untie_differing_weights
 from lorakit.models.meta import empty_model, init_weights
 from lorakit.models.pretrained import (
     Pretrained,
     class_for,
-    explaining,
-    forget_quantisation,
+    drop_quantisation_config,
+    explain_load_errors,
     from_config,
     is_four_bit,
     is_multimodal,
-    require_readable,
+    require_supported_quantisation,
     stored_quantisation,
 )
-from lorakit.models.quantize import quantize_as_stored, quantize_what_fits
-from lorakit.models.sources import open_source
-from lorakit.models.stored import StoredFourBit
-from lorakit.models.streaming import stream, untie_what_differs
+from lorakit.models.quantize import quantize_as_stored, quantize_supported
+from lorakit.models.sources import StoredFourBit, open_source
 from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
 from lorakit.parallel.materialize import assign
@@ -87,7 +85,7 @@ def adapted_model(
     """
     model = _bare_model(experiment, spec, shapes_only)
     if not shapes_only and (stored := stored_weights(experiment)):
-        untie_what_differs(model, stored)
+        untie_differing_weights(model, stored)
     if experiment.lora is not None:
         inject(model, _adapter_plan(experiment, spec, model, made_for))
     _quantize(experiment, model, shapes_only=shapes_only)
@@ -113,11 +111,11 @@ def _bare_model(experiment: Experiment, spec: ModelSpec, shapes_only: bool) -> n
         config = copy.deepcopy(model_text(pretrained).config)
         configure(config, spec)
         if not shapes_only and experiment.weights is None:
-            require_readable(config, pretrained.name)
-        forget_quantisation(config)
+            require_supported_quantisation(config, pretrained.name)
+        drop_quantisation_config(config)
         class_name = class_for(config, spec.auto_class, pretrained.model_class)
         on_meta = torch.device("meta") if shapes_only else empty_model()
-        with on_meta, explaining(f"the model {pretrained.name!r}"):
+        with on_meta, explain_load_errors(f"the model {pretrained.name!r}"):
             return from_config(config, class_name, trust_remote_code=pretrained.trust_remote_code)
     function: Any = experiment.model
     seed_everything(experiment.seed)
@@ -209,7 +207,7 @@ def _quantize(experiment: Experiment, model: nn.Module, *, shapes_only: bool) ->
         stored = stored_quantisation(model_text(pretrained).config) if pretrained else {}
         if is_four_bit(stored):
             kind = stored.get("bnb_4bit_quant_type", "fp4")
-            quantize_what_fits(model, kind, stored.get("llm_int8_skip_modules") or ())
+            quantize_supported(model, kind, stored.get("llm_int8_skip_modules") or ())
             return
     elif kinds := stored_four_bit_kinds(experiment):
         if kind and kinds != {kind}:
@@ -220,7 +218,7 @@ def _quantize(experiment: Experiment, model: nn.Module, *, shapes_only: bool) ->
         quantize_as_stored(model, stored_weights(experiment))
         return
     if kind:
-        quantize_what_fits(model, kind)
+        quantize_supported(model, kind)
 
 
 def _load_base(
@@ -238,14 +236,14 @@ def _load_base(
     for name in reused:  # Each is popped, so that a part which FSDP2 pads or pins anew isn't held twice.
         assign(model, parameters[name], base.pop(name), copy=False)
     base.clear()
-    terms = replace(load_terms(experiment, spec, model), filled=reused)
-    report = stream(model, experiment.weight_source, terms, seed=experiment.seed, after_each=after_each)
+    options = replace(load_options(experiment, spec, model), filled=reused)
+    report = stream(model, experiment.weight_source, options, seed=experiment.seed, after_each=after_each)
     if experiment.pretrained is None and process.rank() == 0:  # Preflight prints a pretrained model's notes.
         for note in load_notes(experiment, spec, model, report):
             warnings.warn(note, stacklevel=2)
 
 
-def load_terms(experiment: Experiment, spec: ModelSpec, model: Any) -> LoadTerms:
+def load_options(experiment: Experiment, spec: ModelSpec, model: Any) -> LoadOptions:
     """What the checkpoint may lack: a head that trains whole, and the rows of added tokens."""
     injected, pretrained = injection(model), experiment.pretrained
     whole = injected.whole if injected else [name for name, _ in model.named_children() if pretrained]
@@ -261,7 +259,7 @@ def load_terms(experiment: Experiment, spec: ModelSpec, model: Any) -> LoadTerms
         advice += " Otherwise name the checkpoint's own class in lk.Pretrained(..., model_class=)."
     else:
         advice += " Otherwise pass weights= a dict with the model's names."
-    return LoadTerms(optional=optional, vocabulary=vocabulary, advice=advice)
+    return LoadOptions(optional=optional, vocabulary=vocabulary, advice=advice)
 
 
 def load_notes(experiment: Experiment, spec: ModelSpec, model: Any, report: LoadReport) -> list[str]:

@@ -21,7 +21,7 @@ from lorakit.formats.peft_format import (
     lora_of,
     peft_keys,
     read_adapter,
-    require_room_for_adapter,
+    require_safe_adapter_folder,
     required_names,
     stored_token_rows,
     swaps_experts_sides,
@@ -61,7 +61,7 @@ def save_adapter(model: nn.Module, folder: StrPath) -> None:
     tensors = dict(shards.full_tensors({name: state[name] for name in form.keys}))
 
     def write() -> None:
-        require_room_for_adapter(path)
+        require_safe_adapter_folder(path)
         form.write(path, tensors)
         for caveat in form.caveats():
             warnings.warn(caveat, stacklevel=2)

@@ -245,7 +245,7 @@ def peft_keys(model: nn.Module) -> dict[str, str]:
     return dict(_peft_keys_under(model, "", PREFIX))
 
 
-def require_room_for_adapter(folder: Path) -> None:
+def require_safe_adapter_folder(folder: Path) -> None:
     """Refuse a model's folder, because transformers would always load the adapter with that model."""
     has_config = any((folder / name).exists() for name in ("config.json", "model_index.json"))
     if has_config and any(any(folder.glob(pattern)) for pattern in _MODEL_FILES):

@@ -1,1 +1,1 @@
-"""Pretrained checkpoints, models on meta, streaming weights in, and 4-bit storage."""
+"""Pretrained models, models on the meta device, loading weights, and 4-bit storage."""

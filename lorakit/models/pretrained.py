@@ -1,9 +1,7 @@
-"""A pretrained model by name: its config and tokenizer, with no weights yet.
-
-Which class a pretrained model is built as, and building it from its config.
-"""
+"""A pretrained model before it has weights: its settings, its files, and the class that builds it."""
 
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,9 +13,12 @@ from torch import nn
 
 from lorakit.checks import Settings, require_choice
 from lorakit.compat.transformers_internals import auto_class_builds, from_config_in_fp32, set_attention_name
-from lorakit.errors import ConfigError, nearest, some
+from lorakit.errors import CheckpointError, ConfigError, nearest, some
 from lorakit.files import StrPath, read_json
 from lorakit.models.four_bit import LEVELS
+
+#: Each hub file's local path by model, revision and name, or None. This saves each job a round trip.
+_hub_files: dict[tuple[str, str | None, str], Path | None] = {}
 
 
 @dataclass(frozen=True, init=False)
@@ -88,7 +89,7 @@ class Pretrained(Settings):
 
         if settings := self._diffusers_settings():
             return self._diffusers_config(settings)
-        with explaining(f"the model {self.name!r}"):
+        with explain_load_errors(f"the model {self.name!r}"):
             config = AutoConfig.from_pretrained(
                 self.name, revision=self.revision, trust_remote_code=self.trust_remote_code
             )
@@ -104,7 +105,7 @@ class Pretrained(Settings):
         from transformers import AutoTokenizer
 
         source, revision = (self.tokenizer, None) if self.tokenizer else (self.name, self.revision)
-        with explaining(f"a tokenizer from {source!r}"):
+        with explain_load_errors(f"a tokenizer from {source!r}"):
             tokenizer = AutoTokenizer.from_pretrained(
                 source, revision=revision, trust_remote_code=self.trust_remote_code
             )
@@ -144,7 +145,7 @@ class Pretrained(Settings):
     def _diffusers_settings(self) -> dict[str, Any] | None:
         folder = Path(self.name)
         if (folder / "config.json").is_file():
-            with explaining(f"the model {self.name!r}"):
+            with explain_load_errors(f"the model {self.name!r}"):
                 settings = read_json(folder / "config.json")
             return settings if "_class_name" in settings and "model_type" not in settings else None
         if (folder / "model_index.json").is_file():
@@ -166,65 +167,73 @@ class Pretrained(Settings):
         return config
 
 
-def _check_tokens(tokens: Any) -> tuple[str, ...] | None:
-    if not isinstance(tokens, list | tuple) or not all(isinstance(t, str) and t.strip() for t in tokens):
-        raise ConfigError(f'add_tokens must be a list of tokens, such as ["<date>"], not {tokens!r}.')
-    return tuple(dict.fromkeys(tokens)) or None
+class ModelFiles:
+    """Finds one model's files in its folder, or downloads them from the hub.
+
+    If the hub is unreachable, `find` falls back on the local cache, which may have all that is needed. So the
+    failure is raised only by `require` and `raise_if_unreachable`, and the next `ModelFiles` tries the hub
+    again.
+    """
+
+    def __init__(self, model: Pretrained) -> None:
+        self._model = model
+        self._failure: BaseException | None = None
+        self._is_offline = False
+
+    def find(self, name: str) -> Path | None:
+        if (folder := Path(self._model.name)).is_dir():
+            return folder / name if (folder / name).is_file() else None
+        key = (self._model.name, self._model.revision, name)
+        if key in _hub_files and ((known := _hub_files[key]) is None or known.exists()):
+            return known
+        from huggingface_hub import errors, hf_hub_download
+
+        with explain_load_errors(f"the weights of {self._model.name!r}"):
+            try:
+                file = hf_hub_download(key[0], name, revision=key[1], local_files_only=self._is_offline)
+            except errors.RemoteEntryNotFoundError:
+                file = None
+            except errors.LocalEntryNotFoundError as error:
+                response = getattr(error.__cause__, "response", None)
+                # Some mirrors report a missing file as a plain 404.
+                if response is None or response.status_code != 404:
+                    self._failure = self._failure or error.__cause__ or error
+                    self._is_offline = response is None
+                    return None
+                file = None
+        _hub_files[key] = None if file is None else Path(file)
+        return _hub_files[key]
+
+    def require(self, name: str) -> Path:
+        if file := self.find(name):
+            return file
+        self.raise_if_unreachable()
+        raise CheckpointError(f"{self._model.name} lacks {name}, which its index lists. Download it again.")
+
+    def raise_if_unreachable(self) -> None:
+        if self._failure is not None:
+            reason = str(self._failure).strip().partition("\n")[0].rstrip(".")
+            raise ConfigError(
+                f"can't reach the hub for the weights of {self._model.name!r}, which aren't on this machine: "
+                f"{reason}. Check the connection and try again, or give a folder that has them."
+            ) from self._failure
 
 
-def _template_text(template: Any) -> str:
-    if isinstance(template, str) and ("{{" in template or "{%" in template):
-        return template
-    try:
-        text = Path(template).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, TypeError, ValueError) as error:
-        raise ConfigError(
-            f"chat_template must be a Jinja template or a file that holds one, not {template!r:.80}: "
-            f"{getattr(error, 'strerror', None) or error}."
-        ) from error
-    if "{{" not in text:
-        raise ConfigError(f"{template} holds no Jinja template. Give chat_template a file that does.")
-    return text
+def generation_config(model: Pretrained) -> Any:
+    """The model's published generation settings, or None if it has no such file."""
+    from transformers import GenerationConfig
+
+    if (file := ModelFiles(model).find("generation_config.json")) is None:
+        return None
+    with explain_load_errors(f"the generation settings of {model.name!r}"):
+        return GenerationConfig.from_pretrained(file.parent)
 
 
-@contextmanager
-def explaining(what: str) -> Iterator[None]:
-    """Turn any failure to load from the hub or a folder into a `ConfigError` with advice."""
-    try:
-        yield
-    except ConfigError:
-        raise
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            fix = "If you trust its code, use lk.Pretrained(name, trust_remote_code=True)."
-        else:
-            fix = (
-                "Give a hub name such as 'HuggingFaceTB/SmolLM2-135M', a folder with a config.json, "
-                "or lk.bundled('tiny-decoder')."
-            )
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-        raise ConfigError(f"can't load {what}: {reason}. {fix}") from error
-
-
-def is_multimodal(config: Any) -> bool:
-    """Whether the checkpoint's class generates text and also has image or audio encoders."""
-    from transformers import GenerationMixin
-
-    named = _checkpoint_class(config)
-    return (
-        named is not None
-        and issubclass(named, GenerationMixin)
-        and named.config_class is type(config)
-        and not config.is_encoder_decoder
-        and config.get_text_config() is not config
-    )
-
-
-def sees_ahead(config: Any) -> bool:
-    """Whether this config's "causal" language model lets a token attend to later tokens."""
-    if config.model_type == "xlnet":
-        return config.attn_type != "uni"
-    return config.model_type in ("cpmant", "prophetnet")
+def copy_processor_files(model: Pretrained, folder: Path) -> None:
+    """Copy the image and audio settings, which a server needs to start a multimodal model."""
+    for name in ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"):
+        if file := ModelFiles(model).find(name):
+            shutil.copyfile(file, folder / name)
 
 
 def class_for(config: Any, auto_class: str, chosen: str | None = None) -> str:
@@ -266,6 +275,37 @@ def from_config(config: Any, class_name: str, *, trust_remote_code: bool = False
     return from_config_in_fp32(kind, fitting[0])
 
 
+def is_multimodal(config: Any) -> bool:
+    """Whether the checkpoint's class generates text and also has image or audio encoders."""
+    from transformers import GenerationMixin
+
+    named = _checkpoint_class(config)
+    return (
+        named is not None
+        and issubclass(named, GenerationMixin)
+        and named.config_class is type(config)
+        and not config.is_encoder_decoder
+        and config.get_text_config() is not config
+    )
+
+
+def attends_to_future(config: Any) -> bool:
+    """Whether this config's "causal" language model lets a token attend to later tokens."""
+    if config.model_type == "xlnet":
+        return config.attn_type != "uni"
+    return config.model_type in ("cpmant", "prophetnet")
+
+
+def require_gradients_reach(model: Any) -> None:
+    """Reformer computes all its layers' gradients in one backward, which needs a trainable input."""
+    is_reformer = getattr(model.config, "model_type", None) == "reformer"
+    if is_reformer and not model.get_input_embeddings().weight.requires_grad:
+        raise ConfigError(
+            "Reformer's reversible layers give adapters no gradient while the embedding is frozen. "
+            "Pick another model, or train all of it with lora=None."
+        )
+
+
 def stored_quantisation(config: Any) -> dict[str, Any]:
     """The checkpoint's quantisation settings, which are empty if it isn't quantised."""
     found = (settings.get("quantization_config") for settings in _config_dicts(config))
@@ -278,13 +318,13 @@ def is_four_bit(stored: dict[str, Any]) -> bool:
     return bool(stored.get("load_in_4bit") or stored.get("_load_in_4bit"))
 
 
-def forget_quantisation(config: Any) -> None:
+def drop_quantisation_config(config: Any) -> None:
     """Remove the quantisation settings, which don't describe the model that lorakit builds and exports."""
     for settings in _config_dicts(config):
         settings.pop("quantization_config", None)
 
 
-def require_readable(config: Any, name: str) -> None:
+def require_supported_quantisation(config: Any, name: str) -> None:
     """Refuse a checkpoint with any quantisation other than bitsandbytes' 4 bits."""
     if (stored := stored_quantisation(config)) and not is_four_bit(stored):
         method = stored.get("quant_method", "bitsandbytes")
@@ -294,14 +334,44 @@ def require_readable(config: Any, name: str) -> None:
         )
 
 
-def require_gradients_reach(model: Any) -> None:
-    """Reformer computes all its layers' gradients in one backward, which needs a trainable input."""
-    is_reformer = getattr(model.config, "model_type", None) == "reformer"
-    if is_reformer and not model.get_input_embeddings().weight.requires_grad:
+@contextmanager
+def explain_load_errors(what: str) -> Iterator[None]:
+    """Turn any failure to load from the hub or a folder into a `ConfigError` with advice."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            fix = "If you trust its code, use lk.Pretrained(name, trust_remote_code=True)."
+        else:
+            fix = (
+                "Give a hub name such as 'HuggingFaceTB/SmolLM2-135M', a folder with a config.json, "
+                "or lk.bundled('tiny-decoder')."
+            )
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        raise ConfigError(f"can't load {what}: {reason}. {fix}") from error
+
+
+def _check_tokens(tokens: Any) -> tuple[str, ...] | None:
+    if not isinstance(tokens, list | tuple) or not all(isinstance(t, str) and t.strip() for t in tokens):
+        raise ConfigError(f'add_tokens must be a list of tokens, such as ["<date>"], not {tokens!r}.')
+    return tuple(dict.fromkeys(tokens)) or None
+
+
+def _template_text(template: Any) -> str:
+    if isinstance(template, str) and ("{{" in template or "{%" in template):
+        return template
+    try:
+        text = Path(template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, TypeError, ValueError) as error:
         raise ConfigError(
-            "Reformer's reversible layers give adapters no gradient while the embedding is frozen. "
-            "Pick another model, or train all of it with lora=None."
-        )
+            f"chat_template must be a Jinja template or a file that holds one, not {template!r:.80}: "
+            f"{getattr(error, 'strerror', None) or error}."
+        ) from error
+    if "{{" not in text:
+        raise ConfigError(f"{template} holds no Jinja template. Give chat_template a file that does.")
+    return text
 
 
 def _config_dicts(config: Any) -> list[dict[str, Any]]:

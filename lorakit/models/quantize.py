@@ -25,9 +25,9 @@ from lorakit.errors import CheckpointError, ConfigError, nearest, some
 from lorakit.lora.config import matches
 from lorakit.lora.inject import injection
 from lorakit.lora.layers import Adapted, mix_in
-from lorakit.models.account import ConvertedTensor, convert_names, load_targets
 from lorakit.models.four_bit import BLOCK, LEVELS, decode, encode
-from lorakit.models.stored import StoredFourBit, TransposedFourBit
+from lorakit.models.loading import ConvertedTensor, convert_names, load_targets
+from lorakit.models.sources import StoredFourBit, TransposedFourBit
 from lorakit.parallel import process, shards
 from lorakit.parallel.layer_weights import BaseWeight, Side, adapter_factors
 from lorakit.parallel.materialize import assign, load_shard
@@ -57,10 +57,10 @@ def quantize(model: nn.Module, kind: str = "nf4", exclude: str | Sequence[str] =
         raise ConfigError(f"{type(model).__name__} has no frozen linear layer to quantise. Check `exclude`.")
     for note in dense_notes(model, exclude):
         warnings.warn(note, stacklevel=2)
-    return quantize_what_fits(model, kind, exclude)
+    return quantize_supported(model, kind, exclude)
 
 
-def quantize_what_fits(model: nn.Module, kind: str, exclude: str | Sequence[str] = ()) -> int:
+def quantize_supported(model: nn.Module, kind: str, exclude: str | Sequence[str] = ()) -> int:
     """Like `quantize`, but with no checks or warnings."""
     fitting = [each for each in _candidates(model, exclude) if not each.obstacle()]
     for each in fitting:

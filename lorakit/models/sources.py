@@ -1,12 +1,15 @@
-"""Where weights come from: a hub name, a folder, a file, a dict or an iterator.
+"""Open a source of weights: a hub name, a folder, a file, a dict or an iterator.
 
-A pretrained model's files, in its folder or on the hub.
+Opening reads only names and shapes. Each tensor in a safetensors file becomes a `StoredTensor`, from which a
+rank later reads just its own shard.
 """
 
+import json
+import math
 import os
 import pickle
-import shutil
 import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,84 +17,15 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torch.nn import functional
 
 from lorakit.errors import CheckpointError, ConfigError
 from lorakit.files import StrPath, read_json
-from lorakit.models.pretrained import Pretrained, explaining
-from lorakit.models.stored import FileTensor, join_four_bit_parts
+from lorakit.models.four_bit import LEVELS, decode
+from lorakit.models.pretrained import ModelFiles, Pretrained
+from lorakit.parallel.shards import Region
 
-#: Each hub file's local path by model, revision and name, or None. This saves each job a round trip.
-_hub_files: dict[tuple[str, str | None, str], Path | None] = {}
-
-
-class ModelFiles:
-    """Finds one model's files in its folder, or downloads them from the hub.
-
-    If the hub is unreachable, `find` falls back on the local cache, which may have all that is needed. So the
-    failure is raised only by `require` and `raise_if_unreachable`, and the next `ModelFiles` tries the hub
-    again.
-    """
-
-    def __init__(self, model: Pretrained) -> None:
-        self._model = model
-        self._failure: BaseException | None = None
-        self._is_offline = False
-
-    def find(self, name: str) -> Path | None:
-        if (folder := Path(self._model.name)).is_dir():
-            return folder / name if (folder / name).is_file() else None
-        key = (self._model.name, self._model.revision, name)
-        if key in _hub_files and ((known := _hub_files[key]) is None or known.exists()):
-            return known
-        from huggingface_hub import errors, hf_hub_download
-
-        with explaining(f"the weights of {self._model.name!r}"):
-            try:
-                file = hf_hub_download(key[0], name, revision=key[1], local_files_only=self._is_offline)
-            except errors.RemoteEntryNotFoundError:
-                file = None
-            except errors.LocalEntryNotFoundError as error:
-                response = getattr(error.__cause__, "response", None)
-                # Some mirrors report a missing file as a plain 404.
-                if response is None or response.status_code != 404:
-                    self._failure = self._failure or error.__cause__ or error
-                    self._is_offline = response is None
-                    return None
-                file = None
-        _hub_files[key] = None if file is None else Path(file)
-        return _hub_files[key]
-
-    def require(self, name: str) -> Path:
-        if file := self.find(name):
-            return file
-        self.raise_if_unreachable()
-        raise CheckpointError(f"{self._model.name} lacks {name}, which its index lists. Download it again.")
-
-    def raise_if_unreachable(self) -> None:
-        if self._failure is not None:
-            reason = str(self._failure).strip().partition("\n")[0].rstrip(".")
-            raise ConfigError(
-                f"can't reach the hub for the weights of {self._model.name!r}, which aren't on this machine: "
-                f"{reason}. Check the connection and try again, or give a folder that has them."
-            ) from self._failure
-
-
-def generation_config(model: Pretrained) -> Any:
-    """The model's published generation settings, or None if it has no such file."""
-    from transformers import GenerationConfig
-
-    if (file := ModelFiles(model).find("generation_config.json")) is None:
-        return None
-    with explaining(f"the generation settings of {model.name!r}"):
-        return GenerationConfig.from_pretrained(file.parent)
-
-
-def copy_processor_files(model: Pretrained, folder: Path) -> None:
-    """Copy the image and audio settings, which a server needs to start a multimodal model."""
-    for name in ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"):
-        if file := ModelFiles(model).find(name):
-            shutil.copyfile(file, folder / name)
-
+_QUANT_STATE = ".quant_state.bitsandbytes__"
 
 Source = StrPath | Pretrained | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 _WEIGHT_FILES = (
@@ -145,3 +79,97 @@ def _open_file(file: Path) -> Mapping[str, Any]:
         raise CheckpointError(
             f"can't read {file} as plain tensors: {reason}. Download or save it again."
         ) from error
+
+
+class StoredTensor(ABC):
+    """A tensor that isn't in memory. To read it, index it with `...` or with a slice for each dimension."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @abstractmethod
+    def read(self, region: Region) -> Tensor: ...
+
+    def __getitem__(self, region: Any) -> Tensor:
+        return self.read(tuple(slice(0, size) for size in self.shape) if region is ... else region)
+
+
+class FileTensor(StoredTensor):
+    """A tensor in a safetensors file."""
+
+    def __init__(self, file: Path, name: str, mapped: Tensor) -> None:
+        self.file, self.name, self.shape, self.dtype = file, name, mapped.shape, mapped.dtype
+
+    def read(self, region: Region) -> Tensor:
+        # Map the file again for each tensor, so that its pages don't pile up in this rank's memory.
+        with safe_open(self.file, "pt") as opened:
+            return opened.get_tensor(self.name)[region]
+
+
+class StoredFourBit(StoredTensor):
+    """A weight that bitsandbytes stored as several tensors.
+
+    Reading it gives the values in fp32. A 4-bit layer copies `codes` and `scales` instead.
+    """
+
+    dtype = torch.float32
+
+    def __init__(self, name: str, kind: str, tensors: dict[str, Any]) -> None:
+        """Removes the parts of the weight `name` from `tensors`."""
+        self.kind = kind
+        try:
+            self._state = json.loads(bytes(tensors.pop(name + _QUANT_STATE + kind)[...].tolist()))
+            self.shape, self.block = torch.Size(self._state["shape"]), int(self._state["blocksize"])
+            self._codes, self._scales = tensors.pop(name), tensors.pop(f"{name}.absmax")
+            nested = ("nested_absmax", "nested_quant_map") if "nested_offset" in self._state else ()
+            self._nested = [tensors.pop(f"{name}.{part}") for part in nested]
+        except (KeyError, TypeError, ValueError) as error:
+            found = f"{error.args[0]} is missing" if isinstance(error, KeyError) else "its state is damaged"
+            raise CheckpointError(f"{name} is stored in 4 bits, but {found}. Download it again.") from error
+        tensors.pop(f"{name}.quant_map", None)  # `kind` determines the levels, as it does in bitsandbytes.
+        if kind not in LEVELS:
+            raise CheckpointError(f"{name} is quantised as {kind}. lorakit reads {' and '.join(LEVELS)}.")
+        sizes = (self._codes.shape.numel() * self._codes.dtype.itemsize, self._scales.shape.numel())
+        if sizes != (math.ceil(self.shape.numel() / 2), math.ceil(self.shape.numel() / self.block)):
+            raise CheckpointError(
+                f"{name} is stored in 4 bits, but its codes and scales don't fill {tuple(self.shape)}. "
+                "Download it again."
+            )
+
+    def codes(self) -> Tensor:
+        return self._codes[...].flatten().view(torch.uint8)  # They may be stored as floats.
+
+    def scales(self) -> Tensor:
+        """One scale for each block. Double quantisation stores the scales in 8 bits, in their own blocks."""
+        scales = self._scales[...]
+        if not self._nested:
+            return scales.float()
+        outer, levels = (part[...].float() for part in self._nested)
+        outer = outer.repeat_interleave(self._state["nested_blocksize"])[: len(scales)]
+        return levels[scales.int()] * outer + self._state["nested_offset"]
+
+    def read(self, region: Region) -> Tensor:
+        codes, scales = self.codes(), self.scales()
+        filled = functional.pad(codes, (0, len(scales) * self.block // 2 - len(codes)))
+        return decode(filled, scales, self.kind, self.dtype)[: self.shape.numel()].view(self.shape)[region]
+
+
+class TransposedFourBit(StoredTensor):
+    """bitsandbytes stores (outputs, inputs) even for GPT-2's Conv1D, whose weight is the transpose."""
+
+    def __init__(self, stored: StoredFourBit) -> None:
+        self.stored, self.shape, self.dtype = stored, stored.shape[::-1], stored.dtype
+
+    def read(self, region: Region) -> Tensor:
+        return self.stored.read(region[::-1]).T
+
+
+def join_four_bit_parts(tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The same tensors, with the parts of each 4-bit weight joined into one `StoredFourBit`."""
+    states = [key.split(_QUANT_STATE) for key in tensors if _QUANT_STATE in str(key)]
+    if not states:
+        return tensors
+    joined = dict(tensors)
+    for name, kind in states:
+        joined[name] = StoredFourBit(name, kind, joined)
+    return joined

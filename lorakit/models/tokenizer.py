@@ -75,12 +75,12 @@ class ModelText:
         """The special tokens that the tokenizer puts before a text."""
         return self._special_affixes[0]
 
-    def started(self, ids: list[int]) -> list[int]:
+    def with_start(self, ids: list[int]) -> list[int]:
         """Put the start tokens before `ids`, unless they are already there."""
         start = self.start_ids
         return ids if ids[: len(start)] == start else start + ids
 
-    def ending(self, text: str) -> list[int]:
+    def missing_end(self, text: str) -> list[int]:
         """The end token to append to a text, or nothing if the text already ends with one."""
         return [] if text.rstrip().endswith(self._end_texts) else self.end_ids[:1]
 
@@ -107,7 +107,7 @@ class ModelText:
         added = self.tokenizer.added_tokens_decoder
         return {*self.tokenizer.all_special_ids, *(token for token in added if added[token].special)}
 
-    def offers(self, auto_class: str) -> bool:
+    def supports(self, auto_class: str) -> bool:
         """Whether this auto class can build the model, with transformers' code or the model's own."""
         from transformers.models.auto import modeling_auto
 

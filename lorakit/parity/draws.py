@@ -119,7 +119,7 @@ class Draws:
 
 
 @dataclass
-class Dealer:
+class RowSeeder:
     """A seeder that numbers a step's rows as one process would. The one process itself has no `order`."""
 
     shares: Shares
@@ -165,7 +165,7 @@ def split_draws(alone: DrawLog, data_ranks: Sequence[DrawLog]) -> Shares:
     return {at: rows for at, rows in shares.items() if sum(map(sum, rows)) == sum(d.rows for d in alone[at])}
 
 
-def orders(shares: Shares) -> list[str]:
+def split_orders(shares: Shares) -> list[str]:
     """The orders in which the ranks may have split a batch, without those that give the same result.
 
     With "rank", each rank takes consecutive rows. With "draw" and "row", the ranks take turns.

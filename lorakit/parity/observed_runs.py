@@ -132,7 +132,7 @@ class _SeededExamples:
     def _seeds(self, seed: int, indices: list[int], step: int, site: Site, draw: Draw) -> tuple[Any, Draw]:
         self._draws_made += 1
         fits, per_example = draw.shape[:1] == (len(indices),), self._models.guide.per_example
-        if fits and self._models.leads:
+        if fits and self._models.is_reference:
             per_example.add(site)
         if fits and site in per_example:
             return row_seeds(indices, seed, self._draws_made), Draw((), b"")

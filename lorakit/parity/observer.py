@@ -145,7 +145,7 @@ class Observer:
                 self._current.divisors.append(Divisors(*loss_divisors(tensors)))
         backward(tensors, *args, **kwargs)
         self._unclipped = {}
-        if self.models.leads:
+        if self.models.is_reference:
             watched = (p for optimizer in self._optimizers for p in self._parameters_to_record(optimizer))
             self._norms = {p: local_tensor(p.grad).to_dense().norm() for p in watched if p.grad is not None}
 
@@ -207,7 +207,7 @@ class Observer:
         for group in optimizer.param_groups:
             settings = {key: _as_floats(group[key]) for key in _SETTINGS if key in group}
             seen.settings |= {names[p]: settings for p in group["params"] if p in names}
-        if self.models.leads:
+        if self.models.is_reference:
             elements = max(sum(math.prod(gradient.shape) for gradient in used.values()), 1)
             size = math.sqrt(sum(gradient.values @ gradient.values for gradient in used.values()) / elements)
             guide.gradient_sizes[self.trace.taken + 1], guide.trained[self.trace.taken + 1] = size, set(used)
@@ -221,7 +221,7 @@ class Observer:
             if isinstance(group.get("eps"), float):
                 self._original_eps.append((group, group["eps"]))
                 group["eps"] = max(group["eps"], size)
-                self.trace.calmed = True
+                self.trace.raised_eps = True
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._inside_step.pop()
@@ -253,11 +253,11 @@ class Observer:
 class Models:
     """The outermost modules that the loop has called, with their tensors' names and shards.
 
-    With no `guide`, this is the one-process run, which `leads`: it fills in the guide for the ranks.
+    With no `guide`, this is the one-process run, which `is_reference` and fills in the guide for the ranks.
     """
 
     def __init__(self, guide: Guide | None) -> None:
-        self.leads, self.guide = guide is None, guide or Guide()
+        self.is_reference, self.guide = guide is None, guide or Guide()
         self.roots: list[nn.Module] = []
         self._seen: set[nn.Module] = set()
         self._unnamed: dict[Tensor, str] = {}
@@ -315,7 +315,7 @@ class Models:
             taken = set(names.values())
             for name, tensor in named_tensors(root).items():
                 names.setdefault(tensor, f"{name} (model {number})" if name in taken else name)
-        if self.leads:
+        if self.is_reference:
             self.guide.shapes |= {name: tuple(tensor.shape) for tensor, name in names.items()}
         return names
 
@@ -326,7 +326,7 @@ class Models:
             name = names.get(parameter)
             if name is None:
                 name = self._unnamed.setdefault(parameter, f"parameter {len(self._unnamed) + 1}")
-            if self.leads:
+            if self.is_reference:
                 self.guide.shapes[name] = tuple(parameter.shape)
             found[parameter] = name, shard_of(parameter, known.get(parameter), self.guide.shapes.get(name))
         return found
@@ -336,9 +336,9 @@ class Models:
         trainable = [t for t in named_tensors(model).values() if t.requires_grad and not t.is_meta]
         for parameter, (name, shard) in self._shards(trainable).items():
             part = local_tensor(parameter)
-            if self.leads or name not in self.guide.shapes:
+            if self.is_reference or name not in self.guide.shapes:
                 is_zero_matrix = len(shard.shape) > 1 and not part.any()
-                needs_nudge = is_zero_matrix and (self.leads or bool(self.guide.nudged))
+                needs_nudge = is_zero_matrix and (self.is_reference or bool(self.guide.nudged))
             else:
                 needs_nudge = name in self.guide.nudged
             if needs_nudge and parameter not in self._nudged:

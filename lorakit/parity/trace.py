@@ -135,7 +135,7 @@ class Trace:
     #: How many repeated blocks the deepest model has.
     depth: int = 0
     #: Whether an optimizer's eps was raised.
-    calmed: bool = False
+    raised_eps: bool = False
 
 
 def sketch(tensor: Tensor | None, shard: LocalShard) -> Sketch:

@@ -16,7 +16,7 @@ from lorakit.ema.posthoc import PostHoc, PowerAverages, rebuild
 from lorakit.errors import CheckpointError, ConfigError, some
 from lorakit.files import (
     Draft,
-    damage,
+    find_damage,
     read_json,
     read_tensors,
     require_format,
@@ -24,8 +24,8 @@ from lorakit.files import (
     write_tensors,
     writing,
 )
-from lorakit.formats.peft_files import adapter_format, note_outside_reads
-from lorakit.formats.peft_format import AdapterFormat
+from lorakit.formats.peft_files import note_outside_reads
+from lorakit.formats.peft_format import AdapterFormat, adapter_format
 from lorakit.formats.spectra import with_rank
 from lorakit.lora.base_buffers import remember_buffers
 from lorakit.parallel import process, shards
@@ -69,7 +69,7 @@ class Checkpoint:
         if not isinstance(digests, dict) or "state.json" not in digests:
             raise CheckpointError(f"{self.path} is damaged: its COMPLETE marker lists no files.")
         for name, digest in digests.items():
-            if damage(self.path / name, {"sha256": digest}):
+            if find_damage(self.path / name, {"sha256": digest}):
                 raise CheckpointError(f"{self.path} is damaged: {name} is missing, truncated or altered.")
 
     def foreign_files(self) -> list[str]:

@@ -26,7 +26,7 @@ from lorakit.errors import CheckpointError, some
 from lorakit.files import (
     Draft,
     Seal,
-    damage,
+    find_damage,
     read_json,
     read_tensors,
     replaced_folder,
@@ -309,7 +309,7 @@ def _read_file(file: Path, share: slice) -> Any:
 
 
 def _check_seal(folder: Path, name: str, seal: Seal) -> None:
-    if problem := damage(folder / Path(name).name, seal):
+    if problem := find_damage(folder / Path(name).name, seal):
         raise CheckpointError(f"{folder} is {problem}. Load an earlier checkpoint.")
 
 

@@ -40,7 +40,7 @@ class HeadEncoder(TextEncoder):
     def show_labels(self, labels: np.ndarray) -> str: ...
 
     def check_model(self) -> None:
-        if not self.text.offers(_AUTO_CLASS):
+        if not self.text.supports(_AUTO_CLASS):
             raise ConfigError(f"transformers has no classifier for {self.model.name}. Pick another model.")
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:

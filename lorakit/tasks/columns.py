@@ -188,7 +188,7 @@ class _Selection(NamedTuple):
 
 
 @dataclass
-class Wanted:
+class RequiredColumns:
     """Columns by name, each with what reads its cells. With none, all are wanted as they are."""
 
     #: Every row has these.

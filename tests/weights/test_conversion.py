@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from tiny_models import tiny_model
 
 import lorakit as lk
-from lorakit.models.stored import FileTensor
+from lorakit.models.sources import FileTensor
 
 EXPERTS = 12  # More than ten, so that their order isn't the alphabet's.
 

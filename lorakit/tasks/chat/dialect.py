@@ -14,14 +14,16 @@ from itertools import groupby, product
 from typing import Any, NamedTuple
 
 from lorakit.models.tokenizer import ModelText
-from lorakit.tasks.chat.messages import Conversation, Message, Messages, Tools, says
+from lorakit.tasks.chat.messages import Conversation, Message, Messages, Tools, make_message
 from lorakit.tasks.chat.template import KEPT_CLOSE, KEPT_OPEN, REASONING_FIELDS, ChatTemplate
 
-_QUESTION, _ANSWER = says("user", "probe0"), says("assistant", "probe1")
-_RESULT = says("tool", "probe2", name="probe3", tool_call_id="call00000")
+_QUESTION, _ANSWER = make_message("user", "probe0"), make_message("assistant", "probe1")
+_RESULT = make_message("tool", "probe2", name="probe3", tool_call_id="call00000")
 _ARGUMENTS = {"key": "probe4"}
 _FUNCTION = {"name": "probe3", "arguments": _ARGUMENTS}
-_CALL = says("assistant", "", tool_calls=[{"type": "function", "id": "call00000", "function": _FUNCTION}])
+_CALL = make_message(
+    "assistant", "", tool_calls=[{"type": "function", "id": "call00000", "function": _FUNCTION}]
+)
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "probe5", "parameters": _PARAMETERS}}
 _INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(.*)", re.DOTALL)
@@ -72,7 +74,7 @@ class Dialect:
         if messages[0]["role"] in ("system", "developer"):
             texts = (text, messages[0]["content"]) if first else (messages[0]["content"], text)
             return [{**messages[0], "content": "\n\n".join(texts).strip()}, *messages[1:]]
-        messages = [says("system", text), *messages]
+        messages = [make_message("system", text), *messages]
         if self._supports_role("system", first=True):
             return messages
         return _merge_into_user_turn(messages, 0, remarks)
@@ -118,7 +120,7 @@ class Dialect:
                 remarks.append(_NO_PLACE.format("tool results", "they are written in the user's turn"))
                 forms = {"tool": "<tool_response>\n{}\n</tool_response>", "user": "{}"}
                 texts = [forms[each["role"]].format(each["content"]) for each in turns]
-                turns = [says("user", "\n".join(texts))]
+                turns = [make_message("user", "\n".join(texts))]
             adapted += turns
         return adapted
 
@@ -152,8 +154,8 @@ class Dialect:
         if (role, first) not in self._supported_roles:
             before = [] if first else [_QUESTION, _ANSWER]
             if not first and self._supports_role("system", first=True):
-                before.insert(0, says("system", "probe6"))
-            text = self.template.try_render([*before, says(role, "probe2"), _QUESTION, _ANSWER])
+                before.insert(0, make_message("system", "probe6"))
+            text = self.template.try_render([*before, make_message(role, "probe2"), _QUESTION, _ANSWER])
             wanted = ["probe2", *(each["content"] for each in before)]
             self._supported_roles[role, first] = all(word in text for word in wanted) if text else None
         return self._supported_roles[role, first]
@@ -195,7 +197,9 @@ class Dialect:
     @cached_property
     def _reads_inline_reasoning(self) -> bool:
         """Whether the template renders reasoning in <think> tags correctly without help."""
-        text = self.template.try_render([_QUESTION, says("assistant", "<think>\nprobe2\n</think>\n\nprobe1")])
+        text = self.template.try_render(
+            [_QUESTION, make_message("assistant", "<think>\nprobe2\n</think>\n\nprobe1")]
+        )
         if self._supports_reasoning:
             return "".join(text.split()) == "".join(self._reasoning_probe.split())
         return "probe2" in text and not re.search(r"</?think>\s*<think>\s*probe2", text)

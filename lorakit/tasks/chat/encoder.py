@@ -21,7 +21,7 @@ from lorakit.tasks.chat.messages import (
     conversation_of,
     holds_messages,
     is_answer,
-    says,
+    make_message,
 )
 from lorakit.tasks.chat.template import PLAIN_TEMPLATE
 from lorakit.tasks.chat.writer import ChatWriter, chat_writer
@@ -144,9 +144,9 @@ class Chat(DecoderEncoder):
             return as_messages(prompt)
         if "prompt" in self.roles:
             cell = as_text_or_messages(row.get(plain(self.roles["prompt"])))
-            return cell if isinstance(cell, list) else [says("user", self.fill("prompt", prompt))]
+            return cell if isinstance(cell, list) else [make_message("user", self.fill("prompt", prompt))]
         if not row:
-            return [says("user", as_text(prompt))]
+            return [make_message("user", as_text(prompt))]
         return as_messages(row.get(plain(self.roles["messages"]), [prompt]))
 
     def _with_default_tools(self, conversation: Conversation) -> Conversation:
@@ -208,7 +208,7 @@ class Instruction(Chat):
         # The two are encoded separately, so that a prompt has the same tokens here as when it is answered.
         text, responses = self.text, [row["response"] for row in rows]
         answers = (
-            ids + text.ending(each) for each, ids in zip(responses, text.encode(responses), strict=True)
+            ids + text.missing_end(each) for each, ids in zip(responses, text.encode(responses), strict=True)
         )
         return [
             self.truncated(prompt + answer, [IGNORE] * len(prompt) + answer)
@@ -217,4 +217,4 @@ class Instruction(Chat):
 
     def _prompts(self, prompts: list[str]) -> list[list[int]]:
         text = self.text
-        return [text.started(ids) for ids in text.encode([prompt + "\n" for prompt in prompts])]
+        return [text.with_start(ids) for ids in text.encode([prompt + "\n" for prompt in prompts])]

@@ -78,7 +78,7 @@ def as_tools(value: Any) -> Tools:
     return tools
 
 
-def says(role: str, content: str, **fields: Any) -> Message:
+def make_message(role: str, content: str, **fields: Any) -> Message:
     return {"role": role, "content": content, **fields}
 
 
@@ -272,8 +272,8 @@ def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
 def _join_sides(prompt: str | Messages, response: str | Messages) -> Messages:
     """One list of messages, in which only the response's answers are trained on."""
     prompt, response = _parse_sides(prompt, response)
-    before = [says("user", prompt)] if isinstance(prompt, str) else prompt
-    after = [says("assistant", response)] if isinstance(response, str) else response
+    before = [make_message("user", prompt)] if isinstance(prompt, str) else prompt
+    after = [make_message("assistant", response)] if isinstance(response, str) else response
     # Preference datasets often repeat the prompt in the response.
     if len(after) > len(before) and after[: len(before)] == before:
         after = after[len(before) :]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from lorakit.errors import DataError
 from lorakit.models.tokenizer import ModelText
 from lorakit.tasks.chat.dialect import Dialect, Stops
-from lorakit.tasks.chat.messages import Conversation, Message, Messages, Tools, is_answer, says
+from lorakit.tasks.chat.messages import Conversation, Message, Messages, Tools, is_answer, make_message
 from lorakit.tasks.chat.template import KEPT_OPEN, REASONING_FIELDS, TODAY, ChatPositions, ChatTemplate
 
 # These are never reported as unused. A call's id only links it to its result, as their order does too.
@@ -21,7 +21,7 @@ _PLACEHOLDER_WIDTH = 8
 _OTHER_TEMPLATE = "Name another with lk.Pretrained(..., chat_template=)"
 
 
-class Written(NamedTuple):
+class TrainingText(NamedTuple):
     """A conversation's training text, and the character spans in it that carry loss."""
 
     text: str
@@ -63,7 +63,7 @@ class ChatWriter:
             )
         return notes
 
-    def example(self, conversation: Conversation) -> Written:
+    def example(self, conversation: Conversation) -> TrainingText:
         remarks: list[str] = []
         messages, tools = self._adapted(conversation, remarks)
         text = self.template.render(messages, tools)
@@ -76,7 +76,7 @@ class ChatWriter:
             text = text[: end + added] + stop + text[end + added :] if stop else text
             spans.append((start + added, end + added + len(stop)))
             added += len(stop)
-        return Written(text, spans, tuple(dict.fromkeys(remarks + found.remarks)))
+        return TrainingText(text, spans, tuple(dict.fromkeys(remarks + found.remarks)))
 
     def prompt(self, conversation: Conversation) -> str:
         """The text up to the assistant's next turn."""
@@ -140,7 +140,9 @@ class ChatWriter:
 
     def _make_outline(self, turns: tuple[tuple[str, bool], ...]) -> tuple[_Spans, list[str], list[int]]:
         """The outline's spans, its text split at the placeholders, and where each placeholder ends."""
-        messages = [says(role, f"wW{at:04}Ww", weight=int(trains)) for at, (role, trains) in enumerate(turns)]
+        messages = [
+            make_message(role, f"wW{at:04}Ww", weight=int(trains)) for at, (role, trains) in enumerate(turns)
+        ]
         text = self.template.render(messages)
         outline = self._find_spans(messages, [], text, closed=self.stops.is_appended)
         return outline, _PLACEHOLDER.split(text), [each.end() for each in _PLACEHOLDER.finditer(text)]

@@ -12,8 +12,7 @@ from torch import Tensor
 from lorakit.engine.objective import Examples, Objective
 from lorakit.errors import ConfigError
 from lorakit.kernels.padding import IGNORE, Batch, pad, padded_inputs
-from lorakit.models.pretrained import Pretrained, is_multimodal
-from lorakit.models.sources import copy_processor_files
+from lorakit.models.pretrained import Pretrained, copy_processor_files, is_multimodal
 from lorakit.models.tokenizer import ModelText, model_text
 from lorakit.tasks.columns import Template, as_text, find_column
 from lorakit.tasks.encoder import Encoded, Encoder, Example, RowStatus, Token, token_count

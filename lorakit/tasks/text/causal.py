@@ -14,7 +14,7 @@ from lorakit.kernels.cross_entropy import balances_routers
 from lorakit.kernels.head import call_with_deferred_logits, label_logprobs
 from lorakit.kernels.packing import draws_noise, packed_arguments, takes_packed
 from lorakit.kernels.padding import IGNORE, Batch, pad
-from lorakit.models.pretrained import is_multimodal, sees_ahead
+from lorakit.models.pretrained import attends_to_future, is_multimodal
 from lorakit.parallel.process import on_host, to_device
 from lorakit.tasks.columns import as_text
 from lorakit.tasks.encoder import Encoded, Example, RowStatus, Token
@@ -54,7 +54,7 @@ class DecoderEncoder(GeneratingEncoder):
         text, name = self.text, self.model.name
         if text.config.is_encoder_decoder:
             raise ConfigError(f"{name} is an encoder-decoder model. Give it Data(prompt=, response=).")
-        if sees_ahead(text.config):
+        if attends_to_future(text.config):
             raise ConfigError(
                 f"in {name} a token sees those that follow it, so it can't learn to predict them. "
                 "Pick another model, or give a loss= and a dataset of your own."
@@ -63,11 +63,11 @@ class DecoderEncoder(GeneratingEncoder):
             return
         # transformers builds BERT as a language model too, in which each token sees the one that it predicts.
         is_decoder = any(getattr(text.config, word, False) for word in ("is_decoder", "causal"))
-        if text.offers("AutoModelForMaskedLM") and not is_decoder:
+        if text.supports("AutoModelForMaskedLM") and not is_decoder:
             raise ConfigError(
                 f"{name} is an encoder, and can't write text. Use Data(text=, label=), or a decoder."
             )
-        if not text.offers(DecoderObjective.spec.auto_class):
+        if not text.supports(DecoderObjective.spec.auto_class):
             raise ConfigError(
                 f"{name} isn't a language model. Pick one, or give a loss= and a dataset of your own."
             )
@@ -98,14 +98,15 @@ class LanguageModelling(DecoderEncoder):
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
         text, texts = self.text, [row["text"] for row in rows]
         framed = (
-            text.started(ids) + text.ending(each) for each, ids in zip(texts, text.encode(texts), strict=True)
+            text.with_start(ids) + text.missing_end(each)
+            for each, ids in zip(texts, text.encode(texts), strict=True)
         )
         return [self.truncated(ids, ids) for ids in framed]
 
     def encode_prompt(self, prompt: Any) -> list[int]:
         # A string is the start of a text, so it goes through no template.
         start = as_text(prompt) if isinstance(prompt, str) else self.fill("text", prompt)
-        return self.text.started(self.text.encode([start])[0]) or self.text.end_ids[:1]
+        return self.text.with_start(self.text.encode([start])[0]) or self.text.end_ids[:1]
 
 
 def token_logprobs(model: nn.Module, batch: Batch) -> Tensor:

@@ -22,7 +22,7 @@ from lorakit.kernels.inference import (
 )
 from lorakit.kernels.padding import IGNORE
 from lorakit.kernels.sampler import continuations
-from lorakit.models.sources import generation_config
+from lorakit.models.pretrained import generation_config
 from lorakit.tasks.encoder import Example
 from lorakit.tasks.text.base import TextEncoder, TextObjective
 
