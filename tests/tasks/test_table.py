@@ -1,28 +1,63 @@
-"""A new task is a class and an entry in the table."""
+"""A new task is an encoder, an objective and an entry in the table."""
 
+import numpy as np
+import pytest
 import torch
 
 import lorakit as lk
+from lorakit.engine.objective import Objective
 from lorakit.tasks import table
-from lorakit.tasks.text.causal import LanguageModelling
+from lorakit.tasks.columns import as_score
+from lorakit.tasks.encoder import Encoded, Encoder
 
 
-class Backwards(LanguageModelling):
-    kind = "backwards"
-    takes = (("response",),)
+class Doubling(Encoder):
+    """Learns to double a number."""
+
+    kind = "doubling"
+    takes = (("score",),)
+    readers = {"score": as_score}  # noqa: RUF012
+    answers = "predict"
 
     def encode(self, rows):
-        return super().encode([{"text": row["response"][::-1]} for row in rows])
+        return [Encoded([{"x": np.array([row["score"]], np.float32)}]) for row in rows]
+
+    def objective(self):
+        return SquaredError()
 
 
-def test_a_task_in_the_table_previews_trains_and_reopens(tiny, train, monkeypatch):
-    monkeypatch.setattr(table, "TASKS", [*table.TASKS, Backwards])
-    texts = ["one two", "three four", "five"]
-    new = lk.Data([{"x": text} for text in texts], response="x")
-    known = lk.Data([{"x": text[::-1]} for text in texts], text="x")
-    assert new.preview(tiny("llama")).examples == known.preview(tiny("llama")).examples
-    run, expected = (
-        train(lk.Experiment(tiny("llama"), data, steps=2), str(id(data))) for data in (new, known)
+class SquaredError(Objective):
+    def collate(self, examples):
+        return torch.tensor(np.stack([example["x"] for example in examples]))
+
+    def loss(self, model, batch):
+        return (model(batch) - 2 * batch).square().sum(), len(batch)
+
+    def answer(self, model, inputs):
+        return model(torch.tensor(inputs)[:, None])[:, 0].tolist()
+
+
+def line():
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    return model
+
+
+def test_a_task_on_floats_trains_predicts_and_reopens(train, monkeypatch):
+    monkeypatch.setattr(table, "TASKS", [*table.TASKS, Doubling])
+    rows = [{"x": 0.5}, {"x": 1.5}]
+    settings = {
+        "lora": None,
+        "optimizer": "sgd",
+        "lr": 0.1,
+        "max_grad_norm": None,
+        "steps": 1,
+        "batch_size": 2,
+    }
+    experiment = lk.Experiment(
+        line, lk.Data(rows, eval=rows, score="x"), layout=lk.Layout(replicate=2), **settings
     )
-    torch.testing.assert_close(run.adapter(), expected.adapter(), rtol=0, atol=0)
-    assert lk.Run(run.path).evaluate(new) == expected.evaluate(known)
+    run = lk.Run(train(experiment).path, experiment=experiment)
+    # The mean of x * x is 1.25, so the gradient at zero is -5, and the weight becomes 0.5.
+    assert run.predict([1.0, 3.0]) == pytest.approx([0.5, 1.5])
+    assert run.evaluate() == pytest.approx({"loss": 1.5**2 * 1.25, "examples": 2})
