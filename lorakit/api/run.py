@@ -35,7 +35,7 @@ from lorakit.storage.folder import RunFolder
 from lorakit.storage.settings import with_paths_from
 from lorakit.storage.writer import RunWriter, recover
 from lorakit.tasks.table import Task
-from lorakit.views import run_views
+from lorakit.views import run_views, tables
 from lorakit.views.dashboard import Dashboard
 from lorakit.views.progress import attending
 
@@ -125,17 +125,17 @@ class Run(ModelCalls):
     @property
     def metrics(self) -> "pd.DataFrame":
         """A row per finished step: step, loss, grad_norm (before clipping), lr, tokens, seconds."""
-        return run_views.metrics(self._existing())
+        return tables.metrics(self._existing())
 
     @property
     def evals(self) -> "pd.DataFrame":
         """A row per evaluation during training: step, weights, loss and the other metrics."""
-        return run_views.evals(self._existing())
+        return tables.evals(self._existing())
 
     @property
     def samples(self) -> "pd.DataFrame":
         """A row per answer that `Experiment(samples=)` asked for: step, prompt, answer, expected."""
-        return run_views.samples(self._existing())
+        return tables.samples(self._existing())
 
     def dashboard(self) -> None:
         """Show the run's dashboard here, from any cell or kernel. It follows a live run until that ends."""
@@ -143,9 +143,7 @@ class Run(ModelCalls):
 
     def report(self, file: StrPath) -> Path:
         """Write the settings, the curves and every view as one HTML file."""
-        from lorakit.views.report import write_report
-
-        return write_report(self._existing(), Path(file).expanduser())
+        return run_views.write_report(self._existing(), Path(file).expanduser())
 
     def shards(self) -> "View":
         """Which part of each parameter each rank holds."""
@@ -232,10 +230,10 @@ class Run(ModelCalls):
         """Held-out loss against the width of a post-hoc EMA. Each width takes one evaluation."""
         import pandas as pd
 
-        from lorakit.views.drift import ema_widths
+        from lorakit.views.drift import Widths
 
         losses = [self.evaluate(data, PostHoc(width))["loss"] for width in widths]
-        return ema_widths(pd.DataFrame({"sigma_rel": widths, "loss": losses}), self.evaluate(data)["loss"])
+        return Widths(pd.DataFrame({"sigma_rel": widths, "loss": losses}), self.evaluate(data)["loss"])
 
     def __repr__(self) -> str:
         is_gone = not (self._folder.holds_run() or self._never_started())

@@ -72,9 +72,9 @@ def sweep(
 
 def compare(runs: Iterable[Run | StrPath]) -> "View":
     """The runs' curves, and a table of what differed between them, with quality, speed and memory."""
-    from lorakit.views.compare import compare as view
+    from lorakit.views.compare import RunComparison
 
-    return view([RunFolder(run.path if isinstance(run, Run) else run) for run in runs])
+    return RunComparison([RunFolder(run.path if isinstance(run, Run) else run) for run in runs])
 
 
 def _combinations(grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Whether an experiment fits its device, by the plan, and what would. It runs on the ranks, with the GPUs."""
+"""Predict whether an experiment fits its device, and suggest settings that would. This runs on the ranks."""
 
 import os
 import warnings
@@ -15,36 +15,34 @@ from lorakit.engine.experiment import Experiment
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
 from lorakit.parallel.randomness import own_random_state
-from lorakit.planning.costs import USABLE, Costs, Workload
-from lorakit.planning.workload import largest_micro_batch, workload
+from lorakit.planning.costs import USABLE, Costs, Workload, largest_micro_batch, workload
 from lorakit.views.style import size
 
-_IN_GENERAL = "Try a smaller micro_batch_size or max_length, Layout(recompute=True), shard=, or 4 bits."
-#: After running out of memory in spite of the plan, a setting has to save this much to be named.
-_CLEAR_SAVING = 0.7
+_GENERAL_ADVICE = "Try a smaller micro_batch_size or max_length, Layout(recompute=True), shard=, or 4 bits."
+#: If a run that was predicted to fit runs out of memory, the advice aims for this share of the prediction.
+_TARGET_SHARE = 0.7
 
 
 def micro_batch_size(experiment: Experiment, prepared: Prepared) -> int | None:
-    """The experiment's, with `"auto"` resolved. Warns if the run can't fit a GPU. Call it on every rank."""
+    """Resolve the micro-batch size, and warn if the run can't fit its device. Call it on every rank."""
     given = experiment.micro_batch_size
     if given != "auto" and process.device().type == "cpu":
         return given
-    room = min(process.all_gather(_room()))
+    room = min(process.all_gather(_available_bytes()))
     return process.on_first_rank(lambda: _checked_size(experiment, prepared, room))
 
 
 @contextmanager
 def advising_on_memory(experiment: Experiment, prepared: Prepared) -> Iterator[None]:
-    """Add to an out-of-memory error the settings that would fit. One rank may be alone in this."""
+    """Add settings that would fit to an out-of-memory error. This needs no other rank."""
     try:
         yield
     except torch.OutOfMemoryError as error:
-        advice, room = _IN_GENERAL, _room()
+        advice, room = _GENERAL_ADVICE, _available_bytes()
         if work := _workload(experiment, prepared):
             peak = Costs(work, experiment.layout.resolved()).peak()
-            advice = _what_fits(
-                experiment, prepared, work, min(room, _CLEAR_SAVING * peak if peak <= room else room)
-            )
+            target = _TARGET_SHARE * peak if peak <= room else room
+            advice = _what_fits(experiment, prepared, work, target)
         raise torch.OutOfMemoryError(f"{error}\n\n{advice}").with_traceback(error.__traceback__) from None
 
 
@@ -70,7 +68,7 @@ def _checked_size(experiment: Experiment, prepared: Prepared, room: float) -> in
 
 
 def _what_fits(experiment: Experiment, prepared: Prepared, work: Workload, room: float) -> str:
-    """Each remedy is added to those before it, the cheapest first, until one example at a time fits."""
+    """Return advice that combines remedies, cheapest first, until at least one example at a time fits."""
     layout, changes = experiment.layout.resolved(), []
     for change, changed_layout, changed_work in _remedies(experiment, prepared, work, layout):
         changes += [change] if change else []
@@ -97,7 +95,7 @@ def _remedies(
 
 
 def _workload(experiment: Experiment, prepared: Prepared) -> Workload | None:
-    """A step of the longest examples. Only a pretrained model on text has a known input."""
+    """Return a step of the longest examples, or None unless the model is pretrained and reads text."""
     if not (prepared.longest and experiment.pretrained):
         return None
     precision, given = precision_of(experiment), experiment.micro_batch_size
@@ -117,8 +115,8 @@ def _workload(experiment: Experiment, prepared: Prepared) -> Workload | None:
     return work if work.trace else None
 
 
-def _room() -> float:
-    """From the size of the memory, not from what is free, so that a resume gets the same answer."""
+def _available_bytes() -> float:
+    """Return the bytes that a rank may use. It ignores what is free now, so a resume gets the same answer."""
     if process.device().type == "cuda":
         return USABLE * torch.cuda.mem_get_info()[1]
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", process.world_size()))

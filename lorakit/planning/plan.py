@@ -25,8 +25,15 @@ from lorakit.parallel import process
 from lorakit.parallel.layout import Layout, require_batch_fits
 from lorakit.parallel.precision import PRECISIONS
 from lorakit.parallel.randomness import own_random_state
-from lorakit.planning.costs import MOMENTS, USABLE, Costs, Workload
-from lorakit.planning.workload import largest_micro_batch, tensor_styles, workload
+from lorakit.planning.costs import (
+    MOMENTS,
+    USABLE,
+    Costs,
+    Workload,
+    largest_micro_batch,
+    tensor_styles,
+    workload,
+)
 from lorakit.views.memory import PLANNED_KINDS, Plan
 
 
@@ -206,7 +213,7 @@ def _resolved(layout: Layout, ranks: int | None, per_machine: int) -> Layout:
 
 
 def _meta_model(model: Any, lora: LoRA | None) -> nn.Module:
-    """The model as `train` would build it, up to the point where it needs weights."""
+    """Build the model as `train` would, on meta and without loading weights."""
     if isinstance(model, nn.Module):
         raise ConfigError(
             "plan builds the model itself, on meta. Pass a function that returns it, or its name."

@@ -165,7 +165,7 @@ class RunComparison(View):
             return len({record.get("fingerprint") for record in records} - {None}) <= 1
         if all("held_out" in record for record in records):
             return len({record["held_out"] for record in records}) <= 1
-        # Runs stored by older releases have no fingerprint of their held-out rows.
+        # Runs from `lk.record` or from the first release have no fingerprint of their held-out rows.
         sizes = {self._evals[run].iloc[-1].get("examples") for run in runs}
         return len(sizes) <= 1 and not any(key.startswith("data.") for key in self._settings)
 
@@ -174,10 +174,6 @@ class RunComparison(View):
         if scores.empty or not self._is_comparable(column):
             return None
         return int(scores.idxmin() if _lower_is_better(column) else scores.idxmax())
-
-
-def compare(folders: Sequence[RunFolder]) -> View:
-    return RunComparison(folders)
 
 
 def _latest_answer(folder: RunFolder) -> dict[str, Any] | None:

@@ -206,7 +206,3 @@ class Widths(View):
 
     def _best(self) -> pd.Series:
         return self._finite.loc[self._finite["loss"].idxmin()]
-
-
-def ema_widths(data: pd.DataFrame, live_loss: float) -> View:
-    return Widths(data, live_loss)

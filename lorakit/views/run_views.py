@@ -1,35 +1,39 @@
-"""The views of a run, each as a function of the run's folder."""
+"""The views of a run, each as a function of the run's folder, and the report that holds them all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from html import escape
+from pathlib import Path
+from typing import Any
 
+from lorakit.files import StrPath, replacing
 from lorakit.storage.folder import RunFolder
+from lorakit.storage.settings import flattened
+from lorakit.views import markup, style, tables
 from lorakit.views.curves import Answers, Curves
 from lorakit.views.drift import Drift
 from lorakit.views.gradients import Gradients
 from lorakit.views.memory import Memory
 from lorakit.views.shards import Shards
-from lorakit.views.tables import evals, info, metrics, samples, unit
 from lorakit.views.timeline import Timeline
 from lorakit.views.view import View
 
-__all__ = [
-    "VIEWS",
-    "drift",
-    "evals",
-    "gradients",
-    "memory",
-    "metrics",
-    "samples",
-    "shards",
-    "timeline",
-    "views_of",
-]
+_REPORT_STYLE = """
+:root { color-scheme: light dark }
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em }
+h1, td { overflow-wrap: anywhere }
+h2 { margin: 1.6em 0 0.4em }
+table { border-collapse: collapse }
+th, td { text-align: left; vertical-align: top; padding: 0.2em 2em 0.2em 0; border-bottom: 1px solid #8884 }
+td, .reason { white-space: pre-wrap }
+"""
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_MAX_REPORT_BYTES = 4_000_000
 
 
 def loss(folder: RunFolder) -> View:
-    known = info(folder)
-    best = (known.get("experiment") or {}).get("best")
-    return Curves(metrics(folder), evals(folder), known.get("steps"), unit(folder), best)
+    info = tables.info(folder)
+    best = (info.get("experiment") or {}).get("best")
+    return Curves(tables.metrics(folder), tables.evals(folder), info.get("steps"), tables.unit(folder), best)
 
 
 def shards(folder: RunFolder) -> View:
@@ -66,5 +70,54 @@ VIEWS: dict[str, Callable[[RunFolder], View]] = {
 
 def views_of(folder: RunFolder) -> dict[str, Callable[[RunFolder], View]]:
     """Return the views for a dashboard or report: the loss, `VIEWS`, and any sample answers."""
-    has_samples = (info(folder).get("experiment") or {}).get("samples")
+    has_samples = (tables.info(folder).get("experiment") or {}).get("samples")
     return {"loss": loss} | VIEWS | ({"samples": Answers} if has_samples else {})
+
+
+def write_report(folder: RunFolder, file: StrPath) -> Path:
+    """Write a run's views and settings as one self-contained HTML file."""
+    info, (status, reason), metrics = folder.info(), folder.status(), tables.metrics(folder)
+    views = {name: make(folder) for name, make in views_of(folder).items()}
+    drawings = markup.switches([(view, {}) for view in views.values()], max_bytes=_MAX_REPORT_BYTES)
+    loss_section, *other_sections = (
+        f"<h2>{name.capitalize()}</h2><div class='lk'>{html}</div>"
+        for name, html in zip(views, drawings, strict=True)
+    )
+    summary = f"{status.capitalize()}, after {style.counted(len(metrics), 'step')}"
+    if len(metrics):
+        summary += f" that took {style.duration(metrics['seconds'].sum())}"
+    parts = [
+        f"<h1>{escape(folder.path.name)}</h1><p>{escape(summary)}.</p>",
+        f'<p class="reason">{escape(reason)}</p>' if reason else "",
+        *(f"<p>{escape(note)}</p>" for note in info.get("notes", ())),
+        _table("Results", info.get("results")),
+        loss_section,
+        _table("Last evaluation", {row.pop("weights"): row for row in folder.rows("evals")}),
+        *other_sections,
+        _table("Settings", info.get("experiment")),
+        _table("Versions", info.get("versions")),
+    ]
+    head = (
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f"<title>{escape(folder.path.name)} · lorakit</title><style>{_REPORT_STYLE}</style>{markup.STYLE}"
+    )
+    body = "\n".join(part for part in parts if part)
+    path = Path(file).expanduser().absolute()
+    with replacing(path) as draft:
+        document = f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{body}\n</body></html>\n'
+        draft.write_text(document, encoding="utf-8", errors="replace")
+    return path
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _table(heading: str, entries: Mapping[str, Any] | None) -> str:
+    rows = "".join(
+        f"<tr><th>{escape(name)}</th><td>{escape(_cell(value))}</td></tr>"
+        for name, value in flattened(entries or {}).items()
+        if value is not None
+    )
+    return f"<h2>{heading}</h2><table>{rows}</table>" if rows else ""

@@ -258,6 +258,7 @@ def _draw_lanes(spans: pd.DataFrame, first: float, last: float, marked: str, fig
         painter.add(span, highlighted)
     painter.finish()
     blocks = shown[(shown["rank"] == 0) & shown["module"].str.contains(r"\d")]
+    # The first release stored no block spans. Without them, the collectives give the blocks' numbers.
     if blocks["kind"].isin(_BLOCK_KINDS).any():
         blocks = blocks[blocks["kind"].isin(_BLOCK_KINDS)]
     if len(blocks):

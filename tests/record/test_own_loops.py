@@ -13,7 +13,7 @@ from torch.nn.utils import clip_grad_norm_
 import lorakit as lk
 from lorakit.recording import recorder, tensors
 from lorakit.storage.folder import RunFolder
-from lorakit.views import run_views
+from lorakit.views import run_views, tables
 
 
 def adapted_by_peft():
@@ -219,7 +219,7 @@ def test_lr_is_the_one_that_the_step_used(tmp_path):
             loss = step(model, optimizer)
             schedule.step()
             log(loss=loss)
-    assert list(run_views.metrics(RunFolder(tmp_path))["lr"]) == [0.1, 0.05, 0.025]
+    assert list(tables.metrics(RunFolder(tmp_path))["lr"]) == [0.1, 0.05, 0.025]
 
 
 def test_overflow_that_skips_a_step_is_recorded_and_named(tmp_path):

@@ -15,7 +15,7 @@ from lorakit.files import write_json
 from lorakit.formats.spectra import Spectrum, spectra
 from lorakit.storage.folder import RunFolder
 from lorakit.views import grid, markup, run_views
-from lorakit.views.compare import compare
+from lorakit.views.compare import RunComparison
 from lorakit.views.updates import Updates
 
 DATA = lk.Data(lk.bundled("task/train.jsonl"), eval=0.005, prompt="prompt", response="response")
@@ -140,7 +140,7 @@ def test_comparison_shows_the_steps_done_and_every_setting_that_differs(tmp_path
     for number, folder in enumerate(folders):
         folder.update_info(steps=50, experiment=dict.fromkeys("cdefgh", f"{'x' * 40}{number}"))
     write_json(folders[0].path / "status.json", {"status": "stopped"})
-    html = compare(folders).html()
+    html = RunComparison(folders).html()
     assert "a was stopped after 2 of 50 steps" in html and "<td>stopped</td><td>2</td>" in html
     assert all(f"{name}={'x' * 40}{number}" in html for name in "cdefgh" for number in (0, 1))
 

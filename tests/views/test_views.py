@@ -20,12 +20,12 @@ import lorakit as lk
 from lorakit.files import write_json
 from lorakit.storage.folder import RunFolder
 from lorakit.views import run_views, style, tables
-from lorakit.views.compare import compare
+from lorakit.views.compare import RunComparison
 from lorakit.views.curves import Curves
 from lorakit.views.dashboard import Dashboard
-from lorakit.views.drift import ema_widths
+from lorakit.views.drift import Widths
 from lorakit.views.figures import png
-from lorakit.views.report import write_report
+from lorakit.views.run_views import write_report
 
 ODD = r"<img src=x>$\nope{$"
 COLUMNS = {
@@ -118,7 +118,7 @@ def test_torn_last_lines_are_left_out(tmp_path):
     folder = train(tmp_path)
     for file in folder.records.iterdir():
         file.write_bytes(file.read_bytes()[:-20])
-    assert list(run_views.metrics(folder)["step"]) == list(run_views.evals(folder)["step"]) == [1, 2]
+    assert list(tables.metrics(folder)["step"]) == list(tables.evals(folder)["step"]) == [1, 2]
     for make in run_views.VIEWS.values():
         assert "image/png" in make(folder).picture()[0]
     assert run_views.gradients(folder).text().startswith("Step 2:")
@@ -172,7 +172,7 @@ def test_users_text_stays_text_in_figures_and_in_a_report_that_needs_nothing_els
     folder.update_info(experiment={"metadata": {ODD: ODD}}, notes=[ODD], results={"exact match": 0.975})
     write_json(folder.path / "status.json", {"status": "failed", "reason": ODD})
     assert f"blocks.0.{ODD}.lora_A" in [text for text, _ in labels(run_views.shards(folder).figure())]
-    assert ODD in [text for text, _ in labels(compare([folder]).figure())]
+    assert ODD in [text for text, _ in labels(RunComparison([folder]).figure())]
     page = Page(write_report(folder, tmp_path / "new" / "report.html"))
     assert page.text.count(ODD) > 6  # Title, heading, reason, note, a setting's name and value, and the tips.
     assert "exact match0.975" in page.text
@@ -203,7 +203,7 @@ def test_comparison_has_what_differed_and_what_came_of_it(tmp_path):
     for folder, rank in zip(folders, (4, 16, 64), strict=True):
         folder.update_info(experiment={"lr": 0.1, "lora": {"rank": rank, "targets": ["up"]}})
     write_json(folders[2].path / "status.json", {"status": "failed", "reason": "the loss turned NaN"})
-    view = compare([*folders, RunFolder(tmp_path / "absent")])
+    view = RunComparison([*folders, RunFolder(tmp_path / "absent")])
     data = view.data.set_index("run")
     assert list(data.columns[:2]) == ["lora.rank", "status"]
     assert list(data["status"]) == ["finished", "finished", "failed", "failed"]
@@ -214,15 +214,15 @@ def test_comparison_has_what_differed_and_what_came_of_it(tmp_path):
     assert "lora.rank=16 has the lowest held-out loss, 0.25" in view.text()
     assert "bad failed: the loss turned NaN" in view.text()
     assert_legible(view.figure())
-    assert repr(compare([])) == "There are no runs to compare."
-    assert "image/png" in compare(folders[2:]).picture()[0]
+    assert repr(RunComparison([])) == "There are no runs to compare."
+    assert "image/png" in RunComparison(folders[2:]).picture()[0]
 
 
 def test_widths_name_the_best_or_say_that_none_helps():
     data = pd.DataFrame({"sigma_rel": [0.05, 0.1, 0.2], "loss": [0.52, 0.5, float("nan")]})
-    assert "lk.PostHoc(0.1)" in ema_widths(data, 0.6).text()
-    assert ema_widths(data, 0.4).text().startswith("No average beats the live weights")
-    assert_legible(ema_widths(data, 0.6).figure())
+    assert "lk.PostHoc(0.1)" in Widths(data, 0.6).text()
+    assert Widths(data, 0.4).text().startswith("No average beats the live weights")
+    assert_legible(Widths(data, 0.6).figure())
 
 
 def test_speed_of_an_own_task_is_in_examples(tmp_path, capsys):
@@ -230,7 +230,7 @@ def test_speed_of_an_own_task_is_in_examples(tmp_path, capsys):
     folder.update_info(task={"kind": "own"})
     Dashboard(folder).close()
     assert "examples/s" in capsys.readouterr().err
-    assert "examples/s" in [text.get_text() for text in compare([folder]).figure().findobj(Text)]
+    assert "examples/s" in [text.get_text() for text in RunComparison([folder]).figure().findobj(Text)]
     curves = Curves(tables.metrics(folder), tables.evals(folder), unit=tables.unit(folder))
     assert "Examples a second" in [text.get_text() for text in curves.figure().findobj(Text)]
 
