@@ -94,7 +94,7 @@ def _train_in_place(exp: Experiment, supervisor: Supervisor, device: str) -> Run
         preflight(exp)
 
     process.on_first_rank(fill_caches)  # The others then find the download and the tokens there.
-    with process.outwaiting_the_slowest():  # A machine that shares no disk with rank 0 downloads for itself.
+    with process.waiting_for_all_ranks():  # A machine that shares no disk with rank 0 downloads for itself.
         prepared = preflight(exp)
     with supervisor.resources:
         ranks = (process.world_size(), process.device().type)

@@ -3,6 +3,6 @@
 Each file says why no public API is enough. If a private name changes in a new release, one of two things
 happens:
 
-- If gradients depend on it, `require_fit` raises an error.
+- If gradients depend on it, `require_compatible` raises an error.
 - If only a measurement depends on it, a `check_*` function fails, and that view is turned off with a warning.
 """

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorakit.compat.versions import require_fit
+from lorakit.compat.versions import require_compatible
 
 _INSTRUCTIONS = {
     torch.bfloat16: {"avx512_bf16", "amx_bf16", "bf16"},
@@ -35,7 +35,9 @@ def fp32_matmuls(precision: str, device: torch.device) -> Iterator[None]:
                 library.impl(name, partial(_in_fp32, getattr(torch, name)), "CPU")
             library.impl("addmm_", _add_in_place, "CPU")
         ones = torch.ones(1, 1, dtype=dtype, device="cpu")
-        require_fit(torch.addmm(ones, ones, ones, beta=2, alpha=3).item() == 5, f"{precision} on this CPU")
+        require_compatible(
+            torch.addmm(ones, ones, ones, beta=2, alpha=3).item() == 5, f"{precision} on this CPU"
+        )
         yield
 
 

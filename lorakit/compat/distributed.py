@@ -19,10 +19,27 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lorakit.compat.versions import require_fit
+from lorakit.compat.versions import require_compatible
 
 # The flight recorder can't be cleared, and new groups reuse the names of destroyed ones.
 _groups_began_ns = 0
+# A Distributed Checkpoint's `.metadata` is a pickle, which torch loads without restrictions. lorakit allows
+# only these names in it, apart from dtypes and paths.
+DCP_METADATA_CLASSES = {
+    "torch": ("Size",),
+    "torch.serialization": ("_get_layout",),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.distributed.checkpoint.metadata": (
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    ),
+}
 
 
 def forget_collectives() -> None:
@@ -162,12 +179,12 @@ def _fsdp2_module_name(frame: Any) -> str:
 def check_collectives() -> None:
     """Raise unless collectives can be intercepted, and FSDP2's can be recognised from the stack."""
     with intercept_collectives(lambda call: call.start()):
-        require_fit("allreduce_" in _collective_operators(), "timing collectives")
+        require_compatible("allreduce_" in _collective_operators(), "timing collectives")
     if "torch.distributed.fsdp" in sys.modules:
         from torch.distributed.fsdp._fully_shard import _fsdp_param_group as caller
 
         names = ("foreach_all_gather", "foreach_reduce")
         knows_module = "_module_fqn" in caller.FSDPParamGroup.__init__.__code__.co_names
-        require_fit(
+        require_compatible(
             knows_module and all(hasattr(caller, name) for name in names), "naming FSDP2's collectives"
         )

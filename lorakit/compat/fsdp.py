@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorakit.compat.versions import require_fit
+from lorakit.compat.versions import require_compatible
 
 
 def is_fsdp_module(module: nn.Module) -> bool:
@@ -38,7 +38,7 @@ def check_fsdp2() -> None:
         from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
         from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
     except ImportError:
-        require_fit(False, "sharding")
+        require_compatible(False, "sharding")
     needed = [
         (torch.distributed.fsdp.FSDPModule, "_get_fsdp_state"),
         (FSDPParam, "reset_sharded_param"),
@@ -46,7 +46,7 @@ def check_fsdp2() -> None:
         (FSDPParamGroup, "post_backward"),
         (FSDPParamGroup, "finalize_backward"),
     ]
-    require_fit(all(hasattr(owner, name) for owner, name in needed), "sharding")
+    require_compatible(all(hasattr(owner, name) for owner, name in needed), "sharding")
 
 
 def adopt_shards(module: nn.Module) -> None:
@@ -95,7 +95,9 @@ def reduce_gradients_now(module: nn.Module) -> None:
         group.finalize_backward()
         group._training_state = type(group._training_state).IDLE
         gathered = (getattr(parameter, "_unsharded_param", None) for parameter in group.fsdp_params)
-        require_fit(all(tensor is None or tensor.grad is None for tensor in gathered), "no_sync under FSDP2")
+        require_compatible(
+            all(tensor is None or tensor.grad is None for tensor in gathered), "no_sync under FSDP2"
+        )
 
 
 def reshard_fsdp1(model: nn.Module) -> None:

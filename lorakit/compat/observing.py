@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lorakit.compat.versions import require_fit
+from lorakit.compat.versions import require_compatible
 
 _NODES_THAT_KEEP_SCALE = (
     "Add",
@@ -54,7 +54,7 @@ def before_torch_clips(hook: Callable[[list[Tensor]], None]) -> Iterator[None]:
 def check_clipping() -> None:
     """Raise unless `before_torch_clips` would see `clip_grad_norm_` and `clip_grad_value_`."""
     by_norm = inspect.unwrap(nn.utils.clip_grad_norm_).__code__
-    require_fit(
+    require_compatible(
         bool(_clipping_functions()) and "_clip_grads_with_norm_" in by_norm.co_names, "seeing clipping"
     )
 

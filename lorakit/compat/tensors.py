@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch import Tensor
 
-from lorakit.compat.versions import require_fit
+from lorakit.compat.versions import require_compatible
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -44,10 +44,6 @@ def tensors_in(nested: Any) -> list[Tensor]:
     from torch.nn.parallel.distributed import _find_tensors
 
     return list(_find_tensors(nested))
-
-
-def was_written(tensor: Tensor) -> bool:
-    return tensor._version > 0
 
 
 def reshape_new(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -110,7 +106,7 @@ def check_node_numbers() -> None:
         output.register_hook(lambda _: seen.append(running_node_number()))
         output.register_hook(lambda _: after_backward(lambda: seen.append("ended")))
         torch.autograd.grad(output, leaf)
-    require_fit(seen == [expected, "ended"], "timing a backward")
+    require_compatible(seen == [expected, "ended"], "timing a backward")
 
 
 def current_saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:

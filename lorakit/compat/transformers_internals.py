@@ -171,14 +171,14 @@ def natural_order(key: str) -> list[tuple[int, int, str]]:
     return [(0, int(part), "") if part.isdecimal() else (1, 0, part) for part in key.split(".")]
 
 
-def is_known_spare(model: nn.Module, name: str) -> bool:
+def is_expected_extra(model: nn.Module, name: str) -> bool:
     """Whether the model's library expects to find this tensor in a checkpoint, and drops it."""
     once_stored = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
     patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     return any(re.search(pattern, name) for pattern in (*patterns, *once_stored))
 
 
-def is_known_absent(model: nn.Module, name: str) -> bool:
+def is_expected_missing(model: nn.Module, name: str) -> bool:
     """Whether the model's library expects a checkpoint to lack this tensor, and computes it."""
     patterns = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
     return any(re.search(pattern, name) for pattern in patterns)

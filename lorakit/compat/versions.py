@@ -35,9 +35,9 @@ def warn_if_untried() -> None:
         )
 
 
-def require_fit(fits: bool, what: str, package: str = "torch") -> None:
-    """Raise unless `fits`, which checks that the private names needed for `what` are unchanged."""
-    if not fits:
+def require_compatible(is_compatible: bool, what: str, package: str = "torch") -> None:
+    """Raise an error if a private name that `what` relies on has changed in the installed `package`."""
+    if not is_compatible:
         raise ConfigError(
             f"{what} relies on internals that differ in {package} {metadata.version(package)}. "
             f"Upgrade lorakit, or install {package} {_span(*TRIED[package])}."

@@ -17,7 +17,7 @@ from lorakit.errors import ConfigError, some
 from lorakit.formats.peft_files import described_lora, load_adapter
 from lorakit.formats.peft_format import AdapterFormat
 from lorakit.lora.config import AdapterPlan, matches
-from lorakit.lora.inject import inject, injection
+from lorakit.lora.inject import add_adapters, injection
 from lorakit.models.loading import LoadOptions, LoadReport, stream, untie_differing_weights
 from lorakit.models.meta import empty_model, init_weights
 from lorakit.models.pretrained import (
@@ -35,9 +35,8 @@ from lorakit.models.quantize import quantize_as_stored, quantize_supported
 from lorakit.models.sources import StoredFourBit, open_source
 from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
-from lorakit.parallel.materialize import assign
-from lorakit.parallel.model_tensors import bare_path, frozen
-from lorakit.parallel.parallelize import parallelize
+from lorakit.parallel.model_tensors import allow_meta_forward, assign, bare_path, frozen
+from lorakit.parallel.parallelize import apply_layout
 from lorakit.parallel.precision import resolve_precision, set_precision
 from lorakit.parallel.randomness import seed_everything
 
@@ -54,21 +53,24 @@ def build_model(
 ) -> nn.Module:
     """The model before its first step, on the ranks or, without `parallel`, whole in this process.
 
+    The stages, in order: adapt, quantise, fast paths, tensor parallel, recompute, data parallel, load.
+
     `base` holds this rank's parts of frozen weights that are already in memory, and is emptied. `made_for` is
     the format of a checkpoint that will be loaded into the model. Without `with_adapter`, the values of a
     starting adapter are left out. `after_each` is called with each tensor once it is loaded.
     """
-    model = adapted_model(experiment, spec, made_for=made_for)
+    model = adapted_model(experiment, spec, made_for=made_for)  # Adapt and quantise.
     if parallel:
-        parallelize(model, experiment.layout, precision=precision_of(experiment))
+        if spec.fast_paths:
+            spec.fast_paths(model)
+        # Precision, tensor parallel, recompute and data parallel.
+        apply_layout(model, experiment.layout, precision_of(experiment))
     else:
         is_on_meta = any(parameter.is_meta for parameter in model.parameters())
         set_precision(model if is_on_meta else model.to(process.device()), precision_of(experiment))
     _load_base(experiment, spec, model, base or {}, after_each)
     if experiment.adapter and with_adapter:
         load_adapter(model, experiment.adapter)
-    if parallel and spec.fast_paths:
-        spec.fast_paths(model)
     return model
 
 
@@ -84,10 +86,11 @@ def adapted_model(
     With `shapes_only` all of it is on meta, and no weight files are opened.
     """
     model = _bare_model(experiment, spec, shapes_only)
+    allow_meta_forward(model)  # That check is for users' own loops. The build always loads the weights.
     if not shapes_only and (stored := stored_weights(experiment)):
         untie_differing_weights(model, stored)
     if experiment.lora is not None:
-        inject(model, _adapter_plan(experiment, spec, model, made_for))
+        add_adapters(model, _adapter_plan(experiment, spec, model, made_for))
     _quantize(experiment, model, shapes_only=shapes_only)
     return model
 

@@ -26,18 +26,18 @@ from lorakit.formats.peft_format import (
     stored_token_rows,
     swaps_experts_sides,
 )
-from lorakit.lora.base_buffers import remember_buffers
 from lorakit.lora.config import AdapterPlan, matches
 from lorakit.lora.experts import AdaptedParameters, by_expert, weight_names
-from lorakit.lora.inject import inject, injected_root, injection
+from lorakit.lora.inject import inject, injected_root, injection, remember_buffers
 from lorakit.lora.layers import adapted_layers
 from lorakit.lora.targets import unmatched_patterns
 from lorakit.lora.token_rows import token_layers
 from lorakit.parallel import process, shards
-from lorakit.parallel.materialize import finish_loading, load_shard
 from lorakit.parallel.model_tensors import (
     bare_name,
     bare_path,
+    finish_loading,
+    load_shard,
     parameter_owners,
     paths_by_bare_name,
     reshard,

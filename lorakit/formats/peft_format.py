@@ -15,10 +15,9 @@ from torch import Tensor, nn
 from lorakit.compat.modules import WRAPPED_MODULE_NAMES, child_slots, own_tensors
 from lorakit.errors import CheckpointError, ConfigError, some
 from lorakit.files import read_json, read_tensors, write_json, write_tensors
-from lorakit.lora.base_buffers import moved_buffers
 from lorakit.lora.config import LoRA, matches
 from lorakit.lora.experts import AdaptedParameters, fused_experts
-from lorakit.lora.inject import Injection, injection
+from lorakit.lora.inject import Injection, changed_buffers, injection
 from lorakit.lora.layers import Adapted, AdaptedConv1D, LowRank, adapted_layers, factor_names
 from lorakit.parallel.layer_weights import adapter_factors
 from lorakit.parallel.model_tensors import bare_name, bare_path, paths_by_bare_name, tensors_by_name, unwrap
@@ -209,7 +208,7 @@ def adapter_format(model: nn.Module) -> AdapterFormat:
     names = [name for name, tensor in tensors.items() if name in required or tensor.requires_grad]
     form = AdapterFormat(_peft_config(model, injected), {}, version=2)
     first: dict[Tensor, str] = {}
-    for name in dict.fromkeys(names + moved_buffers(model)):
+    for name in dict.fromkeys(names + changed_buffers(model)):
         if first.setdefault(tensors[name], name) == name:
             form.keys[name] = key_of[name]
         elif name not in factors:

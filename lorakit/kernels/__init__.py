@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from lorakit.kernels.head import enable_chunking
+from lorakit.kernels.head import enable_tiled_head
 from lorakit.kernels.lean_blocks import make_lean
 from lorakit.kernels.packing import enable_packing
 
@@ -13,5 +13,5 @@ def enable_fast_paths(model: nn.Module) -> None:
     This is a stage of the build. The model may be on meta, and is parallelized afterwards.
     """
     enable_packing(model)
-    enable_chunking(model)
+    enable_tiled_head(model)
     make_lean(model)

@@ -8,6 +8,8 @@ A plain linear head is computed in tiles of tokens by vocabulary. As in flash at
 running maximum and sum for each token. The same pass accumulates the derivative of each log-probability with
 respect to its hidden state, so backward only has to scale it. A frozen head therefore needs no more matmuls
 than it would with whole logits. A trainable head computes its tiles again in backward.
+
+Encoder-decoder models do make whole logits. For them, `labelled_cross_entropy` avoids further copies.
 """
 
 import copy
@@ -26,6 +28,7 @@ from torch.utils.checkpoint import checkpoint
 from lorakit.compat.fsdp import is_fsdp_module
 from lorakit.compat.tensors import map_tensors, tensors_in
 from lorakit.errors import DataError
+from lorakit.kernels.padding import IGNORE
 from lorakit.parallel import shards
 from lorakit.parallel.layer_weights import base_weight
 from lorakit.parallel.process import to_device
@@ -40,9 +43,11 @@ _LOWEST = -1e30  # Used instead of minus infinity, which gives NaN when subtract
 _ELEMENTWISE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float", "to", "contiguous"}
 # Any other kind of head runs on chunks of this many logits, with at least this many tokens.
 _CPU_CHUNK, _GPU_CHUNK, _FEWEST_TOKENS = 1 << 21, 1 << 25, 16
+# The logits in one slice. It should fit a CPU's cache, while a GPU prefers a few large kernels.
+_CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 18, 1 << 25
 
 
-def enable_chunking(model: Any) -> None:
+def enable_tiled_head(model: Any) -> None:
     """Let `call_with_deferred_logits` run the model's head on a part of the logits at a time."""
     head = model.get_output_embeddings()
     if head is not None and "tiled head" not in state_of(model).fast_paths:
@@ -143,6 +148,31 @@ class DeferredLogits(Tensor):
             return cls.of(logits.call, steps, logits.is_elementwise and name in _ELEMENTWISE)
         args, kwargs = map_tensors(lambda x: x.whole() if isinstance(x, cls) else x, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def labelled_cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, float]:
+    """`summed_cross_entropy` for a padded batch. Only the labelled positions' logits are kept."""
+    labelled = labels != IGNORE
+    return summed_cross_entropy(logits[labelled], labels[labelled])
+
+
+def summed_cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, float]:
+    """The summed fp32 loss of `(tokens, vocabulary)` logits, and the number of labels.
+
+    This keeps one copy of the logits where torch keeps three or four, because backward overwrites them.
+    """
+    return _CrossEntropy.apply(logits, labels), float((labels != IGNORE).sum())
+
+
+def balances_routers(model: Any) -> bool:
+    """Whether the config of a mixture of experts asks for its routers' auxiliary loss."""
+    return bool(getattr(model.config.get_text_config(), "output_router_logits", False))
+
+
+def loss_with_routers(model: Any, batch: dict[str, Tensor], predicted: Tensor) -> tuple[Tensor, float]:
+    """transformers' own loss as a sum and a count. Each family weights its routers' loss differently."""
+    count = float((predicted != IGNORE).sum())
+    return model(**batch, use_cache=False).loss.float() * count, count
 
 
 def _forward_deferring(
@@ -369,3 +399,31 @@ def _over_group(label_logit: Tensor, others: Tensor, group: Any) -> tuple[Tensor
     dist.all_gather(by_rank, mine, group=group)
     all_label_logits, all_others = torch.stack(by_rank, 1)
     return all_label_logits.sum(0), all_others.logsumexp(0)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
+        ctx.save_for_backward(logits, labels)
+        losses = [
+            torch.nn.functional.cross_entropy(part.float(), targets, ignore_index=IGNORE, reduction="none")
+            for part, targets in _slices(logits, labels)
+        ]
+        return torch.cat(losses).sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+        logits, labels = ctx.saved_tensors
+        gradient = logits.detach()
+        for part, targets in _slices(gradient, labels):
+            logit_grad = part.softmax(-1, dtype=torch.float32)
+            logit_grad[torch.arange(len(part), device=part.device), targets.clamp(min=0)] -= 1
+            # Scale before casting down, so that fp16's loss scale keeps small values from underflowing.
+            torch.mul(logit_grad, (scale * (targets != IGNORE))[:, None], out=part)
+        return gradient, None
+
+
+def _slices(logits: Tensor, labels: Tensor) -> list[tuple[Tensor, Tensor]]:
+    rows = max((_CPU_ELEMENTS if logits.is_cpu else _GPU_ELEMENTS) // logits.shape[-1], 1)
+    return list(zip(logits.split(rows), labels.split(rows), strict=True))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.compat.transformers_internals import attention_name, set_attention_name
-from lorakit.compat.versions import require_fit
+from lorakit.compat.versions import require_compatible
 from lorakit.kernels.attention import PackedRows, Stretch, by_stretches, packed_attention
 from lorakit.parallel.process import to_device
 from lorakit.parallel.state import add_fast_path, state_of
@@ -96,7 +96,7 @@ def _attention(
     if packed is None:
         # If the model lost `packed_rows` on the way here, every token would attend to every other.
         is_packed = attention_mask is not None and attention_mask.shape[-1] == 1 < key.shape[2]
-        require_fit(not is_packed, "packing", "transformers")
+        require_compatible(not is_packed, "packing", "transformers")
         return _plain_attention(plain, module, query, key, value, attention_mask, **options)
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
     states = (query, key, value)

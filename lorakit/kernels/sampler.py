@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.compat.transformers_internals import cache_keyword
-from lorakit.kernels.cross_entropy import balances_routers
+from lorakit.kernels.head import balances_routers
 from lorakit.kernels.inference import to_model
 from lorakit.kernels.packing import takes_packed
 from lorakit.kernels.padding import padded_inputs

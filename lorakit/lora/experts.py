@@ -34,7 +34,7 @@ class AdaptedParameters(Adapted):
     def scales(self) -> dict[str, float]:
         return {f".{name}": scale for name, scale in self.lora_scales.items()}
 
-    def first_value(self, factor: str) -> Tensor:
+    def initial_value(self, factor: str) -> Tensor:
         shape = self.lora_factors[factor].shape
         if factor.endswith("lora_A"):
             return uniform_factor(shape, torch.Generator().manual_seed(seed_for(self.lora_seed, factor)))

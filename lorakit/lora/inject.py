@@ -1,15 +1,20 @@
-"""Adding adapters to a model, and switching them off for a while."""
+"""Adding adapters to a model, and switching them off for a while.
+
+Training also changes some buffers, such as a batch norm's statistics. To get the base model back, each module
+copies its persistent buffers to the CPU at its first forward, or before an adapter file overwrites them.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lorakit.compat.modules import buffer_slots, own_tensors
 from lorakit.errors import ConfigError, some
-from lorakit.lora.base_buffers import watch_buffers, with_base_buffers
 from lorakit.lora.config import AdapterPlan, LoRA
 from lorakit.lora.experts import adapt_parameters
 from lorakit.lora.layers import adapt, adapted_layers, seed_for
@@ -72,7 +77,7 @@ def add_adapters(model: nn.Module, lora: LoRA) -> int:
             # Its fused inference path reads the weights directly, and is turned off if the layer has any
             # hook.
             forward_parameters(module)
-    watch_buffers(model)
+    _watch_buffers(model)
     watch_reads(model)
     update_state(model, injection=Injection(plan, targets.whole, untied))
     return len(targets.layers) + len(parameters)
@@ -99,7 +104,7 @@ def without_adapters(model: nn.Module) -> Iterator[None]:
     try:
         for layer in layers:
             layer.lora_on = False
-        with with_base_buffers(model):
+        with _with_base_buffers(model):
             yield
     finally:
         for layer, was_on in zip(layers, were_on, strict=True):
@@ -127,6 +132,31 @@ def injected_root(model: nn.Module) -> nn.Module:
     """The module that `inject` was called on. `model` may be a wrapper around it, such as DDP's."""
     inner = unwrap(model)
     return next(module for module in model.modules() if injection(module) or module is inner)
+
+
+def remember_buffers(model: nn.Module) -> None:
+    """Remember the current value of each buffer that has no base value yet."""
+    for module in model.modules():
+        _remember_buffers_of(module)
+
+
+def remember_base_value(model: nn.Module, name: str, value: Any) -> None:
+    """Remember `value` as the base value of the tensor `name`, if that is a buffer."""
+    path, _, key = name.rpartition(".")
+    with suppress(AttributeError):  # A name in a wrapper's state_dict may not be a module's path.
+        module = model.get_submodule(path)
+        if (kept := state_of(module).base_buffers) is not None and key in buffer_slots(module):
+            kept[key] = value[...].to("cpu", copy=True)
+
+
+def changed_buffers(model: nn.Module) -> list[str]:
+    """The names of the buffers that training has changed."""
+    return [
+        f"{path}.{key}".lstrip(".")
+        for path, module in model.named_modules()
+        for _, key, buffer, base in _with_base_values(module)
+        if not torch.equal(buffer.cpu(), base.to(buffer.dtype))
+    ]
 
 
 def _refuse_overlap_with_token_rows(model: nn.Module, paths: list[str], rows: Collection[nn.Module]) -> None:
@@ -166,3 +196,47 @@ def _train_in_full(model: nn.Module, whole: list[str], keep_tied: bool) -> list[
                 parameter.data = parameter.data.float()
                 parameter.requires_grad_(True)
     return sorted(untied)
+
+
+def _watch_buffers(model: nn.Module) -> None:
+    """Make each module remember its buffers' values at its first forward."""
+    for module in model.modules():
+        if _persistent_buffers(module):
+            update_state(module, base_buffers={})
+            module.register_forward_pre_hook(_remember_buffers_of)
+
+
+@contextmanager
+def _with_base_buffers(model: nn.Module) -> Iterator[None]:
+    """Inside the block the model uses copies of the base's buffers, and its own stay unchanged."""
+    remember_buffers(model)
+    swapped = [entry for module in model.modules() for entry in _with_base_values(module)]
+    try:
+        for slots, key, buffer, base in swapped:
+            slots[key] = base.to(buffer, copy=True)
+        yield
+    finally:
+        for slots, key, buffer, _ in swapped:
+            slots[key] = buffer
+
+
+def _remember_buffers_of(module: nn.Module, args: Any = ()) -> None:
+    kept = state_of(module).base_buffers
+    if kept is not None:
+        for key, buffer in _persistent_buffers(module).items():
+            if key not in kept and not buffer.is_meta:
+                kept[key] = buffer.detach().to("cpu", copy=True)
+
+
+def _persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
+    return {key: tensor for table, key, tensor in own_tensors(module) if table is buffer_slots(module)}
+
+
+def _with_base_values(module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor, Tensor]]:
+    """For each buffer with a remembered base value: its table, its key, the buffer and that value."""
+    kept = state_of(module).base_buffers or {}
+    return [
+        (buffer_slots(module), key, b, kept[key])
+        for key, b in _persistent_buffers(module).items()
+        if key in kept
+    ]

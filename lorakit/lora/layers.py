@@ -58,7 +58,7 @@ class Adapted(nn.Module):
         """The scale of each product B A, by the suffix that patterns see after the layer's name."""
         return {}
 
-    def first_value(self, factor: str) -> Tensor:
+    def initial_value(self, factor: str) -> Tensor:
         """A factor's whole initial value. With the initial values, the adapter doesn't change the output."""
         raise NotImplementedError
 
@@ -69,7 +69,7 @@ class Adapted(nn.Module):
     def adapted_forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    def follow_new_weight(self) -> None:
+    def on_weight_loaded(self) -> None:
         """Called when the base weight is loaded after the adapter was initialised."""
 
     def split_inputs(self, columns: slice, width: int, all_reduce: Callable[[Tensor], Tensor]) -> None:
@@ -116,23 +116,23 @@ class LowRank(Adapted):
     def scales(self) -> dict[str, float]:
         return {"": self.lora_scale}
 
-    def first_value(self, factor: str) -> Tensor:
+    def initial_value(self, factor: str) -> Tensor:
         shape = self.lora_factors[factor].shape
         if factor == "lora_magnitude":
             return self.matrix(base_weight(self).gathered()).float().norm(dim=1).view(shape)
-        return self.first_factor(factor, shape, torch.Generator().manual_seed(self.lora_seed))
+        return self.initial_factor(factor, shape, torch.Generator().manual_seed(self.lora_seed))
 
-    def first_factor(self, factor: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    def initial_factor(self, factor: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         if factor == "lora_A":
             return uniform_factor(shape, generator)
         return torch.zeros(shape, dtype=torch.float32, device="cpu")
 
-    def follow_new_weight(self) -> None:
+    def on_weight_loaded(self) -> None:
         """DoRA's magnitudes start as the weight's norms, so an untrained adapter computes them again."""
         if self.lora_magnitude is not None:
             low_rank = dict(shards.full_tensors({"A": self.lora_A, "B": self.lora_B}))
             if not all(factor.any() for factor in low_rank.values()):
-                shards.fill(self.lora_magnitude, self.first_value("lora_magnitude"))
+                shards.fill(self.lora_magnitude, self.initial_value("lora_magnitude"))
 
     def merged_weight(self, name: str = "weight") -> Tensor:
         weight, factors = base_weight(self), dict(shards.full_tensors(self.factors()))
@@ -213,7 +213,7 @@ class AdaptedEmbedding(LowRank):
         factors["lora_B"] = factors["lora_B"]._replace(peft_key="lora_embedding_B")
         return factors
 
-    def first_factor(self, factor: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    def initial_factor(self, factor: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         value = torch.zeros(shape, dtype=torch.float32, device="cpu")
         return value.normal_(generator=generator) if factor == "lora_B" else value
 
@@ -297,7 +297,7 @@ def add_factors(layer: Adapted, factors: Mapping[str, Factor]) -> None:
             name, nn.Parameter(torch.empty(factor.shape, dtype=torch.float32, device=device))
         )
         if device.type != "meta":
-            shards.fill(getattr(layer, name), layer.first_value(name))
+            shards.fill(getattr(layer, name), layer.initial_value(name))
 
 
 def remove_adapter(layer: Adapted) -> None:

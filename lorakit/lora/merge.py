@@ -48,7 +48,7 @@ def merge(model: Model) -> Model:
                 base_weight(layer, name).load(model, merged)
         if distributed:
             for factor, parameter in layer.factors().items():
-                shards.fill(parameter, layer.first_value(factor))
+                shards.fill(parameter, layer.initial_value(factor))
         else:
             remove_adapter(layer)
     if not distributed:

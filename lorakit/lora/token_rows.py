@@ -71,7 +71,7 @@ class AdaptedRows(Adapted):
     def peft_base(self) -> str:
         return "token_adapter.base_layer."
 
-    def first_value(self, factor: str) -> Tensor:
+    def initial_value(self, factor: str) -> Tensor:
         return base_weight(self).gathered()[list(self.lora_token_ids)].float()
 
     def merged_weight(self, name: str = "weight") -> Tensor:

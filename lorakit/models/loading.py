@@ -19,20 +19,18 @@ from lorakit.compat.transformers_internals import (
     ConversionRules,
     Route,
     forget_tie,
-    is_known_absent,
-    is_known_spare,
+    is_expected_extra,
+    is_expected_missing,
     natural_order,
 )
 from lorakit.errors import CheckpointError, MissingKeyError, some
-from lorakit.lora.base_buffers import remember_base_value
-from lorakit.lora.inject import injection
+from lorakit.lora.inject import injection, remember_base_value
 from lorakit.lora.layers import adapted_layers, factor_names
 from lorakit.models.meta import initialise
 from lorakit.models.sources import Source, StoredFourBit, StoredTensor, TransposedFourBit, open_source
 from lorakit.parallel import shards
 from lorakit.parallel.layer_weights import packed_weights
-from lorakit.parallel.materialize import finish_loading, load_shard
-from lorakit.parallel.model_tensors import reshard
+from lorakit.parallel.model_tensors import finish_loading, load_shard, reshard
 from lorakit.parallel.shards import Region
 from lorakit.parallel.state import is_distributed, loading_onto
 
@@ -118,7 +116,7 @@ def stream(
     for path, layer in adapted_layers(model).items():
         has_factors = any(f"{path}.{factor}" in given for factor in layer.lora_factors)
         if f"{path}.weight" in given and not has_factors:
-            layer.follow_new_weight()
+            layer.on_weight_loaded()
     finish_loading(model)
     return report
 
@@ -206,7 +204,7 @@ class TensorMatcher:
         unneeded = factor_names(self.model) | self.filled | parts | has_parts
         report.missing = [n for n, t in self.targets.items() if t not in present and n not in unneeded]
         needed = [] if optional is None else [name for name in report.missing if name not in optional]
-        if absent := [name for name in needed if not is_known_absent(self.model, name)]:
+        if absent := [name for name in needed if not is_expected_missing(self.model, name)]:
             unused = f" They have unused tensors: {some(report.unexpected)}." if report.unexpected else ""
             raise MissingKeyError(f"the weights lack {some(absent)}.{unused} {self.options.advice}")
         return report
@@ -220,7 +218,7 @@ class TensorMatcher:
     def _can_ignore(self, name: str) -> bool:
         prefix = f"{getattr(self.model, 'base_model_prefix', '')}."
         is_computed = not self._buffers.isdisjoint((name, prefix + name, name.removeprefix(prefix)))
-        return is_computed or is_known_spare(self.model, name)
+        return is_computed or is_expected_extra(self.model, name)
 
     def _in_target_shape(self, source: SourceTensor) -> Any:
         """The value in the model's shape, or None for an optional tensor whose shape differs."""

@@ -15,13 +15,12 @@ from torch.nn.modules.module import (
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lorakit.compat.modules import buffer_slots, child_slots, parameter_slots
-from lorakit.compat.tensors import was_written
+from lorakit.compat.tensors import version_of
 from lorakit.compat.transformers_internals import member_initialiser, own_initialisers
 from lorakit.errors import ConfigError, some
 from lorakit.lora.layers import Adapted, seed_for
 from lorakit.parallel.layer_weights import base_weight, packed_weights
-from lorakit.parallel.materialize import finish_loading, load_shard
-from lorakit.parallel.model_tensors import refuse_meta_forward, reshard
+from lorakit.parallel.model_tensors import finish_loading, load_shard, refuse_meta_forward, reshard
 from lorakit.parallel.state import loading_onto
 
 
@@ -97,7 +96,7 @@ def initialise(model: nn.Module, seed: int) -> None:
         for leaf, value in _initial_values(scratch, path, leaves, seed).items():
             base_weight(model.get_submodule(path), leaf).load(model, value)
     for layer, leaf in factors:  # Last, because DoRA starts from the base weight's norms.
-        load_shard(model, getattr(layer, leaf), layer.first_value(leaf))
+        load_shard(model, getattr(layer, leaf), layer.initial_value(leaf))
 
 
 def _skeleton(module: nn.Module) -> nn.Module:
@@ -153,7 +152,9 @@ def _unset(like: Tensor) -> Tensor:
 
 
 def _was_initialised(value: Tensor, unset: Tensor) -> bool:
-    return not value.isnan().any() if value.is_floating_point() else value is not unset or was_written(value)
+    return (
+        not value.isnan().any() if value.is_floating_point() else value is not unset or version_of(value) > 0
+    )
 
 
 def _default_value(name: str, like: Tensor, is_parameter: bool) -> Tensor:

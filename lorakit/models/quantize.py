@@ -30,7 +30,7 @@ from lorakit.models.loading import ConvertedTensor, convert_names, load_targets
 from lorakit.models.sources import StoredFourBit, TransposedFourBit
 from lorakit.parallel import process, shards
 from lorakit.parallel.layer_weights import BaseWeight, Side, adapter_factors
-from lorakit.parallel.materialize import assign, load_shard
+from lorakit.parallel.model_tensors import assign, load_shard
 from lorakit.parallel.state import is_distributed
 
 _ENCODE_CHUNK = 2**22  # Encoding makes several fp32 copies, so it takes this many values at a time.
@@ -174,7 +174,7 @@ def _pack(candidate: _Candidate, kind: str, block: int) -> None:
     if not dense.is_meta:
         weight.load(layer, dense)
         if isinstance(layer, Adapted):
-            layer.follow_new_weight()
+            layer.on_weight_loaded()
 
 
 @dataclass
@@ -269,9 +269,6 @@ class FourBitWeight(BaseWeight):
 
     def keep_inputs(self, columns: slice) -> None:
         self.format.columns = columns
-
-    def compute_in(self, dtype: torch.dtype) -> None:
-        self.format.dtype = dtype
 
     def dense(self) -> Tensor:
         codes, scales = self.parts

@@ -13,7 +13,7 @@ from torch.nn import functional
 from lorakit.compat.versions import release
 from lorakit.errors import ConfigError
 from lorakit.parallel import shards
-from lorakit.parallel.materialize import load_shard
+from lorakit.parallel.model_tensors import load_shard
 
 #: Tensor parallelism splits a weight matrix along one of these two sides.
 Side = Literal["inputs", "outputs"]

@@ -5,21 +5,29 @@ on the meta device.
 """
 
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lorakit.compat.fsdp import fsdp1_pieces, fsdp_modules, reshard_fsdp1
-from lorakit.compat.modules import WRAPPED_MODULE_NAMES, drop_forward_pre_hook, own_tensors
-from lorakit.compat.tensors import local_tensor
+from lorakit.compat.fsdp import adopt_shards, fsdp1_pieces, fsdp_modules, reshard_fsdp1
+from lorakit.compat.modules import (
+    WRAPPED_MODULE_NAMES,
+    drop_forward_pre_hook,
+    own_tensors,
+    release_recurrent_weights,
+)
+from lorakit.compat.tensors import is_dtensor, local_tensor
 from lorakit.errors import ConfigError, some
-from lorakit.parallel import process
+from lorakit.parallel import process, shards
 from lorakit.parallel.shards import LocalShard, local_shard
+from lorakit.parallel.state import parallel_state
 
 _WRAPPER = re.compile(rf"(?<![^.])({'|'.join(WRAPPED_MODULE_NAMES)})\.")
 
@@ -131,6 +139,48 @@ def reshard(model: nn.Module) -> None:
     for module in fsdp_modules(model):
         module.reshard()
     reshard_fsdp1(model)
+
+
+def load_shard(model: nn.Module, target: Tensor, whole: Any) -> None:
+    """Load this rank's part of `whole` into `target`. If `whole` is in a file, only that part is read."""
+    assign(model, target, shards.local_shard(target).cut(whole))
+
+
+def assign(model: nn.Module, target: Tensor, part: Tensor, *, copy: bool = True) -> None:
+    """Make `part` this rank's shard of `target`, which stays the same object so that ties are kept."""
+    if not target.is_meta:
+        local_tensor(target).copy_(part)
+        return
+    state = parallel_state(model)
+    offloaded = (
+        state and state.layout.cpu_offload and is_dtensor(target) and target not in set(state.replicated)
+    )
+    device = torch.device("cpu") if offloaded else process.device()
+    value = shards.like(
+        target, part.to(device, target.dtype, copy=copy, memory_format=torch.contiguous_format)
+    )
+    if isinstance(target, nn.Parameter):
+        value = nn.Parameter(value, requires_grad=target.requires_grad)
+    vars(value).update(vars(target))
+    if weakref.getweakrefs(target):
+        release_recurrent_weights(model)
+    torch.utils.swap_tensors(target, value)
+
+
+def finish_loading(model: nn.Module) -> None:
+    """Call after the last `assign`. It tells FSDP2 about the new storage, and moves buffers to the device."""
+    if any(parameter.is_meta for parameter in model.parameters()):
+        return
+    allow_meta_forward(model)
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.to()  # This makes the RNN look up its weights again.
+    for module in fsdp_modules(model):
+        adopt_shards(module)
+    if any(parameter.device == process.device() for parameter in model.parameters()):
+        for buffer in model.buffers():
+            if not buffer.is_meta:
+                buffer.data = buffer.data.to(process.device())
 
 
 def refuse_meta_forward(module: nn.Module) -> None:

@@ -43,8 +43,6 @@ def parallelize(model: Model, layout: Layout, *, precision: str | None = None, d
     its GPU; ranks use the device that they were started on. Make the optimizer afterwards.
     """
     layout = layout.resolved()
-    if is_distributed(model):
-        raise ConfigError("this model is already parallelized. Build it again to use another layout.")
     process.join_torchrun(device)
     if dist.is_initialized() and device in ("cpu", "cuda") and device != process.device().type:
         raise ConfigError(
@@ -63,6 +61,8 @@ def parallelize(model: Model, layout: Layout, *, precision: str | None = None, d
 def apply_layout(model: nn.Module, layout: Layout, precision: str | None) -> None:
     """The parallel stages of the build, in order: precision, tensor parallel, recompute, data parallel."""
     layout = layout.resolved()
+    if is_distributed(model):
+        raise ConfigError("this model is already parallelized. Build it again to use another layout.")
     process.join_torchrun()
     if uses_fsdp(layout) and not dist.is_initialized():
         raise ConfigError(

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lorakit.checks import require_choice
-from lorakit.compat.tensors import empty_pinned_cache, was_written
+from lorakit.compat.tensors import empty_pinned_cache, version_of
 from lorakit.errors import ConfigError
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
 
 def on_host(tensor: Tensor) -> np.ndarray:
     """A tensor's values, for reading only. If it is unchanged since `to_device`, nothing is copied back."""
-    original = tensor if was_written(tensor) else vars(tensor).get(_ORIGINAL, tensor)
+    original = tensor if version_of(tensor) > 0 else vars(tensor).get(_ORIGINAL, tensor)
     return original.cpu().numpy()
 
 
@@ -132,7 +132,7 @@ def on_all_ranks(action: Callable[[], T]) -> list[T]:
     """Run `action` on every rank, and return all results. If it fails on one rank, all raise its error."""
     value, failure = None, None
     try:
-        with outwaiting_the_slowest():
+        with waiting_for_all_ranks():
             value = action()
     except Exception as error:
         failure = error
@@ -149,7 +149,7 @@ def on_first_rank(action: Callable[[], T]) -> T:
 
 
 @contextmanager
-def outwaiting_the_slowest() -> Iterator[None]:
+def waiting_for_all_ranks() -> Iterator[None]:
     """After the block, wait for all ranks without a timeout.
 
     Under torchrun a collective times out, and a download may take longer than that. So the ranks wait on the

@@ -156,6 +156,8 @@ def mark_stale(parameters: Iterable[Tensor], reason: Literal["replaced", "frozen
     global _optimizer_hook
     for parameter in parameters:
         vars(parameter)["_lorakit_stale"] = reason
+    if reason is None:
+        return
     # Ranks clear the global hooks between jobs, so an earlier hook may be gone.
     if _optimizer_hook is not None:
         _optimizer_hook.remove()

@@ -27,7 +27,7 @@ from lorakit.files import (
 from lorakit.formats.peft_files import note_outside_reads
 from lorakit.formats.peft_format import AdapterFormat, adapter_format
 from lorakit.formats.spectra import with_rank
-from lorakit.lora.base_buffers import remember_buffers
+from lorakit.lora.inject import remember_buffers
 from lorakit.parallel import process, shards
 from lorakit.parallel.model_tensors import reshard, tensors_by_name, trainable
 from lorakit.storage import migrations

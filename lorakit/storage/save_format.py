@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.optim import Optimizer
 
-from lorakit.compat.dcp import DCP_METADATA_CLASSES
+from lorakit.compat.distributed import DCP_METADATA_CLASSES
 from lorakit.compat.tensors import is_dtensor
 from lorakit.errors import CheckpointError, some
 from lorakit.files import (

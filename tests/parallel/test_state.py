@@ -9,9 +9,12 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from toy_experiment import toy_experiment
 
 import lorakit as lk
-from lorakit.parallel.state import wrap_forward
+from lorakit.engine.build import build_model
+from lorakit.engine.objective import ModelSpec
+from lorakit.parallel.state import parallel_state, wrap_forward
 
 OUTSIDE_IN = ["recompute", "tensor parallel", "fast paths", "autocast"]
 
@@ -46,3 +49,16 @@ def test_copy_of_a_wrapped_model_computes_with_its_own_weights(clone):
     copied = clone(model)
     nn.init.ones_(model[0].weight), nn.init.zeros_(copied[0].weight)
     assert model(torch.ones(2)).tolist() == [2, 2] and copied(torch.ones(2)).tolist() == [0, 0]
+
+
+def test_build_turns_fast_paths_on_between_adapting_and_parallelizing_and_adds_no_checks():
+    seen = {}
+
+    def fast_paths(model):
+        seen["adapted"] = any("lora_A" in name for name, _ in model.named_parameters())
+        seen["on meta"] = all(parameter.is_meta for parameter in model.parameters())
+        seen["parallelized"] = parallel_state(model) is not None
+
+    model = build_model(toy_experiment(layout=lk.Layout()), ModelSpec(fast_paths=fast_paths))
+    assert seen == {"adapted": True, "on meta": True, "parallelized": False} and parallel_state(model)
+    assert not any("_lorakit_stale" in vars(parameter) for parameter in model.parameters())

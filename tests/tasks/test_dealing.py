@@ -40,8 +40,8 @@ def served(tiny, build):
         def serve(layout=None):
             model = build(task, pretrained)
             if layout:
-                lk.parallelize(model, lk.Layout(**LAYOUTS[layout]))
                 with_fast_paths(task, model)
+                lk.parallelize(model, lk.Layout(**LAYOUTS[layout]))
             return model, task
 
         return serve

@@ -174,8 +174,8 @@ def test_parallel_head_gives_one_process_answer(two_ranks, family, kind, layout,
     def work():
         from unittest.mock import patch
 
-        lk.parallelize(model, lk.Layout(**layout), precision=precision)
         TASK.spec.fast_paths(model)
+        lk.parallelize(model, lk.Layout(**layout), precision=precision)
         with patch.object(head, "_CPU_CHUNK", 1):
             found = weighted_backward(token_logprobs(model, TASK.collate(by_rank[lk.rank()])))
         lk.sync_gradients(model)

@@ -18,8 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import lorakit as lk
 from lorakit.engine.objective import batch_loss
 from lorakit.kernels.attention import PackedRows
-from lorakit.kernels.cross_entropy import summed_cross_entropy
-from lorakit.kernels.head import DeferredLogits
+from lorakit.kernels.head import DeferredLogits, summed_cross_entropy
 from lorakit.kernels.packing import PACKABLE, takes_packed
 from lorakit.parallel.blocks import find_blocks
 from lorakit.tasks.text.causal import token_logprobs

@@ -30,8 +30,8 @@ def test_parallel_model_answers_and_learns_as_one_process_does(
         model = build(task, pretrained)
         lk.inject(model, lk.LoRA(rank=4))
         if layout:
-            lk.parallelize(model, lk.Layout(**layout))
             with_fast_paths(task, model)
+            lk.parallelize(model, lk.Layout(**layout))
         # Answering comes first, before a training step has gathered any weights.
         answers = (
             task.objective.answer(model, prompts)

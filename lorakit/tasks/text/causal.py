@@ -10,8 +10,7 @@ from lorakit.engine.objective import ModelSpec, Summed
 from lorakit.errors import ConfigError
 from lorakit.kernels import enable_fast_paths
 from lorakit.kernels.attention import PackedRows
-from lorakit.kernels.cross_entropy import balances_routers
-from lorakit.kernels.head import call_with_deferred_logits, label_logprobs
+from lorakit.kernels.head import balances_routers, call_with_deferred_logits, label_logprobs
 from lorakit.kernels.packing import draws_noise, packed_arguments, takes_packed
 from lorakit.kernels.padding import IGNORE, Batch, pad
 from lorakit.models.pretrained import attends_to_future, is_multimodal

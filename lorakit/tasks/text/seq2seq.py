@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lorakit.engine.objective import Examples, ModelSpec, Summed
 from lorakit.errors import DataError
-from lorakit.kernels.cross_entropy import balances_routers, labelled_cross_entropy, loss_with_routers
+from lorakit.kernels.head import balances_routers, labelled_cross_entropy, loss_with_routers
 from lorakit.kernels.padding import Batch
 from lorakit.models.pretrained import Pretrained
 from lorakit.models.tokenizer import model_text
