@@ -152,9 +152,9 @@ def _unset(like: Tensor) -> Tensor:
 
 
 def _was_initialised(value: Tensor, unset: Tensor) -> bool:
-    return (
-        not value.isnan().any() if value.is_floating_point() else value is not unset or version_of(value) > 0
-    )
+    if value.is_floating_point():
+        return not value.isnan().any()
+    return value is not unset or version_of(value) > 0
 
 
 def _default_value(name: str, like: Tensor, is_parameter: bool) -> Tensor:
