@@ -42,6 +42,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs two GPUs: `make test-gpu` brings pretend ones")
 
 
+def pytest_runtest_teardown(nextitem):
+    # The lessons come last and start their own ranks, and gloo's threads poll even while a rank is idle.
+    if nextitem is not None and nextitem.path.suffix == ".ipynb":
+        lk.shutdown()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_token_cache(tmp_path_factory):
     os.environ["LORAKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))

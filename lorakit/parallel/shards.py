@@ -1,6 +1,7 @@
 """Local shards: where this rank's part of a tensor lies in the whole, and how to gather the whole."""
 
 import math
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from lorakit.parallel import process
 Region = tuple[slice, ...]
 _GATHER_BYTES = 64 * 2**20
 _ALIGNMENT = 16
+_has_rank_0: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ def local_shard(tensor: Tensor) -> LocalShard:
     if is_dtensor(tensor):
         mesh, placements = tensor.device_mesh, tensor.placements
         coordinate = mesh.get_coordinate() or ()
-        is_first_copy = 0 in mesh.mesh.flatten().tolist()  # The mesh may be part of a larger one.
+        if mesh not in _has_rank_0:  # Listing a mesh's ranks takes longer than the rest of this function.
+            _has_rank_0[mesh] = 0 in mesh.mesh.flatten().tolist()
+        is_first_copy = _has_rank_0[mesh]  # The mesh may be part of a larger one.
         # Tensor parallelism splits first, and FSDP2 splits the result. A split factor marks FSDP2's axis.
         for axis in sorted(range(mesh.ndim), key=lambda axis: hasattr(placements[axis], "split_factor")):
             dim = getattr(placements[axis], "dim", None)

@@ -6,7 +6,6 @@ import toy
 from torch import nn
 
 import lorakit as lk
-from lorakit.lora.inject import without_adapters
 
 TOKENS = torch.tensor([[1, 5, 2, 9, 0, 3]])
 LAYOUTS = {
@@ -27,7 +26,7 @@ def trained(layout=None, **options):
 
 def pulled_to_the_base(model):
     adapted = model(TOKENS)
-    with torch.no_grad(), without_adapters(model):
+    with torch.no_grad(), lk.without_adapters(model):
         base = model(TOKENS)
     (adapted - base).square().mean().backward()
     lk.sync_gradients(model)
@@ -47,8 +46,8 @@ def test_base_outputs_between_a_forward_and_its_backward(layout, dora, two_ranks
 def test_blocks_nest_and_an_error_puts_the_adapters_back():
     model = trained()
     adapted = model(TOKENS)
-    with pytest.raises(ZeroDivisionError), without_adapters(model):
-        with without_adapters(model):
+    with pytest.raises(ZeroDivisionError), lk.without_adapters(model):
+        with lk.without_adapters(model):
             pass
         toy.assert_equal(model(TOKENS), toy.seeded()(TOKENS))
         raise ZeroDivisionError
@@ -63,7 +62,7 @@ def test_moved_statistics_are_the_bases_inside_and_are_left_alone():
     lk.inject(model, lk.LoRA(2))
     model(x + 3)
     moved = model[1].running_mean.clone()
-    with without_adapters(model):
+    with lk.without_adapters(model):
         toy.assert_equal(model.eval()(x), toy.seeded(build).eval()(x))
         model.train()(x)
     toy.assert_equal(model[1].running_mean, moved)
@@ -76,5 +75,5 @@ def test_model_with_no_base_to_go_back_to_is_refused(lora, message):
     model = toy.seeded()
     if lora:
         lk.inject(model, lora)
-    with pytest.raises(lk.ConfigError, match=message), without_adapters(model):
+    with pytest.raises(lk.ConfigError, match=message), lk.without_adapters(model):
         pass
