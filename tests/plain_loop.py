@@ -5,7 +5,6 @@ from torch import nn
 
 import lorakit as lk
 from lorakit.storage.folder import RunFolder
-from lorakit.views import run_views
 
 
 def plain():
@@ -36,4 +35,4 @@ def run(path, count, **options):
 
 
 def sampled(folder, view="gradients"):
-    return sorted(set(run_views.VIEWS[view](folder).data["step"]))
+    return sorted(set(getattr(lk.Run(folder.path), view)().data["step"]))

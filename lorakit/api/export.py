@@ -31,7 +31,7 @@ from lorakit.parallel import process
 from lorakit.parallel.layer_weights import packed_weights
 from lorakit.parallel.model_tensors import tensors_by_name
 from lorakit.parallel.randomness import own_random_state
-from lorakit.ranks.process_state import trim_heap
+from lorakit.ranks.rank_state import trim_heap
 from lorakit.storage.checkpoints import SavedWeights
 from lorakit.storage.digests import base_digest
 from lorakit.storage.folder import RunFolder

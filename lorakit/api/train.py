@@ -20,7 +20,7 @@ from lorakit.files import StrPath
 from lorakit.parallel import process
 from lorakit.ranks import worker
 from lorakit.ranks.pool import Ranks, already_on_ranks, warm_ranks
-from lorakit.ranks.process_state import keep_freed_memory
+from lorakit.ranks.rank_state import keep_freed_memory
 from lorakit.storage.folder import RunFolder
 from lorakit.storage.writer import check_writable
 from lorakit.views.progress import attending

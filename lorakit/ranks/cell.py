@@ -26,7 +26,7 @@ from IPython.display import display
 from traitlets.config import Config
 
 from lorakit.parallel.process import rank
-from lorakit.ranks.failures import name_ranks
+from lorakit.ranks.job import name_ranks
 from lorakit.ranks.serialization import Serialized, remember_source
 
 #: One output in each of its formats, by MIME type.

@@ -1,13 +1,17 @@
-"""`Ranks`: processes that stay alive and run one function after another.
+"""Pools of ranks that stay alive and run one function after another.
 
-Ranks that stay warm between calls, until `shutdown()`.
+`Ranks` is the public pool, `launch` uses shared ones that stay warm until `shutdown()`, and `_Dispatcher` is
+the thread behind each pool.
 """
 
+import contextlib
+import math
 import os
 import sys
 import threading
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -15,17 +19,22 @@ from lorakit.checks import require_count, require_number
 from lorakit.errors import ConfigError, RankError, brief_interrupt
 from lorakit.parallel import process
 from lorakit.parallel.process import choose_device, world_size
-from lorakit.ranks import forkserver, stalls, worker
-from lorakit.ranks.dispatcher import Dispatcher
-from lorakit.ranks.job import Job
-from lorakit.ranks.serialization import serialize, warn_if_huge
+from lorakit.ranks import forkserver, rank_state, stalls, worker
+from lorakit.ranks.job import Cancelled, Job, describe_exit
+from lorakit.ranks.rank_state import CallerState
+from lorakit.ranks.serialization import Serialized, serialize, warn_if_huge
+from lorakit.ranks.worker import JobRequest
+from lorakit.ranks.worker_group import JobMonitor, WorkerGroup
 
+_CANCEL_SECONDS = 3.5
 _open: weakref.WeakSet["Ranks"] = weakref.WeakSet()
+_warm: dict[tuple[int, int, str, bool], "Ranks"] = {}
+_lock = threading.Lock()
 
 
 def already_on_ranks() -> bool:
-    """Whether this process is itself a rank: of lorakit's, of torchrun's, or of any group of several."""
-    return worker.is_rank or process.under_torchrun() or process.world_size() > 1
+    """Whether this process is itself a rank, started by lorakit, by torchrun or by another launcher."""
+    return worker.is_rank or process.under_torchrun() or world_size() > 1
 
 
 class Ranks:
@@ -46,18 +55,18 @@ class Ranks:
     ) -> None:
         require_count("The number of ranks", count)
         self.stall_after = stall_after
-        self._stall_seconds()
+        self._stall_seconds()  # This refuses a bad value now, and not at the first job.
         if sys.platform == "win32":
             raise ConfigError("lorakit's ranks need Linux or macOS. On Windows, run it inside WSL.")
-        self._dispatcher: Dispatcher | None = None
+        self._dispatcher: _Dispatcher | None = None
         if already_on_ranks():
             process.join_torchrun(device)
-            self.size, self.device = process.world_size(), process.device().type
+            self.size, self.device = world_size(), process.device().type
             if count != self.size:
                 warnings.warn(f"Using the {self.size} ranks that are running, not {count}.", stacklevel=2)
         else:
-            self.size, self.device = count, process.choose_device(device, count)
-            self._dispatcher = Dispatcher(count, self.device, keep_state)
+            self.size, self.device = count, choose_device(device, count)
+            self._dispatcher = _Dispatcher(count, self.device, keep_state)
             weakref.finalize(self, self._dispatcher.close_when_idle).atexit = False
             _open.add(self)
 
@@ -138,29 +147,6 @@ class Ranks:
         return seconds
 
 
-def any_open() -> bool:
-    return any(not ranks.closed for ranks in list(_open))
-
-
-def _run_in_place(fn: Callable[..., Any], args: tuple) -> Job:
-    job, rank = Job(), process.rank()
-    state = [worker.state] if hasattr(fn, "takes_rank_state") else []
-    try:
-        serialized = serialize({"The result": fn(*state, *args)}, back=True)
-    except Exception as error:
-        # Telling the others would be one more collective, while they may be waiting in a different one.
-        failure = RankError(f"Rank {rank} raised {type(error).__name__}: {error}", rank, error)
-        failure.__cause__ = error
-        job.end(error=failure)
-    else:
-        job.end([each.load()[0] for each in process.all_gather(serialized)])
-    return job
-
-
-_warm: dict[tuple[int, int, str, bool], Ranks] = {}
-_lock = threading.Lock()
-
-
 def launch(fn: Callable[..., Any], *args: Any, ranks: int = 2, device: str = "auto") -> list[Any]:
     """Call `fn(*args)` on `ranks` processes and return their values in rank order.
 
@@ -175,7 +161,7 @@ def warm_ranks(count: int, device: str = "auto", *, keep_state: bool = False) ->
     if already_on_ranks():
         return Ranks(count, device=device)
     require_count("The number of ranks", count)
-    key = (os.getpid(), count, choose_device(device, count), keep_state)  # A fork can't use its parent's.
+    key = (os.getpid(), count, choose_device(device, count), keep_state)  # A fork needs its own ranks.
     with _lock:
         if key not in _warm or _warm[key].closed:
             _warm[key] = Ranks(count, device=device, keep_state=keep_state)
@@ -187,5 +173,215 @@ def shutdown() -> None:
     with _lock:
         for key in [key for key in _warm if key[0] == os.getpid()]:
             _warm.pop(key).close()
-        if not any_open():
+        if all(ranks.closed for ranks in list(_open)):
             forkserver.stop()
+
+
+def _run_in_place(fn: Callable[..., Any], args: tuple) -> Job:
+    """Run a job in this process, which is already a rank."""
+    job, rank = Job(), process.rank()
+    state = [worker.state] if hasattr(fn, "takes_rank_state") else []
+    try:
+        serialized = serialize({"The result": fn(*state, *args)}, back=True)
+    except Exception as error:
+        # Telling the other ranks would take a collective, and they may be waiting in a different one.
+        failure = RankError(f"Rank {rank} raised {type(error).__name__}: {error}", rank, error)
+        failure.__cause__ = error
+        job.end(error=failure)
+    else:
+        job.end([each.load()[0] for each in process.all_gather(serialized)])
+    return job
+
+
+class _Dispatcher:
+    """Queues jobs, and replaces the ranks when they can't go on.
+
+    Only its own thread starts, talks to and stops the processes, so a KeyboardInterrupt in the caller never
+    leaves them half done.
+    """
+
+    def __init__(self, size: int, device: str, keep_state: bool) -> None:
+        self.size, self.device, self.keep_state = size, device, keep_state
+        self.monitor: JobMonitor | None = None
+        self.closed = False
+        self._workers: WorkerGroup | None = None
+        self._failed_start: Exception | None = None
+        self._queue: deque[tuple[Job, Serialized, CallerState, float]] = deque()
+        self._current: Job | None = None
+        self._restart = self._start = False  # What other threads have asked for.
+        #: The caller's state in the last job, if that job left anything on the ranks.
+        self._kept_after: CallerState | None = None
+        self._free_call = serialize({"The function": int})  # Any plain job frees what the ranks keep.
+        self._changed = threading.Condition()
+        if device == "cuda":
+            rank_state.gpu_pools.add(self)
+        self._thread = threading.Thread(target=self._serve, name="lorakit-ranks", daemon=True)
+        self._thread.start()
+
+    def submit(self, call: Serialized, stall_after: float) -> Job:
+        job, caller_state = Job(on_cancel=self._cancel), CallerState()
+        with self._changed:
+            self._require_open()
+            if ahead := self.jobs_ahead():
+                jobs = "jobs" if ahead > 1 else "job"
+                job.output.note(f"the ranks are busy; waiting for {ahead} earlier {jobs}.")
+            self._queue.append((job, call, caller_state, stall_after))
+            self._changed.notify_all()
+        return job
+
+    def free_if_idle(self) -> Job | None:
+        """Queue a job that frees what the ranks keep, unless they are busy or keep nothing."""
+        with self._changed:
+            if self._kept_after is None or self.closed or self.jobs_ahead():
+                return None
+            job = Job(on_cancel=self._cancel)
+            # This is the last job's caller state, since a newer one might restart the ranks.
+            self._queue.append((job, self._free_call, self._kept_after, math.inf))
+            self._changed.notify_all()
+            return job
+
+    def jobs_ahead(self) -> int:
+        with self._changed:
+            return len(self._queue) if self._current is None else len(self._queue) + 1
+
+    def workers(self) -> WorkerGroup:
+        """The current processes, which are started if there are none."""
+        with self._changed:
+            while self._restart or not (self._workers or self._failed_start):
+                self._require_open()
+                if not self._start:
+                    self._start = True
+                    self._changed.notify_all()
+                self._changed.wait(0.2)
+            self._require_open()
+            if self._workers is None:
+                raise RankError(f"The ranks couldn't be started: {self._failed_start}")
+            return self._workers
+
+    def restart(self) -> None:
+        with self._changed:
+            self._require_open()
+            self._restart, current = True, self._current
+            self._changed.notify_all()
+        if current:
+            current.cancel()
+        self.workers()
+
+    def close_when_idle(self) -> None:
+        with self._changed:
+            self.closed = True
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self.close_when_idle()
+            while self._queue:
+                self._queue.popleft()[0].end(error=Cancelled("The ranks were closed before the job began."))
+            current, starting = self._current, self._workers is None
+        if current:
+            current.cancel()
+        self._thread.join(0.5 if starting else None)  # If it is starting ranks, it stops them afterwards.
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise ConfigError("These ranks are closed. Make new ones with lk.Ranks, or use lk.launch.")
+
+    def _cancel(self, job: Job) -> None:
+        with self._changed:
+            for entry in [entry for entry in self._queue if entry[0] is job]:
+                self._queue.remove(entry)
+                job.end(error=Cancelled("The job was cancelled before it began."))
+        if not job.wait(_CANCEL_SECONDS):  # The thread is blocked, sending to a rank that is frozen.
+            with self._changed:
+                if self._current is job and self.monitor:
+                    self.monitor.workers.kill()
+
+    def _serve(self) -> None:
+        # The ranks are forked only when they are needed, since by then the server knows what to import.
+        with contextlib.suppress(OSError):  # Forking them reports the error.
+            forkserver.start(os.environ)
+        while self._serve_next():
+            pass
+        if self._workers:
+            self._workers.stop()
+
+    def _serve_next(self) -> bool:
+        """Start the ranks or run one job. Returns False once the pool is closed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._restart or self._start or self.closed)
+            if self.closed and not self._queue:
+                return False
+            entry = None if self._restart or self._start else self._queue.popleft()
+            self._current = entry[0] if entry else None
+        if entry is None:
+            self._replace_workers()
+            return True
+        values, error = None, None
+        try:
+            values = self._run(*entry)
+        except BaseException as failure:
+            error = failure.with_traceback(None)
+        if self.monitor and not self.closed and not self.monitor.leaves_ranks_reusable():
+            self._stop_workers()
+            if isinstance(error, RankError) and not isinstance(error, Cancelled):
+                error.args = (f"{error}\n\n{self._restart_notice().capitalize()}",)
+            else:
+                reason = "the job didn't stop cleanly" if error else "the job left a collective unanswered"
+                entry[0].output.note(f"{reason}, so {self._restart_notice()}")
+        with self._changed:
+            self.monitor = self._current = None
+            entry[0].end(values, error)
+        return True
+
+    def _run(self, job: Job, call: Serialized, caller_state: CallerState, stall_after: float) -> list[Any]:
+        if self._workers is None:
+            self._replace_workers(caller_state.environment)
+        elif reason := self._reason_to_restart(self._workers, caller_state):
+            self._replace_workers(caller_state.environment)
+            job.output.note(f"{reason}, so {self._restart_notice()}")
+        if (workers := self._workers) is None:
+            raise RankError(f"The ranks couldn't be started: {self._failed_start}")
+        if self.device == "cuda" and call is not self._free_call:
+            rank_state.make_room(beside=self)
+        workers.jobs += 1
+        self.monitor = monitor = JobMonitor(workers, job, stall_after)
+        for each in workers.processes:
+            for stream in each.streams:
+                each.read(stream)  # What was printed between jobs belongs to no cell.
+            each.requests.send(JobRequest(workers.jobs, call, caller_state, workers.needs_group))
+        try:
+            return monitor.follow()
+        finally:
+            workers.needs_group = any(outcome.needs_new_group for outcome in monitor.outcomes.values())
+            keeps_state = any(outcome.keeps_state for outcome in monitor.outcomes.values())
+            self._kept_after = caller_state if keeps_state else None
+
+    def _reason_to_restart(self, workers: WorkerGroup, caller_state: CallerState) -> str | None:
+        if dead := workers.first_dead():
+            return f"while idle, rank {dead.rank} {describe_exit(dead.exit_code).partition('.')[0]}"
+        if variable := caller_state.needs_restart_for(workers.environment):
+            return f"{variable} changed"
+        return None
+
+    def _restart_notice(self) -> str:
+        if self.keep_state:
+            return "the ranks were restarted, and their variables are gone."
+        return "the ranks were restarted."
+
+    def _stop_workers(self) -> None:
+        with self._changed:
+            old, self._workers, self._failed_start, self._restart = self._workers, None, None, False
+            self._kept_after = None
+        if old:
+            old.stop()
+
+    def _replace_workers(self, environment: dict[str, str] | None = None) -> None:
+        self._stop_workers()
+        workers, failure = None, None
+        try:
+            workers = WorkerGroup(self.size, self.device, self.keep_state, environment or os.environ.copy())
+        except Exception as error:
+            failure = error
+        with self._changed:
+            self._workers, self._failed_start, self._start = workers, failure, False
+            self._changed.notify_all()

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from lorakit.compat.distributed import operation_counts, recent_collectives
-from lorakit.ranks.failures import name_cells, name_ranks
+from lorakit.ranks.job import name_cells, name_ranks
 
 _LIBRARIES = (
     *(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent)),

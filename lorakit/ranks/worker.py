@@ -1,4 +1,8 @@
-"""What runs on a rank: jobs on the main thread, and a second thread that answers while they run."""
+"""The program that each rank runs.
+
+Its main thread runs jobs, one after another. A second thread tells the caller where the job is, and
+interrupts it on request.
+"""
 
 import contextlib
 import faulthandler
@@ -20,9 +24,9 @@ from lorakit.compat import versions
 from lorakit.compat.distributed import forget_collectives, forget_meshes, group_names, mesh_group_names
 from lorakit.parallel import layout
 from lorakit.parallel.process import LONG_WAIT, backend_for
-from lorakit.ranks import process_state, serialization, stalls
+from lorakit.ranks import rank_state, serialization, stalls
 from lorakit.ranks.channel import Channel
-from lorakit.ranks.failures import RemoteError
+from lorakit.ranks.job import RemoteError
 from lorakit.ranks.rank_state import RankState
 from lorakit.ranks.serialization import Serialized, serialize
 
@@ -33,7 +37,7 @@ state = RankState()
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """A rank's first message."""
+    """The first message that a rank receives."""
 
     rank: int
     size: int
@@ -47,25 +51,25 @@ class JobRequest:
 
     number: int
     call: Serialized
-    caller_state: process_state.CallerState
+    caller_state: rank_state.CallerState
     regroup: bool
 
 
 @dataclass(frozen=True)
 class JobOutcome:
-    """How a job ended on one rank, and how that left its process groups (see `stalls.collective_status`)."""
+    """How a job ended on one rank, and what it left behind."""
 
     result: Serialized | RemoteError
-    counts: dict[str, int]
+    counts: dict[str, int]  # How many collectives the rank has begun in each process group.
     unfinished: list[stalls.Wait]
     groups_made: int
-    spoiled_group: bool
-    keeps_state: bool
-    imported: list[str]
+    needs_new_group: bool
+    keeps_state: bool  # Whether the rank's `RankState` holds anything.
+    imported: list[str]  # The modules that the job imported.
 
 
 def serve(folder: str, requests: int, probes: int, stdout: int, stderr: int) -> None:
-    """A rank's program. The numbers are open descriptors."""
+    """Run jobs until the caller is gone. The four numbers are open file descriptors."""
     global is_rank
     is_rank = versions.is_checked = True
     for descriptor in (requests, probes):
@@ -78,14 +82,16 @@ def serve(folder: str, requests: int, probes: int, stdout: int, stderr: int) -> 
     # DataLoader workers put their sockets here, where they are removed even after a kill.
     multiprocessing.current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else None, force=True)
-    process_state.keep_freed_memory()
-    process_state.reseed()
+    rank_state.keep_freed_memory()
+    rank_state.reseed()
     worker = _Worker(Channel(socket.socket(fileno=requests)), folder)
-    threading.Thread(target=worker.answer, args=[Channel(socket.socket(fileno=probes))], daemon=True).start()
+    threading.Thread(
+        target=worker.answer_probes, args=[Channel(socket.socket(fileno=probes))], daemon=True
+    ).start()
     with contextlib.suppress(EOFError):
         while True:
-            worker.take_job()
-    worker.vanish()
+            worker.run_next_job()
+    worker.exit()
 
 
 class _Worker:
@@ -93,51 +99,51 @@ class _Worker:
         self.requests, self.folder = requests, folder
         self.config: WorkerConfig = requests.receive()
         self.group: Any = None
-        self.kept: process_state.CallerState | None = None
+        self.previous_caller_state: rank_state.CallerState | None = None
         self.running = 0  # The number of the job in progress.
-        self.interrupted = -1
+        self.interrupted = -1  # The number of the job that the caller wants interrupted.
         self.modules = set(sys.modules)
 
-    def take_job(self) -> None:
+    def run_next_job(self) -> None:
         request: JobRequest = self.requests.receive()
         started = time.time_ns()
         signal.signal(signal.SIGINT, self._on_interrupt)
-        with contextlib.nullcontext() if self.config.keep_state else process_state.restoring_process_state():
-            result = self._attempt(request)
+        with contextlib.nullcontext() if self.config.keep_state else rank_state.restoring_process_state():
+            result = self._call(request)
             signal.signal(signal.SIGINT, self._on_interrupt)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
         serialization.record_loaded_modules(started)
-        # A resident's next call would need the same memory again, and a collection takes longer than a step.
+        # An open Trainer's next call needs the same memory, and a garbage collection is slower than a step.
         releases = state.resident is None
         if releases and self.config.device == "cuda":
-            # Before the answer, since another pool's job may come next.
-            process_state.release_memory()
+            # This comes before the reply, since another pool may use the GPU right after it.
+            rank_state.release_memory()
         imported = sorted(sys.modules.keys() - self.modules)
         self.modules.update(imported)
-        groups = (*stalls.collective_status(), dist.get_pg_count(), self._group_is_spoiled())
+        groups = (*stalls.collective_status(), dist.get_pg_count(), self._needs_new_group())
         self.requests.send(JobOutcome(result, *groups, keeps_state=not state.is_empty, imported=imported))
         del request, result
         if releases:
-            process_state.release_memory()
+            rank_state.release_memory()
 
-    def _attempt(self, request: JobRequest) -> Serialized | RemoteError:
+    def _call(self, request: JobRequest) -> Serialized | RemoteError:
         pid = os.getpid()
         try:
             try:
-                request.caller_state.adopt(self.config.rank, self.config.size, self.kept)
-                self.kept = request.caller_state if self.config.keep_state else None
+                request.caller_state.adopt(self.config.rank, self.config.size, self.previous_caller_state)
+                self.previous_caller_state = request.caller_state if self.config.keep_state else None
                 serialization.unload_edited_modules()
                 if request.regroup:
                     self._join_group(request.number)
                 self.running = request.number
-                self._on_interrupt()  # In case it came early.
+                self._on_interrupt()  # The interrupt may have come before the job began.
                 function, *args = request.call.load()
                 return serialize({"The result": state.call(function, args, self.config.device)}, back=True)
             finally:
                 self.running = 0
-                if os.getpid() != pid:  # A fork that the job made must not answer for the rank.
+                if os.getpid() != pid:  # A process that the job forked must not reply for the rank.
                     os._exit(0)
         except BaseException as error:
             self.running = 0
@@ -157,25 +163,25 @@ class _Worker:
         if device == "cuda":
             torch.cuda.set_device(rank)
         store = dist.FileStore(os.path.join(self.folder, f"store-{number}"), size)
-        store.set_timeout(LONG_WAIT)  # Waiting for a slow rank is no fault, and hangs are found by looking.
-        hook = sys.excepthook  # Each new group would wrap it once more.
+        store.set_timeout(LONG_WAIT)  # A slow rank is no error, and the caller detects real hangs.
+        hook = sys.excepthook  # `init_process_group` wraps it on every call.
         dist.init_process_group(
             backend_for(device), store=store, rank=rank, world_size=size, timeout=LONG_WAIT
         )
         sys.excepthook, self.group = hook, dist.group.WORLD
 
-    def _group_is_spoiled(self) -> bool:
-        """Whether the job destroyed or replaced the default group, or may have left something in it."""
+    def _needs_new_group(self) -> bool:
+        """Whether the job destroyed or replaced the default group, or may have left a message or a group."""
         if not dist.is_initialized():
             return True
         if self.config.keep_state:
             return False
-        if stalls.has_sent_or_received():  # Nothing says whether every send was received.
+        if stalls.has_sent_or_received():  # There is no way to know whether every send was received.
             return True
         cached = {self.group.group_name}.union(*map(mesh_group_names, layout.meshes_of(self.group)))
         return dist.group.WORLD is not self.group or not group_names() <= cached
 
-    def answer(self, probes: Channel) -> None:
+    def answer_probes(self, probes: Channel) -> None:
         main = threading.main_thread().ident or 0
         with contextlib.suppress(EOFError):
             while True:
@@ -187,9 +193,9 @@ class _Worker:
                     frame = sys._current_frames()[main] if self.running else None
                     probes.send((number, stalls.locate(frame)))
                     del frame  # It holds the job's variables.
-        self.vanish()
+        self.exit()
 
-    def vanish(self) -> None:
-        """The caller is gone. The fork server would do this too, unless it was killed as well."""
+    def exit(self) -> None:
+        """Clean up once the caller is gone. The fork server does that too, unless it has been killed."""
         shutil.rmtree(self.folder, ignore_errors=True)
         os.killpg(os.getpid(), signal.SIGKILL)

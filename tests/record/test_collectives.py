@@ -8,8 +8,6 @@ from measured_model import PLAN, batch, build, trainable
 from torch import nn
 
 import lorakit as lk
-from lorakit.storage.folder import RunFolder
-from lorakit.views import run_views
 
 STEPS, DECAY, LR, MAX_NORM = 3, 0.6, 0.3, 0.05
 
@@ -36,7 +34,7 @@ def profiled_step(path, options):
 
 def traffic(path, ranks, options):
     calls = ranks.run(profiled_step, path, options)[0]
-    data = run_views.timeline(RunFolder(path)).data
+    data = lk.Run(path).timeline().data
     sent = data[(data["rank"] == 0) & (data["bytes"] > 0)]
     assert len(sent) == calls.total()
     return Counter(zip(sent["kind"], sent["module"], sent["bytes"], strict=True))
@@ -62,7 +60,7 @@ def wide_step(path):
 
 def test_gather_through_shared_memory_is_one_collective_of_the_whole_size(two_ranks, tmp_path):
     two_ranks.run(wide_step, tmp_path)
-    sent = run_views.timeline(RunFolder(tmp_path)).data.query("rank == 0 and module != ''")
+    sent = lk.Run(tmp_path).timeline().data.query("rank == 0 and module != ''")
     assert list(sent["kind"]) == ["all-gather", "all-gather", "reduce-scatter"]
     assert set(sent["bytes"]) == {2000 * 1500 * 4}
     assert (sent["seconds"] > 0).all()

@@ -80,13 +80,13 @@ def by_hand(data_size):
 
 class Case:
     def __init__(self, path, options, ranks_of):
-        self.options, self.folder = options, RunFolder(path)
+        self.options, self.folder, self.run = options, RunFolder(path), lk.Run(path)
         self.tensor = options.get("tensor", 1)
         self.data_size = options.get("replicate", 1) * options.get("shard", 1)
         self.ranks = ranks_of(self.data_size * self.tensor)
         self.results = self.ranks.run(train, path, options)
         self.expected = by_hand(self.data_size)
-        self.shards = run_views.shards(self.folder).data.set_index(["name", "rank"])
+        self.shards = self.run.shards().data.set_index(["name", "rank"])
 
     def region(self, name, rank):
         row = self.shards.loc[name, rank]
@@ -135,7 +135,7 @@ def test_shards_name_the_rows_and_columns_that_each_rank_really_holds(case):
 
 
 def test_gradients_are_each_ranks_own_before_the_sync(case):
-    view = run_views.gradients(case.folder)
+    view = case.run.gradients()
     assert len(view.data) == STEPS * 8 * len(case.results)
     for row in view.data.itertuples():
         expected = case.expected[row.step]
@@ -153,7 +153,7 @@ def test_gradients_are_each_ranks_own_before_the_sync(case):
 
 def test_values_are_entries_of_the_real_gradients(case):
     name, expected = "blocks.1.up.lora_B", case.expected[2]
-    values = run_views.gradients(case.folder).values(2, name)
+    values = case.run.gradients().values(2, name)
     assert list(values["synced"]) == [close(value) for value in expected["synced"][name].flatten()[::8][:16]]
     for rank in range(len(case.results)):
         known = values[f"rank {rank}"].dropna()
@@ -163,7 +163,7 @@ def test_values_are_entries_of_the_real_gradients(case):
 
 
 def test_noise_scale_is_mccandlishs_estimate(case):
-    found, ranks = run_views.gradients(case.folder).noise_scale(), case.data_size
+    found, ranks = case.run.gradients().noise_scale(), case.data_size
     if ranks == 1:
         assert found != found
         return
@@ -180,7 +180,7 @@ def test_noise_scale_is_mccandlishs_estimate(case):
 
 
 def test_drift_is_the_distance_to_an_ema_kept_by_hand(case):
-    data = run_views.drift(case.folder).data
+    data = case.run.drift().data
     assert len(data) == STEPS * 8 * len(case.results)
     for row in data.itertuples():
         live, ema = (
@@ -191,7 +191,7 @@ def test_drift_is_the_distance_to_an_ema_kept_by_hand(case):
 
 
 def test_gap_compares_the_averaged_factors_with_the_averaged_product(case):
-    products = run_views.drift(case.folder).products
+    products = case.run.drift().products
     assert len(products) == STEPS * 4
     for row in products.itertuples():
         expected = case.expected[row.step]
@@ -203,7 +203,7 @@ def test_gap_compares_the_averaged_factors_with_the_averaged_product(case):
 
 
 def test_memory_adds_up_the_real_tensors(case):
-    memory = run_views.memory(case.folder).data.set_index(["rank", "kind"])["bytes"]
+    memory = case.run.memory().data.set_index(["rank", "kind"])["bytes"]
     for rank, result in enumerate(case.results):
         adapters = sum(part.nbytes for name, part in result["parts"].items() if "lora_" in name)
         assert memory[rank, "base"] == sum(part.nbytes for part in result["parts"].values()) - adapters
@@ -212,7 +212,7 @@ def test_memory_adds_up_the_real_tensors(case):
 
 
 def test_timeline_has_each_training_phase_once_and_in_order(case):
-    data = run_views.timeline(case.folder).data
+    data = case.run.timeline().data
     assert set(data["step"]) == {1, 2, 3}
     for _, spans in data.groupby(["step", "rank"]):
         phases = spans[spans["kind"].isin(["forward", "backward", "optimizer"])]

@@ -13,7 +13,6 @@ from torch.nn.utils import clip_grad_norm_
 import lorakit as lk
 from lorakit.recording import recorder, tensors
 from lorakit.storage.folder import RunFolder
-from lorakit.views import run_views, tables
 
 
 def adapted_by_peft():
@@ -60,12 +59,12 @@ def test_peft_model_wrapped_by_hand_is_measured_before_torch_clips(two_ranks, tm
     assert row["loss"] == pytest.approx(sum(losses).item() / 2)
     assert row["grad_norm"] == pytest.approx(nn.utils.get_total_norm(synced.values()).item())
     folder = RunFolder(tmp_path)
-    data = run_views.gradients(folder).data
+    data = lk.Run(tmp_path).gradients().data
     assert len(data) == 8
     for found in data.itertuples():
         assert found.local_norm == pytest.approx(own[found.rank][found.name].norm().item(), rel=1e-5)
         assert found.synced_norm == pytest.approx(synced[found.name].norm().item(), rel=1e-5)
-    assert list(run_views.drift(folder).products["layer"]) == ["base_model.model.0", "base_model.model.2"]
+    assert list(lk.Run(tmp_path).drift().products["layer"]) == ["base_model.model.0", "base_model.model.2"]
     mesh = {"replicate": 1, "shard": 1, "tensor": 1} | {"replicate" if wrapper == "ddp" else "shard": 2}
     assert folder.rows("shards")[-1]["mesh"] == mesh
 
@@ -88,7 +87,7 @@ def test_tied_weight_gets_the_gradient_of_each_use_once(two_ranks, tmp_path):
     two_ranks.run(tied_step, tmp_path)
     model = tied()
     own = [torch.autograd.grad(model(inputs(rank)).square().mean(), model[0].weight)[0] for rank in (0, 1)]
-    found = run_views.gradients(RunFolder(tmp_path)).data["local_norm"]
+    found = lk.Run(tmp_path).gradients().data["local_norm"]
     assert list(found) == pytest.approx([gradient.norm().item() for gradient in own], rel=1e-5)
 
 
@@ -136,16 +135,14 @@ def synced_by_hand(path, fault):
 )
 def test_faults_in_the_sync_are_flagged_in_words(two_ranks, tmp_path, fault, words):
     two_ranks.run(synced_by_hand, tmp_path, fault)
-    warnings = [
-        line for line in run_views.gradients(RunFolder(tmp_path)).text().splitlines() if "Warning" in line
-    ]
+    warnings = [line for line in lk.Run(tmp_path).gradients().text().splitlines() if "Warning" in line]
     assert len(warnings) == 1
     assert words in warnings[0]
 
 
 def test_timeline_says_who_waited_for_whom(two_ranks, tmp_path):
     two_ranks.run(synced_by_hand, tmp_path, "late")
-    view = run_views.timeline(RunFolder(tmp_path))
+    view = lk.Run(tmp_path).timeline()
     first = view.data[view.data["kind"] == "all-reduce"].groupby("rank").head(1).set_index("rank")
     assert first["waited_for"][0] == 1
     assert first["waited"][0] == pytest.approx(first["start"][1] - first["start"][0], abs=1e-5)
@@ -174,13 +171,13 @@ def test_large_model_is_sampled_only_as_its_training_time_pays_for(tmp_path, mon
 
 def test_only_some_tensors_of_a_huge_model_are_watched_and_the_view_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(tensors, "_WATCHED_ELEMENTS", 50)
-    view = run_views.gradients(run(tmp_path, 1))
+    view = lk.Run(run(tmp_path, 1).path).gradients()
     assert list(view.data["name"]) == ["0.weight"]
     assert "1 of 4 trainable tensors are watched" in view.text()
 
 
 def test_activations_are_the_tensors_saved_for_backward(tmp_path):
-    memory = run_views.memory(run(tmp_path, 1)).data.set_index("kind")["bytes"]
+    memory = lk.Run(run(tmp_path, 1).path).memory().data.set_index("kind")["bytes"]
     assert memory["activations"] == 4 * (
         4 * 5 + 4 * 9
     )  # The input, and tanh's output once for both its users.
@@ -219,7 +216,7 @@ def test_lr_is_the_one_that_the_step_used(tmp_path):
             loss = step(model, optimizer)
             schedule.step()
             log(loss=loss)
-    assert list(tables.metrics(RunFolder(tmp_path))["lr"]) == [0.1, 0.05, 0.025]
+    assert list(lk.Run(tmp_path).metrics["lr"]) == [0.1, 0.05, 0.025]
 
 
 def test_overflow_that_skips_a_step_is_recorded_and_named(tmp_path):
@@ -229,7 +226,7 @@ def test_overflow_that_skips_a_step_is_recorded_and_named(tmp_path):
         scaler.scale(model(inputs(0)).sum() * math.inf).backward()
         assert not scaler.step(optimizer)
         assert not math.isfinite(log(loss=1.0)["grad_norm"])
-    view = run_views.gradients(RunFolder(tmp_path))
+    view = lk.Run(tmp_path).gradients()
     assert "not finite in 4 tensors" in view.text()
     assert "image/png" in view.picture()[0]
 
@@ -246,6 +243,4 @@ def test_average_of_the_product_is_right_between_rare_samples(tmp_path):
             average.lerp_((layer.lora_B @ layer.lora_A).detach(), 1 - decay)
             log(loss=loss)
     gap = (ema.shadow["0.lora_B"] @ ema.shadow["0.lora_A"] - average).norm() / average.norm()
-    assert run_views.drift(RunFolder(tmp_path)).products["gap"].iloc[-1] == pytest.approx(
-        gap.item(), rel=1e-4
-    )
+    assert lk.Run(tmp_path).drift().products["gap"].iloc[-1] == pytest.approx(gap.item(), rel=1e-4)

@@ -20,7 +20,7 @@ def stopped_loop(path, by):
                 RunFolder(path).request_stop()
             log.wants_stop = log.step == 2 and by == "rank 1" and lk.rank() == 1
             log(loss=step(model, optimizer))
-    return log.step, RunFolder(path).status()[0]
+    return log.step, lk.Run(path).status
 
 
 @pytest.mark.parametrize("by", ["file", "rank 1"])
@@ -63,7 +63,7 @@ def test_failed_loop_reads_as_failed_and_leaves_no_hook(tmp_path):
     clip = nn.utils.clip_grad_value_
     with pytest.raises(RuntimeError, match="shapes"), lk.record(tmp_path, model, optimizer):
         model(torch.ones(2))
-    assert RunFolder(tmp_path).status()[0] == "failed"
+    assert lk.Run(tmp_path).status == "failed"
     assert nn.utils.clip_grad_value_ is clip
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     assert not any(parameter._backward_hooks for parameter in model.parameters())

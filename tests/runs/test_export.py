@@ -129,7 +129,7 @@ def anonymous():
 def watch():
     while True:
         seen.append(anonymous()); time.sleep(0.002)
-from lorakit.runs import export
+from lorakit.api import export
 export._SHARD_SIZE = "10MB"
 small, large, out = sys.argv[1:]
 lk.Run(small).export(out + "/small", merge=True)

@@ -19,8 +19,7 @@ from typing import Any
 from lorakit.errors import ConfigError, RankError
 from lorakit.ranks import forkserver, stalls
 from lorakit.ranks.channel import Channel
-from lorakit.ranks.failures import Cancelled, RemoteError, first_cause, name_ranks
-from lorakit.ranks.job import Job
+from lorakit.ranks.job import Cancelled, Job, RemoteError, first_cause, name_ranks
 from lorakit.ranks.stalls import Position
 from lorakit.ranks.worker import JobOutcome, WorkerConfig
 
