@@ -48,6 +48,15 @@ def pytest_runtest_teardown(nextitem):
         lk.shutdown()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def freeze_imports_on_warm_ranks():
+    """A rank collects garbage after every job, which takes ten times as long once it has imported PEFT."""
+    yield
+    for ranks in list(pool._warm.values()):
+        if ranks.device == "cpu" and not (ranks.closed or ranks.is_busy):
+            ranks.run(gc.freeze)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_token_cache(tmp_path_factory):
     os.environ["LORAKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -80,12 +80,13 @@ def by_hand(data_size):
 
 class Case:
     def __init__(self, path, options, ranks_of):
-        self.options, self.folder, self.run = options, RunFolder(path), lk.Run(path)
+        self.options, self.folder = options, RunFolder(path)
         self.tensor = options.get("tensor", 1)
         self.data_size = options.get("replicate", 1) * options.get("shard", 1)
         self.ranks = ranks_of(self.data_size * self.tensor)
         self.results = self.ranks.run(train, path, options)
         self.expected = by_hand(self.data_size)
+        self.run = lk.Run(path)
         self.shards = self.run.shards().data.set_index(["name", "rank"])
 
     def region(self, name, rank):
