@@ -58,7 +58,8 @@ def train_to_end(
         engine, log = _open(state, experiment, prepared, folder, start, received)
         with engine.active(), log:
             loop = Loop(engine, folder.path, log, prepared.held_out)
-            outcome = loop.run_until(engine.last_step)
+            with loop.saving_on_failure():
+                outcome = loop.run_until(engine.last_step)
     state.cache = engine.release()
     if outcome == "out of patience" and process.rank() == 0:
         print(loop.patience_note())
@@ -165,9 +166,8 @@ class OpenLoop:
         is_consistent = dist.group.WORLD is self._group and len(set(process.all_gather(engine.done))) == 1
         if not (is_consistent and process.on_first_rank(self.folder.holds_run)):
             return None
-        if engine.done and not self.loop.is_saved:
-            with engine.active():
-                engine.save(self.folder.path, into=place)
+        if engine.done and not self.loop.is_saved and engine.is_intact:
+            engine.save(self.folder.path, into=place)
         with writing(place):
             place.mkdir(exist_ok=True)
         return None if self.has_failed else engine.release()
@@ -208,7 +208,11 @@ def call_loop(state: RankState, key: str, method: Callable[..., Any], *args: Any
         state.take_cache()
         return None
     try:
-        with resident.engine.active(), advising_on_memory(resident.engine.experiment, resident.prepared):
+        with (
+            resident.engine.active(),
+            advising_on_memory(resident.engine.experiment, resident.prepared),
+            resident.loop.saving_on_failure(into=parking_place(resident.folder)),
+        ):
             result = method(resident, *args)
     except BaseException:
         resident.has_failed = True

@@ -257,7 +257,7 @@ class Trainer(ModelCalls):
         if checkpoint is None:
             checkpoint, notes = last_good(path)
         step = checkpoint.step if checkpoint else 0
-        if not place.exists() or step != self._done():
+        if not place.exists() or step < self._done() - 1:  # The log also has a step that was NaN.
             where = f"its save at step {step}" if step else "the start, since it was never saved"
             lost = f" Steps {step + 1} to {self._done()} are lost." if self._done() > step else ""
             notes.append(f"The trainer's ranks were restarted, so it goes on from {where}.{lost}")

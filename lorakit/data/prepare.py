@@ -117,7 +117,11 @@ def _held_out(experiment: Experiment, encoder: Encoder, data: "Data", report: Ro
     source.columns.keeps_others = True
     positions, values_of = set(wanted.tolist()), by_role(data.roles)
     found = (row for position, row in enumerate(islice(source, max(positions) + 1)) if position in positions)
-    prompts = [prompt for row in found if (prompt := encoder.eval_prompt(values_of(row.cells), row.cells))]
+    prompts = [
+        prompt._replace(row=row.cells)
+        for row in found
+        if (prompt := encoder.eval_prompt(values_of(row.cells), row.cells))
+    ]
     return HeldOut(examples, prompts, encoder.eval_options([examples[at] for at in range(len(prompts))]))
 
 

@@ -49,14 +49,14 @@ class PowerAverages:
     def __init__(self, model: nn.Module) -> None:
         self.steps = 0
         self._tracked = TrackedTensors(model, lambda tensor: tensor.requires_grad)
-        self._averages = {width: start_average(self._tracked) for width in TRACKED_WIDTHS}
+        self.by_width = {width: start_average(self._tracked) for width in TRACKED_WIDTHS}
         self._exponents = {width: exponent(width) for width in TRACKED_WIDTHS}
 
     def update(self) -> None:
         """Call once per optimizer step."""
         self.steps += 1
         parts = self._tracked.parts()
-        for width, average in self._averages.items():
+        for width, average in self.by_width.items():
             decay = (1 - 1 / self.steps) ** (self._exponents[width] + 1)
             blend(zip(average.values(), parts, strict=True), decay)
 
@@ -64,13 +64,13 @@ class PowerAverages:
         """Both averages as whole tensors, under keys such as `0.05/<parameter>`. Call it on every rank."""
         return {
             f"{width}/{name}": whole
-            for width, average in self._averages.items()
+            for width, average in self.by_width.items()
             for name, whole in self._tracked.full_tensors(average)
         }
 
     def restore(self, snapshot: Snapshot, steps: int) -> None:
         """Continue from a snapshot taken after `steps` updates. It may come from any layout."""
-        for width, average in self._averages.items():
+        for width, average in self.by_width.items():
             fill_average(self._tracked, average, _of_width(snapshot, width))
         self.steps = steps
 

@@ -29,37 +29,73 @@ if TYPE_CHECKING:
     from lorakit.engine.engine import Engine
 
 
+#: Tensors by name, in groups such as "live", "ema" and "optimizer".
+Groups = dict[str, dict[str, Tensor]]
+
+
 def save_checkpoint(engine: "Engine", run: Path, into: Path | None) -> None:
     """Call it on every rank. Rank 0 writes into the run or `into` another folder. A failure reaches all."""
-    model, step = engine.model, engine.done
-    reshard(model)
-    form = adapter_format(model) if injection(model) else None
-    current, parameters = tensors_by_name(model), trainable(model)
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in current}
-    live = _gathered({name: current[name] for name in (form.keys if form else parameters | buffers)})
-    averaged = _gathered(engine.ema.state_dict()["shadow"]) if engine.ema else None
+    reshard(engine.model)
+    groups = {
+        name: _gathered(tensors) for name, tensors in local_state(engine, saved_parameters(engine)).items()
+    }
+    for theirs in process.all_gather(engine.rest.random_states):
+        groups.setdefault("random", {}).update(theirs)
+    process.on_first_rank(lambda: write_state(engine, groups, run, into))
+
+
+def saved_parameters(engine: "Engine") -> dict[str, Tensor]:
+    """Those that train, and any frozen ones that the adapter's files hold."""
+    model = engine.model
+    names = adapter_format(model).keys if injection(model) else trainable(model)
+    return {
+        name: each
+        for name, each in tensors_by_name(model).items()
+        if name in names and name not in engine.rest.buffers
+    }
+
+
+def local_state(engine: "Engine", parameters: dict[str, Tensor]) -> Groups:
+    """This rank's part of the state after the last step. It uses no collective, nor the model."""
     optimizer = _optimizer_entries(engine)
     groups = {
-        "optimizer": _gathered({key: v for key, v in optimizer.items() if isinstance(v, Tensor)}),
-        "buffers": _gathered(buffers),
-        "random": {
-            key: each for states in process.all_gather(_random_states()) for key, each in states.items()
-        },
+        "live": parameters,
+        "buffers": engine.rest.buffers,
+        "optimizer": {key: value for key, value in optimizer.items() if isinstance(value, Tensor)},
     }
+    if engine.ema:
+        groups["ema"] = {
+            name: shards.like(engine.trained[name], part) for name, part in engine.ema.shadow.items()
+        }
     if engine.averages:
-        groups["averages"] = engine.averages.snapshot()
+        groups["averages"] = {
+            f"{width}/{name}": shards.like(engine.trained[name], part)
+            for width, average in engine.averages.by_width.items()
+            for name, part in average.items()
+        }
+    return groups
+
+
+def write_state(engine: "Engine", groups: Groups, run: Path, into: Path | None) -> None:
+    """Write a checkpoint from the whole tensors of `local_state`, and all ranks' "random" states."""
+    form = adapter_format(engine.model) if injection(engine.model) else None
+    live, averaged = groups.pop("live") | groups["buffers"], groups.pop("ema", None)
+    if broken := [name for name in engine.trained if not live[name].isfinite().all()]:
+        raise LorakitError(
+            f"step {engine.done} left NaN or infinite values in {some(broken)}. Try a lower lr."
+        )
     if computed := engine.objective.state_dict():
         groups["task"] = computed
     numbers = _numbers(engine) | {
-        "optimizer": {key: value for key, value in optimizer.items() if not isinstance(value, Tensor)},
+        "optimizer": {
+            key: value for key, value in _optimizer_entries(engine).items() if not isinstance(value, Tensor)
+        },
         "snapshots": sorted(stored_snapshots(run)),
-        "trainable": list(parameters),
+        "trainable": list(engine.trained),
         "adapter": asdict(form) if form else None,
     }
 
     def fill(draft: Path) -> None:
-        if broken := [name for name in parameters if not live[name].isfinite().all()]:
-            raise LorakitError(f"step {step} left NaN or infinite values in {some(broken)}. Try a lower lr.")
         write_weights(draft, form, live)
         if averaged:
             write_weights(draft / "ema", form, live | averaged)
@@ -67,7 +103,7 @@ def save_checkpoint(engine: "Engine", run: Path, into: Path | None) -> None:
             write_tensors(draft / f"{group}.safetensors", tensors)
         write_json(draft / "state.json", numbers)
 
-    process.on_first_rank(lambda: write_checkpoint(into or run, step, fill))
+    write_checkpoint(into or run, engine.done, fill)
 
 
 def load_checkpoint(engine: "Engine", checkpoint: Checkpoint) -> None:
@@ -87,12 +123,34 @@ def load_checkpoint(engine: "Engine", checkpoint: Checkpoint) -> None:
     if engine.averages:
         engine.averages.restore(checkpoint.tensors("averages"), numbers["average_steps"])
     if numbers["ranks"] == _ranks(engine):
-        stored = checkpoint.tensors("random")
-        torch.set_rng_state(stored[str(process.rank())])
-        if process.device().type == "cuda":
-            torch.cuda.set_rng_state(stored[f"{process.rank()}/cuda"])
+        set_random_states(checkpoint.tensors("random"))
     else:
         engine.seed_dropout()
+
+
+class AtRest:
+    """A copy of what a step changes before its update, so that a step that fails can be undone."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self.done, self.scaler = engine.done, engine.scaler.state_dict()
+        self.random_states = {str(process.rank()): torch.get_rng_state()}
+        if process.device().type == "cuda":
+            self.random_states[f"{process.rank()}/cuda"] = torch.cuda.get_rng_state()
+        self.buffers = {name: engine.model.get_buffer(name).clone() for name in engine.buffer_names}
+
+    @torch.no_grad()
+    def restore(self, engine: "Engine") -> None:
+        engine.done = self.done
+        engine.scaler.load_state_dict(self.scaler)
+        set_random_states(self.random_states)
+        for name, value in self.buffers.items():
+            engine.model.get_buffer(name).data = value.clone()
+
+
+def set_random_states(states: Mapping[str, Tensor]) -> None:
+    torch.set_rng_state(states[str(process.rank())])
+    if process.device().type == "cuda":
+        torch.cuda.set_rng_state(states[f"{process.rank()}/cuda"])
 
 
 def _numbers(engine: "Engine") -> dict[str, Any]:
@@ -119,7 +177,7 @@ def _numbers(engine: "Engine") -> dict[str, Any]:
 
 
 def _parameter_names(engine: "Engine") -> list[str]:
-    name_of = {parameter: name for name, parameter in engine.model.named_parameters()}
+    name_of = {parameter: name for name, parameter in engine.trained.items()}
     return [name_of.get(parameter, "") for parameter in optimized_parameters(engine.optimizer)]  # type: ignore[call-overload]
 
 
@@ -148,11 +206,6 @@ def _restore_optimizer(engine: "Engine", entries: Mapping[str, Any]) -> None:
             by_name.setdefault(name, {})[key] = value
     by_position = state_by_position(optimizer, _parameter_names(engine), by_name)
     optimizer.load_state_dict({"state": by_position, "param_groups": optimizer.state_dict()["param_groups"]})
-
-
-def _random_states() -> dict[str, Tensor]:
-    on_gpu = {f"{process.rank()}/cuda": torch.cuda.get_rng_state()} if process.device().type == "cuda" else {}
-    return {str(process.rank()): torch.get_rng_state()} | on_gpu
 
 
 def _ranks(engine: "Engine") -> list[Any]:

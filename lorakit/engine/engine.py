@@ -18,7 +18,7 @@ from lorakit.ema.ema import EMA
 from lorakit.ema.posthoc import PowerAverages
 from lorakit.engine.batches import GlobalBatch, load_batch, micro_batches, step_indices
 from lorakit.engine.build import build_model, precision_of
-from lorakit.engine.checkpoint import load_checkpoint, save_checkpoint
+from lorakit.engine.checkpoint import AtRest, load_checkpoint, save_checkpoint, set_random_states
 from lorakit.engine.experiment import Experiment
 from lorakit.engine.model_cache import BuiltModel, model_for
 from lorakit.engine.objective import Examples, Objective, batch_loss, batch_metrics
@@ -29,8 +29,8 @@ from lorakit.lora.layers import AdapterDropout, seed_for
 from lorakit.parallel import process
 from lorakit.parallel.fsdp import explaining_freed_weights, staying_gathered
 from lorakit.parallel.gradients import GradScaler, clip_gradients, no_sync, sync_gradients
-from lorakit.parallel.model_tensors import frozen, reshard, trainable
-from lorakit.parallel.randomness import own_random_state, random_state, set_random_state
+from lorakit.parallel.model_tensors import frozen, reshard, tensors_by_name, trainable
+from lorakit.parallel.randomness import own_random_state
 from lorakit.parallel.shards import add_up
 from lorakit.storage.checkpoints import Checkpoint, SavedWeights
 
@@ -66,13 +66,19 @@ class Engine:
         self.layout = experiment.layout.resolved()
         #: How many steps have been taken, and how many the schedule spans.
         self.done, self.last_step = 0, experiment.last_step(len(examples))
-        self.optimizer = make_optimizer(experiment, trainable(self.model))
+        self.trained = trainable(self.model)
+        persistent = tensors_by_name(self.model)
+        self.buffer_names = [name for name, _ in self.model.named_buffers() if name in persistent]
+        self.optimizer = make_optimizer(experiment, self.trained)
         self.schedule = Schedule(experiment, self.optimizer)
         self.scaler = GradScaler(enabled=precision_of(experiment) == "fp16")
         self.ema = None if experiment.ema is None else EMA(self.model, experiment.ema)
         self.averages = PowerAverages(self.model) if experiment.ema_snapshots else None
         self.seed_dropout()
-        self._random_states = torch.get_rng_state(), random_state()
+        #: The state after the last good step.
+        self.rest = self._before = AtRest(self)
+        #: Whether the parameters, the optimizer and the averages are as that step left them.
+        self.is_intact = True
 
     @classmethod
     def to_train(
@@ -88,8 +94,7 @@ class Engine:
         built = model_for(experiment, objective, None, made_for, take_cached)
         engine = cls(experiment, objective, built, examples)
         if resume is not None:
-            with engine.active():
-                engine.load(resume)
+            engine.load(resume)
         return engine
 
     @classmethod
@@ -118,9 +123,8 @@ class Engine:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Select the kernels for this model, and go on with the random numbers where the last step ended."""
-        done, uses_cudnn = self.done, torch.backends.cuda.cudnn_sdp_enabled()
-        torch.set_rng_state(self._random_states[0])
-        set_random_state(self._random_states[1])
+        uses_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+        set_random_states(self.rest.random_states)
         # cuDNN's attention builds a plan for each new length, which takes far longer than a step.
         torch.backends.cuda.enable_cudnn_sdp(uses_cudnn and not self.objective.varies_in_length)
         try:
@@ -128,8 +132,6 @@ class Engine:
                 yield
         finally:
             torch.backends.cuda.enable_cudnn_sdp(uses_cudnn)
-            if self.done != done:
-                self._random_states = torch.get_rng_state(), random_state()
 
     def step(self, batch: GlobalBatch | None = None) -> StepResult:
         """Take the next optimizer step, on the experiment's own batch or on the one given."""
@@ -146,14 +148,21 @@ class Engine:
         self.scaler.unscale_(self.optimizer)
         norm = clip_gradients(self.model, max_norm=experiment.max_grad_norm)
         # The scaler skips an overflow itself. Without one, a NaN must not reach the weights either.
+        self.is_intact = False
         result.updated = (self.scaler.enabled or math.isfinite(norm)) and self.scaler.step(self.optimizer)
         self.scaler.update()
         self.model.zero_grad()
         for average in (self.ema, self.averages):
             if average is not None and result.updated:
                 average.update()
-        self.done = number
+        self.done, self._before = number, self.rest
+        self.rest, self.is_intact = AtRest(self), True
         return result
+
+    def undo_skipped_step(self) -> None:
+        """Go back to before the last step, which must have made no update."""
+        self.rest = self._before
+        self.rest.restore(self)
 
     def batch_of(self, examples: Examples, indices: list[int], max_rows: int | None) -> GlobalBatch:
         """Divide these examples among the data ranks, in micro-batches of at most `max_rows`."""
@@ -221,8 +230,12 @@ class Engine:
             average = self.ema if weights == "ema" else built.start_weights
             if average is None:
                 raise ConfigError(f"this run keeps no copy of its {weights!r} weights. Use weights='live'.")
-            with average.apply():
-                yield self.model
+            self.is_intact = False
+            try:
+                with average.apply():
+                    yield self.model
+            finally:
+                self.is_intact = True
         elif _differs_from_base_only_by_adapters(self.model):
             with without_adapters(self.model):
                 yield self.model
@@ -244,6 +257,7 @@ class Engine:
     def load(self, checkpoint: Checkpoint) -> None:
         """Restore all that `save` wrote, from any layout."""
         load_checkpoint(self, checkpoint)
+        self.rest = AtRest(self)
 
     def seed_dropout(self) -> None:
         # Masks differ between data ranks, and agree inside a tensor group.
@@ -275,7 +289,10 @@ class Engine:
                 result.tokens += part.tokens
                 result.indices += part.indices
         result.loss, result.count = add_up(losses), add_up(counts)
-        sync_gradients(model, count=result.count / estimated_count)
+        # A NaN loss can have a finite gradient. A count of NaN makes every rank skip that update too.
+        sync_gradients(
+            model, count=result.count / estimated_count if math.isfinite(result.loss) else math.nan
+        )
         objective.after_backward()
         return result
 

@@ -56,7 +56,8 @@ class Experiment(Settings):
       `lr_scales` multiplies the rate of parameters whose names hold a pattern: `{"lora_B": 16}` is LoRA+.
     - `precision`: `"auto"`, `"fp32"`, `"bf16"`, `"fp16"` or `"bf16-mixed"`.
     - `eval_every`, `save_every`: steps between evaluations and checkpoints. Both also happen at the end.
-      `keep` is how many checkpoints stay.
+      `keep` is how many checkpoints stay. After `save_minutes` without one, a checkpoint is written that the
+      next one replaces.
     - `best`: such as `"min loss"` or `"max accuracy"`. The best evaluated step is saved and stays.
       `patience` ends the run after that many evaluations in a row with no new best.
     - `samples`: how many held-out prompts are answered at each evaluation, into `run.samples`.
@@ -86,6 +87,7 @@ class Experiment(Settings):
     shuffle: bool = True
     eval_every: int | None = None
     save_every: int | None = None
+    save_minutes: float | None = 10
     keep: int | None = None
     ema: float | None = None
     ema_snapshots: int | None = None
@@ -207,7 +209,7 @@ class Experiment(Settings):
         require_seed(self.seed)
         for name in ("lr", "weight_decay"):
             require_number(name, getattr(self, name), 0)
-        for name in ("epochs", "max_grad_norm"):
+        for name in ("epochs", "max_grad_norm", "save_minutes"):
             if getattr(self, name) is not None:
                 require_number(f"{name}, unless it is None,", getattr(self, name), 1e-12)
         if self.ema is not None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -9,6 +10,7 @@ from typing import Any, Literal, Protocol
 from lorakit.engine.batches import GlobalBatch
 from lorakit.engine.engine import Engine
 from lorakit.engine.evaluation import Best, HeldOut, answers_to, mean_grade
+from lorakit.engine.rescue import Rescue
 from lorakit.errors import ConfigError, LorakitError
 from lorakit.parallel import process
 from lorakit.storage.checkpoints import (
@@ -16,6 +18,7 @@ from lorakit.storage.checkpoints import (
     delete_old,
     drop_snapshots_after,
     is_snapshot_step,
+    replace_temporary,
     save_snapshot,
     set_aside_after,
 )
@@ -35,6 +38,10 @@ class StepLog(Protocol):
 
     def __call__(self, *, loss: float, count: float, tokens: int) -> dict[str, Any]:
         """Log a step from this rank's sums, and return its metrics."""
+
+    @property
+    def clock(self) -> float:
+        """The seconds that had passed when the last step was logged."""
 
     def evaluation(self, step: int, weights: str, metrics: Mapping[str, float]) -> None: ...
 
@@ -64,18 +71,21 @@ class Loop:
         self.run, self.log, self.held_out = run, log, held_out
         self._check_goal()
         saved = process.on_first_rank(self._set_later_steps_aside)
-        self.is_saved = engine.done in saved
+        self.is_saved, self._saved_at = engine.done in saved, log.clock
+        self._rescue = Rescue(engine, run)
         evaluations, goal = log.evaluations(), self.experiment.goal
         self._evaluated = {row["weights"] for row in evaluations if row["step"] == engine.done}
         self.best = Best.of(goal, evaluations, among=saved) if goal else None
 
     def run_until(self, last: int, *, past_patience: bool = False) -> Outcome:
         """Take the experiment's steps up to `last`; with `past_patience`, even if patience had run out."""
-        engine = self.engine
+        engine, first = self.engine, self.engine.done
         self.evaluate_if_due()  # A kill or a stop may have come between a step and its evaluation.
         if self._exhausts_patience(self.best) and not past_patience and engine.done < last:
             return "out of patience"
         while engine.done < last:
+            if engine.done + 1 == last > first + 1:  # The views show where a Trainer's call ended.
+                self.log.measure_next()
             self.step()
             if self.log.should_stop and engine.done < last:
                 return "stopped"
@@ -90,23 +100,34 @@ class Loop:
             self.log.measure_next()  # It may be the last step, which the views always show.
         self.log.start_step()
         result = engine.step(batch)
-        self.is_saved, self._evaluated = False, set()
+        was_saved, self.is_saved, self._evaluated = self.is_saved, False, set()
         row = self.log(loss=result.loss, count=result.count, tokens=result.tokens)
-        _require_finite("loss", row["loss"], step)
-        if result.updated or not engine.scaler.enabled:  # Under fp16 an overflow only skips the step.
-            _require_finite("gradient", row["grad_norm"], step)
+        self._require_finite("loss", row["loss"], was_saved)
+        if not engine.scaler.enabled:  # Under fp16 an overflow only skips the step.
+            self._require_finite("gradient", row["grad_norm"], was_saved)
         if engine.averages and is_snapshot_step(step, engine.last_step, experiment.ema_snapshots or 0):
             save_snapshot(self.run, engine.averages)
         if self.log.should_stop or _is_due(step, experiment.save_every, engine.last_step):
             self.save()
+        elif experiment.save_minutes and self.log.clock - self._saved_at >= 60 * experiment.save_minutes:
+            self.save(temporary=True)
         return row
 
-    def save(self) -> None:
-        """Write a checkpoint, unless this step has one. Step 0 needs none."""
-        if self.engine.done and not self.is_saved:
+    def save(self, *, temporary: bool = False) -> None:
+        """Write a checkpoint, unless this step has one. The next one replaces a `temporary` one."""
+        step = self.engine.done
+        if not step:
+            return
+        if not self.is_saved:
             self.engine.save(self.run)
-            self.is_saved = True
+        self.is_saved, self._saved_at = True, self.log.clock
+        process.on_first_rank(partial(replace_temporary, self.run, step, is_temporary=temporary))
+        if not temporary:
             self._delete_old()
+
+    def saving_on_failure(self, into: Path | None = None) -> AbstractContextManager[None]:
+        """Inside the block, an error on any rank saves the last good step, in the run or `into` a folder."""
+        return self._rescue.guarding(lambda: self.is_saved, into)
 
     def evaluate_if_due(self) -> bool:
         """Returns whether the last step is one to evaluate."""
@@ -133,11 +154,7 @@ class Loop:
         shown = experiment.samples if weights == "live" else 0
         answers = answers_to(engine, held_out, weights) if shown or experiment.grade else []
         if experiment.grade:
-            try:
-                metrics["grade"] = mean_grade(engine, held_out, answers)
-            except ConfigError:
-                self.save()  # A mistake in the user's function must not cost the steps so far.
-                raise
+            metrics["grade"] = mean_grade(engine, held_out, answers)
         best = self.best.after(step, metrics) if self.best and weights == "live" else None
         # Save before logging, so that the log never names a best step that has no checkpoint.
         if best and (best.step == step or self._exhausts_patience(best)):
@@ -152,6 +169,16 @@ class Loop:
         if best:
             self.best = best
             self._delete_old()
+
+    def _require_finite(self, what: str, value: float, was_saved: bool) -> None:
+        if not math.isfinite(value):
+            step = self.engine.done
+            self.engine.undo_skipped_step()
+            self.is_saved = was_saved
+            raise LorakitError(
+                f"the {what} turned {'NaN' if math.isnan(value) else 'infinite'} at step {step}, so that "
+                "step wasn't taken. Check its rows, or try a lower lr or a wider precision."
+            )
 
     def _is_evaluation_due(self, step: int) -> bool:
         has_data = self.held_out is not None
@@ -189,11 +216,3 @@ class Loop:
 
 def _is_due(step: int, every: int | None, last: int) -> bool:
     return step == last or (every is not None and step % every == 0)
-
-
-def _require_finite(what: str, value: float, step: int) -> None:
-    if not math.isfinite(value):
-        raise LorakitError(
-            f"the {what} turned {'NaN' if math.isnan(value) else 'infinite'} at step {step}, so the run "
-            "stopped before saving that step. Try a lower lr or a wider precision."
-        )

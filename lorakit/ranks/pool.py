@@ -212,6 +212,7 @@ class _Dispatcher:
         #: The caller's state in the last job, if that job left anything on the ranks.
         self._kept_after: CallerState | None = None
         self._free_call = serialize({"The function": int})  # Any plain job frees what the ranks keep.
+        self._has_resident = False
         self._changed = threading.Condition()
         if device == "cuda":
             rank_state.gpu_pools.add(self)
@@ -259,6 +260,7 @@ class _Dispatcher:
             return self._workers
 
     def restart(self) -> None:
+        self._suspend_resident()
         with self._changed:
             self._require_open()
             self._restart, current = True, self._current
@@ -273,6 +275,7 @@ class _Dispatcher:
             self._changed.notify_all()
 
     def close(self) -> None:
+        self._suspend_resident()
         with self._changed:
             self.close_when_idle()
             while self._queue:
@@ -281,6 +284,11 @@ class _Dispatcher:
         if current:
             current.cancel()
         self._thread.join(0.5 if starting else None)  # If it is starting ranks, it stops them afterwards.
+
+    def _suspend_resident(self) -> None:
+        """Before idle ranks are ended, let an open Trainer save the steps that exist only there."""
+        if self._has_resident and (job := self.free_if_idle()):
+            job.wait()
 
     def _require_open(self) -> None:
         if self.closed:
@@ -337,6 +345,9 @@ class _Dispatcher:
         if self._workers is None:
             self._replace_workers(caller_state.environment)
         elif reason := self._reason_to_restart(self._workers, caller_state):
+            if self._has_resident and self._kept_after and not self._workers.first_dead():
+                with contextlib.suppress(RankError):
+                    self._run(Job(), self._free_call, self._kept_after, stall_after)
             self._replace_workers(caller_state.environment)
             job.output.note(f"{reason}, so {self._restart_notice()}")
         if (workers := self._workers) is None:
@@ -355,6 +366,7 @@ class _Dispatcher:
             workers.needs_group = any(outcome.needs_new_group for outcome in monitor.outcomes.values())
             keeps_state = any(outcome.keeps_state for outcome in monitor.outcomes.values())
             self._kept_after = caller_state if keeps_state else None
+            self._has_resident = any(outcome.has_resident for outcome in monitor.outcomes.values())
 
     def _reason_to_restart(self, workers: WorkerGroup, caller_state: CallerState) -> str | None:
         if dead := workers.first_dead():

@@ -65,6 +65,7 @@ class JobOutcome:
     groups_made: int
     needs_new_group: bool
     keeps_state: bool  # Whether the rank's `RankState` holds anything.
+    has_resident: bool
     imported: list[str]  # The modules that the job imported.
 
 
@@ -123,7 +124,9 @@ class _Worker:
         imported = sorted(sys.modules.keys() - self.modules)
         self.modules.update(imported)
         groups = (*stalls.collective_status(), dist.get_pg_count(), self._needs_new_group())
-        self.requests.send(JobOutcome(result, *groups, keeps_state=not state.is_empty, imported=imported))
+        self.requests.send(
+            JobOutcome(result, *groups, not state.is_empty, state.resident is not None, imported)
+        )
         del request, result
         if releases:
             rank_state.release_memory()

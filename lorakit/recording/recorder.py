@@ -71,6 +71,8 @@ class Recorder:
         self.folder = folder
         self.step = first_step - 1
         self.wants_stop = self.stop_requested = False
+        #: The seconds from here to the end of the last step. It is the same on every rank.
+        self.clock, self._began = 0.0, time.monotonic()
         self._signals = signals
         self._was_captured = self._has_finite_step = False
         self._steps, self._every = steps, every
@@ -121,6 +123,7 @@ class Recorder:
         sums, extra = self._reduce_metrics(step, given, numbers)
         self.step += 1
         self.stop_requested = self.stop_requested or sums["stop"] > 0
+        self.clock = sums["clock"] / process.world_size()
         ranks = process.world_size()
         row = {
             "step": self.step,
@@ -189,6 +192,7 @@ class Recorder:
             "norm": step.norm_term or 0.0,
             "has_norm": step.norm_term is not None,
             "cost": self._sampling_seconds,
+            "clock": time.monotonic() - self._began,
             "stop": self._rank_requests_stop(),
             "failed": self._write_error is not None,
             "names": checksum,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain, count
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +22,7 @@ from lorakit.files import (
     read_tensors,
     require_format,
     sync_to_disk,
+    write_json,
     write_tensors,
     writing,
 )
@@ -34,6 +36,8 @@ from lorakit.storage import migrations
 
 FORMAT = 1
 _MODEL_FILE = "model.safetensors"
+#: Names the step of a checkpoint that the next one replaces.
+_TEMPORARY = ".temporary.json"
 
 
 class Checkpoint:
@@ -110,7 +114,7 @@ def checkpoints(run: Path) -> list[Checkpoint]:
 
 def checkpoint_folders(run: Path) -> list[Path]:
     """All that lorakit made under `checkpoints/`. Anything else there is the user's."""
-    patterns = (".draft", ".damaged-step-*", ".rewound-step-*")
+    patterns = (".draft", _TEMPORARY, ".damaged-step-*", ".rewound-step-*")
     hidden = [path for pattern in patterns for path in (run / "checkpoints").glob(pattern)]
     return [checkpoint.path for checkpoint in checkpoints(run)] + hidden
 
@@ -163,15 +167,25 @@ def write_checkpoint(run: Path, step: int, fill: Callable[[Path], None]) -> None
 
 
 def delete_old(run: Path, keep: int | None, *, spared: int | None = None) -> None:
-    """Leave the last `keep` checkpoints, that of the step `spared`, and any that hold a user's files."""
-    if not keep:
-        return
-    for old in checkpoints(run)[:-keep]:
-        if old.step != spared and not old.foreign_files():
-            with writing(old.path):
-                # Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
-                shutil.rmtree(draft := old.path.with_name(".draft"), ignore_errors=True)
-                shutil.rmtree(old.path.rename(draft))
+    """Leave the last `keep` checkpoints, that of the step `spared`, and a temporary one."""
+    if keep:
+        temporary = _temporary_step(run)
+        for old in [each for each in checkpoints(run) if each.step != temporary][:-keep]:
+            if old.step != spared:
+                _delete(old)
+
+
+def replace_temporary(run: Path, step: int, *, is_temporary: bool) -> None:
+    """Now that `step` is saved, delete an earlier temporary checkpoint, and record whether this is one."""
+    earlier, marker = _temporary_step(run), run / "checkpoints" / _TEMPORARY
+    with writing(marker):
+        if is_temporary:
+            write_json(marker, {"step": step})
+        else:
+            marker.unlink(missing_ok=True)
+    for checkpoint in checkpoints(run):
+        if checkpoint.step == earlier and checkpoint.step < step:
+            _delete(checkpoint)
 
 
 def set_aside_after(run: Path, step: int, *, reason: Literal["damaged", "rewound"] = "damaged") -> list[Path]:
@@ -179,11 +193,26 @@ def set_aside_after(run: Path, step: int, *, reason: Literal["damaged", "rewound
     moved = []
     for checkpoint in reversed(checkpoints(run)):
         if checkpoint.step > step:
-            aside = checkpoint.path.with_name(f".{reason}-{checkpoint.path.name}")
+            name = f".{reason}-{checkpoint.path.name}"
+            names = chain([name], (f"{name}-{number}" for number in count(2)))
+            aside = next(path for path in map(checkpoint.path.with_name, names) if not path.exists())
             with writing(aside):
-                shutil.rmtree(aside, ignore_errors=True)
                 moved.append(checkpoint.path.rename(aside))
     return moved
+
+
+def _temporary_step(run: Path) -> int | None:
+    marker = run / "checkpoints" / _TEMPORARY
+    return read_json(marker)["step"] if marker.exists() else None
+
+
+def _delete(checkpoint: Checkpoint) -> None:
+    """A checkpoint that holds files of the user's stays."""
+    if not checkpoint.foreign_files():
+        with writing(checkpoint.path):
+            # Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
+            shutil.rmtree(draft := checkpoint.path.with_name(".draft"), ignore_errors=True)
+            shutil.rmtree(checkpoint.path.rename(draft))
 
 
 def _refuse_newer_format(checkpoint: Checkpoint) -> None:
@@ -208,8 +237,8 @@ def stored_snapshots(run: Path) -> dict[int, Path]:
 
 
 def drop_snapshots_after(run: Path, updates: int) -> None:
-    for count, file in stored_snapshots(run).items():
-        if count > updates:
+    for taken, file in stored_snapshots(run).items():
+        if taken > updates:
             file.unlink()
 
 

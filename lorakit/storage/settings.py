@@ -70,6 +70,8 @@ def _written_fields(settings: Any) -> dict[str, Any]:
     parameters = inspect.signature(type(settings)).parameters
 
     def is_set(name: str, value: Any) -> bool:
+        if value is None:
+            return isinstance(parameters[name].default, int | float)
         return value != parameters[name].default if isinstance(value, str | int | float) else bool(value)
 
     values = {entry.name: getattr(settings, entry.name) for entry in dataclasses.fields(settings)}
@@ -144,8 +146,8 @@ def _build(kind: Any, given: Mapping[str, Any]) -> Any:
     return kind(**given)
 
 
-# TOML has no None. These two aren't None by default, so they say it with `false`.
-_SWITCHED_OFF = ("lora", "max_grad_norm")
+# TOML has no None. These aren't None by default, so they say it with `false`.
+_SWITCHED_OFF = ("lora", "max_grad_norm", "save_minutes")
 _FILES = (*PATHS, "model.chat_template")
 _FUNCTIONS = re.compile(r"model|optimizer|loss|grade|metrics(\..*)?|data\.collate")
 _REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
@@ -165,7 +167,7 @@ def save_toml(experiment: Settings, file: StrPath) -> None:
         )
 
     settings = to_plain(experiment, special)
-    settings |= {name: False for name in _SWITCHED_OFF if settings[name] is None}
+    settings |= {name: False for name in _SWITCHED_OFF if settings.get(name, False) is None}
     if leaves_lora_to_adapter(settings) and not getattr(experiment, "takes_lora_from_adapter", False):
         # The whole table would read as the default, which the adapter's config overrides.
         settings["lora"] = {"rank": settings["lora"]["rank"]}

@@ -1,8 +1,6 @@
-"""The columns that a user names, found whatever their case or spacing, and templates over them.
+"""The columns that a user names: finding them, reading their cells, and templates over them.
 
-One cell's value as text, a label or a score. A `DataError` from here lacks only the place.
-
-The columns that are wanted of a source, and an account of the others.
+A `DataError` from a cell's reader says what is wrong, and its caller adds the place.
 """
 
 import json

@@ -148,10 +148,10 @@ def test_neither_tokens_nor_tokenizer_travel_to_the_ranks(tiny):
 
 @pytest.mark.parametrize("kept", [0, 100, -3])
 def test_damaged_cache_is_rebuilt(tiny, cache_folder, kept):
-    first = prepare(lk.Data(ROWS, text="text"), model=tiny("llama"))
+    first = digest(prepare(lk.Data(ROWS, text="text"), model=tiny("llama")).train)
     (file,) = cache_folder.iterdir()
     file.write_bytes(file.read_bytes()[:kept])
-    assert digest(prepare(lk.Data(ROWS, text="text"), model=tiny("llama")).train) == digest(first.train)
+    assert digest(prepare(lk.Data(ROWS, text="text"), model=tiny("llama")).train) == first
 
 
 def test_failed_read_leaves_nothing_in_the_cache(tiny, cache_folder, tmp_path):

@@ -85,7 +85,7 @@ def test_run_is_back_after_its_successor_was_killed_before_a_step(train):
     run = train(stateful_experiment())
     before = contents(run.path)
     program = (
-        "import os, sys; from lorakit.runs.writer import RunFolder, RunWriter\n"
+        "import os, sys; from lorakit.storage.writer import RunFolder, RunWriter\n"
         "with RunWriter(RunFolder(sys.argv[1]), overwrite=True) as writer:\n"
         "    writer.begin({}); writer.folder.log('shards').append([{'step': 0}]); os.kill(os.getpid(), 9)"
     )

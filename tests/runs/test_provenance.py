@@ -112,7 +112,7 @@ def test_changed_split_is_refused_and_a_changed_held_out_file_is_said(on_files, 
     rows_file(tmp_path / "rows.jsonl", 21), rows_file(held_out, 4)
     with pytest.raises(lk.DataError, match="may hold out rows that were trained on"):
         lk.Run(split.path).evaluate()
-    assert apart.evaluate()["examples"] == 4 and "held-out examples aren't" in capsys.readouterr().out
+    assert apart.evaluate()["examples"] == 4 and "held-out data has changed" in capsys.readouterr().out
 
 
 def test_changed_config_is_refused(on_files, train):
