@@ -5,13 +5,14 @@ import random
 import signal
 
 import pandas as pd
+import psutil
 import pytest
 import torch
 import toy
 import transformers
 from real_kernel import Kernel
 from tiers import large_only_in_full, only_in_full
-from toy_experiment import assert_same_run, stateful_experiment, toy_experiment
+from toy_experiment import assert_same_run, stateful_experiment, toy_experiment, wait_until
 
 import lorakit as lk
 
@@ -182,7 +183,8 @@ def test_killed_rank_is_said_and_the_run_goes_on_from_the_last_save(two_ranks, t
         trainer.train(3)
         trainer.save()
         trainer.train(2)
-        two_ranks.restart()
+        os.kill(pid := two_ranks.pids[1], signal.SIGKILL)
+        wait_until(lambda: not psutil.pid_exists(pid))
         assert trainer.train(1).step.tolist() == [4]
         assert "goes on from its save at step 3. Steps 4 to 5 are lost." in capsys.readouterr().out
         trainer.train()
