@@ -56,9 +56,9 @@ test-gpu: setup
 	$(WITH_GPUS) 2 $(BIN)/pytest -m "gpu and not full"
 	$(WITH_GPUS) 2 $(BIN)/pytest --nbmake notebooks/02_lora.ipynb notebooks/03_ddp.ipynb
 
-QUICK := data/test_reading ema/test_ema lora/test_inject parallel/test_gradients parallel/test_layouts \
-	ranks/test_failures ranks/test_jobs runs/test_formats train/test_toml train/test_train verify/test_bugs \
-	views/test_views weights/test_streaming
+QUICK := data/test_reading ema/test_ema engine/test_toml engine/test_train lora/test_inject models/test_streaming \
+	parallel/test_gradients parallel/test_layouts parity/test_bugs ranks/test_failures ranks/test_jobs \
+	storage/test_formats views/test_views
 
 test-quick: setup
 	$(BIN)/pytest -m "not slow and not full and not gpu" $(QUICK:%=tests/%.py)

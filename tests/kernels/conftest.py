@@ -1,0 +1,1 @@
+from task_fixtures import build, cache_folder, tiny  # noqa: F401

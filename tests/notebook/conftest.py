@@ -1,1 +1,0 @@
-from rank_fixtures import kernel, ranks, three_ranks  # noqa: F401
