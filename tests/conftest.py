@@ -112,5 +112,7 @@ def train(tmp_path):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """`tiny(family)` is the folder of a small model."""
-    return functools.cache(lambda family: tiny_model(family, tmp_path_factory.mktemp(family)))
+    """`tiny(family, **settings)` is the folder of a small model."""
+    return functools.cache(
+        lambda family, **settings: tiny_model(family, tmp_path_factory.mktemp(family), **settings)
+    )

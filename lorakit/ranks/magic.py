@@ -68,7 +68,7 @@ def _choose_namespace(line: str, shell: Any) -> "_Namespace":
     ranks = warm_ranks(count, options.get("device", device), keep_state=True)
     ranks.stall_after = stall_after
     key = (count, ranks.device)
-    namespace = _namespaces[key] = _namespaces.pop(key, None) or _Namespace(shell, ranks)
+    namespace = _namespaces[key] = _namespaces.pop(key) if key in _namespaces else _Namespace(shell, ranks)
     namespace.ranks = ranks
     return namespace
 

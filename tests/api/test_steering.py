@@ -66,7 +66,8 @@ def test_setting_that_cannot_work_is_refused_before_a_step(train, tmp_path, chan
 def test_samples_and_grades_change_no_bit_of_the_training(family, tiny, train):
     data = lk.Data(ROWS, eval=ROWS[:3], prompt="Sum: {q}", response="a")
     settings = {"lora": lk.LoRA(dropout=0.2), "layout": lk.Layout(shard=2), "steps": 4, "eval_every": 2}
-    plain = lk.Experiment(tiny(family), data, **settings)
+    # A random decoder never stops by itself, so a short context keeps its answers short.
+    plain = lk.Experiment(tiny(family, max_position_embeddings=32), data, **settings)
     run = train(plain.replace(samples=2, grade=lambda answer, row: row["n"] + (len(answer) > 10**6)))
     toy.assert_equal(run.adapter(), train(plain, "plain").adapter())
     assert run.samples.drop(columns="answer").values.tolist() == [
