@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.data.data import Data
-from lorakit.data.prepare import Prepared, prepare
+from lorakit.data.prepare import EarlierTask, Prepared, prepare
 from lorakit.engine.build import (
     adapted_model,
     load_notes,
@@ -48,14 +48,17 @@ def rank_count(layout: Layout, device: str) -> int:
     return layout.ranks or max(1, available // fixed) * fixed
 
 
-def preflight(experiment: Experiment, ranks: int | None = None) -> Prepared:
+def preflight(experiment: Experiment, ranks: int | None = None, earlier: EarlierTask = None) -> Prepared:
     """The experiment's task and examples, or the error that its ranks would have run into."""
     layout = experiment.layout
     replicate, shard, tensor = layout.sizes(
         None if already_on_ranks() else ranks or rank_count(layout, "cpu")
     )
     require_batch_fits(experiment.batch_size, replicate * shard)
-    pretrained, prepared = experiment.pretrained, prepare(experiment, Data.of(experiment.data))
+    pretrained, prepared = (
+        experiment.pretrained,
+        prepare(experiment, Data.of(experiment.data), earlier=earlier),
+    )
     for name in ("eval_every", "best", "patience"):
         if getattr(experiment, name) and prepared.held_out is None:
             raise ConfigError(f"{name} needs held-out data. Pass lk.Data(..., eval=), or leave {name} out.")

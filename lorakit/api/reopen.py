@@ -162,11 +162,12 @@ def held_out(folder: RunFolder, experiment: Experiment, task: Task) -> HeldOut:
     is_split = isinstance(data.eval, float)
     if is_placeholder(data.train if is_split else data.eval):
         raise ConfigError("the held-out data was in memory. Pass it, or reopen with experiment=.")
-    found, _ = prepare_held_out(experiment, task, data)
+    earlier = migrations.earlier_task(info)
+    found, _ = prepare_held_out(experiment, task, data, earlier)
     identity = RunIdentity.of(experiment).with_data(task, None, found.examples)
     changes = list(identity.data_differences_from(info))
     if is_split and (changes or not migrations.knows_held_out_data(info)):
-        prepared = prepare(experiment, data, task)
+        prepared = prepare(experiment, data, task, earlier)
         changes += identity.with_data(task, prepared.train, found.examples).data_differences_from(info)
         has_other_rows = any(change.subject == "training data" for change in changes)
         if has_other_rows and not migrations.may_have_same_rows(info, prepared.counts):

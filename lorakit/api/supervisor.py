@@ -92,6 +92,7 @@ def _run_info(experiment: Experiment, prepared: Prepared, identity: RunIdentity)
     libraries = {name: metadata.version(name) for name in ("torch", "transformers", "safetensors", "numpy")}
     base = experiment.pretrained if experiment.weights is None else None
     return identity.entries(prepared.counts) | {
+        "data_version": 1 if prepared.earlier else 2,
         "lora_from_adapter": experiment.takes_lora_from_adapter,
         "model_revision": base and hub_revision(base),
         "task": prepared.task.describe(),

@@ -14,13 +14,14 @@ from lorakit.api.run import Run
 from lorakit.api.supervisor import Callback
 from lorakit.api.train import train
 from lorakit.data.data import Data
-from lorakit.data.prepare import prepare
+from lorakit.data.prepare import EarlierTask, prepare
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import CheckpointError, ConfigError, nearest
 from lorakit.files import StrPath
 from lorakit.models.pretrained import Pretrained
 from lorakit.parallel import process
 from lorakit.ranks.pool import Ranks
+from lorakit.storage import migrations
 from lorakit.storage.checkpoints import checkpoints
 from lorakit.storage.code_digest import function_label
 from lorakit.storage.folder import RunFolder
@@ -127,7 +128,7 @@ def _is_done(folder: RunFolder, variant: Experiment) -> bool:
     info = folder.info()
     if "experiment" not in info:
         raise ConfigError(f"{folder.path} was recorded from a loop of your own. Give the sweep a new out=.")
-    found = _identity(variant).differences_from(info)
+    found = _identity(variant, migrations.earlier_task(info)).differences_from(info)
     if refused := texts(found, "sweep", "refuse"):
         raise ConfigError(
             f"since {folder.path} was trained, {'; '.join(refused)}. Give the sweep a new out=."
@@ -139,8 +140,8 @@ def _is_done(folder: RunFolder, variant: Experiment) -> bool:
     return not any(difference.subject in ("steps", "epochs") for difference in found)
 
 
-def _identity(exp: Experiment) -> RunIdentity:
-    return identity_with_data(exp, prepare(exp, Data.of(exp.data)))
+def _identity(exp: Experiment, earlier: EarlierTask = None) -> RunIdentity:
+    return identity_with_data(exp, prepare(exp, Data.of(exp.data), earlier=earlier))
 
 
 def _record_failure(folder: RunFolder, variant: Experiment, error: Exception) -> None:

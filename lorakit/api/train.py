@@ -13,7 +13,7 @@ from lorakit.api.preflight import preflight, rank_count
 from lorakit.api.reopen import with_trained_class
 from lorakit.api.run import Run
 from lorakit.api.supervisor import Callback, Supervisor
-from lorakit.data.prepare import Prepared
+from lorakit.data.prepare import EarlierTask, Prepared
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import ConfigError, brief_interrupt
 from lorakit.files import StrPath
@@ -21,6 +21,7 @@ from lorakit.parallel import process
 from lorakit.ranks import worker
 from lorakit.ranks.pool import Ranks, already_on_ranks, warm_ranks
 from lorakit.ranks.rank_state import keep_freed_memory
+from lorakit.storage import migrations
 from lorakit.storage.folder import RunFolder
 from lorakit.storage.writer import check_writable
 from lorakit.views.progress import attending
@@ -49,7 +50,7 @@ def train(
     check_arguments(exp, out, ranks, resume, callbacks)
     supervisor = Supervisor(out, resume, overwrite, callbacks, quiet)
     if already_on_ranks():
-        return _train_in_place(_as_it_trained(exp, out, resume), supervisor, device)
+        return _train_in_place(*_as_it_trained(exp, out, resume), supervisor, device)
     exp, prepared, count, device = ready_to_train(exp, out, ranks, device, resume, overwrite)
     with supervisor.resources:
         folder, start = supervisor.open(exp, prepared, count, device)
@@ -71,31 +72,32 @@ def ready_to_train(
     exp: Experiment, out: StrPath | None, ranks: Ranks | None, device: str, resume: bool, overwrite: bool
 ) -> tuple[Experiment, Prepared, int, str]:
     """The experiment, its examples, how many ranks it takes, and their device."""
-    exp = _as_it_trained(exp, out, resume)
+    exp, earlier = _as_it_trained(exp, out, resume)
     count = ranks.size if ranks else rank_count(exp.layout, device)
     device = ranks.device if ranks else process.choose_device(device, count)
     if out is not None:
         check_writable(RunFolder(out), resume=resume, overwrite=overwrite)
-    return exp, preflight(exp, count), count, device
+    return exp, preflight(exp, count, earlier), count, device
 
 
-def _as_it_trained(exp: Experiment, out: StrPath | None, resume: bool) -> Experiment:
+def _as_it_trained(exp: Experiment, out: StrPath | None, resume: bool) -> tuple[Experiment, EarlierTask]:
     if resume and out is not None and RunFolder(out).holds_run():
-        return with_trained_class(RunFolder(out).info(), exp)
-    return exp
+        info = RunFolder(out).info()
+        return with_trained_class(info, exp), migrations.earlier_task(info)
+    return exp, None
 
 
-def _train_in_place(exp: Experiment, supervisor: Supervisor, device: str) -> Run:
+def _train_in_place(exp: Experiment, earlier: EarlierTask, supervisor: Supervisor, device: str) -> Run:
     """Under torchrun or `%%ranks`, every rank calls `train`, and the first also acts as the caller."""
     process.join_torchrun(device)
     keep_freed_memory()
 
     def fill_caches() -> None:
-        preflight(exp)
+        preflight(exp, earlier=earlier)
 
     process.on_first_rank(fill_caches)  # The others then find the download and the tokens there.
     with process.waiting_for_all_ranks():  # A machine that shares no disk with rank 0 downloads for itself.
-        prepared = preflight(exp)
+        prepared = preflight(exp, earlier=earlier)
     with supervisor.resources:
         ranks = (process.world_size(), process.device().type)
         folder, start = process.on_first_rank(lambda: supervisor.open(exp, prepared, *ranks))

@@ -234,7 +234,8 @@ class Trainer(ModelCalls):
         examples = self._examples(rows)
         if len(examples) != len(rows) or "labels" not in examples[0]:
             raise ConfigError(
-                f"{what} takes one response to a row, and these have more. Give rows from sample()."
+                f"{what} takes one response to a row, and these have more, or a text over max_length. "
+                "Give shorter rows, or rows from sample()."
             )
         return examples
 

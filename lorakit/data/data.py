@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lorakit.checks import Settings, require_choice, require_count
+from lorakit.checks import Settings, require_choice, require_count, suggesting_names
+from lorakit.data.prepare import split_dataset
 from lorakit.data.preview import Preview, preview
-from lorakit.data.sources import Source, is_frame, lists_files
+from lorakit.data.sources import Source, is_file, is_frame, lists_files
+from lorakit.data.split import held_out_rows
 from lorakit.errors import ConfigError, DataError
 from lorakit.files import FileList, StrPath
 from lorakit.models.pretrained import Pretrained
@@ -31,13 +33,14 @@ _NOT_TEMPLATE_OPTIONS = frozenset(
 )
 
 
+@suggesting_names
 @dataclass(frozen=True, eq=False, repr=False)
 class Data(Columns, Settings):
     """Training rows, held-out rows, and the columns that pick the task.
 
     `train` is a file (CSV, TSV, JSON, JSONL or text, gzipped or not; Parquet; Excel), a folder, a glob or a
     list of files; or a list of dicts, a DataFrame or a `datasets.Dataset`. `eval` is another, or the fraction
-    of `train` to hold out, chosen by `split_seed`.
+    of `train` to hold out, chosen by `split_seed`. Rows with the same prompt or text stay on one side.
 
     - `text=`: language modelling.
     - `prompt=, response=`: instruction tuning, with loss on the response. Each is text or messages.
@@ -51,8 +54,9 @@ class Data(Columns, Settings):
     those names are used unless you pass `""`. `template_options` go to the chat template.
 
     `text`, `prompt`, `response` and `system` may be templates over several columns: `"{title}: {body}"`.
-    Examples are cut at `max_length` tokens, or at the model's limit. `eval_limit` evaluates on a sample of
-    that many rows. `encoding`, `delimiter` and `quoted` are needed only where a file is ambiguous.
+    Examples are cut at `max_length` tokens, or at the model's limit, but language modelling covers a longer
+    text in windows. `eval_limit` evaluates on a sample of that many rows. `encoding`, `delimiter` and
+    `quoted` are needed only where a file is ambiguous.
     """
 
     train: Any
@@ -84,13 +88,16 @@ class Data(Columns, Settings):
         """The training rows as read, with the columns as you named them, less any that `eval=` holds out."""
         import pandas as pd
 
-        source = self.source(FileList(map(os.fspath, self.train)) if lists_files(self.train) else self.train)
+        data = replace(self, train=FileList(map(os.fspath, self.train))) if lists_files(self.train) else self
+        source = data.training_source()
         rows = [row.cells for row in source if row.cells]
         if not rows:
             raise DataError(f"{source.name} has no rows.")
         for note in source.notes(source.file_notes):
             print(note)
-        return pd.DataFrame([rows[index] for index in self.split(len(rows))[0]])
+        if isinstance(self.eval, float):
+            rows = [rows[index] for index in split_dataset(data, rows)[0]]
+        return pd.DataFrame(rows)
 
     def preview(self, model: StrPath | Pretrained, *, rows: int = 3) -> Preview:
         """The first examples as `model` sees them, with the tokens that carry loss marked."""
@@ -111,13 +118,18 @@ class Data(Columns, Settings):
             wanted.unnamed.update({name: read for name in names if name not in wanted.required})
         return Source(origin, wanted, title, self.encoding, self.delimiter, self.quoted)
 
-    def split(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The indices to train on and to hold out, among `count` rows of `train`."""
-        held = max(round(count * self.eval), 1) if isinstance(self.eval, float) else 0
-        if held and held >= count:
+    def training_source(self) -> Source:
+        """`train`, without the files that are held out."""
+        held_out = self.source(self.eval).files.paths if is_file(self.eval) else []
+        return replace(self.source(self.train), held_out={path.resolve() for path in held_out})
+
+    def split(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The indices to train on and to hold out, among the rows of `train`, which have these `keys`."""
+        count = len(keys)
+        if (wanted := max(round(count * self.eval), 1)) >= count:
             raise DataError(f"eval={self.eval} of {count} rows leaves none to train on. Hold out less.")
-        order = self._shuffled(count) if held else np.arange(count)
-        return np.sort(order[held:]), np.sort(order[:held])
+        held_out = np.sort(held_out_rows(keys, self._shuffled(count), wanted))
+        return np.delete(np.arange(count), held_out), held_out
 
     def limit(self, indices: np.ndarray) -> np.ndarray:
         """At most `eval_limit` of them: a sample, since files are often sorted by label."""

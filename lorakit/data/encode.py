@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from lorakit.data.sources import Source
+from lorakit.data.split import row_keys
 from lorakit.data.store import SUFFIX, Store, StoredExamples, cache_folder, trim_cache, write_store
 from lorakit.errors import ConfigError, DataError
 from lorakit.tasks.chat.encoder import default_columns
@@ -21,7 +22,7 @@ from lorakit.tasks.encoder import Encoded, Encoder, Example, RowStatus
 from lorakit.tasks.table import cell_readers
 
 #: Raise it when the same rows would be read, encoded or stored differently.
-FORMAT = 4
+FORMAT = 6
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 500_000
 _MOST_REMARKS = 20
 
@@ -76,7 +77,7 @@ def _encode_rows(
                 row = next(results) if filled else Encoded([], RowStatus.EMPTY if values else RowStatus.BLANK)
                 for example in row.examples if training else ():
                     encoder.observe(example)
-                yield number, row._replace(remarks=(*remarks, *row.remarks)) if remarks else row
+                yield number, row._replace(remarks=(*remarks, *row.remarks), keys=row_keys(values))
             progress.update(len(chunk))
 
 

@@ -1,20 +1,24 @@
 """From a user's data and model to a task and its examples, before any rank starts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch.utils.data import Subset
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset
 
 from lorakit.data.encode import RowReport, by_role, encode_source
-from lorakit.data.sources import is_file, is_frame
+from lorakit.data.sources import Source, is_file, is_frame
+from lorakit.data.split import row_keys
 from lorakit.data.store import StoredExamples
 from lorakit.engine.evaluation import HeldOut
 from lorakit.engine.experiment import Experiment
 from lorakit.engine.objective import Examples, ModelSpec
 from lorakit.errors import ConfigError, DataError
 from lorakit.models.tokenizer import model_text
+from lorakit.storage.digests import example_key
 from lorakit.tasks.custom import auto_class_of
 from lorakit.tasks.encoder import Encoder, RowStatus
 from lorakit.tasks.table import Task, choose_encoder, optional_roles
@@ -23,6 +27,9 @@ if TYPE_CHECKING:
     from lorakit.data.data import Data
 
 _HELD_OUT = "the held-out data"
+
+#: The result of `migrations.earlier_task`. With one, the data is read and split as that run did it.
+EarlierTask = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Prepared:
     held_out: HeldOut | None
     notes: list[str] = field(default_factory=list)
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    earlier: EarlierTask = None
 
     @property
     def longest(self) -> int:
@@ -45,15 +53,21 @@ class Prepared:
         return int(self.train.tokens.max()) if isinstance(self.train, StoredExamples) else 0
 
 
-def prepare(experiment: Experiment, data: "Data", task: Task | None = None) -> Prepared:
+def prepare(
+    experiment: Experiment, data: "Data", task: Task | None = None, earlier: EarlierTask = None
+) -> Prepared:
     """Read and encode the experiment's `data`, for a stored run's `task` or the one that its columns pick."""
     encoder = _new_encoder(experiment, data) if task is None else task.encoder
     if encoder is None:
-        return _prepare_dataset(task or _custom_task(experiment, data), data)
-    train = encode_source(encoder, data.source(data.train), data.roles, training=task is None)
+        return _prepare_dataset(task or _custom_task(experiment, data), data, earlier)
+    is_new = task is None
+    if earlier and earlier["kind"] == encoder.kind:
+        encoder.restore(earlier)
+        is_new = False
+    train = encode_source(encoder, _training_source(data, earlier), data.roles, training=is_new)
     reports = {"train": train}
     if isinstance(data.eval, float):
-        reports["train"], reports["eval"] = _split(data, train)
+        reports["train"], reports["eval"] = _split(data, train, earlier)
     examples = StoredExamples.of_rows(train.store, reports["train"].usable())
     if not isinstance(data.eval, float | None):
         reports["eval"] = encode_source(
@@ -63,17 +77,17 @@ def prepare(experiment: Experiment, data: "Data", task: Task | None = None) -> P
     notes = (
         list(dict.fromkeys(note for report in reports.values() for note in report.notes())) + encoder.notes()
     )
-    if not isinstance(data.eval, float | None):
-        notes += train.source.overlap_notes(reports["eval"].source)
     counts = {name: report.counts() for name, report in reports.items()}
-    return Prepared(task or Task.of(encoder, experiment), examples, held_out, notes, counts)
+    return Prepared(task or Task.of(encoder, experiment), examples, held_out, notes, counts, earlier)
 
 
-def prepare_held_out(experiment: Experiment, task: Task, data: "Data") -> tuple[HeldOut, list[str]]:
+def prepare_held_out(
+    experiment: Experiment, task: Task, data: "Data", earlier: EarlierTask = None
+) -> tuple[HeldOut, list[str]]:
     """The `eval` of `data`, or else all its rows, encoded as the task's own are, and notes for the user."""
     encoder, notes = task.encoder, list[str]()
     if encoder is None:
-        train, held_out = _datasets(data, notes)
+        train, held_out = _datasets(data, notes, earlier)
         return HeldOut(_limited(data, train) if held_out is None else held_out), notes
     needed = [role for role in encoder.roles if role not in optional_roles()]
     if data.roles.keys() - {*encoder.optional, *encoder.roles} or not data.roles.keys() >= set(needed):
@@ -81,10 +95,32 @@ def prepare_held_out(experiment: Experiment, task: Task, data: "Data") -> tuple[
     if data.template_options and data.template_options != encoder.template_options:
         raise ConfigError(f"this run's template_options are {encoder.template_options}. Leave them out here.")
     source = data.source(data.train if isinstance(data.eval, float | None) else data.eval, _HELD_OUT)
+    if isinstance(data.eval, float):
+        source = replace(_training_source(data, earlier), title=_HELD_OUT)
     report = encode_source(encoder, source, data.roles, training=False)
     if isinstance(data.eval, float):
-        report = _split(data, report)[1]
+        report = _split(data, report, earlier)[1]
     return _held_out(experiment, encoder, data, report), report.notes()
+
+
+def split_dataset(data: "Data", rows: Any, earlier: EarlierTask = None) -> tuple[np.ndarray, np.ndarray]:
+    """The indices to train on and to hold out, among the rows of `data.train` when they aren't encoded."""
+    keys = np.zeros((len(rows), 2), np.int64)
+    # Any other dataset makes its examples on demand, which may take long, or differ each time.
+    is_cheap = isinstance(data.train, list | tuple | np.ndarray | Tensor) or type(data.train) is TensorDataset
+    if data.roles and not earlier:
+        keys[:] = list(map(row_keys, map(by_role(data.roles), rows)))
+    elif (is_cheap or _is_table(data.train)) and not earlier:
+        keys[:, 0] = list(map(example_key, rows))
+    return data.split(keys)
+
+
+def _training_source(data: "Data", earlier: EarlierTask) -> Source:
+    return data.source(data.train) if earlier else data.training_source()
+
+
+def _is_table(origin: Any) -> bool:
+    return is_file(origin) or is_frame(origin)
 
 
 def _new_encoder(experiment: Experiment, data: "Data") -> Encoder | None:
@@ -96,10 +132,11 @@ def _new_encoder(experiment: Experiment, data: "Data") -> Encoder | None:
     return encoder
 
 
-def _split(data: "Data", report: RowReport) -> tuple[RowReport, RowReport]:
+def _split(data: "Data", report: RowReport, earlier: EarlierTask) -> tuple[RowReport, RowReport]:
     # Blank rows take no part, so that they don't move the split.
     filled = np.flatnonzero(report.store.rows["status"] != RowStatus.BLANK)
-    held_out = filled[data.split(len(filled))[1]]
+    keys = report.store.rows["keys"][filled]
+    held_out = filled[data.split(np.zeros_like(keys) if earlier else keys)[1]]
     return (
         replace(report, rows=np.delete(report.rows, held_out), side="training "),
         replace(report, rows=held_out, side="held-out "),
@@ -113,7 +150,7 @@ def _held_out(experiment: Experiment, encoder: Encoder, data: "Data", report: Ro
     wanted = rows if experiment.grade else rows[: experiment.samples]
     if not len(wanted):
         return HeldOut(examples)
-    source = data.source(report.source.origin, _HELD_OUT)
+    source = replace(data.source(report.source.origin, _HELD_OUT), held_out=report.source.held_out)
     source.columns.keeps_others = True
     positions, values_of = set(wanted.tolist()), by_role(data.roles)
     found = (row for position, row in enumerate(islice(source, max(positions) + 1)) if position in positions)
@@ -145,29 +182,29 @@ def _custom_task(experiment: Experiment, data: "Data") -> Task:
     )
 
 
-def _prepare_dataset(task: Task, data: "Data") -> Prepared:
+def _prepare_dataset(task: Task, data: "Data", earlier: EarlierTask) -> Prepared:
     notes: list[str] = []
-    train, held_out = _datasets(data, notes)
+    train, held_out = _datasets(data, notes, earlier)
     sides = {"train": train} if held_out is None else {"train": train, "eval": held_out}
     counts = {name: {"rows": len(side), "examples": len(side)} for name, side in sides.items()}
-    return Prepared(task, train, None if held_out is None else HeldOut(held_out), notes, counts)
+    return Prepared(task, train, None if held_out is None else HeldOut(held_out), notes, counts, earlier)
 
 
-def _datasets(data: "Data", notes: list[str]) -> tuple[Examples, Examples | None]:
-    def dataset(origin: Any, title: str) -> Any:
-        source = data.source(origin, title)
-        if data.roles or is_file(origin) or is_frame(origin):
+def _datasets(data: "Data", notes: list[str], earlier: EarlierTask) -> tuple[Examples, Examples | None]:
+    def dataset(source: Source) -> Any:
+        origin = source.origin
+        if data.roles or _is_table(origin):
             origin = [row.cells for row in source if row.cells]
             notes.extend(source.notes(source.file_notes))
         if not len(origin):
             raise DataError(f"{source.name} has no rows.")
         return origin
 
-    train = dataset(data.train, "the training data")
+    train = dataset(_training_source(data, earlier))
     if isinstance(data.eval, float):
-        kept, held_out = (Subset(train, indices.tolist()) for indices in data.split(len(train)))
+        kept, held_out = (Subset(train, indices.tolist()) for indices in split_dataset(data, train, earlier))
         return kept, _limited(data, held_out)
-    return train, None if data.eval is None else _limited(data, dataset(data.eval, _HELD_OUT))
+    return train, None if data.eval is None else _limited(data, dataset(data.source(data.eval, _HELD_OUT)))
 
 
 def _limited(data: "Data", dataset: Any) -> Examples:

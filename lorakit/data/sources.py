@@ -23,6 +23,7 @@ JSON, TEXT = (".json", ".jsonl", ".ndjson"), (".txt", ".text", ".md")
 BINARY = (".parquet", ".xlsx", ".xlsm")
 SUFFIXES = (".csv", ".tsv", ".tab", *JSON, *BINARY, *TEXT)
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
+_TRAINING = re.compile(r"(?<![a-z])train", re.IGNORECASE)
 
 #: A row's number is its line number plus this much for each earlier file.
 _PER_FILE = 1 << 40
@@ -43,6 +44,8 @@ class Source:
     encoding: str | None = None
     delimiter: str | None = None
     quoted: bool | None = None
+    #: For a training source, the resolved paths of the held-out files.
+    held_out: set[Path] | None = None
     #: Notes from reading so far. Each is a file's index and a sentence that follows the file's name.
     file_notes: set[tuple[int, str]] = field(default_factory=set)
 
@@ -57,7 +60,12 @@ class Source:
         if not is_file(self.origin):
             return FileSet([], [])
         names = self.origin if isinstance(self.origin, FileList) else [os.fspath(self.origin)]
-        return _find_files(names, any_suffix=bool(self.delimiter))
+        found = _find_files(names, any_suffix=bool(self.delimiter))
+        if self.held_out is None:
+            return found
+        # To name the very same file for both sides is the user's choice.
+        is_same_file = self.held_out == {Path(os.path.expanduser(self.name)).resolve()}
+        return found if is_same_file else self._for_training(found, self.held_out)
 
     def place(self, number: int) -> str:
         """A row's location for a message, such as "train.csv, line 7"."""
@@ -76,14 +84,6 @@ class Source:
         about_files = [f"{self.files.paths[index]} {note}" for index, note in sorted(file_notes)]
         more = [f"{len(about_files) - 4} more files have similar notes."] if len(about_files) > 4 else []
         return self.files.notes + about_files[:4] + more
-
-    def overlap_notes(self, held_out: "Source") -> list[str]:
-        """A note if a folder, a glob or a list of training files includes a held-out file."""
-        held_out_paths = {path.resolve() for path in held_out.files.paths}
-        both = [str(path) for path in self.files.paths if path.resolve() in held_out_paths]
-        if not both or len(self.files.paths) == 1:
-            return []
-        return [f"The held-out {some(both)} is also trained on, as part of {self.name}."]
 
     def __iter__(self) -> Iterator[Row]:
         columns = self.columns
@@ -107,6 +107,27 @@ class Source:
             return digest.hexdigest()
         files = [(known_sha256(path), _format_of(path)) for path in self.files.paths]
         return repr((files, self.encoding, self.delimiter, self.quoted))
+
+    def _for_training(self, found: FileSet, held_out: set[Path]) -> FileSet:
+        """Leave out the held-out files, and those of a folder or a glob that are named as another split."""
+        root, notes = os.path.commonpath([path.absolute() for path in found.paths]), list(found.notes)
+        names = {path: os.path.relpath(path, root) for path in found.paths}
+        left_out = [path for path in names if path.resolve() in held_out]
+        others = [path for path in names if path not in left_out and not _TRAINING.search(names[path])]
+        tests = [path for path in others if _HELD_OUT.search(names[path])]
+        if not isinstance(self.origin, FileList) and 0 < len(tests) < len(names):
+            if any(map(_TRAINING.search, names.values())):
+                left_out += tests
+            else:
+                listed = some(names[path] for path in tests)
+                notes.append(f"{self.name} includes {listed}. To hold that out, name it in eval=.")
+        if len(left_out) == len(names):
+            raise DataError(f"every file of {self.name} is held out. Name other files in eval=.")
+        if left_out:
+            notes.append(
+                f"These held-out files of {self.name} aren't trained on: {some(map(names.get, left_out))}."
+            )
+        return FileSet([path for path in found.paths if path not in left_out], notes)
 
     def _locate(self, number: int) -> tuple[str, str, int]:
         """A row's file or source, the unit ("row" or "line"), and its number in that unit."""
@@ -234,10 +255,6 @@ def _data_files(name: str, matches: list[str], *, any_suffix: bool) -> FileSet:
     notes = []
     if skipped := sorted(set(files) - set(paths)):
         notes.append(f"Of the files in {name}, these aren't read: {some(file.name for file in skipped)}.")
-    root = os.path.commonpath(paths)
-    inner = [os.path.relpath(path, root) for path in paths]
-    if 0 < len(held_out := list(filter(_HELD_OUT.search, inner))) < len(paths):
-        notes.append(f"{name} includes {some(held_out)}. To hold that out, name it only in eval=.")
     return FileSet(paths, notes)
 
 

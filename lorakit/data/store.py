@@ -29,7 +29,7 @@ from lorakit.tasks.encoder import Encoded, Example, token_count
 SUFFIX = ".tokens"
 # A file that was written this recently may be on its way to ranks that haven't opened it yet.
 _IN_USE_SECONDS = 3600
-_ROW = np.dtype([(name, np.int64) for name in ("status", "number", "remarks")])
+_ROW = np.dtype([(name, np.int64) for name in ("status", "number", "remarks")] + [("keys", np.int64, 2)])
 
 
 def write_store(
@@ -40,8 +40,8 @@ def write_store(
     remark_sets: dict[tuple[str, ...], int] = {(): 0}
     schema = None
     with replacing(path) as draft, draft.open("wb") as stream:
-        for position, (number, (examples, status, remarks)) in enumerate(rows):
-            row_table.extend((status, number, remark_sets.setdefault(remarks, len(remark_sets))))
+        for position, (number, (examples, status, remarks, keys)) in enumerate(rows):
+            row_table.extend((status, number, remark_sets.setdefault(remarks, len(remark_sets)), *keys))
             for example in examples:
                 layout = [(name, values.dtype.str, values.ndim) for name, values in example.items()]
                 if layout != (schema := schema or layout):
@@ -55,7 +55,7 @@ def write_store(
                 size += stream.write(content)
         summary = {
             "bytes": size,
-            "rows": len(row_table) // 3,
+            "rows": len(row_table) * row_table.itemsize // _ROW.itemsize,
             "schema": schema or [],
             "remarks": list(remark_sets),
         }
@@ -79,7 +79,7 @@ class Store:
         self._schema = [(name, np.dtype(dtype), ndim) for name, dtype, ndim in self.footer["schema"]]
         tables = self._content[self.footer["bytes"] : end]
         rows_end = self.footer["rows"] * _ROW.itemsize
-        #: Each row's status, its number in the source, and the index of its remarks in the footer.
+        #: Each row's status, its number in the source, the index of its remarks in the footer, and its keys.
         self.rows = tables[:rows_end].view(_ROW)
         self._table = tables[rows_end:].view(np.int64).reshape(-1, 4 + sum(each[2] for each in self._schema))
         #: For each example: the position of its row, its tokens, and a digest of its arrays.

@@ -3,7 +3,7 @@
 import codecs
 import gzip
 import io
-import math
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+import chardet
 
 from lorakit.errors import DataError
 
@@ -21,9 +21,8 @@ MAX_RATIO, ALWAYS_ALLOWED_BYTES = 200, 64_000_000
 
 MAX_LINE_CHARACTERS = 16_000_000
 
-_USUAL_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-#: These are tried only on text with zero bytes, since almost any bytes are valid UTF-16.
-_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_WINDOWS = ["gb18030", "big5hkscs", *(f"cp{number}" for number in (874, 932, 949, *range(1250, 1259)))]
 _ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")
 _BLOCK_BYTES = 1 << 18
 _ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding with Data(encoding=)."
@@ -31,7 +30,7 @@ _ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding with Data(encod
 
 @dataclass(frozen=True)
 class TextFile:
-    """A text file in the given encoding, or else in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    """A text file in the given encoding, or else in Unicode or a code page of Windows."""
 
     path: Path
     given_encoding: str | None = None
@@ -70,27 +69,21 @@ class TextFile:
         sample = self._sample()
         if self.given_encoding:
             return self.given_encoding
-        is_wide = sample.count(0) > 1  # A single zero byte is more likely damage, which `pieces` reports.
-        # There is no threshold, because data needn't look like natural language.
-        options: Any = {"threshold": math.inf, "preemptive_behaviour": False}
-        fitting = [
-            match.encoding
-            for match in from_bytes(
-                sample, cp_isolation=_WIDE_ENCODINGS if is_wide else _USUAL_ENCODINGS, **options
-            )
-        ]
-        # Windows-1252 can rank first for short UTF-8 text that has a symbol such as the euro sign.
-        return fitting[0] if fitting and "utf_8" not in fitting else "utf_8"
+        candidates = _UNICODE + _code_pages(sample)
+        found = chardet.detect(
+            sample, include_encodings=candidates, no_match_encoding=None, compat_names=False
+        )
+        return found["encoding"] or "utf-8"
 
     def encoding_note(self) -> str | None:
-        """A note for the user if the encoding is only a guess, which is so for Windows-1252."""
-        if self.given_encoding or self.encoding != "cp1252":
+        """A note for the user if the encoding is only a guess, which is so for a code page."""
+        if self.given_encoding or self.encoding.startswith("utf"):
             return None
         number, line = next(((at, line) for at, line in enumerate(self.lines(), 1) if not line.isascii()))
         accent = next(at for at, character in enumerate(line) if not character.isascii())
         shown = line[max(accent - 30, 0) : accent + 50].strip()
         return (
-            f"isn't Unicode, and is read as Windows-1252, so line {number} has {shown!r}. "
+            f"isn't Unicode, and is read as {self.encoding}, so line {number} has {shown!r}. "
             "If that looks wrong, name its encoding with Data(encoding=)."
         )
 
@@ -107,19 +100,18 @@ class TextFile:
             raise DataError(f"can't unpack {self.path}: {error}. Fetch or pack it again.") from error
 
     def _sample(self) -> bytes:
-        """The first block that isn't ASCII, since ASCII can't tell encodings apart."""
+        """The first lines that aren't ASCII, since plain English around them would drown their language."""
         with self._open() as stream:
             block = head = stream.read(_BLOCK_BYTES)
             if head.startswith(_ARCHIVES):
                 raise DataError(f"{self.path} is an archive or a workbook. Unpack it, or correct its suffix.")
-            while block and block.isascii() and b"\0" not in block:
+            if (
+                b"\0" in head
+            ):  # UTF-16 and UTF-32 show in the zero bytes of a header, and end lines otherwise.
+                return head[:32]
+            while block and block.isascii():
                 block = stream.read(_BLOCK_BYTES)
-            sample = bytearray(block)
-            while (
-                not sample[-2:].isascii() and len(sample) < MAX_LINE_CHARACTERS and (more := stream.read(4))
-            ):
-                sample += more  # Don't end in the middle of a character.
-        return bytes(sample) or head
+        return b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
 
     def _undecodable_line(self) -> int:
         decoder, line = codecs.getincrementaldecoder(self.encoding)(), 1
@@ -132,6 +124,15 @@ class TextFile:
         except UnicodeError:  # UTF-16 was named, and the file has no byte order mark.
             pass
         return line
+
+
+def _code_pages(sample: bytes) -> list[str]:
+    """The code pages that a file may be in. Nearly any bytes are valid in most of them."""
+    as_utf8 = sample.decode(errors="replace")
+    if len(re.findall(r"[^\0-\x7f\ufffd]", as_utf8)) >= as_utf8.count("\ufffd"):
+        return []  # It is UTF-8, and `pieces` reports any damage.
+    # A few accents or symbols don't show a language.
+    return _WINDOWS if sum(byte > 127 for byte in set(sample)) > 3 else ["cp1252"]
 
 
 def check_unpacked(path: Path, unpacked: int, packed: int) -> None:

@@ -46,6 +46,13 @@ def data_digest(examples: Any, seed: int) -> DataDigest:
     return DataDigest(digest.hash.hexdigest(), list(dict.fromkeys(digest.gaps)))
 
 
+def example_key(example: Any) -> int:
+    """A number that equal examples share, or 0 if the example holds something that can't be compared."""
+    digest = _ExampleDigest(seed=0)
+    digest.add(example)
+    return 0 if digest.gaps else int.from_bytes(digest.hash.digest()[:8], signed=True)
+
+
 class _ExampleDigest:
     def __init__(self, seed: int) -> None:
         self.seed = seed

@@ -1,7 +1,9 @@
 """All that is needed only to open what earlier releases stored in format 1.
 
-Two kinds of run differ from today's. A run with no `made_from` in its run.json records less than later ones.
+Three kinds of run differ from today's.
+A run with no `made_from` in its run.json records less than later ones.
 A run with no `digest_version` has digests of its data that were computed in another way.
+A run whose `data_version` is 1, or absent, read and split its rows by other rules.
 """
 
 import hashlib
@@ -58,6 +60,15 @@ def trained_class(info: Mapping[str, Any], pretrained: Any) -> str | None:
     if is_causal and is_multimodal(model_text(pretrained).config):
         return "AutoModelForCausalLM"
     return flattened(info["experiment"]).get("model.model_class")
+
+
+def earlier_task(info: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The stored task of a run with data version 1, which keeps that version when it is resumed.
+
+    Such a run trained on every file of its source, and split its rows by position alone. Its task says how
+    it read them: it cut long documents, and took its labels as they were spelt.
+    """
+    return info.get("task") if info.get("data_version", 1) == 1 else None
 
 
 def may_have_same_rows(info: Mapping[str, Any], counts: Mapping[str, Mapping[str, int]]) -> bool:

@@ -3,8 +3,8 @@
 import math
 import re
 from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,15 +16,19 @@ from lorakit.engine.objective import ModelSpec, Summed
 from lorakit.errors import ConfigError, DataError, nearest, some
 from lorakit.kernels.inference import balanced_batches, on_data_ranks, to_model
 from lorakit.kernels.padding import Batch, padded_inputs
-from lorakit.tasks.columns import ClassName, Label, Row, as_labels, as_score, plain
+from lorakit.tasks.columns import ClassName, Label, Row, as_labels, as_score, written_labels
 from lorakit.tasks.encoder import Encoded, Example, RowStatus, Token
 from lorakit.tasks.text.base import TextEncoder, TextObjective
 
 MAX_LABELS = 50_000
+#: Up to this many different decimals may be classes, such as half stars.
+_MOST_DECIMAL_LABELS = 20
+_FLAGS = {"0": False, "1": True, "False": False, "True": True}
 _AUTO_CLASS = "AutoModelForSequenceClassification"
 # A pooler beside the base model, as in DeBERTa, is new too.
 _HEADS = ("pooler", "pre_classifier", "classifier", "score", "classification_head")
 _NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+(e[-+]?[0-9]+)?")
+_FORMS = ("multi_label", "named", "flags")
 _MOMENTS = ("x", "y", "xx", "yy", "xy")
 
 
@@ -59,7 +63,8 @@ class HeadEncoder(TextEncoder):
 class Classification(HeadEncoder):
     """Labels are numbered as the model or a `ClassLabel` column numbers them, and otherwise in sorted order.
 
-    If any training row has a list of labels, the model predicts yes or no for each label separately.
+    If any training row has a list of labels, the model predicts yes or no for each label separately. So it
+    does if the rows have flags, such as `[1, 0, 1]`, and then the labels are the flags' positions.
     """
 
     kind = "classification"
@@ -69,22 +74,49 @@ class Classification(HeadEncoder):
     multi_label = False
     #: Whether the labels are a `ClassLabel` column's names, for which a row may also give the number.
     named = False
+    #: Whether a row has a 0 or a 1 for each label.
+    flags = False
 
     def describe(self) -> dict[str, Any]:
-        flags = {name: True for name in ("multi_label", "named") if getattr(self, name)}
-        return {**super().describe(), "labels": list(self.labels), **flags}
+        forms = {name: True for name in _FORMS if getattr(self, name)}
+        return {**super().describe(), "labels": list(self.labels), **forms}
 
     def fit(self, rows: Iterable[Row]) -> None:
         column = self.roles["label"]
         found: dict[str, Label] = {}  # By name, so that 3 in a JSON file and "3" in a CSV file are one label.
-        for cell in (row.cells[column] for row in rows if row.cells):
+        counts, lengths, repeats = Counter[str](), set(), False
+        for cell in (written_labels(row.cells[column]) for row in rows if row.cells):
             self.multi_label |= isinstance(cell, list)
-            found |= {str(label): label for label in _listed(cell)}
+            labels = {str(label): label for label in _listed(cell)}
+            found |= labels
+            counts.update(labels.keys())
+            lengths.add(len(_listed(cell)))
+            repeats |= len(labels) < len(_listed(cell))
             if len(found) > MAX_LABELS:
                 break
+        lengths.discard(0)
+        if found.keys() <= _FLAGS.keys() and (repeats or lengths == {2}):
+            if len(lengths) > 1:
+                raise DataError(
+                    f"the column {column!r} holds lists of {min(lengths)} to {max(lengths)} flags. "
+                    "Give each row a flag for every label, or a list of its labels' names."
+                )
+            self.flags, self.labels = True, range(max(lengths))
+            self._number_labels()
+            return
+        is_many = self.multi_label or len(found) > min(_MOST_DECIMAL_LABELS, counts.total() / 2)
+        if is_many and _look_like_scores(found):
+            raise DataError(
+                f"the column {column!r} holds numbers such as {some(found)}. To predict a number, pass "
+                f"score={column!r} in place of label=. If they are classes, start each name with a letter."
+            )
         known = next((label.names for label in found.values() if isinstance(label, ClassName)), ())
         self.named = len(set(known)) == len(known) > 0 and found.keys() <= set(known)
-        found = {name: name for name in known} if self.named else found
+        # Of several spellings of a label, the most common one names it.
+        usual = {_spelling(name): name for name, _ in reversed(counts.most_common())}
+        found = (
+            {name: name for name in known} if self.named else {name: found[name] for name in usual.values()}
+        )
         if not 2 <= len(found) <= MAX_LABELS:
             raise DataError(
                 f"the column {column!r} holds {len(found):,} different labels, and classification takes "
@@ -100,35 +132,34 @@ class Classification(HeadEncoder):
 
     def restore(self, description: Mapping[str, Any]) -> None:
         self.labels = description["labels"]
-        self.multi_label, self.named = (description.get(name, False) for name in ("multi_label", "named"))
+        self.multi_label, self.named, self.flags = (description.get(name, False) for name in _FORMS)
         self._number_labels()
 
     def notes(self) -> list[str]:
-        notes, names = [], list(map(str, self.labels))
-        spellings = defaultdict(list)
-        for label in self.labels:
-            spellings[plain(label).rstrip(".") if str(label)[0].isalpha() else label].append(repr(label))
-        if alike := [" and ".join(labels) for labels in spellings.values() if len(labels) > 1]:
-            notes.append(f"These labels look alike, but are trained as different ones: {some(alike)}.")
-        if all(map(_NUMBER.fullmatch, names)) and any(re.search(r"[.,][0-9]*[1-9]", name) for name in names):
-            notes.append(
-                f"The labels look like scores ({some(names)}), and are trained as {len(names):,} unrelated "
-                f"classes. To predict a number, pass score={self.roles['label']!r} in place of label=."
-            )
-        if lists := [repr(name) for name in names if re.fullmatch(r"\[.*\]", name) and "," in name]:
-            notes.append(
-                f"Labels such as {lists[0]:.60} are text, and each is one class. For several labels to a "
-                "row, give lists, as JSON or a DataFrame can hold them."
-            )
-        if self.multi_label and set(names) == {"0", "1"}:
-            notes.append("The only labels are 0 and 1. A list names a row's labels: it isn't a row of flags.")
-        return notes
+        if not _look_like_scores(names := list(map(str, self.labels))):
+            return []
+        return [
+            f"The labels {some(names)} are trained as {len(names):,} classes. "
+            f"To predict a number, pass score={self.roles['label']!r} in place of label=."
+        ]
 
     def is_filled(self, row: Mapping[str, Any]) -> bool:
         return row["text"] != "" and row["label"] != ""  # An empty list says that no label applies.
 
+    def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
+        if self.multi_label:
+            rows = [row | {"label": written_labels(row["label"])} for row in rows]
+        encoded = zip(rows, super().encode(rows), strict=True)
+        return [each._replace(remarks=self._respellings(row["label"])) for row, each in encoded]
+
     def encode_labels(self, row: Mapping[str, Any]) -> np.ndarray:
-        numbers = sorted({self._number(label) for label in _listed(row["label"])})
+        labels = _listed(row["label"])
+        if self.flags:
+            flags = [_FLAGS.get(str(label)) for label in labels]
+            if None in flags or len(flags) not in (0, len(self.labels)):
+                raise DataError(f"each training row has {len(self.labels)} flags of 0 or 1. Give it as many.")
+            return np.flatnonzero(flags).astype(np.int32)
+        numbers = sorted(set(map(self._number, labels)))
         if len(numbers) != 1 and not self.multi_label:
             raise DataError(f"it has {len(numbers)} labels, and each training row has one. Give it one.")
         return np.array(numbers, np.int32)
@@ -141,12 +172,22 @@ class Classification(HeadEncoder):
 
     def _number_labels(self) -> None:
         self._numbers = {str(label): number for number, label in enumerate(self.labels)}
+        self._by_spelling = {_spelling(name): number for name, number in self._numbers.items()}
+
+    def _respellings(self, cell: Any) -> tuple[str, ...]:
+        return tuple(
+            f"the label {name!r} counts as {str(self.labels[self._by_spelling[_spelling(name)]])!r}"
+            for name in map(str, _listed(cell))
+            if not self.flags and name not in self._numbers and _spelling(name) in self._by_spelling
+        )
 
     def _number(self, label: Label) -> int:
         # A run may know a ClassLabel column's labels by their names or by their numbers.
         for spelling in (str(label), str(getattr(label, "number", label))):
             if spelling in self._numbers:
                 return self._numbers[spelling]
+        if (number := self._by_spelling.get(_spelling(str(label)))) is not None:
+            return number
         if self.named and type(label) is int and 0 <= label < len(self.labels):
             return label
         raise DataError(
@@ -296,6 +337,17 @@ def _logits(model: nn.Module, batch: Batch) -> Tensor:
     return model(
         input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], **options
     ).logits.float()
+
+
+def _look_like_scores(names: Collection[str]) -> bool:
+    return all(map(_NUMBER.fullmatch, names)) and any(re.search(r"[.,][0-9]*[1-9]", name) for name in names)
+
+
+def _spelling(name: str) -> str:
+    """What the ways to write one label share. "A-" isn't "A", and the case of a single letter counts."""
+    if len(name) == 1 or not name[0].isalpha():
+        return re.sub(r"^(-?[0-9]+)\.0+$", r"\1", name)
+    return re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W\d_])", "", name).rstrip(".").casefold()
 
 
 def _listed(cell: Any) -> list[Label]:

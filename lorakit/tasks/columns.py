@@ -3,11 +3,13 @@
 A `DataError` from a cell's reader says what is wrong, and its caller adds the place.
 """
 
+import ast
 import json
 import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from string import Formatter
@@ -72,6 +74,11 @@ class Template:
 MAX_CELL_CHARACTERS = 1_000_000
 _MAX_SCORE = 1e18  # its square fits in fp32
 
+_BRACKETS = re.compile(r"""\[(.*)\]|[({](['"].*|)[)}]""", re.DOTALL)
+_LIST_ITEM = re.compile(
+    r"""(?<![^\s,])(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+\.?\d*|[Tt]rue|[Ff]alse)(?![^\s,])"""
+)
+
 Label = str | int
 
 
@@ -127,6 +134,23 @@ def as_labels(value: Any) -> Label | list[Label]:
     if isinstance(value, list | tuple):
         return [label for label in map(_as_label, value) if label != ""]
     return _as_label(value)
+
+
+def written_labels(cell: Label | list[Label]) -> Label | list[Label]:
+    """The list that a cell's text spells, as Python, JSON or NumPy writes one. Any other cell is kept."""
+    if type(cell) is not str or not (match := _BRACKETS.fullmatch(cell)):
+        return cell
+    inside = match[1] or match[2] or ""
+    if not _LIST_ITEM.sub("", inside).strip(", \n"):
+        with suppress(ValueError, SyntaxError):
+            items = _LIST_ITEM.findall(inside)
+            return as_labels([(json.loads if each[0] in '"tf' else ast.literal_eval)(each) for each in items])
+    if "," in inside or "..." in inside:
+        raise DataError(
+            f"{cell!r:.60} may be one label or a list of them. Write a list as JSON, with each name in "
+            "quotes, or one label without brackets."
+        )
+    return cell
 
 
 def _as_label(value: Any) -> Label:

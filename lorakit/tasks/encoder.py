@@ -34,6 +34,8 @@ class Encoded(NamedTuple):
     examples: Sequence[Example]
     status: RowStatus = RowStatus.WHOLE
     remarks: tuple[str, ...] = ()
+    #: Rows with equal keys stay on one side of a split. The caller fills them in.
+    keys: tuple[int, int] = (0, 0)
 
 
 class Token(NamedTuple):

@@ -5,6 +5,7 @@ import pickle
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -66,6 +67,72 @@ def test_split_is_seeded_disjoint_and_agrees_with_rows(tiny, tmp_path):
     assert train == data.rows()["text"].tolist() == lk.Data(ROWS, 0.1, text="text").rows()["text"].tolist()
     assert texts(prepared.task, eval_examples(prepared.task, data)) == held_out
     assert train != lk.Data(ROWS, 0.1, text="text", split_seed=1).rows()["text"].tolist()
+
+
+def chat(question, answer):
+    return [{"role": "user", "content": f"Q{question}."}, {"role": "assistant", "content": f"A{answer}"}]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"text": "q"},
+        {"text": "q", "label": "a"},
+        {"prompt": "Say {q}", "response": "a"},
+        {"prompt": "q", "chosen": "a", "rejected": "q"},
+        {"messages": "chat"},
+    ],
+    ids="-".join,
+)
+def test_rows_that_ask_the_same_stay_on_one_side(tiny, columns):
+    rows = [{"q": f"Q{n % 20}.", "a": f"A{n}", "chat": chat(n % 20, n)} for n in range(50)]
+    data = lk.Data(rows, eval=0.2, **columns)
+    prepared = prepare(data, model=tiny("llama"))
+    train, held_out = prepared.train.rows, prepared.held_out.examples.rows
+    assert len(held_out) in (9, 10) and len(train) + len(held_out) == 50
+    assert not set(train % 20) & set(held_out % 20)
+    assert data.rows().equals(lk.Data([rows[at] for at in train], **columns).rows())
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"q": f"Q{n}", "a": "A"} for n in range(20)],
+        [{"q": "Write a poem.", "a": f"A{n}"} for n in range(20)],
+        [{"q": "Q", "a": "A"}] * 20,
+    ],
+    ids=["no repeats", "one prompt", "one row"],
+)
+def test_rows_with_no_groups_are_split_by_the_seeds_permutation(tiny, rows):
+    prepared = prepare(lk.Data(rows, eval=0.25, prompt="q", response="a"), model=tiny("llama"))
+    assert set(prepared.held_out.examples.rows) == set(np.random.RandomState(0).permutation(20)[:5])
+
+
+@pytest.mark.parametrize(("sizes", "held_out"), [([90] + [1] * 10, 10), ([50, 30, 40], 30)])
+def test_prompt_with_more_rows_than_are_held_out_trains_if_it_can(sizes, held_out):
+    rows = [{"q": f"Q{n}", "a": f"A{copy}"} for n, size in enumerate(sizes) for copy in range(size)]
+    assert len(lk.Data(rows, eval=0.2, prompt="q", response="a").rows()) == len(rows) - held_out
+
+
+@pytest.mark.parametrize("form", [list, torch.tensor, np.array])
+def test_equal_examples_of_an_own_dataset_stay_on_one_side(form):
+    prepared = prepare(lk.Data(form([n % 10 for n in range(30)]), eval=0.2), model=None, loss=max)
+    train, held_out = (set(map(int, side)) for side in (prepared.train, prepared.held_out.examples))
+    assert (len(train), len(held_out)) == (8, 2)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("max_length", [2, 3, 16])
+def test_each_token_of_a_long_text_is_a_target_once(tiny, family, max_length):
+    rows = [{"text": f"Day {n}. " * (3 * n + 1)} for n in range(8)]
+    whole = prepare(lk.Data(rows, text="text"), model=tiny(family))
+    split = prepare(lk.Data(rows, eval=0.25, text="text", max_length=max_length), model=tiny(family))
+    assert not set(split.train.rows) & set(split.held_out.examples.rows)
+    assert split.longest == max_length and split.counts["train"]["cut"] == 0
+    for row in set(split.train.rows):
+        windows = [split.train[at] for at in np.flatnonzero(split.train.rows == row)]
+        steps = [pair for w in windows for pair in zip(w["input_ids"], w["labels"][1:], strict=False)]
+        assert [pair for pair in steps if pair[1] != -100] == list(pairwise(whole.train[row]["input_ids"]))
 
 
 def test_eval_limit_samples_the_whole_file(tiny):

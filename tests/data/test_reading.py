@@ -167,11 +167,26 @@ def test_tsv_that_reads_both_ways_asks_which(read):
     assert len(read("a.tsv", content, quoted=True)) == 1
 
 
-def test_another_alphabet_is_not_read_as_windows_1252_in_silence(read, capsys):
-    content = "text,label\nпривет,a\n".encode("cp1251")  # noqa: RUF001
-    read("a.csv", content)
-    assert re.search(r"Windows-1252, so line 2 has 'ïðèâåò,a'.*encoding=", capsys.readouterr().out)
-    assert read("a.csv", content, encoding="cp1251")[0]["text"] == "привет"
+@pytest.mark.parametrize("english_rows", [0, 3000])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Proszę o zwrot pieniędzy. Przesyłka była uszkodzona i nie działa już nic, coś pękło."),
+        ("cp1251", "привет"),
+        ("cp1252", "à la carte"),
+        ("cp1252", "Déjà reçu, mais la boîte était abîmée."),
+        ("cp1253", "Το δέμα δεν έφτασε ακόμη."),  # noqa: RUF001
+        ("cp932", "荷物がまだ届いていません。"),
+        ("cp949", "택배가 아직 도착하지 않았습니다."),
+        ("cp950", "包裹還沒有送到。請盡快處理。"),
+        ("gbk", "包裹还没有送到。请尽快处理。"),
+    ],
+    ids=lambda value: value[:6],
+)
+def test_file_in_a_windows_code_page_gives_its_text(read, encoding, text, english_rows, capsys):
+    content = "text,label\n" + "Where is my parcel?,a\n" * english_rows + f'"{text}",b\n'
+    assert read("a.csv", content.encode(encoding))[-1]["text"] == text
+    assert re.search(f"isn't Unicode.*line {english_rows + 2} has .*encoding=", capsys.readouterr().out)
 
 
 def test_both_spellings_of_a_chat_and_a_csv_cell_agree(read):
@@ -193,6 +208,7 @@ GOOD = '{"text": "a", "label": "b"}\n'
         ("a.csv", "Title\ntxt,label\na,b\n", "line 2: there is no column 'text', only 'txt', 'label'"),
         ("a.csv", "text,text,label\na,b,c\n", "line 1: .* could each be"),
         ("a.csv", "text,label\né,a\n".encode() + b"\x81,b\n", "line 3: it isn't valid UTF-8"),
+        ("a.csv", "text,label\ndéjà reçu,a\n".encode() + b"\xe9,b\n", "line 3: it isn't valid UTF-8"),
         ("a.csv", "text,label\n", "has no rows"),
         ("a.csv", "", "no header"),
         ("a.csv", b"PK\x03\x04", "workbook"),
@@ -253,6 +269,7 @@ def test_limits_hold_at_their_edge(read):
         ({"eval_limit": 0}, "eval_limit"),
         ({"encoding": "utf-9"}, "no encoding"),
         ({"delimiter": ";;"}, "one character"),
+        ({"respones": "a"}, "Data has no setting 'respones'. Nearest: response"),
         ({"collate": "pad"}, "function"),
     ],
 )

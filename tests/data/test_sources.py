@@ -32,6 +32,24 @@ def test_folder_glob_and_list_give_the_same_rows(parts, tmp_path, capsys):
     assert "aren't read: README.md" in capsys.readouterr().out
 
 
+def test_held_out_file_is_not_trained_on_with_the_others(parts, tiny, tmp_path):
+    for source in (tmp_path, tmp_path / "part*", parts):
+        assert read(source, eval=parts[1]) == ROWS[:2] + ROWS[4:]
+    counts = lk.Data(parts, eval=parts[1], text="text").preview(tiny("llama")).counts
+    assert (counts["train"]["rows"], counts["eval"]["rows"]) == (4, 2)
+    assert read(parts[0], eval=parts[0]) == ROWS[:2]
+    with pytest.raises(lk.DataError, match=r"every file of .* is held out"):
+        read(parts[0], eval=tmp_path)
+
+
+def test_file_named_as_a_test_split_is_left_out_beside_a_training_split(parts, tmp_path):
+    test = parts[2].rename(tmp_path / "test.jsonl")
+    assert read(tmp_path) == ROWS
+    train = parts[0].rename(tmp_path / "train.csv.gz")
+    assert read(tmp_path) == ROWS[2:4] + ROWS[:2]
+    assert read([train, test]) == ROWS[:2] + ROWS[4:]
+
+
 def test_fault_names_its_own_file(parts):
     parts[2].write_text('{"text": "a", "label": 1}\n{"text": "b"}\n')
     with pytest.raises(lk.DataError, match=r"part10\.jsonl, line 2: there is no column 'label'"):
@@ -54,7 +72,7 @@ def test_guessed_encoding_is_named_with_an_accented_line(tmp_path, capsys):
     assert not capsys.readouterr().out
     read(tmp_path / "a.csv")
     note = capsys.readouterr().out
-    assert "Windows-1252, so line 100002 has 'Prosz\u00ea o zwrot,b'" in note and "encoding=" in note
+    assert "cp1252, so line 100002 has 'Prosz\u00ea o zwrot,b'" in note and "encoding=" in note
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])

@@ -76,6 +76,9 @@ def test_text_run_of_each_release_evaluates_exports_and_resumes_as_it_did(
     assert (run.export("adapter") / "adapter_model.safetensors").exists()
     resumed = train(experiment.replace(steps=4), resume=True)
     assert resumed.metrics.loss.tolist() == pytest.approx(expected["losses"], abs=1e-4)
+    stored = json.loads((FIXTURES / f"text-runs-{commit}" / name / "run.json").read_text())
+    again = train(experiment.replace(steps=5), resume=True)  # The first resume wrote run.json anew.
+    assert json.loads((again.path / "run.json").read_text())["data"]["counts"] == stored["data"]["counts"]
 
 
 @pytest.mark.parametrize("commit", ["628e192", "9253315"])

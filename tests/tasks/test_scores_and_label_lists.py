@@ -1,12 +1,16 @@
 """Regression and multi-label classification, with transformers' own losses and PEFT as the oracles."""
 
+import json
+
 import datasets
 import numpy as np
+import pandas as pd
 import peft
 import pytest
 import torch
 import toy
 import transformers
+from prepared_data import eval_examples, prepare, restored
 
 import lorakit as lk
 
@@ -62,8 +66,65 @@ def test_lists_of_labels(family, tiny, train, tmp_path):
     )
 
 
-def test_scores_as_labels_get_a_note_and_a_bad_score_its_place(tiny):
-    assert "score='score'" in lk.Data(ROWS, text="text", label="score").preview(tiny("bert").name).notes[0]
+def labelled(cells):
+    return lk.Data([{"t": f"Row {n}", "l": cell} for n, cell in enumerate(cells)], text="t", label="l")
+
+
+def targets(examples):
+    return [example["labels"].tolist() for example in examples]
+
+
+@pytest.mark.parametrize("write", [list, str, json.dumps, np.array, lambda cell: str(np.array(cell))])
+@pytest.mark.parametrize("form", ["names", int, float, bool])
+def test_names_and_flags_in_any_spelling_give_the_same_targets(form, write, tiny):
+    cells = TAGS if form == "names" else [[form(label in tags) for label in "xyz"] for tags in TAGS]
+    data = labelled(map(write, cells))
+    prepared = prepare(data, model=tiny("bert"))
+    expected = [["xyz".index(label) for label in tags] for tags in TAGS]
+    assert prepared.task.objective.names == (list("xyz") if form == "names" else [0, 1, 2])
+    assert prepared.task.encoder.multi_label and targets(prepared.train) == expected
+    assert targets(eval_examples(restored(prepared.task, tiny("bert")), data)) == expected
+
+
+def test_lists_that_pandas_wrote_keep_their_commas_and_quotes(tiny, tmp_path):
+    pd.DataFrame({"t": ["a", "b"], "l": [["it's", "a, b"], []]}).to_csv(tmp_path / "a.csv")
+    prepared = prepare(lk.Data(tmp_path / "a.csv", text="t", label="l"), model=tiny("bert"))
+    assert prepared.task.encoder.labels == ["a, b", "it's"] and targets(prepared.train) == [[0, 1], []]
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels", "expected"),
+    [
+        (["Not spam", "not_spam", "not_spam", "spam."], ["not_spam", "spam."], [[0], [0], [0], [1]]),
+        (["1", "1.0", "2"], ["1", "2"], [[0], [0], [1]]),
+        (["A", "A-", "a"], ["A", "A-", "a"], [[0], [1], [2]]),
+        (["[ham]", "[spam]"], ["[ham]", "[spam]"], [[0], [1]]),
+        (["1.5", "2"] * 2, ["1.5", "2"], [[0], [1]] * 2),
+        ([[0], [0, 1], [1]], [0, 1], [[0], [0, 1], [1]]),
+        ([[0, 1], [1, 0]], [0, 1], [[1], [0]]),
+    ],
+)
+def test_labels_are_read_as_they_were_meant(cells, labels, expected, tiny):
+    prepared = prepare(labelled(cells), model=tiny("bert"))
+    assert (prepared.task.encoder.labels, targets(prepared.train)) == (labels, expected)
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (SCORES, "score='l'"),
+        ([[0.2, 0.8]] * 9, "score='l'"),
+        ([[1, 0, 0], [0, 1]], "lists of 2 to 3 flags"),
+        (["[a, b]", "[a]"], "one label or a list"),
+        (["[0 0 ... 0 1]"], "one label or a list"),
+    ],
+)
+def test_labels_that_are_ambiguous_are_refused(cells, message, tiny):
+    with pytest.raises(lk.DataError, match=message):
+        prepare(labelled(cells), model=tiny("bert"))
+
+
+def test_bad_score_is_named_with_its_place():
     with pytest.raises(lk.DataError, match="row 0, column 'text': 'a' isn't a number"):
         lk.Data(ROWS, text="score", score="text").rows()
 

@@ -1,5 +1,6 @@
 """Next-token prediction with a decoder: the objective, and the encoder for plain text."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -86,10 +87,19 @@ class DecoderEncoder(GeneratingEncoder):
 
 
 class LanguageModelling(DecoderEncoder):
-    """Loss on every token of a text, and on the end token after it."""
+    """Loss on every token of a text, and on the end token after it. A long text gives several examples."""
 
     kind = "text"
     takes = (("text",),)
+    #: False for a stored run that cut its long texts.
+    windows = True
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"windows": self.windows}
+
+    def restore(self, description: Mapping[str, Any]) -> None:
+        super().restore(description)
+        self.windows = description.get("windows", False)
 
     def notes(self) -> list[str]:
         return self.text.end_notes()
@@ -100,7 +110,20 @@ class LanguageModelling(DecoderEncoder):
             text.with_start(ids) + text.missing_end(each)
             for each, ids in zip(texts, text.encode(texts), strict=True)
         )
-        return [self.truncated(ids, ids) for ids in framed]
+        start = text.start_ids[: self.max_length - 2]
+        return [self._in_windows(ids, start) for ids in framed]
+
+    def _in_windows(self, ids: list[int], start: list[int]) -> Encoded:
+        """Each token is a target once. A later window opens with `start` and the previous window's end."""
+        length = self.max_length
+        if len(ids) <= length or not self.windows:
+            return self.truncated(ids, ids)
+        windows, context = [self.truncated(ids[:length], ids[:length])], len(start) + 1
+        for at in range(length, len(ids), length - context):
+            targets = ids[at : at + length - context]
+            windows.append(self.truncated([*start, ids[at - 1], *targets], [IGNORE] * context + targets))
+        remark = f"the text is over max_length={length} tokens, and is split into windows"
+        return Encoded([window.examples[0] for window in windows], remarks=(remark,))
 
     def encode_prompt(self, prompt: Any) -> list[int]:
         # A string is the start of a text, so it goes through no template.
