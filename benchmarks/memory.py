@@ -46,7 +46,7 @@ def resized(folder, **changes):
 
 
 def activations(options):
-    data, kept = lk.Data([{"text": "one two " * 128}], text="text", max_length=256), {}
+    data, kept = lk.Data([{"q": 0, "a": "one two " * 128}], prompt="q", response="a", max_length=256), {}
     for blocks in (2, 3):
         with tempfile.TemporaryDirectory() as folder:
             base, config = resized(folder, num_hidden_layers=blocks)
@@ -60,9 +60,8 @@ def activations(options):
 
 
 def vocabulary(options):
-    data = lk.Data(
-        [{"text": f"{n} " + "one two " * TOKENS} for n in range(4)], text="text", max_length=TOKENS // 4
-    )
+    rows = [{"q": n, "a": "one two " * TOKENS} for n in range(4)]
+    data = lk.Data(rows, prompt="q", response="a", max_length=TOKENS // 4)
     peaks, sizes = [], (49152 // 2, 49152 * 5)
     for size in sizes:
         with tempfile.TemporaryDirectory() as folder:

@@ -108,7 +108,7 @@ class TextFile:
             if (
                 b"\0" in head
             ):  # UTF-16 and UTF-32 show in the zero bytes of a header, and end lines otherwise.
-                return head[:32]
+                return head[:24]
             while block and block.isascii():
                 block = stream.read(_BLOCK_BYTES)
         return b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())

@@ -70,9 +70,8 @@ def test_folder_pretrained_and_config_give_the_same_plan():
 )
 def test_activations_are_within_a_quarter_of_those_measured(two_ranks, tmp_path, layout, precision):
     folder, settings = lk.bundled("tiny-decoder"), {"batch_size": 4, "precision": precision}
-    data = lk.Data(
-        [{"text": f"{n} Eva on April the tenth, 1998. " * 9} for n in range(4)], text="text", max_length=48
-    )
+    rows = [{"q": n, "a": "Eva on April the tenth, 1998. " * 9} for n in range(4)]
+    data = lk.Data(rows, prompt="q", response="a", max_length=48)
     exp = lk.Experiment(folder, data, layout=layout, steps=1, **settings)
     measured = first_rank(lk.train(exp, tmp_path / "run", device="cpu").memory())
     predicted = first_rank(lk.plan(folder, exp.lora, layout, length=48, **settings))

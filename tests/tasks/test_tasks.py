@@ -194,10 +194,10 @@ def test_model_that_has_these_labels_keeps_its_numbering(tiny):
     assert prepare(lk.Data(ROWS, **LABELS), model=model).task.encoder.labels == ["c", "a", "b"]
 
 
-def test_labels_that_look_alike_are_pointed_out(tiny):
+def test_labels_that_look_alike_are_merged_with_a_note(tiny):
     rows = [{"q": "a", "label": label} for label in ("Refund", "refund", "-1", "1")]
     (note,) = prepare(lk.Data(rows, **LABELS), model=tiny("bert")).notes
-    assert note.endswith(": 'Refund' and 'refund'.")
+    assert note.endswith("the label 'refund' counts as 'Refund'.")
 
 
 def test_users_functions_get_a_padded_batch(tiny, build):
