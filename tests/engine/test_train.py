@@ -227,7 +227,7 @@ def test_sweep_survives_a_failure_and_skips_what_is_finished(tmp_path, two_ranks
     assert [run.path for run in again] == [run.path for run in runs]
     assert (runs[2].path / "run.json").stat().st_mtime_ns == written
     assert len(lk.compare(again).data) == 4
-    with pytest.raises(lk.ConfigError, match="another weight_decay"):
+    with pytest.raises(lk.ConfigError, match=r"weight_decay was 0\.0 and is now 0\.1"):
         lk.sweep(experiment.replace(weight_decay=0.1), grid, tmp_path, device="cpu")
     with pytest.raises(lk.ConfigError, match="Nearest: rank"):
         lk.sweep(experiment, {"lora.rnk": [1]}, tmp_path)
