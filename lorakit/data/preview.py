@@ -53,10 +53,9 @@ class Preview:
 
     def _summary(self, marking: str) -> str:
         train = self.counts["train"]
-        return (
-            f"The first {len(self.examples)} of {train['examples']:,} training examples "
-            f"({train['tokens']:,} tokens in all). Tokens that carry loss {marking}."
-        )
+        tokens = f" ({train['tokens']:,} tokens in all). Tokens that carry loss {marking}"
+        shown = f"The first {len(self.examples)} of {train['examples']:,} training examples"
+        return f"{shown}{tokens if train['tokens'] else ''}."
 
 
 def preview(data: "Data", model: StrPath | Pretrained, rows: int) -> Preview:

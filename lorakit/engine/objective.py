@@ -104,7 +104,10 @@ class Objective(ABC):
         return means
 
     def answer(self, model: nn.Module, inputs: Sequence[Any], **options: Any) -> list[Any]:
-        """The result of `generate` or `predict` for each input. Every rank gets the same inputs."""
+        """The result of `generate` or `predict` for each input.
+
+        Every rank gets all the inputs as the user gave them: they aren't read, encoded or on the device.
+        """
         raise NotImplementedError
 
     def sizes(self, examples: Examples, indices: Sequence[int]) -> list[int]:

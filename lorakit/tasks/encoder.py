@@ -112,7 +112,7 @@ class Encoder(ABC):
         """Take back what was learnt, from the result of `describe`."""
 
     def cache_key(self) -> Any:
-        """JSON that changes with anything else that changes the examples, such as a tokenizer."""
+        """JSON that changes with anything else that changes the examples: a tokenizer, or `encode` itself."""
         return None
 
     def notes(self) -> list[str]:

@@ -23,9 +23,10 @@ def metrics_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
 
 
 def unit(folder: RunFolder) -> str:
-    """Return what the `tokens` column counts. lorakit can't see the tokens of a user's own task."""
-    task = info(folder).get("task")
-    return "examples" if task and task["kind"] == "own" else "tokens"
+    """Return what the `tokens` column counts. If the training data has no tokens, it counts examples."""
+    known = info(folder)
+    tokens = known.get("data", {}).get("counts", {}).get("train", {}).get("tokens")
+    return "examples" if tokens == 0 or known.get("task", {}).get("kind") == "own" else "tokens"
 
 
 def evals(folder: RunFolder) -> pd.DataFrame:
