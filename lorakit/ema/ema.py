@@ -1,7 +1,7 @@
 """An exponential moving average of a model's weights. Each rank averages its own shards."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,102 @@ _DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
 _FILES = (_OWN_FILE, _TRANSFORMERS_FILE, _DIFFUSERS_FILE)
 
 
-class EMA:
+class Average:
+    """Copies of this rank's shards, with floats in fp32 or wider, that `blend` moves towards the model's.
+
+    FSDP swaps a module's parameters around each forward, and `model.to` may replace them. So `_parts` cheaply
+    checks that each tensor is still in the model, and calls `_refresh` to look them up again if one isn't.
+    """
+
+    def __init__(self, model: nn.Module, *, scope: str = "trainable", offload: bool = False) -> None:
+        self.model, self.scope, self.offload = model, scope, offload
+        found = model_tensors(model)
+        self._known = {each.name for each in found}
+        if hides_parameters(self._known):
+            raise ConfigError("FSDP1 hides this model's parameters. Wrap it with use_orig_params=True.")
+        self._track([each for each in found if scope == "all" or each.tensor.requires_grad])
+        parameters = {name for name, each in self._tensors.items() if each.is_parameter}
+        if not parameters:
+            raise ConfigError(
+                'the model has no parameters to average. Inject adapters first, or pass scope="all".'
+            )
+        if empty := next((name for name, each in self._tensors.items() if each.tensor.is_meta), None):
+            raise ConfigError(f"{empty} is still on meta. Make the EMA after load_weights or init_weights.")
+        self._averaged = {name for name in parameters if self._tensors[name].tensor.is_floating_point()}
+        self.shadow: dict[str, Tensor] = {}
+        for name, part in zip(self._tensors, self._parts(), strict=True):
+            dtype = torch.promote_types(part.dtype, torch.float32) if part.is_floating_point() else part.dtype
+            self.shadow[name] = part.to("cpu" if offload else part.device, dtype, copy=True)
+
+    def weights(self) -> dict[str, Tensor]:
+        """The average as whole CPU tensors by name. Call it on every rank."""
+        return dict(shards.full_tensors(self._laid_out()))
+
+    @torch.no_grad()
+    def blend(self, decay: float) -> None:
+        """Set average = decay * average + (1 - decay) * live. Buffers and integer parameters are copied."""
+        averages, lives = [], []
+        for (name, average), live in zip(self.shadow.items(), self._parts(), strict=True):
+            if name not in self._averaged:
+                average.copy_(live)
+            elif live.dtype == average.dtype and live.device == average.device:
+                averages.append(average)
+                lives.append(live)
+            else:  # Converting all tensors at once would need a second fp32 copy of the model.
+                average.lerp_(live.to(average), 1 - decay)
+        if averages:
+            foreach("lerp_", averages, lives, 1 - decay)
+
+    def fill(self, source: Mapping[str, Tensor]) -> None:
+        """Copy this rank's parts of whole tensors, or of DTensors in any layout. A misfit changes nothing."""
+        self._refresh()
+        if missing := [name for name in self.shadow if name not in source]:
+            raise MissingKeyError(
+                f"the saved average lacks {some(missing)}. Use the same adapters and scope."
+            )
+        for name, each in self._tensors.items():
+            if source[name].shape != each.shard.shape:
+                raise CheckpointError(
+                    f"the saved average of {name} has shape {tuple(source[name].shape)}, "
+                    f"but the model's has {each.shard.shape}. Build the model as it was saved."
+                )
+        for name, each in self._tensors.items():
+            self.shadow[name].copy_(_local_part(source[name].detach(), each))
+
+    def _parts(self) -> list[Tensor]:
+        """This rank's shards, which share the model's memory. This is fast enough to call at every step."""
+        parts = []
+        for each, form in zip(self._tensors.values(), self._forms, strict=True):
+            part = each.local
+            if each.table.get(each.key) is not each.tensor or (part.shape, each.tensor.requires_grad) != form:
+                return self._refresh()
+            parts.append(part)
+        return parts
+
+    def _refresh(self) -> list[Tensor]:
+        """Look up the tensors in the model again, and return their shards. Raise if a layout has changed."""
+        now = {each.name: each for each in model_tensors(self.model)}
+        changed = [name for name, before in self._tensors.items() if not _same_layout(before, now.get(name))]
+        changed += [name for name in now if name not in self._known and now[name].tensor.requires_grad]
+        if changed:
+            raise ConfigError(
+                f"the model's layout changed since its EMA was made ({some(changed)}). "
+                "Make the EMA after inject and parallelize."
+            )
+        self._track([now[name] for name in self._tensors])
+        return [each.local for each in self._tensors.values()]
+
+    def _track(self, tensors: list[ModelTensor]) -> None:
+        self._tensors = {each.name: each for each in tensors}
+        self._forms = [(each.local.shape, each.tensor.requires_grad) for each in tensors]
+
+    def _laid_out(self) -> dict[str, Tensor]:
+        """The averages, as DTensors where the model has those. Under FSDP1, whole tensors are gathered."""
+        self._refresh()
+        return {name: _in_layout(self.shadow[name], each) for name, each in self._tensors.items()}
+
+
+class EMA(Average):
     """A moving average of a model's weights that starts at their current values.
 
     Each rank averages its own shards in fp32, so an update sends nothing. Make it after `inject`,
@@ -48,13 +143,8 @@ class EMA:
     ) -> None:
         require_number("decay", decay, 0, below=1)
         require_choice("scope", scope, ("trainable", "all"))
-        self.model, self.decay, self.scope, self.offload, self.warmup = model, decay, scope, offload, warmup
-        self.steps = 0
-        self._tracked = TrackedTensors(model, lambda tensor: scope == "all" or tensor.requires_grad)
-        self.shadow = start_average(self._tracked, offload=offload)
-        self._is_averaged = [
-            each.is_parameter and each.tensor.is_floating_point() for each in self._tracked.tensors.values()
-        ]
+        super().__init__(model, scope=scope, offload=offload)
+        self.decay, self.warmup, self.steps = decay, warmup, 0
         self._stored: list[Tensor] | None = None
         self._applied = False
 
@@ -63,7 +153,6 @@ class EMA:
             f"EMA(decay={self.decay}, scope={self.scope!r}, tensors={len(self.shadow)}, steps={self.steps})"
         )
 
-    @torch.no_grad()
     def update(self, decay: float | None = None) -> None:
         """Move the average towards the model's weights. `decay` overrides the usual one for this update."""
         if self._applied:
@@ -73,15 +162,7 @@ class EMA:
         if decay is None:
             decay = min(self.decay, (self.steps + 2) / (self.steps + 11)) if self.warmup else self.decay
         require_number("decay", decay, 0, below=1)
-        averaged = []
-        for shadow, part, wanted in zip(
-            self.shadow.values(), self._tracked.parts(), self._is_averaged, strict=True
-        ):
-            if wanted:
-                averaged.append((shadow, part))
-            else:
-                shadow.copy_(part)
-        blend(averaged, decay)
+        self.blend(decay)
         self.steps += 1
         events.emit("ema_updated", self, decay)
 
@@ -115,23 +196,16 @@ class EMA:
         self._write(self._stored)
         self._stored = None
 
-    def weights(self) -> dict[str, Tensor]:
-        """The average as whole CPU tensors by name. Call it on every rank."""
-        self._tracked.refresh()
-        return dict(self._tracked.full_tensors(self.shadow))
-
     def state_dict(self) -> dict[str, Any]:
         """A dict of `shadow`, whose tensors are sharded like their parameters, and `steps`."""
-        self._tracked.refresh()
-        shadow = {name: self._tracked.laid_out(name, part) for name, part in self.shadow.items()}
-        return {"shadow": shadow, "steps": self.steps}
+        return {"shadow": self._laid_out(), "steps": self.steps}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load the average from a `state_dict` of any layout, or from one with whole tensors."""
         if absent := [key for key in ("shadow", "steps") if key not in state]:
             raise MissingKeyError(f"this isn't an EMA's state_dict: it has no {some(absent)}.")
         steps = int(state["steps"])
-        fill_average(self._tracked, self.shadow, state["shadow"])
+        self.fill(state["shadow"])
         self.steps = steps
 
     def save(self, folder: StrPath) -> None:
@@ -142,7 +216,7 @@ class EMA:
         path, weights = Path(folder).expanduser(), self.weights()
 
         def write() -> None:
-            file = _save_config(unwrap(self.model), path) if self._tracked.is_everything else _OWN_FILE
+            file = _save_config(unwrap(self.model), path) if weights.keys() == self._known else _OWN_FILE
             write_tensors(path / file, weights)
             write_json(path / "ema.json", {"lorakit_ema_format": FORMAT, "file": file, "steps": self.steps})
 
@@ -163,127 +237,24 @@ class EMA:
         return True
 
     def _copy_live(self) -> list[Tensor]:
-        self._tracked.refresh()
-        return [
-            part.detach().to("cpu" if self.offload else part.device, copy=True)
-            for part in self._tracked.parts()
-        ]
+        return [part.to("cpu" if self.offload else part.device, copy=True) for part in self._refresh()]
 
     @torch.no_grad()
     def _write(self, values: Iterable[Tensor]) -> None:
-        self._tracked.refresh()
-        for part, value in zip(self._tracked.parts(), values, strict=True):
+        for part, value in zip(self._refresh(), values, strict=True):
             part.copy_(value)
 
 
-class TrackedTensors:
-    """The tensors of `model` that `keep` selects, by name in `tensors`.
-
-    FSDP swaps a module's parameters around each forward, and `model.to` may replace them. So `parts` cheaply
-    checks that each tensor is still in the model, and calls `refresh` to look them up again if one isn't.
-    """
-
-    def __init__(self, model: nn.Module, keep: Callable[[Tensor], bool]) -> None:
-        self.model = model
-        found = model_tensors(model)
-        self._known = {each.name for each in found}
-        if hides_parameters(self._known):
-            raise ConfigError("FSDP1 hides this model's parameters. Wrap it with use_orig_params=True.")
-        self._track([each for each in found if keep(each.tensor)])
-        self.is_everything = len(self.tensors) == len(found)
-
-    def parts(self) -> list[Tensor]:
-        """This rank's shards, which share the model's memory. This is fast enough to call at every step."""
-        parts = []
-        for each, form in zip(self.tensors.values(), self._forms, strict=True):
-            part = each.local
-            if each.table.get(each.key) is not each.tensor or (part.shape, each.tensor.requires_grad) != form:
-                self.refresh()
-                return [each.local for each in self.tensors.values()]
-            parts.append(part)
-        return parts
-
-    def refresh(self) -> None:
-        """Look up the tensors in the model again, and raise if the layout of any has changed."""
-        now = {each.name: each for each in model_tensors(self.model)}
-        changed = [name for name, before in self.tensors.items() if not _same_layout(before, now.get(name))]
-        changed += [name for name in now if name not in self._known and now[name].tensor.requires_grad]
-        if changed:
-            raise ConfigError(
-                f"the model's layout changed since its EMA was made ({some(changed)}). "
-                "Make the EMA after inject and parallelize."
-            )
-        self._track([now[name] for name in self.tensors])
-
-    def laid_out(self, name: str, part: Tensor) -> Tensor:
-        """`part` as a DTensor if the model's tensor is one. Under FSDP1, the whole tensor is gathered."""
-        tracked = self.tensors[name]
-        if is_dtensor(tracked.tensor):
-            return shards.like(tracked.tensor, part)
-        return shards.gather([(tracked.shard, part)])[0].view(tracked.shard.shape).to(part.device)
-
-    def full_tensors(self, parts: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """Whole CPU tensors from all ranks' `parts`. Every rank must consume the whole iterator."""
-        return shards.full_tensors({name: self.laid_out(name, part) for name, part in parts.items()})
-
-    def cut(self, name: str, source: Tensor) -> Tensor:
-        """This rank's part of `source`, which is a whole tensor or a DTensor in any layout."""
-        tracked = self.tensors[name]
-        if is_dtensor(source):
-            if _placement(source) == _placement(tracked.tensor):
-                return local_tensor(source)
-            source = shards.full_tensor(source)
-        return tracked.shard.cut(source)
-
-    def _track(self, tensors: list[ModelTensor]) -> None:
-        self.tensors = {each.name: each for each in tensors}
-        self._forms = [(each.local.shape, each.tensor.requires_grad) for each in tensors]
+def _in_layout(part: Tensor, like: ModelTensor) -> Tensor:
+    if is_dtensor(like.tensor):
+        return shards.like(like.tensor, part)
+    return shards.gather([(like.shard, part)])[0].view(like.shard.shape).to(part.device)
 
 
-def start_average(tracked: TrackedTensors, *, offload: bool = False) -> dict[str, Tensor]:
-    """Copies of this rank's shards, with floats in fp32 or wider."""
-    if not any(each.is_parameter for each in tracked.tensors.values()):
-        raise ConfigError(
-            'the model has no parameters to average. Inject adapters first, or pass scope="all".'
-        )
-    average = {}
-    for name, part in zip(tracked.tensors, tracked.parts(), strict=True):
-        if part.is_meta:
-            raise ConfigError(f"{name} is still on meta. Make the EMA after load_weights or init_weights.")
-        dtype = torch.promote_types(part.dtype, torch.float32) if part.is_floating_point() else part.dtype
-        average[name] = part.detach().to("cpu" if offload else part.device, dtype, copy=True)
-    return average
-
-
-@torch.no_grad()
-def blend(pairs: Iterable[tuple[Tensor, Tensor]], decay: float) -> None:
-    """For each (average, live) pair: average = decay * average + (1 - decay) * live."""
-    averages, lives = [], []
-    for average, live in pairs:
-        if live.dtype == average.dtype and live.device == average.device:
-            averages.append(average)
-            lives.append(live)
-        else:
-            # Convert one tensor at a time. Converting all at once would need a second fp32 copy of the model.
-            average.lerp_(live.to(average), 1 - decay)
-    if averages:
-        foreach("lerp_", averages, lives, 1 - decay)
-
-
-def fill_average(tracked: TrackedTensors, average: dict[str, Tensor], source: Mapping[str, Tensor]) -> None:
-    """Copy this rank's parts of `source` into `average`. If they don't match, raise before copying any."""
-    tracked.refresh()
-    if missing := [name for name in average if name not in source]:
-        raise MissingKeyError(f"the saved average lacks {some(missing)}. Use the same adapters and scope.")
-    for name in average:
-        shape = tracked.tensors[name].shard.shape
-        if source[name].shape != shape:
-            raise CheckpointError(
-                f"the saved average of {name} has shape {tuple(source[name].shape)}, "
-                f"but the model's has {shape}. Build the model as it was saved."
-            )
-    for name, part in average.items():
-        part.copy_(tracked.cut(name, source[name].detach()))
+def _local_part(source: Tensor, like: ModelTensor) -> Tensor:
+    if is_dtensor(source) and _placement(source) == _placement(like.tensor):
+        return local_tensor(source)
+    return like.shard.cut(shards.full_tensor(source) if is_dtensor(source) else source)
 
 
 def _placement(tensor: Tensor) -> tuple[object, ...] | None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lorakit.ema.ema import TrackedTensors, blend, fill_average, start_average
+from lorakit.ema.ema import Average
 from lorakit.errors import CheckpointError, ConfigError
 
 TRACKED_WIDTHS = (0.05, 0.10)
@@ -48,30 +48,27 @@ class PowerAverages:
 
     def __init__(self, model: nn.Module) -> None:
         self.steps = 0
-        self._tracked = TrackedTensors(model, lambda tensor: tensor.requires_grad)
-        self.by_width = {width: start_average(self._tracked) for width in TRACKED_WIDTHS}
+        self.by_width = {width: Average(model) for width in TRACKED_WIDTHS}
         self._exponents = {width: exponent(width) for width in TRACKED_WIDTHS}
 
     def update(self) -> None:
         """Call once per optimizer step."""
         self.steps += 1
-        parts = self._tracked.parts()
         for width, average in self.by_width.items():
-            decay = (1 - 1 / self.steps) ** (self._exponents[width] + 1)
-            blend(zip(average.values(), parts, strict=True), decay)
+            average.blend((1 - 1 / self.steps) ** (self._exponents[width] + 1))
 
     def snapshot(self) -> Snapshot:
         """Both averages as whole tensors, under keys such as `0.05/<parameter>`. Call it on every rank."""
         return {
             f"{width}/{name}": whole
             for width, average in self.by_width.items()
-            for name, whole in self._tracked.full_tensors(average)
+            for name, whole in average.weights().items()
         }
 
     def restore(self, snapshot: Snapshot, steps: int) -> None:
         """Continue from a snapshot taken after `steps` updates. It may come from any layout."""
         for width, average in self.by_width.items():
-            fill_average(self._tracked, average, _of_width(snapshot, width))
+            average.fill(_of_width(snapshot, width))
         self.steps = steps
 
 

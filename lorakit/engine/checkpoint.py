@@ -71,7 +71,7 @@ def local_state(engine: "Engine", parameters: dict[str, Tensor]) -> Groups:
         groups["averages"] = {
             f"{width}/{name}": shards.like(engine.trained[name], part)
             for width, average in engine.averages.by_width.items()
-            for name, part in average.items()
+            for name, part in average.shadow.items()
         }
     return groups
 
