@@ -1,4 +1,4 @@
-"""`lorakit check`: try this machine's devices with the bundled model, and say what works."""
+"""`lorakit demo` and `lorakit check`, which try lorakit on this machine with the bundled model."""
 
 import contextlib
 import io
@@ -7,6 +7,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -19,7 +20,7 @@ from lorakit.api.verify import verify
 from lorakit.data.data import Data
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import LorakitError
-from lorakit.files import bundled
+from lorakit.files import StrPath, bundled
 from lorakit.kernels.attention import varlen_works
 from lorakit.lora.config import LoRA
 from lorakit.models.four_bit import bitsandbytes_kernel
@@ -27,14 +28,49 @@ from lorakit.models.pretrained import Pretrained
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
 from lorakit.ranks.pool import warm_ranks
+from lorakit.storage.folder import RunFolder
 
 _PACKAGES = ("lorakit", "torch", "transformers", "safetensors", "numpy", "bitsandbytes", "peft")
+_DATES = Data(bundled("task/test.jsonl"), prompt="prompt", response="response")
 #: Its name, and a function that returns a remark or raises.
 Trial = tuple[str, Callable[[], str]]
 
 
+def demo(out: StrPath | None = None) -> None:
+    """Teach the bundled model a task that it can't do, on two FSDP2 ranks."""
+    experiment = Experiment(
+        bundled("tiny-decoder"),
+        replace(_DATES, train=bundled("task/train.jsonl"), eval=_DATES.train),
+        lora=LoRA(rank=8, alpha=16),
+        layout=Layout(shard=2),
+        steps=100,
+        batch_size=16,
+        lr=5e-3,
+        warmup=10,
+        schedule="linear",
+        ema=0.9,
+        eval_every=25,
+    )
+    print("Teaching a tiny pretrained decoder to write dates as YYYY-MM-DD, on 2 FSDP2 ranks.", flush=True)
+    run = train(experiment, out, device="cpu")
+
+    held_out = _DATES.rows()
+    results = {"task": "write the date as YYYY-MM-DD", "example": held_out.prompt[0]}
+    matches = {}
+    print(f"\n{held_out.prompt[0]}")
+    for moment, weights in (("before", "base"), ("after", "live")):
+        answers = run.generate(held_out.prompt, weights=weights, max_new_tokens=12, batch_size=len(held_out))
+        results[f"answer {moment}"] = answers[0]
+        matches[f"held-out exact match {moment}"] = f"{(held_out.response == answers).mean():.1%}"
+        print(f"  {moment + ':':8}{answers[0]!r}")
+    RunFolder(run.path).update_info(results=results | matches)
+    print("", *(f"{name}: {share}" for name, share in matches.items()), sep="\n")
+    print(f"adapter: {run.export(run.path / 'adapter')}")
+    print(f"report:  {run.report(run.path / 'report.html')}")
+
+
 def check_machine(device: str = "auto") -> bool:
-    """Print a Markdown table, a row at a time. Returns whether all of it worked."""
+    """Try the devices, and print a Markdown table a row at a time. Returns whether all of it worked."""
     device = process.choose_device(device, 1)
     available = torch.cuda.device_count() if device == "cuda" else 2
     print("| check | result | seconds | remark |\n| --- | --- | --- | --- |", flush=True)
@@ -55,9 +91,8 @@ def check_machine(device: str = "auto") -> bool:
 
 
 def _trials(device: str, available: int, folder: Path) -> Iterator[Trial]:
-    rows = Data(bundled("task/test.jsonl"), prompt="prompt", response="response")
     lora, pair = LoRA(rank=4, dropout=0.1), min(available, 2)
-    base = Experiment(bundled("tiny-decoder"), rows, lora=lora, steps=2, batch_size=4, precision="fp32")
+    base = Experiment(bundled("tiny-decoder"), _DATES, lora=lora, steps=2, batch_size=4, precision="fp32")
     sharded = base.replace(layout=Layout(shard=pair))
     yield "versions", _versions
     yield "devices", lambda: "; ".join(dict.fromkeys(warm_ranks(pair, device).run(_describe_device)))

@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _demo(options: argparse.Namespace) -> None:
-    from lorakit.api.demo import demo
+    from lorakit.api.check import demo
 
     demo(options.out)
 
