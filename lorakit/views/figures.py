@@ -1,18 +1,15 @@
 """Lay a frame out as one matplotlib figure, for `view.figure()`, and render figures as PNGs."""
 
 import io
-import math
 import textwrap
 import threading
 import warnings
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
-import numpy as np
-from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure, FigureBase
-from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from PIL import Image
@@ -21,7 +18,6 @@ from lorakit.views import drawing, style
 from lorakit.views.drawing import PANEL_WIDTH, Box, Frame, Key, Panel, Table
 
 _DOTS_PER_INCH = 130
-_LABEL_PADDING = 4  # Pixels around a label, for glyphs that reach beyond its box.
 _MARGIN, _LINE = 0.2, 0.19  # Inches.
 _WIDTH = 2 * PANEL_WIDTH + 2 * _MARGIN
 PIXELS_WIDE = round(96 * _WIDTH)
@@ -191,50 +187,8 @@ def png(figure: Figure) -> bytes:
     with lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The HTML version has the browser's fonts.
         figure.set_dpi(_DOTS_PER_INCH)
-        renderer = _CachingRenderer(round(figure.bbox.width), round(figure.bbox.height), _DOTS_PER_INCH)
-        figure.draw(renderer)
-    image = Image.fromarray(np.asarray(renderer.buffer_rgba())).convert("RGB")
+        pixels, size = FigureCanvasAgg(figure).print_to_buffer()
+    image = Image.frombytes("RGBA", size, pixels).convert("RGB")
     with io.BytesIO() as file:
         image.quantize(256, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE).save(file, "png")
         return file.getvalue()
-
-
-class _CachingRenderer(RendererAgg):
-    """Reuses rendered labels. Text takes half of the drawing time, and most labels repeat between figures."""
-
-    def get_text_width_height_descent(self, s: str, prop: FontProperties, ismath: Any) -> Any:
-        return _extent(s, prop.copy(), ismath)
-
-    def draw_text(
-        self,
-        gc: Any,
-        x: float,
-        y: float,
-        s: str,
-        prop: Any,
-        angle: float,
-        ismath: Any = False,
-        mtext: Any = None,
-    ) -> None:
-        if angle or ismath:
-            super().draw_text(gc, x, y, s, prop, angle, ismath, mtext)
-            return
-        pixels, below = _label(s, prop.copy(), tuple(gc.get_rgb()))
-        self.draw_image(gc, round(x) - _LABEL_PADDING, round(self.height - y) - below, pixels)
-
-
-@lru_cache(maxsize=4096)
-def _extent(text: str, font: FontProperties, ismath: Any) -> tuple[float, float, float]:
-    return RendererAgg(1, 1, _DOTS_PER_INCH).get_text_width_height_descent(text, font, ismath)
-
-
-@lru_cache(maxsize=512)
-def _label(text: str, font: FontProperties, colour: Any) -> tuple[np.ndarray, int]:
-    """Return the text's pixels, bottom row first, and the number of rows below its baseline."""
-    width, height, descent = (math.ceil(length) for length in _extent(text, font, False))
-    scratch = RendererAgg(width + 2 * _LABEL_PADDING, height + 2 * _LABEL_PADDING, _DOTS_PER_INCH)
-    pen = scratch.new_gc()
-    pen.set_foreground(colour)
-    below = descent + _LABEL_PADDING
-    scratch.draw_text(pen, _LABEL_PADDING, scratch.height - below, text, font, 0)
-    return np.asarray(scratch.buffer_rgba())[::-1].copy(), below

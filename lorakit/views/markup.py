@@ -17,6 +17,7 @@ import numpy as np
 from matplotlib.backend_bases import RendererBase
 from matplotlib.colors import to_hex, to_rgba
 from matplotlib.figure import Figure
+from matplotlib.markers import MarkerStyle
 from matplotlib.path import Path
 
 from lorakit.views import figures, style
@@ -41,19 +42,6 @@ _ANCHORS = {"center": (0.5, " text-anchor='middle'"), "right": (1.0, " text-anch
 _MAX_TIPS = 1300  # For each artist. The widest boxes get tooltips, since the others are too thin to hover.
 #: The stylesheet supports this many choices in a `switch`.
 MAX_CHOICES = 12
-_MARKS = {
-    "box": "M5 0h10v10H5z",
-    "o": "M7 5a3 3 0 1 0 6 0a3 3 0 1 0-6 0",
-    ".": "M8.7 5a1.3 1.3 0 1 0 2.6 0a1.3 1.3 0 1 0-2.6 0",
-    "s": "M7 2h6v6H7z",
-    "^": "M10 1l4 7H6z",
-    "v": "M10 9l4-7H6z",
-    "<": "M6 5l7-4v8z",
-    ">": "M14 5l-7-4v8z",
-    "D": "M10 1l4 4l-4 4l-4-4z",
-    "P": "M9 1h2v3h3v2h-3v3H9V6H6V4h3z",
-    "*": "M10 0l1.2 3.6H15l-3 2.3l1.1 3.6L10 7.3L6.9 9.5L8 5.9L5 3.6h3.8z",
-}
 _DASHES = {"-": "none", "--": "5 2", ":": "1.5 2"}
 #: The size limit for the frames of one output. With two copies of its PNG, the output stays under 1 MB.
 NOTEBOOK_BYTES = 740_000
@@ -117,7 +105,11 @@ def _key(key: Sequence[Key]) -> str:
 
 
 def _mark(entry: Key) -> str:
-    shapes = f"<path d='{_MARKS[entry.marker]}' style='{_paint(entry.colour)}'/>" if entry.marker else ""
+    shapes = ""
+    if entry.marker:
+        marker, size = (MarkerStyle("s"), 10) if entry.marker == "box" else (MarkerStyle(entry.marker), 7)
+        outline = _outline(marker.get_path(), marker.get_transform().scale(size).translate(10, 5), 10)
+        shapes = f"<path d='{outline}' style='{_paint(entry.colour)}'/>"
     if entry.line:
         look = f"{_paint(entry.colour, 'stroke')};stroke-width:1.8;stroke-dasharray:{_DASHES[entry.line]}"
         shapes += f"<path d='M0 5h20' style='{look}'/>"
