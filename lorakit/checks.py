@@ -50,6 +50,12 @@ def require_count(name: str, value: object, minimum: int = 1) -> None:
         raise ConfigError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
 
 
+def require_optional_counts(**counts: object) -> None:
+    for name, count in counts.items():
+        if count is not None:
+            require_count(name, count)
+
+
 def require_seed(seed: Any) -> None:
     require_count("seed", seed, 0)
     if seed >= 2**64:

@@ -37,7 +37,11 @@ from lorakit.storage.writer import RunWriter, recover
 from lorakit.tasks.table import Task
 from lorakit.views import run_views, tables
 from lorakit.views.dashboard import Dashboard
+from lorakit.views.drift import Drift, Widths
+from lorakit.views.gradients import Gradients
+from lorakit.views.memory import Memory
 from lorakit.views.progress import attending
+from lorakit.views.timeline import Timeline
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -151,19 +155,19 @@ class Run(ModelCalls):
 
     def gradients(self) -> "View":
         """Each rank's own gradient before the sync, and the common one after."""
-        return run_views.gradients(self._existing())
+        return Gradients(self._existing())
 
     def drift(self) -> "View":
         """How far the EMA is from the live weights."""
-        return run_views.drift(self._existing())
+        return Drift(self._existing())
 
     def timeline(self) -> "View":
         """One step, a lane per rank, with each collective."""
-        return run_views.timeline(self._existing())
+        return Timeline(self._existing())
 
     def memory(self) -> "View":
         """What takes each rank's memory."""
-        return run_views.memory(self._existing())
+        return Memory(self._existing())
 
     def adapter(self, weights: Weights = "live") -> dict[str, Tensor]:
         """The trained parameters, as whole tensors by name."""
@@ -229,8 +233,6 @@ class Run(ModelCalls):
     def ema_widths(self, widths: Sequence[float] = _WIDTHS, *, data: Any = None) -> "View":
         """Held-out loss against the width of a post-hoc EMA. Each width takes one evaluation."""
         import pandas as pd
-
-        from lorakit.views.drift import Widths
 
         losses = [self.evaluate(data, PostHoc(width))["loss"] for width in widths]
         return Widths(pd.DataFrame({"sigma_rel": widths, "loss": losses}), self.evaluate(data)["loss"])

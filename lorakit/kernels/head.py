@@ -406,7 +406,7 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
         ctx.save_for_backward(logits, labels)
         losses = [
-            torch.nn.functional.cross_entropy(part.float(), targets, ignore_index=IGNORE, reduction="none")
+            functional.cross_entropy(part.float(), targets, ignore_index=IGNORE, reduction="none")
             for part, targets in _slices(logits, labels)
         ]
         return torch.cat(losses).sum()

@@ -26,10 +26,7 @@ from lorakit.parallel.precision import (
 )
 from lorakit.parallel.randomness import separate_dropout
 from lorakit.parallel.state import GradientReducer, ParallelState, is_distributed, mark_stale, update_state
-from lorakit.parallel.tensor import (
-    plan_layers,
-    split_layers,
-)
+from lorakit.parallel.tensor import plan_layers, split_layers
 
 Model = TypeVar("Model", bound=nn.Module)
 

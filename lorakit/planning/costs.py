@@ -129,14 +129,36 @@ def workload(
     **settings: Any,
 ) -> tuple[Workload, str]:
     """Return the workload and a note about its activations. `settings` are the workload's other fields."""
-    if hasattr(getattr(model, "config", None), "use_cache"):
-        model.config.use_cache = False  # type: ignore[union-attr, assignment]
+    config: Any = getattr(model, "config", None)
+    if hasattr(config, "use_cache"):
+        config.use_cache = False
     # Autocast ignores meta tensors, so the trace imitates it.
     set_precision(model.train(), "fp32" if precision == "bf16-mixed" else precision)
     blocks, tensor = find_blocks(model, layout.blocks), layout.sizes(layout.ranks)[2]
     styles = plan_layers(model, layout.tensor_plan, tensor) if tensor > 1 else tensor_styles(model, layout, 1)
-    traced, remark = _trace(model, blocks, styles, example, length, precision, own_loss)
-    return Workload(model, blocks, styles, traced, precision=precision, **settings), remark
+    work = Workload(model, blocks, styles, None, precision=precision, **settings)
+
+    left_out = "Warning: activations are left out, in memory and in traffic"
+    given, what = example is not None, "the example given"
+    if not given:
+        if getattr(model, "main_input_name", None) != "input_ids":
+            return work, f"{left_out}. Pass example=, the model's input for a batch of one."
+        limit = getattr(config, "max_position_embeddings", None) or _DEFAULT_LENGTH
+        length = length or min(_DEFAULT_LENGTH, limit)
+        tokens, what = torch.zeros(1, length, dtype=torch.long), f"examples of {length:,} tokens"
+        example = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if config.is_encoder_decoder else {})
+    writes_text = hasattr(model, "generate") and hasattr(model, "get_output_embeddings")
+    is_decoder = writes_text and not (given or own_loss or config.is_encoder_decoder)
+    try:
+        work.trace = trace(model, blocks, styles, example, precision=precision, as_decoder=is_decoder)
+    except Exception as error:
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        if given:
+            raise ConfigError(
+                f"the model can't run example= on meta tensors: {reason}. Check its shape, or leave it out."
+            ) from error
+        return work, f"{left_out}, because this model can't run without values ({reason:.100})."
+    return work, f"Activations and scratch are estimates, for {what} and fused attention."
 
 
 def tensor_styles(model: nn.Module, layout: Layout, tensor: int) -> dict[nn.Module, TensorStyle]:
@@ -145,41 +167,6 @@ def tensor_styles(model: nn.Module, layout: Layout, tensor: int) -> dict[nn.Modu
         return plan_layers(model, layout.tensor_plan, tensor)
     except ConfigError:
         return {}
-
-
-def _trace(
-    model: nn.Module,
-    blocks: list[nn.Module],
-    styles: Mapping[nn.Module, TensorStyle],
-    example: Any,
-    length: int | None,
-    precision: str,
-    own_loss: bool,
-) -> tuple[ForwardTrace | None, str]:
-    """Return the trace, or None if the model can't be traced, and a note for the user."""
-    left_out = "Warning: activations are left out, in memory and in traffic"
-    given, what = example is not None, "the example given"
-    if not given:
-        if getattr(model, "main_input_name", None) != "input_ids":
-            return None, f"{left_out}. Pass example=, the model's input for a batch of one."
-        config: Any = model.config
-        length = length or min(
-            _DEFAULT_LENGTH, getattr(config, "max_position_embeddings", None) or _DEFAULT_LENGTH
-        )
-        tokens, what = torch.zeros(1, length, dtype=torch.long), f"examples of {length:,} tokens"
-        example = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if config.is_encoder_decoder else {})
-    writes_text = hasattr(model, "generate") and hasattr(model, "get_output_embeddings")
-    is_decoder = writes_text and not (given or own_loss or config.is_encoder_decoder)
-    try:
-        traced = trace(model, blocks, styles, example, precision=precision, as_decoder=is_decoder)
-    except Exception as error:
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-        if given:
-            raise ConfigError(
-                f"the model can't run example= on meta tensors: {reason}. Check its shape, or leave it out."
-            ) from error
-        return None, f"{left_out}, because this model can't run without values ({reason:.100})."
-    return traced, f"Activations and scratch are estimates, for {what} and fused attention."
 
 
 class Costs:
@@ -216,7 +203,8 @@ class Costs:
     def traffic(self) -> list[Exchange]:
         """Return a step's collectives, summed by purpose, kind and axis. Flags and counts are left out."""
         totals = Counter[tuple[str, str, str]]()
-        for found in (*self._gathers(), *self._reductions(), *self._tensor_sums(), self._buffers()):
+        buffers = Exchange("bookkeeping", "broadcast", "all", self.work.buffer_bytes)
+        for found in (*self._gathers(), *self._reductions(), *self._tensor_sums(), buffers):
             if found.bytes and self.group_size(found.axis) > 1:
                 totals[found.purpose, found.kind, found.axis] += found.bytes
         return [Exchange(*key, size) for key, size in totals.items()]
@@ -318,9 +306,6 @@ class Costs:
         yield Exchange("gradients", "all-reduce", "replicate", managed // self.shard)
         for axis in ("replicate", "shard"):
             yield Exchange("gradients", "all-reduce", axis, self._unmanaged_gradients())
-
-    def _buffers(self) -> Exchange:
-        return Exchange("bookkeeping", "broadcast", "all", self.work.buffer_bytes)
 
     def _tensor_sums(self) -> Iterator[Exchange]:
         trace = self.work.trace

@@ -3,16 +3,16 @@
 import copy
 import math
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 from torch import nn
 
-from lorakit.checks import require_choice, require_count, require_number
+from lorakit.checks import require_choice, require_count, require_number, require_optional_counts
 from lorakit.engine.build import adapted_model
 from lorakit.engine.experiment import Experiment
 from lorakit.engine.objective import ModelSpec
@@ -22,7 +22,7 @@ from lorakit.lora.layers import factor_names
 from lorakit.models.pretrained import Pretrained, from_config
 from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
-from lorakit.parallel.layout import Layout, require_batch_fits
+from lorakit.parallel.layout import AXES, Layout, require_batch_fits
 from lorakit.parallel.precision import PRECISIONS
 from lorakit.parallel.randomness import own_random_state
 from lorakit.planning.costs import (
@@ -37,21 +37,12 @@ from lorakit.planning.costs import (
 from lorakit.views.memory import PLANNED_KINDS, Plan
 
 
-@dataclass(frozen=True)
-class Rates:
+class Rates(NamedTuple):
     """One rank's FLOPs per second, and the bytes per second that it sends inside and between machines."""
 
     flops: float
     inside: float
     between: float
-
-    def seconds(self, costs: Costs, per_machine: int) -> dict[str, float]:
-        """A ring is as slow as its slowest link, so a group that spans machines goes at that rate."""
-        traffic = sum(
-            costs.sent(each) / (self.between if costs.leaves_machine(each.axis, per_machine) else self.inside)
-            for each in costs.traffic()
-        )
-        return {"compute_seconds": _step_flops(costs) / self.flops, "traffic_seconds": traffic}
 
 
 def _rates(tflops: Any, bandwidth: Any) -> Rates | None:
@@ -121,13 +112,10 @@ def plan(
 
     The result is a view, with the tables `.data` (memory), `.traffic` and `.layouts`, and `.fits`.
     """
-    counts = {
-        "ranks": ranks,
-        "batch_size": batch_size,
-        "micro_batch_size": None if micro_batch_size == "auto" else micro_batch_size,
-        "length": length,
-    }
-    _check_arguments(lora, layout, counts, per_machine, precision, optimizer)
+    given_rows: Any = None if micro_batch_size == "auto" else micro_batch_size
+    _check_settings(lora, layout, precision, optimizer)
+    require_optional_counts(ranks=ranks, batch_size=batch_size, micro_batch_size=given_rows, length=length)
+    require_count("per_machine", per_machine)
     gpu_bytes, gpu_name = _gpu(gpu)
     rates = _rates(tflops, bandwidth)
     layout = _resolved(layout, ranks, per_machine)
@@ -148,7 +136,7 @@ def plan(
         optimizer=optimizer,
         ema=bool(ema),
         batch_size=batch_size,
-        micro_batch_size=None if isinstance(micro_batch_size, str) else micro_batch_size,
+        micro_batch_size=given_rows,
     )
     if micro_batch_size == "auto":
         work = replace(work, micro_batch_size=largest_micro_batch(work, layout, USABLE * gpu_bytes) or 1)
@@ -162,7 +150,6 @@ def plan(
         memory=_memory(costs),
         traffic=_traffic(costs, per_machine),
         layouts=pd.DataFrame(_summary(other, per_machine, gpu_bytes, rates) for other in others),
-        seconds=rates.seconds(costs, per_machine) if rates else None,
         gpu=(gpu_name, gpu_bytes),
         usable=USABLE,
         remarks=[
@@ -173,23 +160,12 @@ def plan(
     )
 
 
-def _check_arguments(
-    lora: object,
-    layout: object,
-    counts: Mapping[str, object],
-    per_machine: int,
-    precision: str,
-    optimizer: str,
-) -> None:
+def _check_settings(lora: object, layout: object, precision: str, optimizer: str) -> None:
     if not isinstance(lora, LoRA | None) or not isinstance(layout, Layout):
         found = f"{type(lora).__name__} and {type(layout).__name__}"
         raise ConfigError(f"plan takes a model, an lk.LoRA or None, and an lk.Layout, but got {found}.")
     if lora is None and layout.adapters == "replicated":
         raise ConfigError("lora=None has no adapters, so it can't take adapters='replicated'.")
-    for name, count in counts.items():
-        if count is not None:
-            require_count(name, count)
-    require_count("per_machine", per_machine)
     require_choice("precision", precision, PRECISIONS)
     require_choice("optimizer", optimizer, tuple(MOMENTS))
 
@@ -277,14 +253,14 @@ def _traffic(costs: Costs, per_machine: int) -> pd.DataFrame:
 
 
 def _summary(costs: Costs, per_machine: int, gpu_bytes: int, rates: Rates | None) -> dict[str, Any]:
-    memory = costs.peak()
-    sent = [(costs.sent(x), costs.leaves_machine(x.axis, per_machine)) for x in costs.traffic()]
-    return {
-        "replicate": costs.replicate,
-        "shard": costs.shard,
-        "tensor": costs.tensor,
-        "memory": memory,
-        "sent": sum(size for size, _ in sent),
-        "between_machines": sum(size for size, leaves in sent if leaves),
-        "fits": memory <= USABLE * gpu_bytes,
-    } | (rates.seconds(costs, per_machine) if rates else {})
+    """Return a layout's row of `Plan.layouts`."""
+    memory, traffic = costs.peak(), costs.traffic()
+    sent = sum(map(costs.sent, traffic))
+    between = sum(costs.sent(x) for x in traffic if costs.leaves_machine(x.axis, per_machine))
+    row = {axis: getattr(costs, axis) for axis in AXES}
+    row |= {"memory": memory, "sent": sent, "between_machines": between, "fits": memory <= USABLE * gpu_bytes}
+    if rates:
+        row["compute_seconds"] = _step_flops(costs) / rates.flops
+        # A ring is as slow as its slowest link, so a group that spans machines goes at that rate.
+        row["traffic_seconds"] = (sent - between) / rates.inside + between / rates.between
+    return row

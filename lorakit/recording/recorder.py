@@ -12,11 +12,10 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from lorakit.checks import require_count
+from lorakit.checks import require_count, require_optional_counts
 from lorakit.errors import CheckpointError, ConfigError
 from lorakit.files import StrPath
 from lorakit.parallel import process
@@ -199,9 +198,7 @@ class Recorder:
         }
         totals = [*map(float, local.values()), *extra] + [0.0] * (_MAX_EXTRA_METRICS - len(extra))
         if process.world_size() > 1:
-            packed = torch.tensor(totals, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
-            dist.all_reduce(packed)
-            totals = packed.tolist()
+            totals = process.all_reduce_numbers(totals, dtype=torch.float64)
         step.synced_at = time.perf_counter()
         sums = dict(zip(local, totals, strict=False))
         if sums["failed"]:
@@ -311,7 +308,10 @@ def record(
     Give `steps`, the planned last step, if you know it: otherwise every step is captured, in case it is the
     last. `resume_after` continues the run in `path` after that step. `overwrite` replaces that run.
     """
-    _check_arguments(model, optimizer, ema, {"steps": steps, "every": every}, resume_after)
+    _check_objects(model, optimizer, ema)
+    require_optional_counts(steps=steps, every=every)
+    if resume_after is not None:
+        require_count("resume_after", resume_after, 0)
     folder, done = RunFolder(path), resume_after or 0
     log = Recorder(folder, model, optimizer, ema=ema, first_step=done + 1, steps=steps, every=every)
     writer = RunWriter(folder, resume=resume_after is not None, overwrite=overwrite)
@@ -329,19 +329,12 @@ def record(
         process.on_first_rank(writing.close)
 
 
-def _check_arguments(
-    model: object, optimizer: object, ema: object, counts: Mapping[str, int | None], resume_after: int | None
-) -> None:
+def _check_objects(model: object, optimizer: object, ema: object) -> None:
     if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
         found = f"{type(model).__name__} and {type(optimizer).__name__}"
         raise ConfigError(f"record takes a path, an nn.Module and a torch optimizer, but got {found}.")
     if ema is not None and not isinstance(getattr(ema, "shadow", None), dict):
         raise ConfigError(f"ema must be an lk.EMA of the model, not {type(ema).__name__}.")
-    for name, count in counts.items():
-        if count is not None:
-            require_count(name, count)
-    if resume_after is not None:
-        require_count("resume_after", resume_after, 0)
 
 
 def _number(name: str, value: Any) -> float:

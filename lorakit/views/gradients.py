@@ -25,7 +25,7 @@ class Gradients(TensorView):
         super().__init__([_as_arrays(row) for row in folder.rows("gradients")])
         self._values = tables.FrozenLog(folder.log("values").file)
         self._batch = (tables.info(folder).get("experiment") or {}).get("batch_size")
-        self.empty_message = "" if self._rows else tables.NO_STEPS
+        self.empty_message = "" if self._rows else tables.why_empty(folder, "gradients")
 
     def table(self) -> pd.DataFrame:
         return self._long_table(_NUMBERS)

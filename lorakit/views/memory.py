@@ -11,7 +11,7 @@ from lorakit.parallel.layout import Layout
 from lorakit.storage.folder import RunFolder
 from lorakit.views import drawing, style
 from lorakit.views.drawing import Bar, Box, Key, Panel, Table, bar_panel
-from lorakit.views.tables import NO_STEPS
+from lorakit.views.tables import why_empty
 from lorakit.views.view import View
 
 KINDS = ("base", "adapters", "gradients", "optimizer", "ema", "activations")
@@ -32,7 +32,7 @@ class Memory(View):
 
     def __init__(self, folder: RunFolder) -> None:
         rows = folder.rows("memory")
-        self.empty_message = "" if rows else NO_STEPS
+        self.empty_message = "" if rows else why_empty(folder, "memory")
         self._device = rows[-1]["device"] if rows else "cpu"
         # After a resume on another number of ranks, the earlier samples describe another layout.
         alike = [row["ranks"] for row in rows if len(row["ranks"]) == len(rows[-1]["ranks"])]
@@ -101,9 +101,10 @@ class Plan(View):
         gpu: tuple[str, int],
         usable: float,
         remarks: Sequence[str],
-        seconds: Mapping[str, float] | None = None,
     ) -> None:
-        self.seconds = seconds and {name.removesuffix("_seconds"): value for name, value in seconds.items()}
+        own = layouts[(layouts["shard"] == layout.shard) & (layouts["tensor"] == layout.tensor)].iloc[0]
+        parts = ("compute", "traffic") if "compute_seconds" in own else ()
+        self.seconds = {part: float(own[f"{part}_seconds"]) for part in parts} or None
         self.layout, self.traffic, self.layouts = layout, traffic, layouts
         self._memory, self._usable, self._remarks = memory, usable, list(remarks)
         self._gpu = f"the {style.size(gpu[1])} {gpu[0]}"

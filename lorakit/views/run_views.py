@@ -40,31 +40,12 @@ def shards(folder: RunFolder) -> View:
     return Shards(folder.log("shards").last())
 
 
-def gradients(folder: RunFolder) -> View:
-    return _unless_off("gradients", Gradients(folder), folder)
-
-
-def drift(folder: RunFolder) -> View:
-    return Drift(folder)
-
-
-def timeline(folder: RunFolder) -> View:
-    return _unless_off("timeline", Timeline(folder), folder)
-
-
-def memory(folder: RunFolder) -> View:
-    return _unless_off("memory", Memory(folder), folder)
-
-
-def _unless_off(name: str, view: View, folder: RunFolder) -> View:
-    """If the recorder had to turn this view off, show its reason."""
-    if view.empty_message and folder.holds_run():
-        view.empty_message = folder.info().get("views_off", {}).get(name, view.empty_message)
-    return view
-
-
 VIEWS: dict[str, Callable[[RunFolder], View]] = {
-    view.__name__: view for view in (shards, gradients, drift, timeline, memory)
+    "shards": shards,
+    "gradients": Gradients,
+    "drift": Drift,
+    "timeline": Timeline,
+    "memory": Memory,
 }
 
 

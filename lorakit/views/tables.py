@@ -50,6 +50,11 @@ def info(folder: RunFolder) -> dict[str, Any]:
     return folder.info() if folder.holds_run() else {}
 
 
+def why_empty(folder: RunFolder, view: str) -> str:
+    """Return why a view has no samples: the recorder had to turn it off, or there is no step yet."""
+    return info(folder).get("views_off", {}).get(view, NO_STEPS)
+
+
 class FrozenLog(Log):
     """A snapshot of a log. Views parse rows lazily, and by then another run may have replaced the file."""
 

@@ -17,7 +17,7 @@ from lorakit.storage.folder import RunFolder
 from lorakit.views import drawing, style
 from lorakit.views.drawing import PANEL_WIDTH, Box, Boxes, Control, Key, Panel, Table
 from lorakit.views.markup import IF_WIDE
-from lorakit.views.tables import NO_STEPS, FrozenLog
+from lorakit.views.tables import FrozenLog, why_empty
 from lorakit.views.view import View
 
 #: The opacity of the rank's colour in each phase.
@@ -39,7 +39,7 @@ class Timeline(View):
         self._samples = FrozenLog(folder.log("timeline").file)
         self._steps = self._samples.steps()
         self._tables: dict[int, pd.DataFrame] = {}
-        self.empty_message = "" if self._steps else NO_STEPS
+        self.empty_message = "" if self._steps else why_empty(folder, "timeline")
 
     def table(self) -> pd.DataFrame:
         tables = [self._at(step) for step in self._steps]

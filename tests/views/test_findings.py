@@ -14,8 +14,11 @@ import lorakit as lk
 from lorakit.files import write_json
 from lorakit.formats.spectra import Spectrum, spectra
 from lorakit.storage.folder import RunFolder
-from lorakit.views import grid, markup, run_views
+from lorakit.views import grid, markup
 from lorakit.views.compare import RunComparison
+from lorakit.views.drift import Drift
+from lorakit.views.gradients import Gradients
+from lorakit.views.timeline import Timeline
 from lorakit.views.updates import Updates
 
 DATA = lk.Data(lk.bundled("task/train.jsonl"), eval=0.005, prompt="prompt", response="response")
@@ -38,7 +41,7 @@ def named(view):
 
 
 def test_worst_tensors_are_those_of_the_table(sharded):
-    gradients, drift = run_views.gradients(sharded), run_views.drift(sharded)
+    gradients, drift = Gradients(sharded), Drift(sharded)
     cosines = gradients.data.query("step == 3").groupby("name")["cosine"].mean()
     assert named(gradients) == list(cosines.nsmallest(3).index)
     last = drift.data.query("step == 3")
@@ -51,7 +54,7 @@ def test_worst_tensors_are_those_of_the_table(sharded):
 
 @pytest.mark.parametrize("layout", [{"replicate": 2}, {"shard": 2}], ids=str)
 def test_timeline_zooms_to_a_block_and_exports_a_trace(two_ranks, tmp_path, layout):
-    view = run_views.timeline(two_ranks.run(lambda: train(tmp_path / "run", **layout))[0])
+    view = Timeline(two_ranks.run(lambda: train(tmp_path / "run", **layout))[0])
     assert "blocks.1 in backward" in view.html(module="blocks.1")
     events = json.loads(view.chrome_trace(tmp_path / "trace.json").read_text())["traceEvents"]
     spans = sorted((event for event in events if event["ph"] == "X"), key=lambda event: event["ts"])
@@ -69,7 +72,7 @@ def test_copies_are_striped_in_a_page_too(two_ranks):
 
 
 def test_ranks_that_never_sync_show_no_agreement(two_ranks, tmp_path):
-    view = run_views.gradients(two_ranks.run(lambda: train(tmp_path))[0])
+    view = Gradients(two_ranks.run(lambda: train(tmp_path))[0])
     assert view.data.query("step == 3")["cosine"].isna().all()
     assert "still hold different gradients" in view.text() and "noise scale" not in view.text()
 
@@ -95,13 +98,13 @@ def test_step_that_is_not_finite_gets_no_advice_on_the_batch_size(two_ranks, tmp
                 log(loss=loss)
 
     two_ranks.run(loop)
-    view = run_views.gradients(RunFolder(tmp_path))
+    view = Gradients(RunFolder(tmp_path))
     assert "noise scale" in view.text(step=2)
     assert "not finite" in view.text() and "batch" not in view.text()
 
 
 def test_one_evaluation_is_no_curve_and_plain_layers_keep_their_numbers(tmp_path):
-    assert "measured once, at step 1" in run_views.drift(train(tmp_path, steps=1)).html()
+    assert "measured once, at step 1" in Drift(train(tmp_path, steps=1)).html()
     assert grid.fold(["0.lora_A", "2.lora_A"]) == [("0.lora_A", None), ("2.lora_A", None)]
 
 
@@ -122,7 +125,7 @@ def test_saved_view_of_thirty_blocks_is_under_a_megabyte(two_ranks, tmp_path):
                 log(loss=loss)
 
     two_ranks.run(loop)
-    data, _ = markup.static_output(run_views.gradients(RunFolder(tmp_path)), {})
+    data, _ = markup.static_output(Gradients(RunFolder(tmp_path)), {})
     assert len(json.dumps(data)) < 1e6 and data["text/html"].count("type='radio'") == 5 + 3
 
 

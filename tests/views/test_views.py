@@ -23,8 +23,10 @@ from lorakit.views import run_views, style, tables
 from lorakit.views.compare import RunComparison
 from lorakit.views.curves import Curves
 from lorakit.views.dashboard import Dashboard
-from lorakit.views.drift import Widths
+from lorakit.views.drift import Drift, Widths
 from lorakit.views.figures import png
+from lorakit.views.gradients import Gradients
+from lorakit.views.memory import Memory
 from lorakit.views.run_views import write_report
 
 ODD = r"<img src=x>$\nope{$"
@@ -111,7 +113,7 @@ def test_run_with_nothing_logged_gets_a_sentence_and_an_empty_table(tmp_path, na
 
 
 def test_run_without_an_ema_says_how_to_get_one(tmp_path):
-    assert repr(run_views.drift(train(tmp_path, decay=None))).startswith("This run has no EMA")
+    assert repr(Drift(train(tmp_path, decay=None))).startswith("This run has no EMA")
 
 
 def test_torn_last_lines_are_left_out(tmp_path):
@@ -121,20 +123,20 @@ def test_torn_last_lines_are_left_out(tmp_path):
     assert list(tables.metrics(folder)["step"]) == list(tables.evals(folder)["step"]) == [1, 2]
     for make in run_views.VIEWS.values():
         assert "image/png" in make(folder).picture()[0]
-    assert run_views.gradients(folder).text().startswith("Step 2:")
+    assert Gradients(folder).text().startswith("Step 2:")
 
 
 def test_views_follow_a_resume_on_another_number_of_ranks(tmp_path, two_ranks):
     folder, later = train(tmp_path / "a", steps=2), two_ranks.run(lambda: train(tmp_path / "b", shard=2))[0]
     for file in later.records.iterdir():
         folder.log(file.stem).append([row | {"step": row["step"] + 2} for row in later.rows(file.stem)])
-    assert list(run_views.gradients(folder).data.groupby("step")["rank"].nunique()) == [1, 1, 2, 2, 2]
+    assert list(Gradients(folder).data.groupby("step")["rank"].nunique()) == [1, 1, 2, 2, 2]
     for make in run_views.VIEWS.values():
         assert "image/png" in make(folder).picture()[0]
 
 
 def test_unknown_choice_is_refused_with_the_nearest(tmp_path):
-    view = run_views.gradients(train(tmp_path))
+    view = Gradients(train(tmp_path))
     for choices, words in [
         ({"step": 9}, "no step 9. Nearest: 3, 2, 1"),
         ({"name": "blocks.1.up.lora_a"}, "Nearest: blocks.1.up.lora_"),
@@ -145,7 +147,7 @@ def test_unknown_choice_is_refused_with_the_nearest(tmp_path):
 
 
 def test_view_whose_figure_fails_is_still_text(tmp_path):
-    view = run_views.memory(train(tmp_path))
+    view = Memory(train(tmp_path))
     view.panels = lambda: 1 / 0
     assert view.title() in view.html() and "ZeroDivisionError" in view.html()
     assert view.picture() == (
@@ -210,7 +212,7 @@ def test_comparison_has_what_differed_and_what_came_of_it(tmp_path):
     assert list(data["eval_loss"].dropna()) == [0.5, 0.25]
     seconds = sum(row["seconds"] for row in folders[1].rows("metrics")[1:])
     assert data["tokens_per_second"]["long"] == pytest.approx(3 * 24 / seconds)
-    assert data["peak_bytes"]["long"] == run_views.memory(folders[1]).data["bytes"].max()
+    assert data["peak_bytes"]["long"] == Memory(folders[1]).data["bytes"].max()
     assert "lora.rank=16 has the lowest held-out loss, 0.25" in view.text()
     assert "bad failed: the loss turned NaN" in view.text()
     assert_legible(view.figure())
