@@ -94,12 +94,12 @@ def prepare_held_out(
         raise ConfigError(f"this run needs data with {' and '.join(f'{role}=' for role in needed)}.")
     if data.template_options and data.template_options != encoder.template_options:
         raise ConfigError(f"this run's template_options are {encoder.template_options}. Leave them out here.")
-    source = data.source(data.train if isinstance(data.eval, float | None) else data.eval, _HELD_OUT)
     if isinstance(data.eval, float):
         source = replace(_training_source(data, earlier), title=_HELD_OUT)
-    report = encode_source(encoder, source, data.roles, training=False)
-    if isinstance(data.eval, float):
-        report = _split(data, report, earlier)[1]
+        report = _split(data, encode_source(encoder, source, data.roles, training=False), earlier)[1]
+    else:
+        source = data.source(data.train if data.eval is None else data.eval, _HELD_OUT)
+        report = encode_source(encoder, source, data.roles, training=False)
     return _held_out(experiment, encoder, data, report), report.notes()
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -345,6 +346,7 @@ def _look_like_scores(names: Collection[str]) -> bool:
 
 def _spelling(name: str) -> str:
     """What the ways to write one label share. "A-" isn't "A", and the case of a single letter counts."""
+    name = unicodedata.normalize("NFKC", name)
     if len(name) == 1 or not name[0].isalpha():
         return re.sub(r"^(-?[0-9]+)\.0+$", r"\1", name)
     return re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W\d_])", "", name).rstrip(".").casefold()

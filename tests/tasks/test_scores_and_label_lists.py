@@ -96,6 +96,7 @@ def test_lists_that_pandas_wrote_keep_their_commas_and_quotes(tiny, tmp_path):
     ("cells", "labels", "expected"),
     [
         (["Not spam", "not_spam", "not_spam", "spam."], ["not_spam", "spam."], [[0], [0], [0], [1]]),
+        (["ok", "\uff4f\uff4b", "Ok.", "no"], ["no", "ok"], [[1], [1], [1], [0]]),
         (["1", "1.0", "2"], ["1", "2"], [[0], [0], [1]]),
         (["A", "A-", "a"], ["A", "A-", "a"], [[0], [1], [2]]),
         (["[ham]", "[spam]"], ["[ham]", "[spam]"], [[0], [1]]),
