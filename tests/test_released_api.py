@@ -25,6 +25,8 @@ MEMBERS = {
     "Trainer": "train step sample logprobs evaluate generate predict save rewind close",
 }
 MADE_BY_LORAKIT = {"Parity"}
+#: Defaults that changed on purpose. CHANGELOG.md has the upgrade step for each.
+CHANGED_DEFAULTS = {"LoRA": {"experts": "None"}}
 
 
 def arguments(thing):
@@ -86,7 +88,9 @@ def test_every_released_call_and_flag_is_still_taken():
 def test_every_released_default_is_still_the_same():
     now = offered(defaults, flag_defaults)
     for name, before in json.loads(DEFAULTS.read_text()).items():
-        assert {argument: now[name].get(argument) for argument in before} == before, name
+        assert {argument: now[name].get(argument) for argument in before} == before | CHANGED_DEFAULTS.get(
+            name, {}
+        ), name
 
 
 def write(file, api):

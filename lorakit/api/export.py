@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from lorakit.checks import require_choice
 from lorakit.compat.transformers_internals import kept_in_fp32
-from lorakit.engine.build import build_model, stored_weights
+from lorakit.engine.build import build_model, precision_of, stored_weights
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import ConfigError
 from lorakit.files import write_tensors, writing
+from lorakit.formats.export_folder import replacing_export
 from lorakit.formats.model_card import write_model_card
 from lorakit.formats.peft_format import (
     AdapterFormat,
@@ -24,12 +25,13 @@ from lorakit.formats.peft_format import (
     require_no_checkpoint,
     require_safe_adapter_folder,
 )
-from lorakit.lora.merge import merge
+from lorakit.lora.merge import MAX_LOST, lost_in_merge, lost_in_rounding, merge
 from lorakit.models.pretrained import Pretrained, generation_config
 from lorakit.models.sources import StoredFourBit, weight_files
 from lorakit.parallel import process
 from lorakit.parallel.layer_weights import packed_weights
-from lorakit.parallel.model_tensors import tensors_by_name
+from lorakit.parallel.model_tensors import tensors_by_name, trainable
+from lorakit.parallel.precision import FROZEN_DTYPE
 from lorakit.parallel.randomness import own_random_state
 from lorakit.ranks.rank_state import trim_heap
 from lorakit.storage.checkpoints import SavedWeights
@@ -84,12 +86,12 @@ def export_adapter(
 
     def write() -> None:
         require_safe_adapter_folder(folder)
-        form.write(folder, tensors)
+        with replacing_export(folder) as draft:
+            form.write(draft, tensors)
+            if encoder is not None:
+                encoder.export(draft, whole_model=False)
         for caveat in form.caveats():
             print(caveat)
-        if encoder is not None:
-            with writing(folder):
-                encoder.export(folder, whole_model=False)
 
     process.on_first_rank(write)
 
@@ -108,13 +110,42 @@ def export_model(
         for weight in packed_weights(model).values():
             weight.make_dense()
             spill(getattr(weight.layer, weight.name))
-        if dtype == torch.float32:  # Before the merge, so that its sums aren't rounded first.
-            _cast(model, dtype, spill)
+        held = FROZEN_DTYPE[precision_of(experiment)]
+        dtype = _dtype_that_keeps_update(experiment, model, dtype, held) if saved else dtype
+        if dtype not in (None, held):  # Before the merge, so that its sums are rounded only once.
+            _cast(model, torch.float32, spill)
         if experiment.lora is not None:
             merge(model)
         if dtype is not None:
             _cast(model, dtype, spill)
-    process.on_first_rank(lambda: _write_model(model, task.encoder, folder))
+
+    def write() -> None:
+        with replacing_export(folder) as draft:
+            _write_model(model, task.encoder, draft)
+
+    process.on_first_rank(write)
+
+
+def _dtype_that_keeps_update(
+    experiment: Experiment, model: nn.Module, asked: torch.dtype | None, held: torch.dtype
+) -> torch.dtype | None:
+    """The dtype that was `asked` for. With none, it is fp32 if the base's, `held`, would lose too much."""
+    dtype = asked or (held if experiment.lora else torch.float32)
+    if dtype == torch.float32:
+        return asked
+    stored = stored_weights(experiment)
+    trained_in_full = (
+        (stored[name][...], weight, dtype)
+        for name, weight in trainable(model).items()
+        if name in stored and stored[name].shape == weight.shape
+    )
+    if (lost := max(lost_in_merge(model, dtype), lost_in_rounding(trained_in_full))) <= MAX_LOST:
+        return asked
+    found = f"update is so small that {str(dtype).removeprefix('torch.')} would round away {lost:.0%} of it"
+    if asked:
+        raise ConfigError(f'the {found}. Pass dtype="fp32", or export the adapter and serve it unmerged.')
+    print(f"The {found}, so the model is written in fp32. Load it in fp32 too.")
+    return torch.float32
 
 
 def _spill(folder: Path, tensor: Tensor) -> None:
@@ -169,12 +200,11 @@ def _write_model(model: Any, encoder: Encoder | None, folder: Path) -> None:
     settings = getattr(model, "generation_config", None)
     if settings is not None:  # transformers refuses to save some settings that it loads.
         model.generation_config = type(settings)()
-    with writing(folder):
-        model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
-        if settings is not None and model.can_generate():
-            settings.to_json_file(folder / "generation_config.json", use_diff=True)
-        if encoder is not None:
-            encoder.export(folder, whole_model=True)
+    model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+    if settings is not None and model.can_generate():
+        settings.to_json_file(folder / "generation_config.json", use_diff=True)
+    if encoder is not None:
+        encoder.export(folder, whole_model=True)
 
 
 def write_card(folder: Path, run: RunFolder, saved: SavedWeights | None, *, is_adapter: bool) -> None:

@@ -20,7 +20,6 @@ from lorakit.engine.build import (
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import ConfigError, some
 from lorakit.formats.peft_files import check_adapter
-from lorakit.lora.experts import fused_experts
 from lorakit.models.loading import TensorMatcher, dry_run
 from lorakit.models.pretrained import Pretrained, require_gradients_reach
 from lorakit.models.quantize import dense_notes
@@ -110,13 +109,6 @@ def _adapter_notes(experiment: Experiment, task: Task, model: nn.Module) -> list
     if experiment.lora is None:
         return []
     notes = []
-    owners = [name.rpartition(".")[0] for name in fused_experts(model)]
-    trains = (any(p.requires_grad for p in model.get_submodule(path).parameters()) for path in owners)
-    if owners and not any(trains):
-        notes.append(
-            "This model's experts aren't adapted: they are fused tensors, not linear layers. "
-            "LoRA(experts=True) adapts them too."
-        )
     if tokens := _untrained_tokens(experiment, task, model):
         notes.append(
             f"The data teaches {some(tokens)}, but the base's head has an untrained row there, the same as "

@@ -58,8 +58,11 @@ def _stored_settings(folder: RunFolder, wanted: tuple[str, ...]) -> dict[str, An
     return settings
 
 
-def with_trained_class(info: Mapping[str, Any], experiment: Experiment) -> Experiment:
-    """The experiment with the model class that the run trained, unless it names one itself."""
+def as_trained(info: Mapping[str, Any], experiment: Experiment) -> Experiment:
+    """The experiment with the run's own model class and choice of experts, unless it names others."""
+    lora = experiment.lora
+    if lora and lora.experts is None and not experiment.adapter and migrations.left_out_experts(info):
+        experiment = experiment.replace(lora=replace(lora, experts=False))
     pretrained = experiment.pretrained
     if pretrained is None or pretrained.model_class or "task" not in info:
         return experiment

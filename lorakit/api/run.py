@@ -199,7 +199,8 @@ class Run(ModelCalls):
         """Write an adapter that PEFT loads. With `merge`, or after full fine-tuning, write a whole model.
 
         `dtype` is a whole model's: by default the run's, or `"base"` for its checkpoint's, or one such as
-        `"bf16"`. `rank` keeps only that many of each update's largest singular values.
+        `"bf16"`. One that would round a small update away is refused, and the default then becomes fp32.
+        `rank` keeps only that many of each update's largest singular values.
         """
         path, info = Path(folder).expanduser(), self._existing().info()
         has_adapters = "experiment" in info and info["experiment"]["lora"] is not None
@@ -258,7 +259,7 @@ class Run(ModelCalls):
         return reopen.saved_weights(self._existing(), weights, self._step)
 
     def _reopen(self, weights: Weights) -> tuple[Experiment, Task, SavedWeights | None]:
-        experiment = reopen.with_trained_class(self._folder.info(), self._experiment_here())
+        experiment = reopen.as_trained(self._folder.info(), self._experiment_here())
         reopen.check_unchanged(self._folder, experiment, "reopen base" if weights == "base" else "reopen")
         saved = self._saved(weights)
         if experiment.micro_batch_size == "auto":

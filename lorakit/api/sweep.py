@@ -14,8 +14,9 @@ from lorakit.api.run import Run
 from lorakit.api.supervisor import Callback
 from lorakit.api.train import train
 from lorakit.data.data import Data
-from lorakit.data.prepare import EarlierTask, prepare
+from lorakit.data.prepare import EarlierTask, Prepared, prepare
 from lorakit.engine.experiment import Experiment
+from lorakit.engine.optimizer import rate
 from lorakit.errors import CheckpointError, ConfigError, nearest
 from lorakit.files import StrPath
 from lorakit.models.pretrained import Pretrained
@@ -25,7 +26,7 @@ from lorakit.storage import migrations
 from lorakit.storage.checkpoints import checkpoints
 from lorakit.storage.code_digest import function_label
 from lorakit.storage.folder import RunFolder
-from lorakit.storage.identity import RunIdentity, describe, texts
+from lorakit.storage.identity import describe, texts
 from lorakit.storage.writer import RunWriter
 
 if TYPE_CHECKING:
@@ -48,7 +49,9 @@ def sweep(
     """
     variants = [(values, _with_values(exp, values)) for values in _combinations(grid)]
     if out is None:  # Named for the experiment and its data, so that the same call finds its runs again.
-        out = Path("runs", f"sweep-{_digest((describe(exp), _identity(exp).train_digest))}")
+        out = Path(
+            "runs", f"sweep-{_digest((describe(exp), identity_with_data(exp, _prepared(exp)).train_digest))}"
+        )
     runs, names = [], set[str]()
     for number, (values, variant) in enumerate(variants, start=1):
         name = _folder_name(values)
@@ -123,25 +126,36 @@ def _digest(value: Any) -> str:
 
 
 def _is_done(folder: RunFolder, variant: Experiment) -> bool:
-    if not folder.holds_run() or folder.status()[0] != "finished":
+    """Whether the folder has this variant's result. Steps that a fresh run wouldn't take are refused."""
+    if not folder.holds_run():
+        return False
+    saved, is_finished = checkpoints(folder.path), folder.status()[0] == "finished"
+    if not (saved or is_finished):
         return False
     info = folder.info()
     if "experiment" not in info:
         raise ConfigError(f"{folder.path} was recorded from a loop of your own. Give the sweep a new out=.")
-    found = _identity(variant, migrations.earlier_task(info)).differences_from(info)
-    if refused := texts(found, "sweep", "refuse"):
-        raise ConfigError(
-            f"since {folder.path} was trained, {'; '.join(refused)}. Give the sweep a new out=."
-        )
-    if not checkpoints(folder.path):
+    if not saved:
         raise CheckpointError(
             f"{folder.path} has lost its checkpoints. Delete that folder to train it again."
         )
-    return not any(difference.subject in ("steps", "epochs") for difference in found)
+    prepared = _prepared(variant, migrations.earlier_task(info))
+    refused = texts(identity_with_data(variant, prepared).differences_from(info), "sweep", "refuse")
+    taken, was, now = range(1, saved[-1].step + 1), info["steps"], variant.last_step(len(prepared.train))
+    if len(taken) > now:
+        refused.append(f"the steps were cut to {now}, and it has taken {len(taken)}")
+    elif was != now and any(rate(variant, step, was) != rate(variant, step, now) for step in taken):
+        refused.append(f"the steps went from {was} to {now}, which changes the rates of those that it took")
+    if refused:
+        raise ConfigError(
+            f"since {folder.path} was trained, {'; '.join(refused)}. "
+            "Give the sweep a new out=, or delete that folder."
+        )
+    return is_finished and was == now
 
 
-def _identity(exp: Experiment, earlier: EarlierTask = None) -> RunIdentity:
-    return identity_with_data(exp, prepare(exp, Data.of(exp.data), earlier=earlier))
+def _prepared(exp: Experiment, earlier: EarlierTask = None) -> Prepared:
+    return prepare(exp, Data.of(exp.data), earlier=earlier)
 
 
 def _record_failure(folder: RunFolder, variant: Experiment, error: Exception) -> None:

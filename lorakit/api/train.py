@@ -10,7 +10,7 @@ from typing import Any
 from lorakit.api.calls import POLL_SECONDS
 from lorakit.api.jobs import for_ranks, train_to_end
 from lorakit.api.preflight import preflight, rank_count
-from lorakit.api.reopen import with_trained_class
+from lorakit.api.reopen import as_trained
 from lorakit.api.run import Run
 from lorakit.api.supervisor import Callback, Supervisor
 from lorakit.data.prepare import EarlierTask, Prepared
@@ -83,7 +83,7 @@ def ready_to_train(
 def _as_it_trained(exp: Experiment, out: StrPath | None, resume: bool) -> tuple[Experiment, EarlierTask]:
     if resume and out is not None and RunFolder(out).holds_run():
         info = RunFolder(out).info()
-        return with_trained_class(info, exp), migrations.earlier_task(info)
+        return as_trained(info, exp), migrations.earlier_task(info)
     return exp, None
 
 

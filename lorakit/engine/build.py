@@ -148,11 +148,14 @@ def _adapter_plan(
     if experiment.adapter:
         stored = described_lora(model, Path(experiment.adapter).expanduser())
         plan = stored if experiment.takes_lora_from_adapter else replace(plan, token_rows=stored.token_rows)
+        if plan.experts is None and not stored.experts:
+            plan = replace(plan, experts=False)
     if made_for is not None and experiment.pretrained and plan.targets == "all-linear":
         # Which layers that means can differ between releases, and a run keeps those that it trained.
         layers = [name.removesuffix(".lora_A") for name in made_for.keys if name.endswith(".lora_A")]
         if set(layers) <= {path for path, _ in model.named_modules()}:
-            plan = replace(plan, targets=layers, whole_names=True)
+            experts = [name.removesuffix("_lora_A") for name in made_for.keys if name.endswith("_lora_A")]
+            plan = replace(plan, targets=layers, whole_names=True, parameters=experts)
     plan = replace(plan, also_train=(*plan.also_train, *_new_modules(experiment, spec, model)))
     if spec.decoder_only and is_multimodal(model.config):
         decoder = _path_of(model, model.get_decoder())

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lorakit.errors import CheckpointError, ConfigError, MissingKeyError, some
 from lorakit.files import StrPath
+from lorakit.formats.earlier_layouts import in_current_layout
 from lorakit.formats.peft_format import (
     PREFIX,
     StoredAdapter,
@@ -75,7 +76,7 @@ def load_adapter(model: nn.Module, folder: StrPath) -> None:
     A model with no adapters gets the ones that the folder describes, and rows for any added tokens. If the
     adapter doesn't fit, the error says where, and no weight is changed.
     """
-    stored = read_adapter(Path(folder).expanduser())
+    stored = in_current_layout(injected_root(model), read_adapter(Path(folder).expanduser()))
     if injection(injected_root(model)):
         model = injected_root(model)
     else:
@@ -113,12 +114,12 @@ def note_outside_reads(model: nn.Module, names: list[str]) -> None:
 
 def check_adapter(model: nn.Module, path: Path) -> None:
     """Raise the error that loading this adapter would raise."""
-    _checked_tensors(model, read_adapter(path))
+    _checked_tensors(model, in_current_layout(model, read_adapter(path)))
 
 
 def described_lora(model: nn.Module, folder: Path) -> AdapterPlan:
     """The plan that gives this model the adapters that are stored in `folder`."""
-    return _plan_of(model, read_adapter(folder))
+    return _plan_of(model, in_current_layout(model, read_adapter(folder)))
 
 
 def _plan_of(model: nn.Module, stored: StoredAdapter) -> AdapterPlan:

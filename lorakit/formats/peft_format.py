@@ -50,17 +50,19 @@ _LORA_SETTINGS = {
     "use_dora": "dora",
     "modules_to_save": "also_train",
 }
-# Metadata, and options that matter only together with one that is refused.
-_WITHOUT_EFFECT = {
-    "auto_mapping", "base_model_name_or_path", "fan_in_fan_out", "inference_mode", "layers_pattern",
-    "megatron_core", "peft_version", "qalora_group_size", "revision", "runtime_config", "task_type",
+# PEFT's options that lorakit lacks. As in PEFT, a key that is no option of PEFT's is ignored.
+_NOT_IMPLEMENTED = {
+    "alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias",
+    "megatron_config", "monteclora_config", "use_bdlora", "use_qalora", "velora_config",
 }  # fmt: skip
-# These select layers, so they can only be resolved against a model.
-_LAYER_SELECTORS = {
-    "ensure_weight_tying",
-    "layers_to_transform",
-    "target_parameters",
-    "trainable_token_indices",
+#: The files by which other tools' adapters are known.
+_OTHER_TOOLS = {
+    "adapters.safetensors": "MLX",
+    "adapters.npz": "MLX",
+    "*_adapters.safetensors": "MLX",
+    "pytorch_adapter.bin": "AdapterHub",
+    "*.gguf": "llama.cpp",
+    "*.nemo": "NeMo",
 }
 # Other initialisations (PiSSA, OLoRA, CorDA, LoftQ...) change the base, so the adapter alone is wrong.
 _ACCEPTED = {
@@ -135,6 +137,7 @@ class AdapterFormat:
 
 def read_adapter(path: Path) -> StoredAdapter:
     """Read a PEFT folder, a diffusers folder, or a single diffusers file."""
+    _refuse_other_tools(path)
     if (path / CONFIG_FILE).is_file():
         return _read_peft(path)
     for file in (path, path / DIFFUSERS_FILE, path / "pytorch_lora_weights.bin"):
@@ -145,6 +148,7 @@ def read_adapter(path: Path) -> StoredAdapter:
 
 def read_lora(folder: Path) -> LoRA:
     """The LoRA that an adapter's folder describes."""
+    _refuse_other_tools(folder)
     is_peft = (folder / CONFIG_FILE).exists()
     return lora_of(read_json(folder / CONFIG_FILE) if is_peft else read_adapter(folder).config, folder)
 
@@ -153,8 +157,11 @@ def lora_of(config: Mapping[str, Any], source: object = "the adapter") -> LoRA:
     """The `LoRA` for a PEFT config. Raises an error that names any option that lorakit doesn't implement."""
     for option, value in config.items():
         unset = value is None or value is False or value in ({}, [])
-        known = option in _LORA_SETTINGS or option in _WITHOUT_EFFECT or option in _LAYER_SELECTORS
-        if not (value in _ACCEPTED[option] if option in _ACCEPTED else known or unset):
+        if (
+            value not in _ACCEPTED[option]
+            if option in _ACCEPTED
+            else option in _NOT_IMPLEMENTED and not unset
+        ):
             raise ConfigError(
                 f"{source} uses PEFT's {option}={value!r}, which lorakit doesn't implement. "
                 "Merge that adapter with PEFT, and start from the merged model."
@@ -294,12 +301,24 @@ def _peft_config(model: nn.Module, injected: Injection) -> dict[str, Any]:
         for suffix in layer.scales()
     ]
     if parameters:
+        config["lora_dropout"] = 0.0  # PEFT refuses dropout beside adapters on parameters.
         config |= {"target_parameters": parameters, "peft_version": "{}.{}.0".format(*_EXPERTS_VERSION)}
     if lora.token_rows:
         config["trainable_token_indices"] = {bare_path(p): list(ids) for p, ids in lora.token_rows.items()}
     if lora.keep_tied:
         config["ensure_weight_tying"] = True
     return config
+
+
+def _refuse_other_tools(path: Path) -> None:
+    if any(path.glob("adapter_model.*")) or any(path.glob("pytorch_lora_weights.*")):
+        return
+    for pattern, tool in _OTHER_TOOLS.items():
+        if any(path.glob(pattern)) or (path.is_file() and path.match(pattern)):
+            raise CheckpointError(
+                f"{path} is in {tool}'s format, which lorakit doesn't read. Convert it to PEFT's format, or "
+                f"merge it with {tool} and start from the merged model."
+            )
 
 
 def _read_peft(folder: Path) -> StoredAdapter:

@@ -18,8 +18,9 @@ class LoRA(Settings):
     regex for the whole name, and `"all-linear"` is every linear layer except a transformers model's head.
     `alpha` defaults to `rank`. `rank_pattern` and `alpha_pattern` give other values to the layers whose names
     end in a regex. `rslora` scales by `alpha / sqrt(rank)`, `dora` also learns each output's magnitude, and
-    `also_train` names modules that are trained in full. `experts` also adapts the fused experts of a mixture
-    of experts. Initial values depend only on `seed` and the layer's name.
+    `also_train` names modules that are trained in full. `experts` says whether to adapt the fused experts of
+    a mixture of experts, which `"all-linear"` does by default in a transformers model. Initial values depend
+    only on `seed` and the layer's name.
     """
 
     rank: int = 8
@@ -34,7 +35,7 @@ class LoRA(Settings):
     rslora: bool = False
     dora: bool = False
     also_train: Sequence[str] = ()
-    experts: bool = False
+    experts: bool | None = None
 
     def __post_init__(self) -> None:
         plain_numbers(self)
@@ -46,13 +47,9 @@ class LoRA(Settings):
             require_number("LoRA's alpha", alpha, 0)
         require_number("LoRA's dropout", self.dropout, 0, below=1)
         require_count("LoRA's seed", self.seed, 0)
-        for flag in ("rslora", "dora", "experts"):
+        for flag in ("rslora", "dora"):
             require_choice(flag, getattr(self, flag), (False, True))
-        if self.experts and (self.dora or self.dropout):
-            raise ConfigError(
-                "an expert's adapter is added to its weight, so as in PEFT it can have neither dropout nor "
-                "DoRA. Leave those out, or leave out experts=True."
-            )
+        require_choice("experts", self.experts, (None, False, True))
         if isinstance(self.also_train, str):
             vars(self)["also_train"] = (self.also_train,)
         for name in ("targets", "exclude", "also_train"):

@@ -1,9 +1,11 @@
 """Merging adapters into the base weights."""
 
+import random
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lorakit.compat.modules import parameter_slots
 from lorakit.errors import ConfigError
@@ -16,6 +18,8 @@ from lorakit.parallel.model_tensors import parameter_owners, reshard
 from lorakit.parallel.state import is_distributed, mark_stale, state_of, update_state
 
 Model = TypeVar("Model", bound=nn.Module)
+#: The share of an update that rounding may take away, and how many weights it is measured on.
+MAX_LOST, _MEASURED_WEIGHTS = 0.05, 24
 
 
 def merge(model: Model) -> Model:
@@ -23,7 +27,7 @@ def merge(model: Model) -> Model:
 
     An ordinary model loses its adapters. A parallelized model keeps them, reset to add nothing, because its
     layout is fixed. A tied weight is copied first, so the other layer that uses it doesn't change. If merging
-    would change the outputs, this raises an error with the reason and changes nothing.
+    would change the outputs, or round a small update away, this raises an error and changes nothing.
     """
     layers = adapted_layers(model)
     if not layers:
@@ -33,6 +37,11 @@ def merge(model: Model) -> Model:
         raise ConfigError("this model is on meta, with no values to merge. Call lk.load_weights first.")
     for path, layer in layers.items():
         _require_mergeable(path, layer)
+    if (lost := lost_in_merge(model)) > MAX_LOST:
+        raise ConfigError(
+            f"the update is so small that rounding it into this model's 16-bit weights would lose {lost:.0%} "
+            "of it. Load the adapter into an fp32 model and merge there, or use run.export(merge=True)."
+        )
     tied, distributed = _weights_to_untie(model), is_distributed(model)
     if tied and distributed:
         raise ConfigError(
@@ -58,6 +67,32 @@ def merge(model: Model) -> Model:
                 update_state(module, base_buffers=None)
         mark_stale(model.parameters(), None)
     return model
+
+
+def lost_in_merge(model: nn.Module, dtype: torch.dtype | None = None) -> float:
+    """`lost_in_rounding` for the adapters, in `dtype` or their base weights' own. Call it on every rank."""
+    weights = [(layer, name) for layer in adapted_layers(model).values() for name in layer.lora_weights]
+    sample = random.Random(0).sample(weights, min(len(weights), _MEASURED_WEIGHTS))
+    bases = ((base_weight(layer, name).gathered(), layer, name) for layer, name in sample)
+    return lost_in_rounding(
+        (base, layer.merged_weight(name), dtype or base.dtype)
+        for base, layer, name in bases
+        if (dtype or base.dtype).itemsize < 4
+    )
+
+
+@torch.no_grad()
+def lost_in_rounding(changes: Iterable[tuple[Tensor, Tensor, torch.dtype]]) -> float:
+    """The mean share of an update that is gone once a weight, before and after it, is rounded to a dtype.
+
+    Rounding also adds noise, which doesn't count: only the part along the update does.
+    """
+    shares = []
+    for before, after, dtype in changes:
+        update, kept = after.float() - before.float(), after.to(dtype).float() - before.to(dtype).float()
+        if update.norm() > 1e-6 * after.norm():  # An untrained DoRA adapter differs by fp32's own rounding.
+            shares.append(1 - ((kept * update).sum() / update.square().sum()).item())
+    return sum(shares) / max(len(shares), 1)
 
 
 def _require_mergeable(path: str, layer: Adapted) -> None:

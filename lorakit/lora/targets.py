@@ -29,7 +29,8 @@ class Targets:
         self._paths = {path: path for path in self._modules} | paths_by_bare_name(model)
         self.whole = self._named("also_train entry", lora.also_train, self._paths)
         adaptable = [path for path, module in self._modules.items() if kind_of(module)]
-        if isinstance(lora.targets, str) and lora.targets.lower() == "all-linear":
+        self._is_all_linear = isinstance(lora.targets, str) and lora.targets.lower() == "all-linear"
+        if self._is_all_linear:
             layers = self._all_linear(adaptable)
         else:
             layers = self._named("target", lora.targets, adaptable)
@@ -37,7 +38,12 @@ class Targets:
             if lora.whole_names and exact <= set(layers):
                 layers = [path for path in layers if path in exact]
         self.layers = self._kept(layers)
-        self.parameters = self._kept(lora.parameters or (self._experts() if lora.experts else ()))
+        self.parameters = self._kept(lora.parameters or self._experts())
+        if self.parameters and lora.dora:
+            raise ConfigError(
+                f"as in PEFT, DoRA can't adapt fused experts such as {self.parameters[0]}. "
+                "Leave out dora=True, or adapt only the other layers with LoRA(experts=False)."
+            )
         if not (self.layers or self.parameters):
             raise ConfigError(
                 f"no layer is left to adapt for targets={lora.targets!r}. Check `exclude` and `also_train`; "
@@ -85,6 +91,10 @@ class Targets:
         ]
 
     def _experts(self) -> list[str]:
+        if self._lora.experts is None and self._is_all_linear and hasattr(self._model, "base_model_prefix"):
+            return [name for name in fused_experts(self._model) if name.startswith(self._lora.within)]
+        if not self._lora.experts:
+            return []
         if names := fused_experts(self._model):
             return names
         raise ConfigError(

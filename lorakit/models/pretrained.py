@@ -236,6 +236,12 @@ def copy_processor_files(model: Pretrained, folder: Path) -> None:
             shutil.copyfile(file, folder / name)
 
 
+def copy_sentencepiece_file(model: Pretrained, folder: Path) -> None:
+    """transformers doesn't save this file again, and converters such as llama.cpp's read it."""
+    if file := ModelFiles(Pretrained(model.tokenizer) if model.tokenizer else model).find("tokenizer.model"):
+        shutil.copyfile(file, folder / "tokenizer.model")
+
+
 def class_for(config: Any, auto_class: str, chosen: str | None = None) -> str:
     """The class to build: `chosen`, or the task's auto class, or the checkpoint's if that doesn't fit.
 

@@ -4,12 +4,14 @@ Trainable parameters are stored in fp32 and may be DTensors. `ForwardParameters`
 the plain tensors of the right dtype.
 """
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lorakit.checks import require_choice
 from lorakit.compat.modules import parameter_slots
@@ -30,6 +32,11 @@ PRECISIONS = ("auto", *FROZEN_DTYPE)
 _AUTOCAST_LAYERS = (
     *(nn.Linear, nn.MultiheadAttention, nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+#: The operations that refuse operands of different dtypes.
+_NEEDS_ONE_DTYPE = re.compile(
+    r"(__r?)?matmul(__)?|(add|b|badd)?mm|(add)?mv|dot|inner|einsum|tensordot|(bi)?linear|conv(_transpose)?\dd"
+    r"|(layer|group|rms)_norm|prelu|lerp|scaled_dot_product_attention"
 )
 
 
@@ -68,7 +75,7 @@ def set_precision(model: nn.Module, precision: str) -> None:
             p for p in model.parameters() if p.is_floating_point() and (p.ndim > 1 or not kept)
         } - kept
         for module in modules_reading(model, low_precision.__contains__, factors=not kept):
-            module.register_forward_pre_hook(partial(_cast_inputs, dtype), prepend=True)
+            _cast_inputs_of(module, dtype)
 
 
 def compute_dtypes(model: nn.Module, precision: str | None) -> dict[Tensor, torch.dtype]:
@@ -182,5 +189,55 @@ def _autocast(device: str, forward: Callable[..., Any], /, *args: Any, **kwargs:
         return forward(*args, **kwargs)
 
 
+def _cast_inputs_of(module: nn.Module, dtype: torch.dtype) -> None:
+    kinds = (kind for kind in type(module).__mro__ if kind is not nn.Module)
+    if any(re.fullmatch(r"torch\.nn\.modules\.(?!container).*", kind.__module__) for kind in kinds):
+        module.register_forward_pre_hook(partial(_cast_inputs, dtype), prepend=True)
+    else:
+        casts = _CastWhereNeeded(dtype)
+        module.register_forward_pre_hook(casts.before_forward, prepend=True)
+        module.register_forward_hook(casts.after_forward, always_call=True)
+
+
 def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in args)
+    return tuple(_cast(x, dtype) for x in args)
+
+
+class _CastWhereNeeded(TorchFunctionMode):
+    """Casts for a module whose forward isn't torch's, and whose inputs may be timesteps or positions.
+
+    The first input is cast if it has several numbers for each example, as activations do. Any other float
+    keeps its precision until it meets a low-precision tensor in an operation that needs one dtype.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+        self._entered: list[bool] = []  # One per running forward.
+
+    def before_forward(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if args and _is_float(args[0]) and args[0].ndim > 1 and args[0].numel() > args[0].size(0):
+            args = (args[0].to(self._dtype), *args[1:])
+        self._entered.append(any(_is_float(x) and x.dtype != self._dtype for x in args))
+        if self._entered[-1]:
+            self.__enter__()
+        return args
+
+    def after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._entered and self._entered.pop():  # It is empty if an earlier pre-hook raised.
+            self.__exit__(None, None, None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, dtype = kwargs or {}, self._dtype
+        needs_one_dtype = _NEEDS_ONE_DTYPE.fullmatch(getattr(func, "__name__", ""))
+        if needs_one_dtype and any(_is_float(x) and x.dtype == dtype for x in (*args, *kwargs.values())):
+            args, kwargs = [_cast(x, dtype) for x in args], {k: _cast(x, dtype) for k, x in kwargs.items()}
+        return func(*args, **kwargs)
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    return value.to(dtype) if _is_float(value) else value
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()

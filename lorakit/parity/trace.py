@@ -165,8 +165,10 @@ def sketch(tensor: Tensor | None, shard: LocalShard) -> Sketch:
 
 def sum_of_squares(tensor: Tensor, shard: LocalShard) -> Sketch:
     """A cheaper sketch for frozen weights: the sum of the squares of this rank's shard."""
-    length = torch.linalg.vector_norm(local_tensor(tensor).float()).item()
-    return Sketch(shard.shape, str(shard.region), np.array([length**2]), 0.0)
+    # In fp32, the norm of millions of elements is off by more than verify's tolerance.
+    pieces = local_tensor(tensor).flatten().split(2**22)
+    total = sum(piece.double().square().sum().item() for piece in pieces)
+    return Sketch(shard.shape, str(shard.region), np.array([total]), 0.0)
 
 
 def whole_copies(parts: Sequence[Sketch]) -> list[np.ndarray]:

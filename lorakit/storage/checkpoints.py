@@ -1,7 +1,6 @@
 """What a run saves: checkpoints, each whole or absent, and snapshots for post-hoc EMA."""
 
 import shutil
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -251,10 +250,9 @@ def rebuilt_average(checkpoint: Checkpoint, sigma_rel: float) -> dict[str, Tenso
         )
     earlier = {n: file for n, file in stored_snapshots(checkpoint.run).items() if n < updates}
     if missing := [n for n in checkpoint.state.get("snapshots", ()) if n < updates and n not in earlier]:
-        warnings.warn(
-            f"The snapshots of the updates {some(map(str, missing))} are missing from {checkpoint.run}, "
-            "so this average is rebuilt less exactly.",
-            stacklevel=2,
+        raise CheckpointError(
+            f"the snapshots of the updates {some(map(str, missing))} are missing from {checkpoint.run}, and "
+            "a post-hoc average would be wrong without them. Restore them, or use other weights."
         )
     readers = {n: partial(read_tensors, file) for n, file in earlier.items()}
     return rebuild({**readers, updates: partial(checkpoint.tensors, "averages")}, sigma_rel)

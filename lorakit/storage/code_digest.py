@@ -1,10 +1,12 @@
 """Digests of a user's functions and classes, and of the globals that they read."""
 
+import copyreg
 import dataclasses
 import hashlib
 import inspect
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
@@ -22,13 +24,15 @@ _MAX_DEPTH = 12
 _ATOMS = (str, bytes, int, float, complex, type(None), Enum, PurePath, range, np.generic, torch.dtype)
 
 
-def code_digests(value: Any) -> dict[str, str]:
+def code_digests(value: Any, *, private: bool = False) -> dict[str, str]:
     """A digest of `value` under "", and one for each global that its code reads, under that global's name.
 
     The user's own code counts by its bytecode, so comments and line numbers don't. A library's counts by its
-    name, and a library's object by its public attributes. Nothing that is found is called.
+    name, and a library's object by its public attributes. With `private`, an object that keeps its state
+    elsewhere, such as a compiled pattern or a DataFrame, counts by that state. Stored runs and the names of
+    a sweep's folders hold the digests without it, so those can't change.
     """
-    walk = _Walk()
+    walk = _Walk(private)
     digests = {"": _digest(walk.summary(value))}
     while pending := [name for name in walk.globals if name not in digests]:
         digests |= {name: _digest(walk.summary(walk.globals[name])) for name in pending}
@@ -45,7 +49,8 @@ def function_label(function: Any) -> str:
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, private: bool) -> None:
+        self._private = private
         self.globals: dict[str, Any] = {}
         self._path: list[int] = []
 
@@ -64,6 +69,8 @@ class _Walk:
             self._path.pop()
 
     def _contents(self, value: Any) -> Any:
+        if self._private and isinstance(value, np.ndarray) and value.dtype == object:
+            return self.summary(value.tolist())  # The repr of an object may be its address.
         if isinstance(value, Tensor | np.ndarray):
             return _array_summary(value)
         if isinstance(value, Mapping):
@@ -80,6 +87,11 @@ class _Walk:
             return self._class(value)
         if isinstance(value, partial):
             return self.summary((value.func, value.args, value.keywords))
+        if self._private and inspect.isroutine(value) and (owner := _owner(value)) is not None:
+            # random.choice is a method of a generator that each process seeds anew.
+            if getattr(sys.modules.get(type(owner).__module__), value.__name__, None) is value:
+                return value.__name__
+            return self.summary((getattr(value, "__func__", value.__name__), owner))
         if isinstance(value, MethodType):
             return self.summary((value.__func__, value.__self__))
         if isinstance(value, property):
@@ -129,7 +141,33 @@ class _Walk:
         if isinstance(value, nn.Module):
             attributes |= dict(value.named_children()) | dict(value.named_parameters(recurse=False))
             attributes |= dict(value.named_buffers(recurse=False))
+        elif self._private and not dataclasses.is_dataclass(value):
+            with suppress(Exception):  # What can't be pickled never reaches a rank.
+                attributes = _private_state(value, attributes) or attributes
         return self.summary(dict(sorted(attributes.items())))
+
+
+def _private_state(value: Any, public: dict[str, Any]) -> dict[str, Any]:
+    """The state of an object that its `public` attributes don't describe, as NumPy or pickle reads it."""
+    kind = type(value)
+    if public and _is_users(kind.__module__):
+        return {}
+    if hasattr(kind, "__array__"):  # How a table pickles depends on how it was made.
+        return {"values": np.asarray(value), "labels": getattr(value, "axes", None)}
+    methods = ("__reduce_ex__", "__reduce__", "__getstate__")
+    if public and all(getattr(kind, name) is getattr(object, name) for name in methods):
+        return {}
+    reduced = (
+        copyreg.dispatch_table[kind](value) if kind in copyreg.dispatch_table else value.__reduce_ex__(4)
+    )
+    if isinstance(reduced, str):
+        return {"name": reduced}
+    return {"arguments and state": reduced[1:3], "items": [list(items or ()) for items in reduced[3:5]]}
+
+
+def _owner(method: Any) -> Any:
+    owner = getattr(method, "__self__", None)
+    return None if isinstance(owner, ModuleType | type) else owner
 
 
 def _is_users(module: str | None) -> bool:

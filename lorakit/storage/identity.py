@@ -141,7 +141,8 @@ class RunIdentity:
         before, absent = info["made_from"]["code"], {"name": "lorakit's own", "digests": {}}
         for setting in dict.fromkeys([*before, *now]):
             was, value = before.get(setting, absent), now.get(setting, absent)
-            edited = [name for name, digest in value["digests"].items() if was["digests"].get(name) != digest]
+            kind = "with_private" if "with_private" in was.keys() & value.keys() else "digests"
+            edited = [name for name, digest in value[kind].items() if was[kind].get(name) != digest]
             if was["name"] != value["name"]:
                 text = f"{setting} was {was['name']} and is now {value['name']}"
             elif "" in edited:
@@ -149,6 +150,8 @@ class RunIdentity:
             elif edited:
                 text = f"{setting} reads {', '.join(edited)}, which changed"
             else:
+                if value[kind] != value.get("with_private", {}):
+                    yield Difference("unrecorded code", f"an object that {setting} reads may have changed")
                 continue
             yield Difference("optimizer code" if setting == "optimizer" else "code", text)
 
@@ -215,6 +218,7 @@ def _made_from(experiment: "Experiment") -> dict[str, Any]:
         name: {
             "name": ", ".join(value) if isinstance(value, Mapping) else function_name(value),
             "digests": code_digests(value),
+            "with_private": code_digests(value, private=True),
         }
         for name, value in functions.items()
         if callable(value) or isinstance(value, Mapping)
@@ -222,6 +226,7 @@ def _made_from(experiment: "Experiment") -> dict[str, Any]:
     base = experiment.pretrained
     config = model_text(base).config if base else None
     return {
+        "version": 2,
         "code": code,
         "config": json.loads(config.to_json_string()) if hasattr(config, "to_json_string") else {},  # type: ignore[union-attr]
         "tokenizer": file_digests(base.tokenizer or base.name, _TOKENIZER_FILES) if base else {},

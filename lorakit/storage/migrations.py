@@ -1,7 +1,8 @@
 """All that is needed only to open what earlier releases stored in format 1.
 
-Three kinds of run differ from today's.
+Four kinds of run differ from today's.
 A run with no `made_from` in its run.json records less than later ones.
+A run whose `made_from` has no `version` adapted experts only if it says so.
 A run with no `digest_version` has digests of its data that were computed in another way.
 A run whose `data_version` is 1, or absent, read and split its rows by other rules.
 """
@@ -51,7 +52,15 @@ def trained_settings(info: Mapping[str, Any], now: Mapping[str, Any]) -> Mapping
     """Such a run didn't record its adapter's settings either, so those count as unchanged."""
     if "lora_from_adapter" not in info and takes_lora_from_adapter(info):
         return {**info["experiment"], "lora": now["lora"]}
+    if (now["lora"] or {}).get("experts") is False and left_out_experts(info):
+        return {**info["experiment"], "lora": info["experiment"]["lora"] | {"experts": False}}
     return info["experiment"]
+
+
+def left_out_experts(info: Mapping[str, Any]) -> bool:
+    default = None if "version" in info.get("made_from", {}) else False
+    lora = info.get("experiment", {}).get("lora")
+    return bool(lora) and lora.get("experts", default) is False
 
 
 def trained_class(info: Mapping[str, Any], pretrained: Any) -> str | None:

@@ -17,11 +17,21 @@ from lorakit.views.drawing import Control, Key, Panel, Table
 from lorakit.views.view import View
 
 _MAX_RUNS, _MAX_SETTING_COLUMNS = 24, 3
-_HEADINGS = {"steps_done": "steps done", "train_loss": "train loss", "peak_bytes": "peak memory"}
+_HEADINGS = {
+    "steps_done": "steps done",
+    "best_step": "best step",
+    "train_loss": "train loss",
+    "peak_bytes": "peak memory",
+}
+#: The direction of each metric that lorakit itself defines. Only `best=` gives one to a user's metric.
+_DIRECTIONS = {"loss": "min"} | dict.fromkeys(("accuracy", "f1", "pearson", "margin"), "max")
 
 
 class RunComparison(View):
-    """A row per run: the settings that differ, status, quality, speed and memory. Choose with `metric=`."""
+    """A row per run: the settings that differ, status, quality, speed and memory. Choose with `metric=`.
+
+    A run with `best=` or `patience=` has the held-out scores of its best step, and any other its last.
+    """
 
     def __init__(self, folders: Sequence[RunFolder]) -> None:
         self._folders = list(folders)
@@ -33,7 +43,11 @@ class RunComparison(View):
             f.status() if f.holds_run() else ("failed", "it never started") for f in self._folders
         ]
         self._infos = [tables.info(folder) for folder in self._folders]
-        self._settings = differences(*(info.get("experiment") or {} for info in self._infos))
+        self._experiments = [info.get("experiment") or {} for info in self._infos]
+        self._settings = differences(*self._experiments)
+        self._goals = [
+            each.get("best") or ("min loss" if each.get("patience") else "") for each in self._experiments
+        ]
         self._metric_names = tables.eval_metrics(self._evals)
 
     def table(self) -> pd.DataFrame:
@@ -43,6 +57,8 @@ class RunComparison(View):
             row = {"run": folder.path.name} | {key: values[index] for key, values in self._settings.items()}
             row |= {"status": self._statuses[index][0], "steps_done": len(metrics)}
             row["train_loss"] = metrics["loss"].tail(max(1, len(metrics) // 20)).mean()
+            if best := curves.best_evaluation(evals, self._goals[index]):
+                row["best_step"], evals = best[1], evals[evals["step"] == best[1]]
             for weights, prefix in (("live", "eval"), ("ema", "ema")):
                 for _, last in evals[evals["weights"] == weights].tail(1).iterrows():
                     row |= {f"{prefix}_{key}": last.get(key, math.nan) for key in self._metric_names}
@@ -58,7 +74,8 @@ class RunComparison(View):
 
     def controls(self) -> list[Control]:
         options = self._metric_names or ["loss"]
-        return [Control("metric", options, "accuracy" if "accuracy" in options else options[0], "buttons")]
+        preferred = [*(goal.partition(" ")[2] for goal in self._goals), "accuracy", options[0]]
+        return [Control("metric", options, next(name for name in preferred if name in options), "buttons")]
 
     def title(self, **choices: Any) -> str:
         runs, column = style.counted(len(self._folders), "run"), self._column(choices["metric"])
@@ -70,7 +87,7 @@ class RunComparison(View):
         if not winner or len(winner) > 50:
             winner = style.shorten(self.data["run"][best], 50)
         what = column.replace("eval_", "held-out ").replace("train_", "training ")
-        extreme = "lowest" if _lower_is_better(column) else "highest"
+        extreme = "lowest" if self._direction(column) == "min" else "highest"
         return f"{runs}: {winner} has the {extreme} {what}, {_cell(column, self.data[column][best])}"
 
     def notes(self, **choices: Any) -> list[str]:
@@ -84,6 +101,12 @@ class RunComparison(View):
             notes.append(
                 f"Warning: these runs have different {rows}, or tokenise them differently, so none is named "
                 "the best. Score them on one file with run.evaluate(data)."
+            )
+        elif self._direction(column) is None:
+            metric = choices["metric"]
+            notes.append(
+                f"No run is named the best, since the runs don't say which way {metric} improves. "
+                f'Train them all with best="min {metric}" or best="max {metric}".'
             )
         for folder, info, status, metrics in zip(
             self._folders[:_MAX_RUNS], self._infos, self._statuses, self._metrics, strict=False
@@ -140,7 +163,7 @@ class RunComparison(View):
         units = sorted({tables.unit(folder) for folder in self._folders if folder.holds_run()})
         headings = _HEADINGS | {"tokens_per_second": f"{units[0]}/s" if len(units) == 1 else "items/s"}
         scores = ("train_loss", f"eval_{metric}", f"ema_{metric}")
-        for key in ("status", "steps_done", *scores, "tokens_per_second", "peak_bytes"):
+        for key in ("status", "steps_done", "best_step", *scores, "tokens_per_second", "peak_bytes"):
             if key in table:
                 heading = headings.get(key, key.replace("eval_", "held-out ").replace("ema_", "EMA "))
                 columns.append([heading, *(_cell(key, value) for value in table[key])])
@@ -171,19 +194,28 @@ class RunComparison(View):
 
     def _best(self, column: str) -> int | None:
         scores = self._scores(column)
-        if scores.empty or not self._is_comparable(column):
+        if scores.empty or not self._is_comparable(column) or not (direction := self._direction(column)):
             return None
-        return int(scores.idxmin() if _lower_is_better(column) else scores.idxmax())
+        return int(scores.idxmin() if direction == "min" else scores.idxmax())
+
+    def _direction(self, column: str) -> str | None:
+        """Return "min" or "max", or None if the runs don't say or don't agree."""
+        if column == "train_loss":
+            return "min"
+        metric = column.removeprefix("eval_")
+        if stated := {goal.partition(" ")[0] for goal in self._goals if goal.partition(" ")[2] == metric}:
+            return stated.pop() if len(stated) == 1 else None
+        if any(metric in (each.get("metrics") or ()) for each in self._experiments):
+            return None
+        if metric == "grade" and {each.get("grade") for each in self._experiments} <= {"exact", None}:
+            return "max"
+        return _DIRECTIONS.get(metric)
 
 
 def _latest_answer(folder: RunFolder) -> dict[str, Any] | None:
     """Return the latest answer to the first held-out prompt."""
     rows = folder.rows("samples")
     return next((row for row in rows if row["step"] == rows[-1]["step"]), None)
-
-
-def _lower_is_better(column: str) -> bool:
-    return any(word in column for word in ("loss", "error", "perplexity"))
 
 
 def _key(run: int) -> Key:

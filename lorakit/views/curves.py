@@ -34,7 +34,7 @@ class Curves(View):
     ) -> None:
         self._metrics, self._evals, self._steps, self._unit = metrics, evals, steps, unit
         self.empty_message = NO_STEPS if metrics.empty else ""
-        self._best = _best_evaluation(evals, best)
+        self._best = best_evaluation(evals, best)
 
     def table(self) -> pd.DataFrame:
         return self._metrics
@@ -149,7 +149,7 @@ def excerpt(text: str) -> str:
     return line if len(line) <= _MAX_CHARACTERS else f"{line[:_MAX_CHARACTERS]}…"
 
 
-def _best_evaluation(evals: pd.DataFrame, best: str | None) -> tuple[str, int, float] | None:
+def best_evaluation(evals: pd.DataFrame, best: str | None) -> tuple[str, int, float] | None:
     direction, _, metric = (best or "").partition(" ")
     rows = evaluated(evals, "live", metric)
     if rows.empty:

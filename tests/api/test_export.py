@@ -1,8 +1,10 @@
 """Exports that serve, opened by transformers and PEFT."""
 
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -14,6 +16,7 @@ from tiny_models import tiny_model
 
 import lorakit as lk
 from lorakit.api.cli import main
+from lorakit.formats.export_folder import MANIFEST
 
 ROWS = [{"q": f"Count to {n}.", "a": "one two"} for n in range(8)]
 PAIRS = lk.Data(ROWS, eval=ROWS[:2], prompt="q", response="a")
@@ -120,6 +123,58 @@ def test_chats_of_a_model_with_no_template_export_the_one_that_trained(tiny, tra
     for merge in (False, True):
         tokenizer = transformers.AutoTokenizer.from_pretrained(run.export(tmp_path / str(merge), merge=merge))
         assert tokenizer.apply_chat_template(chat, tokenize=False) == trained_on
+
+
+def test_small_update_of_a_bf16_run_is_merged_in_fp32_and_refused_in_16_bits(base, train, tmp_path):
+    experiment = lk.Experiment(base, PAIRS, steps=1, lr=5e-6, precision="bf16")
+    run = train(experiment)
+    merged, adapter = load(run.export(tmp_path / "merged", merge=True)), run.adapter()
+    name = "model.layers.0.mlp.up_proj"
+    change = merged.get_submodule(name).weight - load(base).get_submodule(name).weight
+    update = adapter[f"{name}.lora_B"] @ adapter[f"{name}.lora_A"]
+    assert merged.dtype == torch.float32 and (change - update).norm() < 0.01 * update.norm()
+    for small in (run, train(experiment.replace(lora=None), "full")):
+        with pytest.raises(lk.ConfigError, match='bfloat16 would round away .*dtype="fp32"'):
+            small.export(tmp_path / "narrow", merge=True, dtype="base")
+    large = train(experiment.replace(lr=0.02), "large")
+    assert load(large.export(tmp_path / "wide enough", merge=True)).dtype == torch.bfloat16
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_export_takes_away_the_earlier_one_and_spares_the_users_files(run, base, train, tmp_path):
+    grown = train(lk.Experiment(lk.Pretrained(base, add_tokens=["<date>"]), PAIRS, steps=1))
+    out, fresh = grown.export(tmp_path / "out"), contents(run.export(tmp_path / "fresh"))
+    assert "tokenizer.json" in contents(out).keys() - fresh.keys()
+    (out / "notes.txt").write_text("Mine.")
+    assert contents(run.export(out)) == fresh | {"notes.txt": b"Mine."}
+
+    for name, change in (("tokenizer.json", lambda file: file.write_text("{}")), (MANIFEST, Path.unlink)):
+        change(grown.export(out) / name)
+        before = contents(out)
+        with pytest.raises(lk.ConfigError, match=r"may be your own work"):
+            run.export(out)
+        assert contents(out) == before
+
+
+def test_failed_export_leaves_the_earlier_one(run, tmp_path, monkeypatch):
+    def fail(*args, **kwargs):
+        raise OSError("the disk is gone")
+
+    before = contents(run.at(2).export(tmp_path, merge=True))
+    monkeypatch.setattr(transformers.PreTrainedTokenizerBase, "save_pretrained", fail)
+    with pytest.raises(lk.CheckpointError, match="the disk is gone"):
+        run.export(tmp_path, merge=True)
+    assert contents(tmp_path) == before
+
+
+def test_merged_model_has_the_sentencepiece_file(train, tmp_path):
+    base = shutil.copytree(lk.bundled("tiny-decoder"), tmp_path / "base")
+    (base / "tokenizer.model").write_bytes(b"pieces")
+    merged = train(lk.Experiment(base, PAIRS, steps=1)).export(tmp_path / "merged", merge=True)
+    assert (merged / "tokenizer.model").read_bytes() == b"pieces"
 
 
 EXPORTING = """

@@ -1,16 +1,20 @@
 """PEFT is the oracle: adapters go to it and come from it with the same outputs."""
 
 import copy
+import dataclasses
 import json
 
+import causal_families
 import peft
 import pytest
 import torch
 import toy
 import transformers
+from safetensors.torch import save_file
 from torch import nn
 
 import lorakit as lk
+from lorakit.formats import peft_format
 
 TOKENS = torch.tensor([[1, 5, 2, 9, 0, 3]])
 SIZES = {"vocab_size": 13, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -170,7 +174,7 @@ def test_sharded_adapter_comes_back_equal_and_merges(two_ranks, tmp_path):
         ("init_lora_weights", "pissa"),
         ("lora_bias", True),
         ("peft_type", "IA3"),
-        ("new", [1]),
+        ("alora_invocation_tokens", [1]),
     ],
 )
 def test_option_that_we_lack_is_refused_by_name(option, value, tmp_path):
@@ -226,3 +230,104 @@ def test_adapter_of_another_model_leaves_a_plain_model_plain(tmp_path):
     with pytest.raises(lk.CheckpointError, match="in the model"):
         lk.load_adapter(model, tmp_path)
     assert all(p.requires_grad and "lora" not in name for name, p in model.named_parameters())
+
+
+def test_each_of_pefts_options_is_read_or_refused_or_known_to_change_nothing():
+    """lorakit ignores a key that it doesn't know, so a new option of PEFT's has to be looked at."""
+    selects_layers = (
+        "ensure_weight_tying layers_to_transform layers_pattern target_parameters trainable_token_indices"
+    )
+    follows_the_initialisation = "astra_config corda_config eva_config loftq_config lora_ga_config"
+    without_effect = (
+        "auto_mapping base_model_name_or_path fan_in_fan_out inference_mode megatron_core peft_version "
+        "qalora_group_size revision runtime_config task_type"
+    )
+    known = {*peft_format._LORA_SETTINGS, *peft_format._ACCEPTED, *peft_format._NOT_IMPLEMENTED}
+    known.update(f"{selects_layers} {follows_the_initialisation} {without_effect}".split())
+    assert {option.name for option in dataclasses.fields(peft.LoraConfig)} - known == set()
+
+
+def written_by_hand(folder, shapes, **config):
+    """An adapter of rank 2 for layers of these (outputs, inputs)."""
+    torch.manual_seed(0)
+    tensors = {}
+    for layer, (outputs, inputs) in shapes.items():
+        tensors[f"base_model.model.{layer}.lora_A.weight"] = 0.2 * torch.randn(2, inputs)
+        tensors[f"base_model.model.{layer}.lora_B.weight"] = 0.2 * torch.randn(outputs, 2)
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    targets = sorted({layer.rpartition(".")[2] for layer in shapes})
+    usual = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(usual | config))
+    return {key.removeprefix("base_model.model."): value for key, value in tensors.items()}
+
+
+def assert_loads_as_in_peft(model, folder):
+    before, expected = outputs(model), outputs(peft.PeftModel.from_pretrained(copy.deepcopy(model), folder))
+    lk.load_adapter(ours := copy.deepcopy(model), folder)
+    assert not torch.allclose(expected, before, atol=1e-3)
+    toy.assert_matches(outputs(ours), expected, 1e-5)
+    lk.save_adapter(ours, folder / "again")
+    toy.assert_matches(outputs(peft.PeftModel.from_pretrained(model, folder / "again")), expected, 1e-5)
+
+
+def test_keys_that_peft_does_not_know_are_ignored(tmp_path):
+    written_by_hand(tmp_path / "a", {"model.layers.0.self_attn.q_proj": (16, 16)}, trained_by="someone")
+    assert_loads_as_in_peft(toy.seeded(llama), tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("family", "block", "names"),
+    [("mixtral", "block_sparse_moe", "w1 w3 w2"), ("qwen3_moe", "mlp", "gate_proj up_proj down_proj")],
+)
+def test_factors_for_each_expert_and_the_router_load(family, block, names, tmp_path):
+    model, shapes = causal_families.save_family(family, tmp_path / "base"), {}
+    for number, layer in enumerate(model.model.layers):
+        experts, hidden, width = layer.mlp.experts.down_proj.shape
+        shapes[f"model.layers.{number}.{block}.gate"] = (experts, hidden)
+        for name, shape in zip(names.split(), [(width, hidden)] * 2 + [(hidden, width)], strict=True):
+            shapes |= {f"model.layers.{number}.{block}.experts.{n}.{name}": shape for n in range(experts)}
+    written_by_hand(tmp_path / "a", shapes, peft_version="0.18.0")
+    assert_loads_as_in_peft(model, tmp_path / "a")
+
+
+def test_factors_for_one_part_of_one_expert_load_at_their_own_scale(tmp_path):
+    model, layer = (
+        causal_families.save_family("qwen3_moe", tmp_path / "base"),
+        "model.layers.0.mlp.experts.1.up_proj",
+    )
+    experts = model.model.layers[0].mlp.experts
+    expected, (_, hidden, width) = experts.gate_up_proj.detach().clone(), experts.down_proj.shape
+    factors = written_by_hand(
+        tmp_path / "a",
+        {layer: (width, hidden)},
+        use_rslora=True,
+        alpha_pattern={"up_proj": 5},
+        lora_dropout=0.1,
+    )
+    expected[1, width:] += 5 / 2**0.5 * factors[f"{layer}.lora_B.weight"] @ factors[f"{layer}.lora_A.weight"]
+    lk.load_adapter(model, tmp_path / "a")
+    lk.merge(model)
+    toy.assert_matches(experts.gate_up_proj.detach(), expected)
+
+
+def test_earlier_layer_names_of_a_multimodal_model_load(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=SIZES | {"intermediate_size": 8, "head_dim": 4, "num_key_value_heads": 4},
+        vision_config=vision | {"image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+    )
+    layers = {f"language_model.model.layers.{n}.self_attn.o_proj": (16, 16) for n in range(2)}
+    written_by_hand(tmp_path / "a", layers)
+    assert_loads_as_in_peft(transformers.Gemma3ForConditionalGeneration(config), tmp_path / "a")
+
+
+def test_mlx_adapter_is_refused_by_name(tmp_path):
+    save_file(
+        {"model.layers.0.self_attn.q_proj.lora_a": torch.ones(16, 2)}, tmp_path / "adapters.safetensors"
+    )
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_parameters": {"rank": 2, "scale": 20}}))
+    for path in (tmp_path, tmp_path / "adapters.safetensors"):
+        with pytest.raises(lk.CheckpointError, match="MLX's format"):
+            lk.load_adapter(llama(), path)

@@ -1,5 +1,7 @@
 """Adapters on fused experts and on tokens' rows, and others from the wild, with PEFT as the oracle."""
 
+import json
+
 import causal_families
 import diffusers
 import peft
@@ -38,7 +40,7 @@ def disturbed(model):
 def test_experts_adapters_train_sharded_and_open_in_peft(family, train, tmp_path):
     base = tmp_path / "base"
     theirs = causal_families.save_family(family, base)
-    experiment = lk.Experiment(base, TEXTS, lora=lk.LoRA(2, alpha=4, experts=True), **SETTINGS)
+    experiment = lk.Experiment(base, TEXTS, lora=lk.LoRA(2, alpha=4), **SETTINGS)
     alone, run = train(experiment, "alone"), train(experiment.replace(layout=lk.Layout(shard=2)))
     toy.assert_matches(run.adapter(), alone.adapter(), 1e-5)
     assert all(value.any() for name, value in run.adapter().items() if "experts" in name and "lora_B" in name)
@@ -57,14 +59,59 @@ def test_pefts_target_parameters_load(family, tmp_path):
     toy.assert_matches(logits(ours), logits(theirs), 1e-5)
 
 
-def test_experts_without_adapters_get_a_note(tmp_path):
-    causal_families.save_family("mixtral", tmp_path)
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_all_linear_reaches_the_experts_that_pefts_does(family, tmp_path):
+    theirs = peft.get_peft_model(
+        causal_families.save_family(family, tmp_path), peft.LoraConfig(target_modules="all-linear")
+    )
 
-    def notes(lora):
-        return " ".join(preflight(lk.Experiment(tmp_path, TEXTS, lora=lora)).notes)
+    def experts(model):
+        return {
+            n.partition(".experts.")[0].split("layers.")[1]
+            for n, p in model.named_parameters()
+            if p.requires_grad and ".experts." in n
+        }
 
-    assert "experts aren't adapted" in notes(lk.LoRA())
-    assert "experts" not in notes(lk.LoRA(experts=True))
+    def adapted(**settings):
+        lk.inject(model := load(tmp_path), lk.LoRA(**settings))
+        return model
+
+    assert experts(adapted()) == experts(theirs) != set()
+    assert not experts(adapted(experts=False)) and not experts(adapted(targets=["q_proj"]))
+    lk.save_adapter(ours := disturbed(adapted(dropout=0.1)), tmp_path / "adapter")
+    toy.assert_matches(
+        logits(peft.PeftModel.from_pretrained(load(tmp_path), tmp_path / "adapter")), logits(ours), 1e-5
+    )
+    with pytest.raises(lk.ConfigError, match="experts=False"):
+        adapted(dora=True)
+
+
+def test_default_experts_are_planned_and_train_alike_in_a_tensor_group(train, tmp_path):
+    causal_families.save_family("qwen3_moe", tmp_path / "base")
+    experiment = lk.Experiment(tmp_path / "base", TEXTS, **SETTINGS)
+    split = train(experiment.replace(layout=lk.Layout(tensor=2))).adapter()
+    toy.assert_matches(split, train(experiment, "alone").adapter(), 1e-5)
+    assert any(value.any() for name, value in split.items() if name.endswith("down_proj_lora_B"))
+    assert lk.plan(experiment).text() != lk.plan(experiment.replace(lora=lk.LoRA(experts=False))).text()
+
+
+def test_run_that_left_out_the_experts_goes_on_without_them(train, tmp_path):
+    causal_families.save_family("qwen3_moe", tmp_path / "base")
+    default = lk.Experiment(tmp_path / "base", TEXTS, **SETTINGS)
+    without = default.replace(lora=lk.LoRA(experts=False))
+    without.save(tmp_path / "without.toml")
+    assert lk.Experiment.load(tmp_path / "without.toml").lora.experts is False
+    expected = train(without, "whole").adapter()
+    run = train(without.replace(steps=1))
+    started = train(default.replace(lora=lk.LoRA(), adapter=run.export(tmp_path / "adapter")), "started")
+    assert started.adapter().keys() == expected.keys()
+
+    # Earlier releases recorded neither of these.
+    info = json.loads((run.path / "run.json").read_text())
+    del info["experiment"]["lora"]["experts"], info["made_from"]["version"]
+    (run.path / "run.json").write_text(json.dumps(info))
+    assert {name for name in lk.Run(run.path).model().state_dict() if "lora_" in name} == expected.keys()
+    toy.assert_equal(train(default, resume=True).adapter(), expected)
 
 
 def test_routers_loss_counts_when_the_config_asks(train, tmp_path):

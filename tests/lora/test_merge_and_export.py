@@ -164,3 +164,17 @@ def test_merged_model_trains_with_a_plain_optimizer():
 def test_absurd_rank_is_refused_before_it_is_allocated():
     with pytest.raises(lk.ConfigError, match="1,000,000,000 is more than any target's width"):
         lk.inject(built([], 0), lk.LoRA(10**9))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_merge_refuses_an_update_that_16_bits_would_round_away(dtype):
+    model = built([], 0).to(dtype)
+    lk.inject(model, lk.LoRA(2))
+    before = model[0].weight.clone()
+    model[0].lora_B.data.fill_(1e-5)
+    with pytest.raises(lk.ConfigError, match="fp32 model"):
+        lk.merge(model)
+    assert torch.equal(model[0].weight, before)
+    model[0].lora_B.data.fill_(0.5)
+    expected = (before.float() + model[0].lora_B @ model[0].lora_A).to(dtype)
+    assert torch.equal(lk.merge(model)[0].weight, expected)

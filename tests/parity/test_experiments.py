@@ -172,3 +172,17 @@ def test_ranks_keep_nothing_of_what_was_verified(two_ranks):
     before = two_ranks.run(models)
     assert lk.verify(toy_experiment(), device="cpu")
     assert two_ranks.run(models) == before
+
+
+def test_in_batch_negatives_are_not_blamed_on_a_large_frozen_weight():
+    def build():
+        return nn.Sequential(nn.Embedding(200_000, 128), nn.Linear(128, 4))
+
+    def loss(model, pairs):
+        return nn.functional.cross_entropy(
+            model(pairs[:, 0]) @ model(pairs[:, 1]).T, torch.arange(len(pairs))
+        )
+
+    experiment = lk.Experiment(build, torch.arange(32).view(16, 2), loss=loss, layout=lk.Layout(shard=2))
+    cause = lk.verify(experiment, steps=1, device="cpu").first_mismatch.cause
+    assert "span several examples" in cause and "frozen" not in cause

@@ -12,7 +12,7 @@ from torch import Tensor
 from lorakit.engine.objective import Examples, Objective
 from lorakit.errors import ConfigError
 from lorakit.kernels.padding import IGNORE, Batch, pad, padded_inputs
-from lorakit.models.pretrained import Pretrained, copy_processor_files, is_multimodal
+from lorakit.models.pretrained import Pretrained, copy_processor_files, copy_sentencepiece_file, is_multimodal
 from lorakit.models.tokenizer import ModelText, model_text
 from lorakit.tasks.columns import Template, as_text, find_column
 from lorakit.tasks.encoder import Encoded, Encoder, Example, RowStatus, Token, token_count
@@ -60,6 +60,7 @@ class TextEncoder(Encoder):
         )
         if whole_model or is_changed:
             tokenizer.save_pretrained(folder)
+            copy_sentencepiece_file(base, folder)
         if whole_model and is_multimodal(self.text.config):
             copy_processor_files(base, folder)
 
