@@ -51,6 +51,9 @@ def function_label(function: Any) -> str:
 class _Walk:
     def __init__(self, private: bool) -> None:
         self._private = private
+        # Pickled state nests deeply. Each value is kept beside its digest, so that its id isn't used again.
+        self._max_depth = 2 * _MAX_DEPTH if private else _MAX_DEPTH
+        self._known: dict[int, tuple[Any, str]] = {}
         self.globals: dict[str, Any] = {}
         self._path: list[int] = []
 
@@ -60,11 +63,15 @@ class _Walk:
             return value
         if isinstance(value, ModuleType):
             return value.__name__
-        if id(value) in self._path or len(self._path) > _MAX_DEPTH:
+        if id(value) in self._path or len(self._path) > self._max_depth:
             return None
         self._path.append(id(value))
         try:
-            return self._contents(value)
+            if not self._private:
+                return self._contents(value)
+            if id(value) not in self._known:
+                self._known[id(value)] = value, _digest(self._contents(value))
+            return self._known[id(value)][1]
         finally:
             self._path.pop()
 

@@ -150,8 +150,6 @@ class RunIdentity:
             elif edited:
                 text = f"{setting} reads {', '.join(edited)}, which changed"
             else:
-                if value[kind] != value.get("with_private", {}):
-                    yield Difference("unrecorded code", f"an object that {setting} reads may have changed")
                 continue
             yield Difference("optimizer code" if setting == "optimizer" else "code", text)
 

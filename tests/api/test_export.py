@@ -134,7 +134,7 @@ def test_small_update_of_a_bf16_run_is_merged_in_fp32_and_refused_in_16_bits(bas
     update = adapter[f"{name}.lora_B"] @ adapter[f"{name}.lora_A"]
     assert merged.dtype == torch.float32 and (change - update).norm() < 0.01 * update.norm()
     for small in (run, train(experiment.replace(lora=None), "full")):
-        with pytest.raises(lk.ConfigError, match='bfloat16 would round away .*dtype="fp32"'):
+        with pytest.raises(lk.ConfigError, match=r'bfloat16 would round away .*dtype="fp32"'):
             small.export(tmp_path / "narrow", merge=True, dtype="base")
     large = train(experiment.replace(lr=0.02), "large")
     assert load(large.export(tmp_path / "wide enough", merge=True)).dtype == torch.bfloat16

@@ -3,7 +3,6 @@
 import datetime
 import decimal
 import fractions
-import json
 import random
 import re
 from collections import deque
@@ -12,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 
 import lorakit as lk
 from lorakit.storage.code_digest import code_digests
@@ -56,15 +56,15 @@ def reading(value):
     return cell["loss"]
 
 
-@pytest.mark.parametrize("status", ["finished", "stopped"])
-def test_changed_pattern_is_refused(status, tmp_path):
-    run = sweep(line(loss=reading(re.compile("yes"))), tmp_path)
-    assert sweep(line(loss=reading(re.compile("yes"))), tmp_path).path == run.path
-    info = json.loads((run.path / "run.json").read_text())
-    (run.path / "run.json").write_text(json.dumps(info | {"status": status}))
-    assert run.status == status
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_changed_pattern_is_refused(is_finished, tmp_path):
+    experiment = line(loss=reading(re.compile("yes")))
+    with lk.Trainer(experiment, tmp_path / "run", device="cpu") as trainer:
+        trainer.train(4 if is_finished else 2)
+    assert (trainer.run.status == "finished") == is_finished
     with pytest.raises(lk.ConfigError, match="reads RULE, which changed"):
         sweep(line(loss=reading(re.compile("no"))), tmp_path)
+    assert len(sweep(line(loss=reading(re.compile("yes"))), tmp_path).metrics) == 4
 
 
 LIBRARY_OBJECTS = {
@@ -90,8 +90,10 @@ def test_digest_follows_the_private_state_of_a_library_object(kind):
 def test_using_an_object_does_not_change_its_digest():
     frame = pd.DataFrame({"a": [1.0]})
     frame["b"] = 2.0
-    loss = reading((frame, random.choice, random.random, np.random.rand))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(lk.bundled("tiny-decoder"))
+    loss = reading((frame, tokenizer, random.choice, random.random, np.random.rand))
     before = code_digests(loss, private=True)
+    tokenizer("Some words", truncation=True, max_length=2)
     frame.sum(), frame.loc[0, "a"], random.random(), np.random.rand()
     assert code_digests(loss, private=True) == before
 

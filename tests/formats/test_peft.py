@@ -272,7 +272,7 @@ def assert_loads_as_in_peft(model, folder):
 
 
 def test_keys_that_peft_does_not_know_are_ignored(tmp_path):
-    written_by_hand(tmp_path / "a", {"model.layers.0.self_attn.q_proj": (16, 16)}, trained_by="someone")
+    written_by_hand(tmp_path / "a", {"model.layers.0.self_attn.v_proj": (16, 16)}, trained_by="someone")
     assert_loads_as_in_peft(toy.seeded(llama), tmp_path / "a")
 
 

@@ -92,14 +92,18 @@ def test_default_experts_are_planned_and_train_alike_in_a_tensor_group(train, tm
     split = train(experiment.replace(layout=lk.Layout(tensor=2))).adapter()
     toy.assert_matches(split, train(experiment, "alone").adapter(), 1e-5)
     assert any(value.any() for name, value in split.items() if name.endswith("down_proj_lora_B"))
-    assert lk.plan(experiment).text() != lk.plan(experiment.replace(lora=lk.LoRA(experts=False))).text()
+    default, asked, without = (
+        lk.plan(tmp_path / "base", lk.LoRA(experts=experts), lk.Layout(shard=2)).text()
+        for experts in (None, True, False)
+    )
+    assert default == asked != without
 
 
 def test_run_that_left_out_the_experts_goes_on_without_them(train, tmp_path):
     causal_families.save_family("qwen3_moe", tmp_path / "base")
     default = lk.Experiment(tmp_path / "base", TEXTS, **SETTINGS)
     without = default.replace(lora=lk.LoRA(experts=False))
-    without.save(tmp_path / "without.toml")
+    without.replace(data=lk.Data("rows.jsonl", text="text")).save(tmp_path / "without.toml")
     assert lk.Experiment.load(tmp_path / "without.toml").lora.experts is False
     expected = train(without, "whole").adapter()
     run = train(without.replace(steps=1))
