@@ -151,7 +151,8 @@ def _is_done(folder: RunFolder, variant: Experiment) -> bool:
             f"since {folder.path} was trained, {'; '.join(refused)}. "
             "Give the sweep a new out=, or delete that folder."
         )
-    return is_finished and was == now
+    # A Trainer may finish a run before its last step.
+    return is_finished and was == now and (len(taken) == now or bool(variant.patience))
 
 
 def _prepared(exp: Experiment, earlier: EarlierTask = None) -> Prepared:

@@ -56,12 +56,11 @@ def reading(value):
     return cell["loss"]
 
 
-@pytest.mark.parametrize("is_finished", [True, False])
-def test_changed_pattern_is_refused(is_finished, tmp_path):
+@pytest.mark.parametrize("taken", [4, 2])
+def test_changed_pattern_is_refused(taken, tmp_path):
     experiment = line(loss=reading(re.compile("yes")))
     with lk.Trainer(experiment, tmp_path / "run", device="cpu") as trainer:
-        trainer.train(4 if is_finished else 2)
-    assert (trainer.run.status == "finished") == is_finished
+        trainer.train(taken)
     with pytest.raises(lk.ConfigError, match="reads RULE, which changed"):
         sweep(line(loss=reading(re.compile("no"))), tmp_path)
     assert len(sweep(line(loss=reading(re.compile("yes"))), tmp_path).metrics) == 4
@@ -110,10 +109,3 @@ def test_compare_names_no_winner_for_a_metric_with_no_direction(train):
     experiment = line(metrics={"error": lambda model, rows: model(rows[:, :1]).mean()})
     text = lk.compare([train(experiment.replace(lr=lr), str(lr)) for lr in (0.04, 0.25)]).text(metric="error")
     assert text.splitlines()[0] == "2 runs" and 'best="min error"' in text
-
-
-def test_post_hoc_average_with_a_missing_snapshot_is_refused(train):
-    run = train(line(ema_snapshots=4))
-    min((run.path / "snapshots").iterdir()).unlink()
-    with pytest.raises(lk.CheckpointError, match="updates 1 are missing"):
-        run.adapter(lk.PostHoc(0.25))

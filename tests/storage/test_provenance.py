@@ -165,7 +165,7 @@ def test_missing_parts_of_the_folder_are_said_or_refused(train, capsys):
     experiment = stateful_experiment(save_every=6)
     run = train(experiment)
     next((run.path / "snapshots").glob("*3.safetensors")).unlink()
-    with pytest.warns(UserWarning, match="updates 3 are missing"):
+    with pytest.raises(lk.CheckpointError, match="updates 3 are missing"):
         run.adapter(lk.PostHoc(0.1))
     shutil.rmtree(run.path / "checkpoints/step-00000012")
     run.adapter()
