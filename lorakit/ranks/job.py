@@ -3,7 +3,6 @@
 When one rank fails, the others usually lose their connection to it. `first_cause` picks the error to show.
 """
 
-import codecs
 import concurrent.futures
 import contextlib
 import contextvars
@@ -14,7 +13,6 @@ import sys
 import threading
 import time
 import traceback
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,19 +98,16 @@ class Output:
         for stream in self._streams.values():
             if hasattr(stream, "set_thread_parent"):
                 self._context.run(stream.set_thread_parent, stream.parent_header)  # type: ignore[union-attr]
-        self._decoders: dict[tuple[int, str], codecs.IncrementalDecoder] = defaultdict(
-            lambda: codecs.getincrementaldecoder("utf-8")("replace")
-        )
-        self._unfinished: dict[tuple[int, str], str] = {}
+        self._unfinished: dict[tuple[int, str], bytes] = {}
 
     def relay(self, rank: int, stream: str, data: bytes) -> None:
         """Pass on whole lines only, so that ranks never interleave within one."""
-        text = self._unfinished.pop((rank, stream), "") + self._decoders[rank, stream].decode(data)
-        end = max(text.rfind("\n"), text.rfind("\r", 0, -1)) + 1  # A last \r may be half of \r\n.
-        if text[end:]:
-            self._unfinished[rank, stream] = text[end:]
-        lines = [f"[rank {rank}] {line}" for line in _LINE.findall(text, 0, end) if line != "\r"]
-        self._write(stream, "".join(lines))
+        data = self._unfinished.pop((rank, stream), b"") + data
+        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1  # A last \r may be half of \r\n.
+        if data[end:]:
+            self._unfinished[rank, stream] = data[end:]
+        lines = _LINE.findall(data[:end].decode(errors="replace"))
+        self._write(stream, "".join(f"[rank {rank}] {line}" for line in lines if line != "\r"))
 
     def note(self, text: str) -> None:
         self._write("stderr", f"lorakit: {text}\n")
@@ -158,7 +153,8 @@ class RemoteError:
 
     def cause(self) -> BaseException:
         with contextlib.suppress(Exception):
-            return self.error.load()[0]  # type: ignore[union-attr]
+            sent = self.error.load()  # type: ignore[union-attr]
+            return sent[0] if len(sent) == 1 else _rebuild(*sent)
         return LorakitError(self.summary)
 
 
@@ -169,23 +165,12 @@ def _serialize_error(error: BaseException) -> Serialized | None:
             return serialize({"error": error}, back=True)
     for args, attributes in ((error.args, vars(error)), ((str(error),), {})):
         with contextlib.suppress(Exception):
-            return serialize({"error": _Rebuilt(type(error), args, attributes)}, back=True)
+            return serialize({"type": type(error), "args": args, "attributes": attributes}, back=True)
     return None
 
 
-@dataclass
-class _Rebuilt:
-    """Unpickles as an exception without calling `__init__`, which often takes other arguments than `args`."""
-
-    kind: type[BaseException]
-    args: tuple
-    attributes: dict
-
-    def __reduce__(self) -> tuple:
-        return _rebuild, (self.kind, self.args, self.attributes)
-
-
 def _rebuild(kind: type[BaseException], args: tuple, attributes: dict) -> BaseException:
+    """Make an exception without calling `__init__`, which often takes other arguments than `args`."""
     error = kind.__new__(kind)
     error.args = args
     vars(error).update(attributes)

@@ -6,7 +6,6 @@ its caller. Memory, random seeds and torch's global settings are reset after eac
 
 import contextlib
 import ctypes
-import gc
 import os
 import platform
 import random
@@ -24,7 +23,6 @@ import numpy as np
 import torch
 
 from lorakit.compat.modules import forget_backward_hook_kind, global_hook_tables
-from lorakit.compat.tensors import empty_pinned_cache
 from lorakit.parallel.process import return_freed_memory
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -157,10 +155,7 @@ def keep_freed_memory() -> None:
 
 def release_memory() -> None:
     """Return a finished job's memory to the system."""
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-        empty_pinned_cache()
+    return_freed_memory()
     trim_heap()
 
 
