@@ -16,6 +16,7 @@ from lorakit.errors import ConfigError, DataError, LorakitError, RankError
 from lorakit.ranks.job import Job
 from lorakit.storage.checkpoints import Weights
 from lorakit.storage.folder import RunFolder
+from lorakit.tasks.chat.messages import is_one_chat
 from lorakit.tasks.table import Task
 
 POLL_SECONDS = 0.1
@@ -49,18 +50,17 @@ class ModelCalls(ABC):
         A prompt is a string, a dict of a template's columns, or a list of chat messages. `options` such
         as `max_new_tokens` and `do_sample` go to transformers. Decoding is greedy by default.
         """
-        return self._answer("generate", *listed_prompts(prompt), weights, seed, options)
+        return self._answer("generate", prompt, weights, seed, options)
 
     def predict(self, texts: Any, *, weights: Weights = "live") -> Any:
         """The label, labels or score of each text, as the data has them. For one text, just its own."""
-        return self._answer("predict", *listed_texts(texts), weights, 0, {})
+        return self._answer("predict", texts, weights, 0, {})
 
-    def _answer(
-        self, verb: str, inputs: list[Any], is_one: bool, weights: Weights, seed: int, options: dict[str, Any]
-    ) -> Any:
+    def _answer(self, verb: str, given: Any, weights: Weights, seed: int, options: dict[str, Any]) -> Any:
         _, task, call = self._model_on_ranks(weights)
         if task.encoder is None or task.encoder.answers != verb:
             raise ConfigError(f"{verb} needs a run that trained on {_TRAINED_ON[verb]}.")
+        inputs, is_one = listed_prompts(given, task.roles) if verb == "generate" else listed_texts(given)
         answers = call(Engine.answer, inputs, options, seed)
         return answers[0] if is_one else answers
 
@@ -87,12 +87,12 @@ def listed_texts(given: Any) -> tuple[list[Any], bool]:
     return list(given), False
 
 
-def listed_prompts(given: Any) -> tuple[list[Any], bool]:
+def listed_prompts(given: Any, roles: Mapping[str, str]) -> tuple[list[Any], bool]:
     """Like `listed_texts`, but a list of messages is a single prompt."""
     items, is_one = listed_texts(given)
     if not items:
         raise ConfigError("there is no prompt to answer: the list is empty.")
-    if not is_one and all(isinstance(item, Mapping) and ("role" in item or "from" in item) for item in items):
+    if not is_one and is_one_chat(items, roles):
         return [items], True
     return items, is_one
 

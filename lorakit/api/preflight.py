@@ -2,6 +2,8 @@
 
 import math
 import os
+from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +22,12 @@ from lorakit.engine.build import (
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import ConfigError, some
 from lorakit.formats.peft_files import check_adapter
+from lorakit.formats.peft_format import read_adapter
 from lorakit.models.loading import TensorMatcher, dry_run
 from lorakit.models.pretrained import Pretrained, require_gradients_reach
 from lorakit.models.quantize import dense_notes
 from lorakit.models.sources import weight_files
+from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
 from lorakit.parallel.blocks import find_blocks
 from lorakit.parallel.layer_weights import packed_weights, require_shardable
@@ -47,6 +51,33 @@ def rank_count(layout: Layout, device: str) -> int:
     return layout.ranks or max(1, available // fixed) * fixed
 
 
+def with_adapters_tokenizer(experiment: Experiment) -> Experiment:
+    """The experiment with the template and tokens that its starting adapter was saved with.
+
+    What the user names wins. Where possible they become plain settings, so the run doesn't need those files.
+    """
+    base, folder = experiment.pretrained, Path(experiment.adapter or "").expanduser()
+    has_tokenizer = any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model"))
+    if not (base and experiment.adapter and has_tokenizer) or base.tokenizer:
+        return experiment
+    saved, text = base.changed(tokenizer=folder, add_tokens=None, chat_template=None), model_text(base)
+    theirs, model = model_text(saved).tokenizer, base
+    if not base.add_tokens:
+        has_rows = read_adapter(folder).config.get("trainable_token_indices")
+        known = text.tokenizer.get_vocab()
+        added = sorted((id_, token) for token, id_ in theirs.get_added_vocab().items() if token not in known)
+        size = text.vocabulary_size or math.inf
+        model = base.changed(add_tokens=[token for id_, token in added if has_rows or id_ >= size])
+        ours = model_text(model).tokenizer
+        if (ours.get_vocab(), ours.eos_token) != (theirs.get_vocab(), theirs.eos_token):
+            model = model.changed(tokenizer=folder)
+    template = theirs.chat_template
+    if base.chat_template is None and template and template != model_text(model).tokenizer.chat_template:
+        is_one = isinstance(template, str)
+        model = model.changed(chat_template=template) if is_one else model.changed(tokenizer=folder)
+    return experiment if model == base else experiment.replace(model=model)
+
+
 def preflight(experiment: Experiment, ranks: int | None = None, earlier: EarlierTask = None) -> Prepared:
     """The experiment's task and examples, or the error that its ranks would have run into."""
     layout = experiment.layout
@@ -61,6 +92,10 @@ def preflight(experiment: Experiment, ranks: int | None = None, earlier: Earlier
     for name in ("eval_every", "best", "patience"):
         if getattr(experiment, name) and prepared.held_out is None:
             raise ConfigError(f"{name} needs held-out data. Pass lk.Data(..., eval=), or leave {name} out.")
+    if experiment.patience and not experiment.eval_every:
+        raise ConfigError(
+            "patience counts evaluations, and only the last step has one. Pass eval_every= too."
+        )
     if experiment.goal and not experiment.eval_every:
         prepared.notes.append("With no eval_every only the last step is evaluated, so that is the best one.")
     if (experiment.samples or experiment.grade) and not (prepared.held_out and prepared.held_out.prompts):
@@ -69,16 +104,17 @@ def preflight(experiment: Experiment, ranks: int | None = None, earlier: Earlier
             "messages=. Leave them out, or use such data."
         )
     if pretrained is not None:  # A user's function may do anything, so it runs only on the ranks.
-        prepared.notes.extend(_check_model(experiment, prepared.task, shard, tensor))
+        model = adapted_model(experiment, prepared.task.objective.spec)
+        prepared.notes.extend(_check_model(experiment, prepared.task, model, shard, tensor))
+        prepared = _with_untrained_tokens(experiment, prepared, model)
     if isinstance(experiment.weight_source, str | Pretrained):
         weight_files(experiment.weight_source)
     return prepared
 
 
-def _check_model(experiment: Experiment, task: Task, shard: int, tensor: int) -> list[str]:
-    """Build the model on meta, and refuse it if it can't be split or loaded. Returns notes for the user."""
+def _check_model(experiment: Experiment, task: Task, model: nn.Module, shard: int, tensor: int) -> list[str]:
+    """Refuse the model, which is on meta, if it can't be split or loaded. Returns notes for the user."""
     layout, spec = experiment.layout, task.objective.spec
-    model = adapted_model(experiment, spec)
     require_gradients_reach(model)
     find_blocks(model, layout.blocks)
     if shard > 1 or layout.cpu_offload:
@@ -90,7 +126,7 @@ def _check_model(experiment: Experiment, task: Task, shard: int, tensor: int) ->
         notes += load_notes(
             experiment, spec, model, dry_run(model, weights, load_options(experiment, spec, model))
         )
-    return notes + _four_bit_notes(experiment, model) + _adapter_notes(experiment, task, model)
+    return notes + _four_bit_notes(experiment, model)
 
 
 def _tensor_notes(model: nn.Module, layout: Layout, tensor: int) -> list[str]:
@@ -104,27 +140,37 @@ def _tensor_notes(model: nn.Module, layout: Layout, tensor: int) -> list[str]:
     ]
 
 
-def _adapter_notes(experiment: Experiment, task: Task, model: nn.Module) -> list[str]:
-    """What can't be learnt with these adapters."""
-    if experiment.lora is None:
-        return []
-    notes = []
-    if tokens := _untrained_tokens(experiment, task, model):
-        notes.append(
-            f"The data teaches {some(tokens)}, but the base's head has an untrained row there, the same as "
-            "other tokens', and it is frozen. So no adapter can learn to write it. Train that row with "
-            f"lk.Pretrained(..., add_tokens={tokens!r})."
+def _with_untrained_tokens(experiment: Experiment, prepared: Prepared, model: nn.Module) -> Prepared:
+    """No adapter can learn to write a token whose frozen row is the same as another's, so that row trains."""
+    description = prepared.task.describe()
+    if description.get("untrained_tokens", ()) is not None:  # A stored run keeps the rows that it has.
+        return prepared
+    ids = _untrained_tokens(experiment, prepared.task, model)
+    task: Any = Task.restore(description | {"untrained_tokens": ids}, experiment)
+    if ids:
+        tokens = some(task.encoder.text.tokenizer.convert_ids_to_tokens(ids))
+        if experiment.adapter:
+            raise ConfigError(
+                f"the data teaches {tokens}, which neither the base nor the starting adapter has trained, so "
+                "the model couldn't learn to write it. Merge that adapter, and start from the merged model."
+            )
+        adapted_model(experiment, task.objective.spec)  # It refuses rows in a layer that is also adapted.
+        prepared.notes.append(
+            f"The base never trained {tokens}, so its rows train and are saved with the adapter."
         )
-    return notes
+    return replace(prepared, task=task)
 
 
-def _untrained_tokens(experiment: Experiment, task: Any, model: Any) -> list[str]:
+def _untrained_tokens(experiment: Experiment, task: Task, model: Any) -> list[int]:
     """The special tokens that carry loss, and whose frozen output rows equal those of another token."""
     trained, weights = task.describe().get("trained_tokens"), stored_weights(experiment)
     if not (trained and weights):
         return []
     head = model.get_output_embeddings()
     if head is None or head.weight.requires_grad or hasattr(head, "lora_A"):
+        return []
+    brought = read_adapter(Path(experiment.adapter).expanduser()).tensors if experiment.adapter else {}
+    if any(tensor.shape == head.weight.shape for tensor in brought.values()):  # It replaces the base's head.
         return []
     tokens = sorted(set(trained) - set(vars(head).get("lora_token_ids", ())))
     matcher = TensorMatcher(model, load_options(experiment, task.objective.spec, model))
@@ -133,10 +179,10 @@ def _untrained_tokens(experiment: Experiment, task: Any, model: Any) -> list[str
     if stored is None or not tokens or len(stored.shape) != 2:
         return []
     weight = stored[...]
-    rows = _directions(weight[tokens])
+    rows = _directions(weight[[token for token in tokens if token < len(weight)]])
     alike: Any = sum((_directions(piece) @ rows.T > _SAME_DIRECTION).sum(0) for piece in weight.split(4096))
-    untrained = [token for token, count in zip(tokens, alike, strict=True) if count > 1]
-    return task.encoder.text.tokenizer.convert_ids_to_tokens(untrained)
+    # The tokens beyond the checkpoint's last row are left over, and have no trained row at all.
+    return [token for token, count in zip_longest(tokens, alike.tolist()) if count != 1]
 
 
 def _directions(rows: Tensor) -> Tensor:

@@ -59,15 +59,18 @@ def _stored_settings(folder: RunFolder, wanted: tuple[str, ...]) -> dict[str, An
 
 
 def as_trained(info: Mapping[str, Any], experiment: Experiment) -> Experiment:
-    """The experiment with the run's own model class and choice of experts, unless it names others."""
+    """The experiment with the run's model class, experts and adapter's tokenizer, unless it names others."""
     lora = experiment.lora
     if lora and lora.experts is None and not experiment.adapter and migrations.left_out_experts(info):
         experiment = experiment.replace(lora=replace(lora, experts=False))
     pretrained = experiment.pretrained
-    if pretrained is None or pretrained.model_class or "task" not in info:
+    if pretrained is None or "task" not in info:
         return experiment
-    name = migrations.trained_class(info, pretrained)
-    return experiment.replace(model=pretrained.changed(model_class=name)) if name else experiment
+    brought = ("tokenizer", "add_tokens", "chat_template") if experiment.adapter else ()
+    trained = {name: flattened(info["experiment"]).get(f"model.{name}") for name in brought}
+    trained["model_class"] = migrations.trained_class(info, pretrained)
+    changes = {name: value for name, value in trained.items() if value and not getattr(pretrained, name)}
+    return experiment.replace(model=pretrained.changed(**changes)) if changes else experiment
 
 
 def layout_here(layout: Layout, trained_on: int, ranks: Ranks | None, device: str) -> Layout:
@@ -93,7 +96,7 @@ def encoder_for_export(folder: RunFolder, experiment: Experiment | None) -> Enco
         experiment = experiment or from_plain(
             {"model": _stored_settings(folder, ("model",))["model"], "data": ()}
         )
-        return Task.restore(description, experiment).encoder
+        return Task.restore(description, as_trained(folder.info(), experiment)).encoder
     except ConfigError as error:
         print(f"The adapter goes without a tokenizer and stop tokens, since {error}")
         return None

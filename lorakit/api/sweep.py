@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lorakit.api.reopen import identity_with_data
+from lorakit.api.reopen import identity_with_data, as_trained
 from lorakit.api.run import Run
 from lorakit.api.supervisor import Callback
 from lorakit.api.train import train

@@ -9,7 +9,7 @@ from typing import Any
 
 from lorakit.api.calls import POLL_SECONDS
 from lorakit.api.jobs import for_ranks, train_to_end
-from lorakit.api.preflight import preflight, rank_count
+from lorakit.api.preflight import preflight, rank_count, with_adapters_tokenizer
 from lorakit.api.reopen import as_trained
 from lorakit.api.run import Run
 from lorakit.api.supervisor import Callback, Supervisor
@@ -84,7 +84,7 @@ def _as_it_trained(exp: Experiment, out: StrPath | None, resume: bool) -> tuple[
     if resume and out is not None and RunFolder(out).holds_run():
         info = RunFolder(out).info()
         return as_trained(info, exp), migrations.earlier_task(info)
-    return exp, None
+    return with_adapters_tokenizer(exp), None
 
 
 def _train_in_place(exp: Experiment, earlier: EarlierTask, supervisor: Supervisor, device: str) -> Run:

@@ -137,11 +137,15 @@ class Trainer(ModelCalls):
         """`n` answers to each prompt: `prompt, group, response, token_ids, logprobs, finished`.
 
         It samples from the whole distribution unless `options` say otherwise. `logprobs` are the model's, at
-        temperature 1. With no `seed`, each call draws anew, and a rewind repeats the draws.
+        temperature 1. With no `seed`, each call draws anew, and a rewind repeats the draws. With `system=`
+        or `tools=` there is also a column `prompt_options`, by which `step` and `logprobs` write the prompt.
         """
         responses.require_decoder(self._prepared.task.objective, "sample")
         require_count("n", n)
-        prompts, weights = listed_prompts(prompts)[0], options.pop("weights", "live")
+        prompts, weights = (
+            listed_prompts(prompts, self._prepared.task.roles)[0],
+            options.pop("weights", "live"),
+        )
         if seed is None:
             seed = seed_for(self._experiment.seed, "sample", self._done(), self._samples_drawn)
             self._samples_drawn += 1
@@ -149,7 +153,9 @@ class Trainer(ModelCalls):
         found = self._model_on_ranks(weights).call(responses.sample, prompts, n, seed, options)
         groups = [group for group in range(len(prompts)) for _ in range(n)]
         rows = [(prompts[group], group, *rollout) for group, rollout in zip(groups, found, strict=True)]
-        return pd.DataFrame(rows, columns=["prompt", "group", *responses.Rollout._fields])
+        frame = pd.DataFrame(rows, columns=["prompt", "group", *responses.Rollout._fields])
+        shared = {name: options[name] for name in responses.PROMPT_OPTIONS if options.get(name)}
+        return frame.assign(prompt_options=[shared] * len(frame)) if shared else frame
 
     def logprobs(self, rows: Any, weights: str = "live") -> list[list[float]]:
         """The log-probabilities of each response's tokens, for rows from `sample` or like the data's."""

@@ -13,7 +13,7 @@ import torch
 
 from lorakit.api.calls import lorakit_errors_as_themselves
 from lorakit.api.jobs import for_ranks
-from lorakit.api.preflight import preflight, rank_count
+from lorakit.api.preflight import preflight, rank_count, with_adapters_tokenizer
 from lorakit.checks import require_count, require_number
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import ConfigError, RankError
@@ -38,6 +38,7 @@ def compare_experiment(experiment: Experiment, ranks: Ranks, steps: int, toleran
     It groups them otherwise, or a loss that depends on the grouping would pass. A loss that gathers the
     ranks' examples is right and depends on it too, so after a mismatch the whole batch has the last word.
     """
+    experiment = with_adapters_tokenizer(experiment)
     prepared, layout = preflight(experiment, ranks.size), experiment.layout
     if experiment.micro_batch_size == "auto":
         experiment = experiment.replace(

@@ -17,7 +17,7 @@ from lorakit.data.split import held_out_rows
 from lorakit.errors import ConfigError, DataError
 from lorakit.files import FileList, StrPath
 from lorakit.models.pretrained import Pretrained
-from lorakit.tasks.chat.encoder import default_columns
+from lorakit.tasks.chat.messages import default_columns
 from lorakit.tasks.columns import RequiredColumns, Template, as_text
 from lorakit.tasks.table import Columns, cell_readers, optional_roles, tasks_taking
 
@@ -45,13 +45,13 @@ class Data(Columns, Settings):
     - `text=`: language modelling.
     - `prompt=, response=`: instruction tuning, with loss on the response. Each is text or messages.
     - `messages=`: chat, with loss on the assistant's turns.
-    - `prompt=, chosen=, rejected=`: preference tuning by DPO.
+    - `prompt=, chosen=, rejected=`: preference tuning by DPO. With no `prompt=`, it is their common start.
     - `text=, label=`: classification, or with lists of labels multi-label classification.
     - `text=, score=`: regression.
     - none: any map-style dataset for your own `loss=`, batched by `collate`.
 
-    `tools=` and `system=` name columns of a chat's tools and system prompt. Beside `messages=`, columns of
-    those names are used unless you pass `""`. `template_options` go to the chat template.
+    `tools=`, `system=` and `history=` name columns of a chat's tools, system prompt and earlier turns.
+    Columns of those names are used unless you pass `""`. `template_options` go to the chat template.
 
     `text`, `prompt`, `response` and `system` may be templates over several columns: `"{title}: {body}"`.
     Examples are cut at `max_length` tokens, or at the model's limit, but language modelling covers a longer
@@ -105,7 +105,7 @@ class Data(Columns, Settings):
 
     def source(self, origin: Any, title: str = "the training data") -> Source:
         """`origin`, read with these columns and options."""
-        wanted = RequiredColumns(accounts_for_others=bool(self.prompt or self.messages))
+        wanted = RequiredColumns(accounts_for_others=bool(self.prompt or self.messages or self.chosen))
         readers = cell_readers(self.roles)
         for role, spec in self.roles.items():
             columns = wanted.optional if role in optional_roles() else wanted.required
@@ -115,7 +115,7 @@ class Data(Columns, Settings):
                 columns.update(dict.fromkeys(Template(spec).columns, as_text))
         for role, names in default_columns(self.roles).items():
             read = cell_readers({role: role}).get(role, as_text)
-            wanted.unnamed.update({name: read for name in names if name not in wanted.required})
+            wanted.unnamed.update(dict.fromkeys(names, read))
         return Source(origin, wanted, title, self.encoding, self.delimiter, self.quoted)
 
     def training_source(self) -> Source:
@@ -189,7 +189,7 @@ class Data(Columns, Settings):
             raise ConfigError(
                 f'template_options must be a dict such as {{"enable_thinking": False}}, not {options!r}.'
             )
-        if options and not (self.prompt or self.messages):
+        if options and not (self.prompt or self.messages or self.chosen):
             raise ConfigError(
                 "template_options are for a chat template. Name messages=, or prompt= and response=."
             )

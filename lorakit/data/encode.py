@@ -16,13 +16,13 @@ from lorakit.data.sources import Source
 from lorakit.data.split import row_keys
 from lorakit.data.store import SUFFIX, Store, StoredExamples, cache_folder, trim_cache, write_store
 from lorakit.errors import ConfigError, DataError
-from lorakit.tasks.chat.encoder import default_columns
+from lorakit.tasks.chat.messages import default_columns
 from lorakit.tasks.columns import Row, Template
 from lorakit.tasks.encoder import Encoded, Encoder, Example, RowStatus
 from lorakit.tasks.table import cell_readers
 
 #: Raise it when the same rows would be read, encoded or stored differently.
-FORMAT = 6
+FORMAT = 7
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 500_000
 _MOST_REMARKS = 20
 
@@ -89,8 +89,13 @@ def by_role(roles: dict[str, str]) -> Callable[[Mapping[str, Any]], dict[str, An
         for role, spec in roles.items()
         if spec
     }
-    fillers |= {role: _cell(*columns) for role, columns in default_columns(roles).items()}
-    return lambda cells: {role: fill(cells) for role, fill in fillers.items()} if cells else {}
+    unnamed = {role: _cell(*columns) for role, columns in default_columns(roles).items()}
+
+    def values_of(cells: Mapping[str, Any]) -> dict[str, Any]:
+        found = {role: value for role, fill in unnamed.items() if (value := fill(cells))}
+        return {role: fill(cells) for role, fill in fillers.items()} | found if cells else {}
+
+    return values_of
 
 
 def _chunks(source: Source, roles: dict[str, str]) -> Iterator[list[Row]]:

@@ -159,7 +159,7 @@ def _held_out(experiment: Experiment, encoder: Encoder, data: "Data", report: Ro
         for row in found
         if (prompt := encoder.eval_prompt(values_of(row.cells), row.cells))
     ]
-    return HeldOut(examples, prompts, encoder.eval_options([examples[at] for at in range(len(prompts))]))
+    return HeldOut(examples, prompts, encoder.eval_options([examples[at] for at in range(len(examples))]))
 
 
 def _custom_task(experiment: Experiment, data: "Data") -> Task:

@@ -160,8 +160,10 @@ def _adapter_plan(
     if spec.decoder_only and is_multimodal(model.config):
         decoder = _path_of(model, model.get_decoder())
         plan = replace(plan, within=decoder and f"{decoder}.")
+    ids = list(spec.untrained_tokens)
     if (pretrained := experiment.pretrained) and pretrained.add_tokens:
-        ids = pretrained.added_token_ids(model_text(pretrained).tokenizer)
+        ids = pretrained.added_token_ids(model_text(pretrained).tokenizer) + ids
+    if set(ids).difference(*plan.token_rows.values()):  # A starting adapter may have these rows, and more.
         plan = replace(plan, token_rows={**plan.token_rows, **_token_rows(model, plan, ids)})
     return plan
 
@@ -180,7 +182,7 @@ def _token_rows(model: Any, plan: AdapterPlan, ids: list[int]) -> dict[str, list
     if is_untied and getattr(model.config, "tie_word_embeddings", False):
         raise ConfigError(
             "this model's config ties its head to its embedding while its weights keep them apart, so PEFT "
-            "would tie the added tokens' rows. Name both layers in LoRA(also_train=), or drop add_tokens."
+            "would tie the rows of added or untrained tokens. Name both layers in LoRA(also_train=)."
         )
     chosen = [layer for layer in layers if layer not in whole] if is_untied else [embedding]
     return {_path_of(model, layer): ids for layer in chosen}

@@ -43,6 +43,8 @@ class ModelSpec:
     decoder_only: bool = False
     #: Turns on faster ways to compute the same result.
     fast_paths: Callable[[nn.Module], None] | None = None
+    #: Rows of the embedding and the head that train as those of added tokens do.
+    untrained_tokens: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

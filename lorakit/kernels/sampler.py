@@ -9,21 +9,25 @@ from lorakit.compat.transformers_internals import cache_keyword
 from lorakit.kernels.head import balances_routers
 from lorakit.kernels.inference import to_model
 from lorakit.kernels.packing import takes_packed
-from lorakit.kernels.padding import padded_inputs
+from lorakit.kernels.padding import IGNORE, padded_inputs
 
 
-def continuations(model: Any, prompts: list[list[int]], options: dict[str, Any]) -> Tensor:
-    """The new tokens for each prompt, from a decoder or an encoder-decoder model."""
+def continuations(model: Any, prompts: list[list[int]], options: dict[str, Any]) -> list[list[int]]:
+    """Each prompt's new tokens, from a decoder or an encoder-decoder. `IGNORE` follows a stop string."""
     pad_id = options["pad_token_id"]
     if model.config.is_encoder_decoder:
-        return _decoded(model, to_model(padded_inputs(prompts, pad_id), model), options)
+        return _new_tokens(
+            _decoded(model, to_model(padded_inputs(prompts, pad_id), model), options), 1, options
+        )
     if balances_routers(model):  # The routers' loss can't be computed for one new token at a time.
         options = {**options, "output_router_logits": False}
     inputs = to_model(padded_inputs(prompts, pad_id, left=True), model)
-    return model.generate(**inputs, **options)[:, inputs["input_ids"].shape[1] :]
+    return _new_tokens(model.generate(**inputs, **options), inputs["input_ids"].shape[1], options)
 
 
-def rollouts(model: Any, prompts: list[list[int]], n: int, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def rollouts(
+    model: Any, prompts: list[list[int]], n: int, options: dict[str, Any]
+) -> tuple[list[list[int]], list[list[float]]]:
     """A decoder's new tokens for `n` answers to each prompt, and each token's log-probability."""
     recorder = _LogprobRecorder()
     options = options | {"stopping_criteria": [*options.get("stopping_criteria", ()), recorder]}
@@ -31,7 +35,21 @@ def rollouts(model: Any, prompts: list[list[int]], n: int, options: dict[str, An
         options[cache_keyword(model)] = _shared_prompt_cache(model, prompts, n, options["pad_token_id"])
     with model.register_forward_hook(recorder.note_logits):
         tokens = continuations(model, [prompt for prompt in prompts for _ in range(n)], options)
-    return tokens, torch.cat(recorder.logprobs, 1)[:, : tokens.shape[1]]
+    return tokens, torch.cat(recorder.logprobs, 1).tolist()
+
+
+def _new_tokens(sequences: Tensor, start: int, options: dict[str, Any]) -> list[list[int]]:
+    if not options.get("stop_strings"):
+        return sequences[:, start:].tolist()
+    from transformers import StopStringCriteria
+
+    # `generate` pads a row that has stopped, and nothing tells that padding from tokens that were picked.
+    has_stopped: Any = StopStringCriteria(options["tokenizer"], options["stop_strings"])
+    ends = torch.stack(
+        [has_stopped(sequences[:, :end], None) for end in range(start + 1, sequences.shape[1] + 1)], 1
+    )
+    rows = zip(sequences[:, start:].tolist(), ends.tolist(), strict=True)
+    return [[*row[: stops.index(True) + 1], IGNORE] if any(stops) else row for row, stops in rows]
 
 
 def _decoded(model: Any, inputs: dict[str, Tensor], options: dict[str, Any]) -> Tensor:
@@ -41,7 +59,7 @@ def _decoded(model: Any, inputs: dict[str, Tensor], options: dict[str, Any]) -> 
     start = torch.full_like(inputs["input_ids"][:, :1], options["pad_token_id"])
     encoded = model(**inputs, decoder_input_ids=start, use_cache=False).encoder_last_hidden_state
     outputs = BaseModelOutput(last_hidden_state=encoded)
-    return model.generate(encoder_outputs=outputs, attention_mask=inputs["attention_mask"], **options)[:, 1:]
+    return model.generate(encoder_outputs=outputs, attention_mask=inputs["attention_mask"], **options)
 
 
 def _shared_prompt_cache(model: Any, prompts: list[list[int]], n: int, pad_id: int) -> Any:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lorakit.models.pretrained import Pretrained
+from lorakit.models.pretrained import Pretrained, generation_config
 
 _CACHE_SIZE = 8
 _cache: dict[str, "ModelText"] = {}
@@ -58,6 +58,13 @@ class ModelText:
         """Every token that ends a text, starting with the tokenizer's own."""
         in_config = getattr(self.config.get_text_config(), "eos_token_id", None)
         ids = [self.tokenizer.eos_token_id, *(in_config if isinstance(in_config, list) else [in_config])]
+        return [token for token in dict.fromkeys(ids) if token is not None]
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """Those, and the tokens at which the generation config stops an answer."""
+        named = getattr(generation_config(self.model), "eos_token_id", None)
+        ids = [*self.end_ids, *(named if isinstance(named, list) else [named])]
         return [token for token in dict.fromkeys(ids) if token is not None]
 
     @property

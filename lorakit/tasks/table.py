@@ -42,6 +42,7 @@ class Columns:
     score: str | None = None
     tools: str | None = None
     system: str | None = None
+    history: str | None = None
     chosen: str | None = None
     rejected: str | None = None
 

@@ -52,6 +52,7 @@ def test_patience_ends_the_run_at_the_same_step_across_a_resume(train):
     [
         ({"best": "max accuracy"}, "names no metric of this run. It has: loss"),
         ({"best": "min loss", "data": toy.examples(4), "eval_every": None}, "best needs held-out data"),
+        ({"patience": 2, "eval_every": None}, "Pass eval_every="),
         ({"samples": 2}, "answer held-out prompts"),
         ({"lr_scales": {"lora_C": 2}}, "Nearest: lora_"),
     ],

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+from itertools import chain
 
 import pandas as pd
 import psutil
@@ -148,6 +149,56 @@ def test_one_row_on_two_ranks_with_an_own_loss(tiny, open_trainer):
         toy.assert_matches(metrics["loss"], -2 * pd.Series(row.logprobs[0]).mean().item(), 1e-5)
         assert sum(trainer.logprobs(row)[0]) > sum(row.logprobs[0])
         toy.assert_matches(trainer.logprobs(row, "base")[0], row.logprobs[0], 1e-5)
+
+
+def test_sample_takes_what_generate_takes_and_its_rows_keep_their_prompt(tiny, open_trainer):
+    tools = [{"name": "timer"}]
+    with open_trainer(on_text(tiny("qwen2"))) as trainer:
+        chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "ab"}]
+        options = {"n": 2, "seed": 1, "max_new_tokens": 8, "tools": tools}
+        rows = trainer.sample("ab", system="Be brief.", **options)
+        assert rows.logprobs.tolist() == trainer.sample([chat], **options).logprobs.tolist()
+        toy.assert_matches(
+            *(torch.tensor([*chain(*each)]) for each in (trainer.logprobs(rows), rows.logprobs)), 1e-5
+        )
+
+        whole = trainer.sample("ab", n=6, seed=2, max_new_tokens=12)
+        stop = next(letter for letter in whole.response[0] if letter.isascii() and letter.isalnum())
+        cut = trainer.sample("ab", n=6, seed=2, max_new_tokens=12, stop_strings=[stop])
+        assert cut.response.tolist() == ["".join(text.partition(stop)[:2]) for text in whole.response]
+        assert cut.finished.tolist() == (whole.finished | whole.response.str.contains(stop)).tolist()
+        assert cut.token_ids.map(len).tolist() == cut.logprobs.map(len).tolist()
+        assert cut.token_ids[0] == whole.token_ids[0][: len(cut.token_ids[0])]
+
+        greedy = {"temperature": 0, "max_new_tokens": 9}
+        beside = trainer.sample(["a", "b" * 490, "c", "d"], **greedy).token_ids
+        assert list(map(len, beside)) == [9, 3, 9, 9]
+
+
+def test_rows_with_a_column_called_from_or_role_are_answered_one_by_one(tiny, open_trainer):
+    rows = [{"from": name, "role": "user", "q": "Hello.", "a": "Hi."} for name in ("Eva", "Ian")]
+    experiment = on_text(tiny("llama")).replace(data=lk.Data(rows, prompt="{from}: {q}", response="a"))
+    with open_trainer(experiment) as trainer:
+        one_by_one = [trainer.generate(row, max_new_tokens=2) for row in rows]
+        assert trainer.generate(rows, max_new_tokens=2) == one_by_one
+        assert trainer.sample(rows, max_new_tokens=2).group.tolist() == [0, 1]
+        assert isinstance(trainer.generate([{"from": "human", "value": "Hello."}], max_new_tokens=2), str)
+
+
+@pytest.mark.parametrize("kind", ["classifier", "also_train", "full"])
+def test_base_is_that_of_the_run(kind, tiny, open_trainer):
+    changes = {
+        "classifier": {"data": lk.Data(ROWS, eval=ROWS[:3], text="q", label="a")},
+        "also_train": {"lora": lk.LoRA(also_train=["norm"])},
+        "full": {"lora": None},
+    }
+    with open_trainer(on_text(tiny("llama")).replace(**changes[kind])) as trainer:
+        before = trainer.evaluate()
+        trainer.train(1)
+        base = trainer.evaluate(weights="base")
+        assert trainer.evaluate()["loss"] != base["loss"]
+    toy.assert_matches(base, before, 1e-5)
+    toy.assert_matches(base, trainer.run.evaluate(weights="base"), 1e-5)
 
 
 def test_bad_arguments_keep_the_state(tiny, train, open_trainer):

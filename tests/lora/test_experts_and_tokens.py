@@ -12,7 +12,7 @@ import transformers
 from tiny_models import tiny_model
 
 import lorakit as lk
-from lorakit.api.preflight import preflight
+from lorakit.api.preflight import preflight, with_adapters_tokenizer
 
 TOKENS = torch.tensor([[5, 6, 260, 8, 9, 261, 11, 12]])
 TEXTS = lk.Data([{"text": text} for text in ("One, two.", "Three!", "Four by four.", "Five")], text="text")
@@ -154,15 +154,54 @@ def test_added_tokens_train_alone_and_travel_in_the_adapter(is_tied, layout, tra
         toy.assert_equal(merged.state_dict()[name][:261], load(base).state_dict()[name])
 
 
-def test_token_that_the_frozen_head_cannot_tell_apart_gets_a_note(tmp_path):
-    base = tiny_model("qwen2", tmp_path)
-    rows = lk.Data([{"q": "One?", "a": "Two."}], prompt="q", response="a")
-    assert not preflight(lk.Experiment(base, rows)).notes
+def test_token_that_the_base_never_trained_gets_its_rows_trained(train, tmp_path):
+    base = tiny_model("qwen2", tmp_path / "base", initializer_range=0.3)
+    rows = lk.Data([{"q": "One?", "a": "a"}] * 2, prompt="q", response="a")
+    experiment = lk.Experiment(base, rows, layout=lk.Layout(shard=2), steps=20, batch_size=2, lr=0.03)
+    assert not preflight(experiment).task.objective.spec.untrained_tokens
     model = load(base)
     model.lm_head.weight.data[3:5] = 0.01
     model.save_pretrained(base)
-    assert "add_tokens=['<|im_end|>']" in " ".join(preflight(lk.Experiment(base, rows)).notes)
-    assert not preflight(lk.Experiment(lk.Pretrained(base, add_tokens=["<|im_end|>"]), rows)).notes
+    train(experiment.replace(steps=10))
+    run = lk.Run(train(experiment, resume=True).path)
+    assert run.generate("One?", max_new_tokens=9) == "a"
+    named = train(experiment.replace(model=lk.Pretrained(base, add_tokens=["<|im_end|>"])), "named")
+    toy.assert_equal(run.adapter(), named.adapter())
+    assert lk.verify(experiment, steps=1, device="cpu")
+
+    tokens, folder = torch.tensor([[5, 4, 7]]), run.export(tmp_path / "adapter")
+    ours = logits(run.model(), tokens)
+    toy.assert_matches(logits(peft.PeftModel.from_pretrained(load(base), folder), tokens), ours, 1e-4)
+    toy.assert_matches(logits(load(run.export(tmp_path / "merged", merge=True)), tokens), ours, 1e-4)
+    assert not preflight(experiment.replace(adapter=folder)).notes
+    lk.inject(plain := load(base), lk.LoRA())
+    lk.save_adapter(plain, tmp_path / "plain")
+    with pytest.raises(lk.ConfigError, match=r"<\|im_end\|>.*Merge that adapter"):
+        preflight(experiment.replace(adapter=tmp_path / "plain"))
+
+
+def test_starting_adapter_brings_its_template_and_tokens(train, tmp_path):
+    base = tiny_model("llama", tmp_path / "base", vocab_size=261)
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<stop>{% endfor %}"
+    template += "{{ '[assistant]' if add_generation_prompt }}"
+    rows = [{"q": "One?", "a": "a"}] * 2
+    experiment = lk.Experiment(
+        base, lk.Data(rows, eval=rows, prompt="q", response="a"), batch_size=2, lr=0.02
+    )
+    first = train(
+        experiment.replace(model=lk.Pretrained(base, add_tokens=["<stop>"], chat_template=template)), "first"
+    )
+    experiment = experiment.replace(adapter=first.export(tmp_path / "start"))
+    second = train(experiment, "second")
+    toy.assert_matches(second.metrics.loss[0].item(), first.evals.loss[0].item(), 1e-5)
+    resumed = train(experiment.replace(steps=2), "second", resume=True)
+    toy.assert_matches(resumed.metrics.loss[1].item(), resumed.evals.loss[0].item(), 1e-5)
+    for number, run in enumerate((lk.Run(second.path), lk.Run(second.path, experiment=experiment))):
+        toy.assert_matches(run.evaluate(rows)["loss"], resumed.evals.loss[1].item(), 1e-5)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(run.export(tmp_path / f"export-{number}"))
+        assert (tokenizer.chat_template, tokenizer.convert_tokens_to_ids("<stop>")) == (template, 261)
+    own = lk.Pretrained(base, chat_template="{{ messages }}")
+    assert with_adapters_tokenizer(experiment.replace(model=own)).model == own.changed(add_tokens=["<stop>"])
 
 
 @pytest.mark.parametrize("is_tied", [True, False])

@@ -6,10 +6,12 @@ import datasets
 import pandas as pd
 import pytest
 import transformers
-from prepared_data import prepare
+from prepared_data import experiment_of, prepare
 from tiny_models import tiny_model
 
 import lorakit as lk
+from lorakit.data import prepare as preparing
+from lorakit.tasks.table import Task
 
 TEMPLATE = (
     "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -150,9 +152,106 @@ def test_template_that_closes_no_turn_gets_a_stop_and_one_with_a_date_gets_a_fix
 
 def test_special_tokens_are_not_doubled_and_templated_text_is_pointed_out(tiny, model):
     assert seen([{"t": "<s>Hi.</s>"}], tiny("llama").name, text="t")[0] == "<s>Hi.</s>"
-    row = {"p": "<|im_start|>user\nGo.<|im_end|>", "r": "Done.<|im_end|>"}
+    row = {"p": "Quote <|im_start|>.", "r": "Done.<|im_end|>"}
     _, learnt, notes = seen([row], model, prompt="p", response="r")
     assert learnt == "Done.<|im_end|>\n" and "already templated" in notes[0]
+
+
+PROMPTED = {"prompt": "p", "response": "r"}
+SIDES = {"chosen": "good", "rejected": "bad"}
+OPENED = "<|im_start|>user\nGo.<|im_end|>\n<|im_start|>assistant\n"
+REFUSED = says("assistant", "No.")
+
+
+def prompt_text(rows, model, prompt, /, **columns):
+    encoder = prepare(lk.Data(rows, **columns), model=lk.Pretrained(model)).task.objective.encoder
+    return encoder.text.tokenizer.decode(encoder.encode_prompt(prompt))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"good": [ASKED, DONE], "bad": [ASKED, REFUSED]},
+        {"good": json.dumps([ASKED, DONE]), "bad": json.dumps([ASKED, REFUSED])},
+        {"p": "Go.", "good": "Go. Done.", "bad": "Go.\nNo."},
+        {"p": OPENED, "good": "Done.<|im_end|>\n", "bad": "No."},
+        {"p": OPENED, "good": OPENED + "Done.<|im_end|>", "bad": OPENED + "No.<|im_end|>"},
+        {"p": "<|im_start|>user\nGo.<|im_end|>", "good": "Done.", "bad": "No."},
+    ],
+)
+def test_every_spelling_of_a_pair_gives_the_same_example(row, model):
+    expected = seen([{"p": "Go.", "good": "Done.", "bad": "No."}], model, prompt="p", **SIDES)
+    columns = {"prompt": "p" if "p" in row else None, **SIDES}
+    assert seen([row], model, **columns) == expected
+    assert prompt_text([row], model, row.get("p", "Go."), **columns) == OPENED
+
+
+def test_plain_texts_take_their_common_start_as_the_prompt(model):
+    rows = [{"good": "Q: Sum? A: Ten.", "bad": "Q: Sum? A: Two."}]
+    text, learnt, _ = seen(rows, model, **SIDES)
+    assert text.startswith("Q: Sum? A: Ten.</s>") and learnt == " Ten.</s> Two.</s>"
+    prepared = prepare(lk.Data(rows, eval=rows, **SIDES), model=lk.Pretrained(model), samples=1)
+    assert prepared.held_out.prompts[0][1:3] == ("Q: Sum? A:", " Ten.")
+    assert prompt_text(rows, model, prepared.held_out.prompts[0].prompt, **SIDES) == "Q: Sum? A:"
+    with pytest.raises(lk.DataError, match=r"row 0.*prompt="):
+        seen([{"good": "Yes.", "bad": "No."}], model, **SIDES)
+    words = [{"p": "A", "good": "Apple", "bad": "Ant"}]
+    assert seen(words, model, prompt="p", **SIDES)[1].split() == ["Apple<|im_end|>", "Ant<|im_end|>"]
+
+
+@pytest.mark.parametrize("response", ["ne.", [says("assistant", "ne.")], [ASKED, DONE]])
+def test_answer_goes_on_from_its_prefill(response, model):
+    rows = [{"p": [ASKED, says("assistant", "Do")], "r": response}]
+    assert seen(rows, model, **PROMPTED) == (OPENED + "Done.<|im_end|>\n", "ne.<|im_end|>\n", [])
+    (asked,) = prepare(lk.Data(rows, eval=rows, **PROMPTED), model=model, samples=1).held_out.prompts
+    assert asked.expected == "ne."
+    for prompt in (rows[0], rows[0]["p"], asked.prompt):
+        assert prompt_text(rows, model, prompt, **PROMPTED) == OPENED + "Do"
+
+
+@pytest.mark.parametrize("has_template", [True, False])
+def test_system_tools_and_history_are_used_beside_a_prompt(has_template, model, tiny):
+    model = model if has_template else tiny("llama").name
+    context = {"System": "Be brief.", "tools": [TIMER]}
+    row = {"p": "Go.", "r": "Done.", "history": [["Stay.", "No."]], **context}
+    chat = {"messages": [says("user", "Stay."), REFUSED | {"weight": 0}, ASKED, DONE], **context}
+    text, learnt, _ = seen([row], model, **PROMPTED)
+    assert (text, learnt) == seen([chat], model)[:2]
+    assert seen([row | {"bad": "No."}], model, prompt="p", chosen="r", rejected="bad")[0].startswith(text)
+    assert prompt_text([{"p": "a", "r": "b"}, row], model, row, **PROMPTED) + learnt == text
+    without = seen([row], model, **PROMPTED, system="", tools="", history="")
+    assert without[0] == seen([{"p": "Go.", "r": "Done."}], model, **PROMPTED)[0]
+    assert seen([row], model, prompt="{system} {p}", response="r")[0].count("Be brief.") == 1
+
+
+def test_loss_flags_and_parts_with_a_value(model):
+    expected = seen([{"messages": [ASKED, REFUSED | {"weight": 0}, ASKED, DONE]}], model)
+    asked = says("user", [{"type": "text", "value": "Go."}])
+    for flag in ("loss", "train"):
+        chat = [asked, REFUSED | {flag: False}, ASKED, DONE | {flag: True}]
+        assert seen([{"messages": chat}], model) == expected
+
+
+def test_what_would_teach_something_else_is_refused(model, tiny):
+    forgetful = lk.Pretrained(model, chat_template=TEMPLATE.replace("in messages", "in messages[-4:]"))
+    for rows, base, options, message in [
+        ([ASKED, DONE | {"weight": 0.5}], model, {}, "neither 0 nor 1"),
+        ([ASKED, REFUSED | {"weight": 0}] * 2 + [ASKED, DONE], forgetful, {}, "leaves out a user message"),
+        ([ASKED, DONE], model, {"template_options": {"hury": True}}, "Nearest: hurry"),
+        ([says("user", OPENED), DONE], model, {"system": "s"}, "templated already"),
+    ]:
+        with pytest.raises(lk.LorakitError, match=message):
+            seen([{"messages": rows, "s": "Be brief."}], base, messages="messages", **options)
+
+
+def test_stored_run_reads_its_rows_as_it_did(model):
+    rows = [{"p": [ASKED, REFUSED], "r": [DONE | {"loss": False}], "system": "Be brief."}]
+    data = lk.Data(rows, **PROMPTED)
+    stored = {"kind": "chat", "columns": PROMPTED, "max_length": 512, "trained_tokens": [4]}
+    task = Task.restore(stored, experiment_of(model))
+    tokens = task.encoder.show(preparing.prepare(experiment_of(model, data), data, task).train[0])
+    assert "".join(token.text for token in tokens) == own_text(model, [ASKED, REFUSED, DONE])
+    assert task.objective.spec.untrained_tokens == ()
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import transformers
+from prepared_data import prepare
 from tiny_models import byte_tokenizer
 
 import lorakit as lk
@@ -17,7 +18,6 @@ TEMPLATES = sorted(file.stem for file in FOLDER.glob("*.jinja") if not file.stem
 MARKERS = re.compile(
     r"<\|[\w:]+\|?>|<\w+\|>|<\uff5c[^\uff5c<>]+\uff5c>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_\w+>|</?assistant>"
 )
-TAKE_NO_SYSTEM_PROMPT = ("gemma", "mistral_v3")
 #: Where the masks differ. TRL's also has the empty reasoning that a template puts before an answer. Ours
 #: has a turn's opening where the prompt for generating lacks it, as after a tool's result in diffusion_gemma.
 DIFFERENCES = re.compile(r"^\s*((<think>)?</think>|<\|turn>model)?\s*|\s*$")
@@ -107,10 +107,6 @@ def test_each_part_reaches_the_model_and_each_answer_ends_in_a_stop(name, tmp_pa
     tokenizer = with_template(name, tmp_path)
     stop = re.compile(rf"(</s>|{MARKERS.pattern})\s*$")
     for kind, (row, answers, others) in CHATS.items():
-        if kind == "turns" and name in TAKE_NO_SYSTEM_PROMPT:
-            with pytest.raises(lk.DataError, match=r"chat template refuses these messages: .*chat_template="):
-                seen(row, tmp_path)
-            continue
         text, learnt, notes = seen(row, tmp_path)
         assert [word for word in answers if word not in "".join(learnt)] == [], (kind, text, learnt)
         assert [word for word in others if word not in text or word in "".join(learnt)] == [], (kind, text)
@@ -126,7 +122,7 @@ def test_mask_is_that_of_trls_training_template(name, kind, tmp_path):
     tokenizer, row = with_template(name, tmp_path), CHATS[kind][0]
     twin = {"chat_template": (FOLDER / f"{name}_training.jinja").read_text()}
     messages, their_text = rendered(tokenizer, row, **twin)
-    if their_text is None or (kind == "turns" and name in TAKE_NO_SYSTEM_PROMPT):
+    if their_text is None:
         pytest.skip("the template refuses this chat")
     text, learnt, _ = seen(row, tmp_path)
     if their_text != text:
@@ -138,3 +134,50 @@ def test_mask_is_that_of_trls_training_template(name, kind, tmp_path):
     marked = tokenizer.decode([token if flag else tokenizer.encode("\0")[0] for token, flag in pairs])
     expected = re.findall("[^\0]+", marked)
     assert [DIFFERENCES.sub("", each) for each in learnt] == [DIFFERENCES.sub("", each) for each in expected]
+
+
+OTHER_CALL = {
+    "type": "function",
+    "id": "call00001",
+    "function": {"name": "timer", "arguments": {"minutes": 9}},
+}
+PARALLEL = [
+    says("system", "Rules."),
+    says("user", "Remind me twice."),
+    says("assistant", "", tool_calls=[CALL, OTHER_CALL]),
+    says("tool", "Second.", name="timer", tool_call_id="call00001"),
+    says("tool", "First.", name="timer", tool_call_id="call00000"),
+    says("assistant", "Finished."),
+    says("user", "Thanks."),
+]
+UNCLOSED = (
+    "{% for m in messages if m.role != 'system' %}#{{ m.role }}: {{ m.content }} {% endfor %}"
+    "{{ '#assistant: ' if add_generation_prompt }}"
+)
+
+
+@pytest.mark.parametrize(
+    "name", [None, "unclosed", "smollm2", "gemma", "gemma3", "llama3_1", "deepseekv3", "mistral", "idefics3"]
+)
+def test_exported_template_writes_what_training_wrote(name, tmp_path):
+    tokenizer = with_template(name if name in TEMPLATES else "smollm2", tmp_path)
+    model = lk.Pretrained(tmp_path, chat_template=UNCLOSED if name == "unclosed" else None)
+    if name is None:
+        (tmp_path / "chat_template.jinja").unlink()
+    data = lk.Data(
+        [{"messages": [*PARALLEL, says("assistant", "Welcome.")], "tools": [TOOL]}], messages="messages"
+    )
+    prepared = prepare(data, model=model)
+    prepared.task.encoder.export(tmp_path / "export", whole_model=True)
+    served = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
+    for length in (2, 5, 7):
+        asked = PARALLEL[:length]
+        text = served.apply_chat_template(asked, tools=[TOOL], add_generation_prompt=True, tokenize=False)
+        assert text == tokenizer.decode(
+            prepared.task.encoder.encode_prompt({"messages": asked, "tools": [TOOL]})
+        )
+    assert all(word in text for word in ("Rules.", "Rings later.", "517", "First.", "Second."))
+    trained = tokenizer.decode(prepared.train[0]["input_ids"])
+    assert served.apply_chat_template(data.train[0]["messages"], tools=[TOOL], tokenize=False) == trained
+    again = prepare(data, model=lk.Pretrained(tmp_path, tokenizer=tmp_path / "export"))
+    assert tokenizer.decode(again.train[0]["input_ids"]) == trained

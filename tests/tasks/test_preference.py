@@ -66,6 +66,19 @@ def test_starting_adapter_is_the_reference(tiny, train, tmp_path):
         )
 
 
+@pytest.mark.parametrize("layout", [lk.Layout(replicate=2), lk.Layout(shard=2)], ids=repr)
+def test_evaluating_the_base_first_leaves_the_starting_adapter_as_the_reference(layout, tiny, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny("llama").name)
+    peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, lora_alpha=64)).save_pretrained(
+        tmp_path / "start"
+    )
+    experiment = experiment_on(tiny("llama").name, adapter=tmp_path / "start", layout=layout)
+    with lk.Trainer(experiment, tmp_path / "run", device="cpu") as trainer:
+        assert abs(trainer.evaluate(weights="base")["margin"]) > 1e-3
+        untrained = trainer.evaluate()
+    assert (untrained["loss"], untrained["margin"]) == pytest.approx((math.log(2), 0), abs=1e-5)
+
+
 def test_resume_with_ema_and_four_bits_is_exact(tiny, train):
     model = lk.Pretrained(tiny("qwen2").name, quantize="nf4")
     experiment = experiment_on(model, lora=lk.LoRA(dropout=0.1), ema=0.5, ema_snapshots=2, eval_every=1)

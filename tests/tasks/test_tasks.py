@@ -2,7 +2,7 @@ import cloudpickle
 import pytest
 import torch
 from prepared_data import eval_examples, prepare, restored, with_fast_paths
-from tiny_models import FAMILIES
+from tiny_models import FAMILIES, tiny_model
 
 import lorakit as lk
 from lorakit.engine.objective import batch_loss, batch_metrics
@@ -104,8 +104,8 @@ def test_loss_is_on_the_assistants_turns_whatever_the_template(tiny, template, e
 
 
 def test_template_that_refuses_a_row_names_it(tiny):
-    template = EACH + "{{ raise_exception('No system') if m.role == 'system' }}{{ m.content }}{% endfor %}"
-    with pytest.raises(lk.DataError, match=r"row 1: .*No system"):
+    template = EACH + "{{ raise_exception('Too long') if loop.index == 5 }}{{ m.content }}{% endfor %}"
+    with pytest.raises(lk.DataError, match=r"row 1: .*Too long"):
         prepare(
             lk.Data([{"m": CHAT[1:]}, {"m": CHAT}], messages="m"), model=tiny("llama", chat_template=template)
         )
@@ -288,5 +288,25 @@ def test_answer_shows_the_special_tokens_that_were_trained(tiny, monkeypatch, sk
     rows = [{"q": "<|im_end|>", "a": "<|im_start|>"}]
     task = restored(prepare(lk.Data(rows, **PROMPTS), model=tiny("llama")).task, tiny("llama"))
     written = task.encoder.text.encode(["<s><|im_start|>a<|im_end|></s>b"])
-    monkeypatch.setattr(generating, "continuations", lambda *_: torch.tensor(written))
+    monkeypatch.setattr(generating, "continuations", lambda *_: written)
     assert task.objective.answer(torch.nn.Identity(), ["Hi"], skip_special_tokens=skip) == [expected]
+
+
+def test_prompt_near_the_end_of_the_context_does_not_shorten_the_answers_beside_it(tiny, build):
+    pretrained = tiny("gpt2", initializer_range=0.5)
+    task = prepare(lk.Data(ROWS, **TEXT), model=pretrained).task
+    model, prompts = build(task, pretrained), ["a", "b" * 510, "cd", "e" * 507]
+    alone = [task.objective.answer(model, [prompt], max_new_tokens=9)[0] for prompt in prompts]
+    assert len(alone[0]) > 5 and task.objective.answer(model, prompts, max_new_tokens=9) == alone
+
+
+def test_answer_ends_at_every_stop_token_of_the_generation_config(build, tmp_path):
+    pretrained = lk.Pretrained(tiny_model("llama", tmp_path, initializer_range=0.5))
+    task = prepare(lk.Data(ROWS, **TEXT), model=pretrained).task
+    model, tokenizer = build(task, pretrained), task.encoder.text.tokenizer
+    written = model.generate(torch.tensor([task.encoder.encode_prompt("a")]), max_new_tokens=6)[
+        0, 2:
+    ].tolist()
+    (tmp_path / "generation_config.json").write_text(f'{{"eos_token_id": [2, {written[3]}]}}')
+    expected = tokenizer.decode(written[: written.index(written[3])], skip_special_tokens=True)
+    assert expected and task.objective.answer(model, ["a"], max_new_tokens=6) == [expected]

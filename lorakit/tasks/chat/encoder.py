@@ -4,6 +4,9 @@ import copy
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from difflib import get_close_matches
+from itertools import chain
 from operator import itemgetter
 from typing import Any, ClassVar
 
@@ -13,27 +16,28 @@ from lorakit.kernels.padding import IGNORE
 from lorakit.models.pretrained import Pretrained
 from lorakit.models.tokenizer import model_text
 from lorakit.tasks.chat.messages import (
+    CONTEXT_COLUMNS,
     Conversation,
     Messages,
+    as_history,
     as_messages,
     as_text_or_messages,
     as_tools,
     conversation_of,
+    default_columns,
     holds_messages,
     is_answer,
     make_message,
+    split_prefill,
+    with_history,
+    with_loss_flags,
+    with_prefill,
 )
-from lorakit.tasks.chat.template import PLAIN_TEMPLATE
-from lorakit.tasks.chat.writer import ChatWriter, chat_writer
+from lorakit.tasks.chat.template import OWN_PART, PLAIN_TEMPLATE
+from lorakit.tasks.chat.writer import ChatWriter, Fault, TrainingText, chat_writer
 from lorakit.tasks.columns import Row, Template, as_text, plain
 from lorakit.tasks.encoder import Encoded
 from lorakit.tasks.text.causal import DecoderEncoder
-
-
-def default_columns(roles: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
-    """By role, the columns used by default beside `messages=`. `functions` is OpenAI's older name."""
-    columns = {"tools": ("tools", "functions"), "system": ("system",)}
-    return {role: names for role, names in columns.items() if "messages" in roles and role not in roles}
 
 
 class Chat(DecoderEncoder):
@@ -44,14 +48,22 @@ class Chat(DecoderEncoder):
 
     kind = "chat"
     takes: ClassVar[Sequence[tuple[str, ...]]] = (("prompt", "response"), ("messages",))
-    optional: ClassVar[Sequence[str]] = ("tools", "system")
+    optional: ClassVar[Sequence[str]] = tuple(CONTEXT_COLUMNS)
     readers: ClassVar = {
         "messages": as_messages,
         "tools": as_tools,
+        "history": as_history,
         **dict.fromkeys(("prompt", "response"), as_text_or_messages),
     }
     #: Whether prompts are written as conversations.
     conversational = True
+    #: What follows a prompt that isn't. It is empty where a prompt and its response are parts of one text.
+    separator = "\n"
+    #: Whether some conversation had parts that the chat template has no place for.
+    is_respelled = False
+    #: A stored run keeps its way of reading rows. Version 1 knew no prefills, loss flags or templated
+    #: prompts, used no unnamed column beside a prompt, and refused no `Fault`.
+    version = 2
 
     @classmethod
     def suits(cls, roles: Mapping[str, str], model: Pretrained | None) -> bool:
@@ -65,20 +77,35 @@ class Chat(DecoderEncoder):
     def writer(self) -> ChatWriter:
         return chat_writer(self.text, {k: v for k, v in self.template_options.items() if k != "tools"})
 
+    def check_model(self) -> None:
+        super().check_model()
+        if not self.text.end_ids and not self.writer.stops.after_answer:
+            raise ConfigError(self.text.end_notes()[0])
+        for name in self.template_options if self.text.tokenizer.chat_template else ():
+            known = self.writer.template.variables | {"tools"}
+            if name not in known and (meant := get_close_matches(name, known, 1, 0.8)):
+                raise ConfigError(f"the chat template never reads the option {name}. Nearest: {meant[0]}.")
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"version": self.version, "respelled": self.is_respelled}
+
+    def restore(self, description: Mapping[str, Any]) -> None:
+        super().restore(description)
+        self.version, self.is_respelled = description.get("version", 1), description.get("respelled", False)
+
     def notes(self) -> list[str]:
-        text = self.text
         if not self.conversational:
-            return text.end_notes() + super().notes()
+            return super().notes()
         note = f"{self.model.name} has no chat template, so each turn is written under its role's name."
-        notes = self.writer.notes() if text.tokenizer.chat_template else [note]
-        return notes + ([] if self.writer.stops.after_answer else text.end_notes()) + super().notes()
+        return (self.writer.notes() if self.text.tokenizer.chat_template else [note]) + super().notes()
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
         writer = self.writer
-        written = [writer.example(self._with_default_tools(conversation_of(row))) for row in rows]
+        written = [self._written(writer, self._conversation_of(row)) for row in rows]
+        self.is_respelled |= any(each.is_respelled for each in written)
         tokens = self.text.encode_with_offsets([each.text for each in written])
         encoded = []
-        for (_, spans, remarks), (ids, offsets) in zip(written, tokens, strict=True):
+        for (_, spans, remarks, _), (ids, offsets) in zip(written, tokens, strict=True):
             labels = [IGNORE] * len(ids)
             for start, end in spans:
                 first = bisect_right(offsets, start, key=itemgetter(1))
@@ -88,7 +115,9 @@ class Chat(DecoderEncoder):
         return encoded
 
     def encode_prompt(self, prompt: Any) -> list[int]:
-        return self.text.encode([self.writer.prompt(self._conversation(prompt))])[0]
+        writer, conversation = self.writer, self._conversation(prompt)
+        text = writer.templated_prompt(conversation) if self.version > 1 else None
+        return self.text.encode([text or writer.prompt(conversation)])[0]
 
     def encode_prompts(self, prompts: Sequence[Any], options: dict[str, Any]) -> list[list[int]]:
         """The options `tools=` and `system=` serve the prompts that have none of their own."""
@@ -100,12 +129,17 @@ class Chat(DecoderEncoder):
     def eval_prompt(self, row: Mapping[str, Any], cells: Mapping[str, Any]) -> EvalPrompt | None:
         if not self.conversational:
             return super().eval_prompt(row, cells)
-        conversation = conversation_of(row)
-        last = max(at for at, message in enumerate(conversation.messages) if is_answer(message))
-        before, answer = conversation.messages[:last], conversation.messages[last]
+        conversation = self._conversation_of(row)
+        answers = [
+            at for at, each in enumerate(conversation.messages) if is_answer(each) and each.get("weight") != 0
+        ]
+        before, answer = conversation.messages[: answers[-1]], conversation.messages[answers[-1]]
+        prefill = conversation.prefill if len(answers) == 1 else ""
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in answer.get("tool_calls", ())]
-        expected = "\n".join(filter(None, [answer["content"], *calls]))
-        prompt = self._with_default_tools(conversation._replace(messages=before))
+        expected = "\n".join(filter(None, [answer["content"].removeprefix(prefill), *calls]))
+        for token in self.writer.stops.tokens:  # An answer that is templated already ends with one.
+            expected = expected.rstrip().removesuffix(token) if token in expected else expected
+        prompt = conversation._replace(messages=before, prefill=prefill)
         return EvalPrompt(prompt, before[-1]["content"] if before else "", expected)
 
     def stop_ids(self) -> list[int]:
@@ -113,31 +147,66 @@ class Chat(DecoderEncoder):
             return super().stop_ids()
         stops = self.writer.stops
         own = [stops.ids[token] for token in stops.tokens if token in stops.ids]
-        return list(dict.fromkeys(self.text.end_ids + own))
+        return list(dict.fromkeys(super().stop_ids() + own))
 
     def exported_tokenizer(self) -> Any:
-        """It gains lorakit's plain template, if chats were trained in that."""
-        text = self.text
-        if text.tokenizer.chat_template or not self.conversational:
+        """Its template gains what training did for it, or is lorakit's plain one if the model has none."""
+        text, own = self.text, self.text.tokenizer.chat_template
+        if not self.conversational or (own and not self.is_respelled and not self.writer.stops.is_appended):
             return text.tokenizer
-        tokenizer, start = copy.deepcopy(text.tokenizer), json.dumps(text.tokenizer.decode(text.start_ids))
-        tokenizer.chat_template = f"{{% set start = {start} %}}{PLAIN_TEMPLATE}"
+        stops, tokenizer = self.writer.stops, copy.deepcopy(text.tokenizer)
+        preamble = self.writer.dialect.preamble(stops.after_answer if stops.is_appended else "")
+        own = own or f"{{% set start = {json.dumps(tokenizer.decode(text.start_ids))} %}}{PLAIN_TEMPLATE}"
+
+        def extended(source: str) -> str:
+            return preamble + source.rpartition(OWN_PART)[2]
+
+        is_named = isinstance(own, dict)
+        tokenizer.chat_template = {name: extended(own[name]) for name in own} if is_named else extended(own)
         return tokenizer
+
+    def _context_roles(self) -> list[str]:
+        """The roles beside the prompt that this run reads, whether or not their columns are named."""
+        unnamed = default_columns(self.roles) if self.version > 1 or "messages" in self.roles else {}
+        return [role for role in CONTEXT_COLUMNS if self.roles.get(role) or role in unnamed]
+
+    def _conversation_of(self, row: Mapping[str, Any]) -> Conversation:
+        """A row of the data, from its values by role."""
+        if self.version == 1:
+            unread = CONTEXT_COLUMNS.keys() - self._context_roles()
+            return self._with_default_tools(conversation_of({**row, **dict.fromkeys(unread)}))
+        row, prefill = with_prefill(row)
+        return self._with_default_tools(with_loss_flags(conversation_of(row))._replace(prefill=prefill))
+
+    def _written(self, writer: ChatWriter, conversation: Conversation) -> TrainingText:
+        if self.version == 1:
+            return writer.example(conversation)
+        written = writer.templated_example(conversation) or writer.example(conversation)
+        if faults := [remark for remark in written.remarks if isinstance(remark, Fault)]:
+            raise DataError(f"{faults[0]}.")
+        return written
 
     def _conversation(self, prompt: Any, tools: Sequence[Any] = (), system: str = "") -> Conversation:
         """A caller's prompt, which is a string, a list of messages or a row, as a conversation."""
         if isinstance(prompt, Conversation):
             return prompt
         row = {plain(name): value for name, value in prompt.items()} if hasattr(prompt, "keys") else {}
-        defaults = default_columns(self.roles)
-        if spec := self.roles.get("system"):
-            if row and all(plain(name) in row for name in Template(spec).columns):
-                system = self.fill("system", prompt) or system
-        elif "system" in defaults:
-            system = as_text(row.get("system")) or system
-        for name in defaults.get("tools", [self.roles.get("tools", "")]):
-            tools = as_tools(row.get(plain(name))) or tools
-        return self._with_default_tools(Conversation(self._messages(prompt, row), list(tools), system))
+        found: dict[str, Any] = {}
+        for role in self._context_roles() if row else ():
+            spec, read = self.roles.get(role), self.readers.get(role, as_text)
+            if spec and role == "system":
+                found[role] = all(plain(name) in row for name in Template(spec).columns) and self.fill(
+                    role, prompt
+                )
+                continue
+            for name in [spec] if spec else default_columns(self.roles)[role]:
+                # As in training, an unnamed column is used only if it can be read.
+                with nullcontext() if spec else suppress(DataError):
+                    found[role] = found.get(role) or read(row.get(plain(name)))
+        messages = with_history(self._messages(prompt, row), found.get("history"))
+        messages, prefill = split_prefill(messages) if self.version > 1 else (messages, "")
+        context = (list(found.get("tools") or tools), found.get("system") or system)
+        return self._with_default_tools(Conversation(messages, *context, prefill))
 
     def _messages(self, prompt: Any, row: Mapping[str, Any]) -> Messages:
         if isinstance(prompt, list | tuple):
@@ -161,13 +230,12 @@ class Chat(DecoderEncoder):
 class Instruction(Chat):
     """For a model with no chat template: the prompt, a newline, the response and the end token.
 
-    Rows that hold lists of messages need their roles, so they are written as a chat is for such a model.
+    Lists of messages, tools and system prompts need roles, so such rows are written as a chat is.
     """
 
     kind = "instruction"
     takes = (("prompt", "response"),)
-    optional = ()
-    #: Whether the training rows are lists of messages. The first row decides.
+    #: True if the first training row holds messages, or if any has tools, a system prompt or a history.
     conversational = False
 
     @classmethod
@@ -175,9 +243,12 @@ class Instruction(Chat):
         return model is not None
 
     def fit(self, rows: Iterable[Row]) -> None:
-        cells = next((row.cells for row in rows if row.cells), {})
-        first = {role: cells.get(self.roles.get(role, ""), "") for role in ("prompt", "response")}
-        self.conversational = holds_messages(first)
+        cells = (row.cells for row in rows if row.cells)
+        first = next(cells, {})
+        sides = {role: first.get(self.roles.get(role, ""), "") for role in ("prompt", "response")}
+        columns = [name for names in default_columns(self.roles).values() for name in names if self.separator]
+        has_context = (str(row.get(name) or "").strip() for row in chain([first], cells) for name in columns)
+        self.conversational = holds_messages(sides) or "tools" in self.template_options or any(has_context)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | ({"conversational": True} if self.conversational else {})
@@ -187,7 +258,15 @@ class Instruction(Chat):
         self.conversational = description.get("conversational", False)
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
-        is_chat = [self.conversational or holds_messages(row) for row in rows]
+        context = self._context_roles()
+        if not (self.separator or self.conversational) and any(
+            row.get(role) for row in rows for role in context
+        ):
+            raise DataError(
+                "without a prompt column, plain text has no place for tools, a system prompt or a history. "
+                'Name one with prompt=, or leave those out, as in system="".'
+            )
+        is_chat = [self.conversational or holds_messages(row) or any(map(row.get, context)) for row in rows]
         chats = [row for row, chosen in zip(rows, is_chat, strict=True) if chosen]
         pairs = [row for row, chosen in zip(rows, is_chat, strict=True) if not chosen]
         encoded_pairs = iter(self._encode_pairs(pairs))
@@ -217,4 +296,4 @@ class Instruction(Chat):
 
     def _prompts(self, prompts: list[str]) -> list[list[int]]:
         text = self.text
-        return [text.with_start(ids) for ids in text.encode([prompt + "\n" for prompt in prompts])]
+        return [text.with_start(ids) for ids in text.encode([prompt + self.separator for prompt in prompts])]

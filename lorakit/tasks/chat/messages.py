@@ -5,7 +5,8 @@ A message has a `role`, and text as its `content`. It may also have `reasoning_c
 """
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lorakit.errors import DataError
@@ -32,20 +33,135 @@ _KEYS = {
     **dict.fromkeys(("reasoningcontent", "reasoning", "thinking"), "reasoning_content"),
     "weight": "weight",
 }
+#: Fields with which a message turns its loss off.
+_LOSS_FLAGS = ("loss", "train", "training")
+#: The roles of the columns that may stand beside a prompt, each with the names that are used by default.
+CONTEXT_COLUMNS = {"tools": ("tools", "functions"), "system": ("system",), "history": ("history",)}
 
 
 class Conversation(NamedTuple):
-    """`system` is a system prompt that was given separately from the messages."""
-
     messages: Messages
     tools: Tools
+    #: A system prompt that was given separately from the messages.
     system: str = ""
+    #: The start of the answer that the prompt gives. It carries no loss.
+    prefill: str = ""
+
+
+def default_columns(roles: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
+    """By role, the columns that are used without being named. `functions` is OpenAI's older name."""
+    is_prompted, taken = bool(roles.keys() & {"prompt", "chosen"}), named_columns(roles)
+    return {
+        role: tuple(name for name in names if name not in taken)
+        for role, names in CONTEXT_COLUMNS.items()
+        if role not in roles and (is_prompted or ("messages" in roles and role != "history"))
+    }
+
+
+def named_columns(roles: Mapping[str, str]) -> set[str]:
+    """The plain names of the columns that these roles read, by themselves or in a template."""
+    return {plain(name) for spec in roles.values() for name in re.findall("{([^{}]+)}", spec) or [spec]}
+
+
+def is_one_chat(items: Sequence[Any], roles: Mapping[str, str]) -> bool:
+    """Whether these are the messages of one prompt, and not rows with a column such as `from`."""
+    if not all(isinstance(item, Mapping) and ("role" in item or "from" in item) for item in items):
+        return False
+    shared = set.intersection(*(set(map(plain, item)) for item in items))
+    asked = named_columns({role: roles[role] for role in roles.keys() & {"prompt", "messages", "text"}})
+    if not (asked and asked <= shared):
+        return True
+    # They have a prompt's columns. Only if those are a message's own can they still be messages.
+    has_roles = all(plain(str(item.get("role", item.get("from")))) in _ROLES for item in items)
+    return has_roles and named_columns(roles) & shared <= {"content", "value"}
 
 
 def conversation_of(row: Mapping[str, Any]) -> Conversation:
-    """Combine a row's `messages`, or `prompt` and `response`, with any `tools` and `system`."""
+    """Combine a row's `messages`, or `prompt` and `response`, with any `tools`, `system` and `history`."""
     messages = row["messages"] if "messages" in row else _join_sides(row["prompt"], row["response"])
-    return Conversation(messages, row.get("tools") or [], row.get("system") or "")
+    return Conversation(
+        with_history(messages, row.get("history")), row.get("tools") or [], row.get("system") or ""
+    )
+
+
+def with_history(messages: Messages, history: Messages | None) -> Messages:
+    """Earlier turns go after the system prompt, and carry no loss."""
+    at = int(bool(messages) and messages[0]["role"] in ("system", "developer"))
+    return [*messages[:at], *_without_loss(history or []), *messages[at:]]
+
+
+def with_loss_flags(conversation: Conversation) -> Conversation:
+    """Turn each `"loss": false` into a weight of 0."""
+    messages = []
+    for message in conversation.messages:
+        for flag in _LOSS_FLAGS:
+            if message.get(flag) in (False, True, "false", "true"):
+                weight = {"weight": 0} if message[flag] in (False, "false") else {}
+                message = {key: value for key, value in message.items() if key != flag} | weight
+        messages.append(message)
+    return conversation._replace(messages=messages)
+
+
+def with_prefill(row: Mapping[str, Any]) -> tuple[Mapping[str, Any], str]:
+    """If the prompt ends with the start of the answer, move that into the response, and return it too."""
+    prompt, response = _parse_sides(row.get("prompt"), row.get("response"))
+    asked, prefill = split_prefill(prompt) if isinstance(prompt, list) else ([], "")
+    if not prefill:
+        return row, ""
+    after = _as_turns(response, "assistant")
+    if after[: len(asked)] == asked and len(after) > len(asked):  # The response repeats the prompt.
+        first, *others = after[len(asked) :]
+        is_apart = first == prompt[-1] and others
+        after = (
+            others if is_apart else [{**first, "content": first["content"].removeprefix(prefill)}, *others]
+        )
+    if after[0]["role"] != "assistant":
+        return row, ""
+    answer = {**after[0], "content": prefill + after[0]["content"]}
+    return {**row, "prompt": asked, "response": [answer, *after[1:]]}, prefill
+
+
+def split_prefill(prompt: Messages) -> tuple[Messages, str]:
+    """A prompt without the assistant's text that it ends with, and that text."""
+    is_prefilled = len(prompt) > 1 and prompt[-1]["role"] == "assistant" and "tool_calls" not in prompt[-1]
+    return (prompt[:-1], prompt[-1]["content"]) if is_prefilled else (prompt, "")
+
+
+def split_pair(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A preference pair with its prompt in `prompt`, and in neither answer."""
+    prompt, sides = row.get("prompt"), _parse_sides(row["chosen"], row["rejected"])
+    are_texts = all(isinstance(side, str) for side in sides)
+    if prompt is None:
+        limit = min(map(len, sides)) - 1
+        length = next((at for at in range(limit) if sides[0][at] != sides[1][at]), limit)
+        if are_texts:  # Cut between two words: after a line break, or before a space.
+            words = re.match(r"(?s).*(?:\n|\S(?= ))", sides[0][:length])
+            length = words.end() if words else length
+        if not length:
+            raise DataError("the two answers don't start with the same prompt. Name its column with prompt=.")
+        return {
+            **row,
+            "prompt": sides[0][:length],
+            "chosen": sides[0][length:],
+            "rejected": sides[1][length:],
+        }
+    if are_texts and isinstance(prompt, str):
+        rests = [side.removeprefix(prompt) for side in sides]
+        # "A" doesn't start "Apple" in this sense.
+        are_apart = all(rest.strip() and not (prompt[-1] + rest[0]).encode().isalnum() for rest in rests)
+        if are_apart and all(side.startswith(prompt) for side in sides):
+            return {**row, "chosen": rests[0].lstrip(), "rejected": rests[1].lstrip()}
+    return dict(row)
+
+
+def as_history(value: Any) -> Messages:
+    """Earlier turns, as messages or as Alpaca's pairs of a question and its answer."""
+    turns = [as_python(turn) for turn in _as_list(_parse_json(value, "a JSON list of earlier turns"))]
+    if all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in turns):
+        turns = [
+            make_message(*each) for pair in turns for each in zip(("user", "assistant"), pair, strict=True)
+        ]
+    return as_messages(turns)
 
 
 def as_messages(value: Any) -> Messages:
@@ -154,13 +270,13 @@ def _normalise_content(message: Message) -> None:
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind in ("thinking", "reasoning"):
-            reasoning = as_text(part.get(kind) or part.get("text"))
+            reasoning = as_text(part.get(kind) or _text_in(part))
             message["reasoning_content"] = as_text(message.get("reasoning_content")) + reasoning
         elif kind == "tool_use":
             call = {key: part[key] for key in ("id", "name", "input") if key in part}
             message["tool_calls"] = [*_as_calls(message.get("tool_calls")), call]
         elif _is_text_part(part):
-            texts.append(as_text(part["text"]))
+            texts.append(as_text(_text_in(part)))
         elif kind is not None:
             raise DataError(f"a part has the type {kind!r}, and only text can be trained on. Remove it.")
         else:
@@ -169,9 +285,13 @@ def _normalise_content(message: Message) -> None:
 
 
 def _is_text_part(part: Any) -> bool:
-    if not isinstance(part, dict) or part.get("text") is None:
+    if not isinstance(part, dict) or _text_in(part) is None:
         return False
-    return "text" in str(part["type"]) if part.get("type") else len(_without_none(part)) == 1
+    return "text" in str(part["type"]) if part.get("type") else _without_none(part).keys() == {"text"}
+
+
+def _text_in(part: dict[str, Any]) -> Any:
+    return next((part[key] for key in ("text", "value", "content") if part.get(key) is not None), None)
 
 
 def _as_calls(value: Any) -> list[dict[str, Any]]:
@@ -272,15 +392,22 @@ def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
 def _join_sides(prompt: str | Messages, response: str | Messages) -> Messages:
     """One list of messages, in which only the response's answers are trained on."""
     prompt, response = _parse_sides(prompt, response)
-    before = [make_message("user", prompt)] if isinstance(prompt, str) else prompt
-    after = [make_message("assistant", response)] if isinstance(response, str) else response
+    before, after = _as_turns(prompt, "user"), _as_turns(response, "assistant")
     # Preference datasets often repeat the prompt in the response.
     if len(after) > len(before) and after[: len(before)] == before:
         after = after[len(before) :]
     # The response is the whole chat, and the prompt is its last question.
     elif len(after) > 1 and after[-2:-1] == before:
         before, after = after[:-1], after[-1:]
-    return [{**each, "weight": 0} if each["role"] == "assistant" else each for each in before] + after
+    return _without_loss(before) + after
+
+
+def _as_turns(side: str | Messages, role: str) -> Messages:
+    return [make_message(role, side)] if isinstance(side, str) else side
+
+
+def _without_loss(messages: Messages) -> Messages:
+    return [{**each, "weight": 0} if each["role"] == "assistant" else each for each in messages]
 
 
 def _parse_sides(prompt: Any, response: Any) -> tuple[Any, Any]:

@@ -23,6 +23,8 @@ PLAIN_TEMPLATE = (
     "{{ message.content }}{{ eos_token if message.role == 'assistant' }}{% endfor %}"
     "{{ '\nassistant:\n' if add_generation_prompt }}"
 )
+#: In an exported template, this separates lorakit's preamble from the model's own.
+OWN_PART = "{# The model's own template follows. #}\n"
 #: The date that templates are given, so that tokens don't change from day to day. It is Llama 3's default.
 TODAY = datetime(2024, 7, 26)
 #: Disguised <think> tags, which a template doesn't recognise and so can't strip. `render` restores them.
@@ -51,6 +53,7 @@ class ChatTemplate:
         else:
             sources = [PLAIN_TEMPLATE] * 2
             self.options["start"] = tokenizer.decode(text.start_ids)
+        sources = [source.rpartition(OWN_PART)[2] for source in sources]
         self.writes_date = any("strftime_now" in source for source in sources)
         self.sources = list(map(_with_fixed_date, sources))
         #: Some multimodal templates need even plain text as a list of parts.

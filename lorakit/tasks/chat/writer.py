@@ -4,7 +4,7 @@ import json
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -18,7 +18,13 @@ from lorakit.tasks.chat.template import KEPT_OPEN, REASONING_FIELDS, TODAY, Chat
 _KNOWN_FIELDS = {"role", "content", "tool_calls", "weight", "tool_call_id", *REASONING_FIELDS}
 _PLACEHOLDER = re.compile(r"wW(\d{4})Ww")
 _PLACEHOLDER_WIDTH = 8
+#: Stands for the text that a prompt leads up to.
+_REST = "wWrestWw"
 _OTHER_TEMPLATE = "Name another with lk.Pretrained(..., chat_template=)"
+
+
+class Fault(str):
+    """A remark that a row wouldn't teach what it says. The encoder refuses such a row."""
 
 
 class TrainingText(NamedTuple):
@@ -26,7 +32,9 @@ class TrainingText(NamedTuple):
 
     text: str
     spans: list[tuple[int, int]]
-    remarks: tuple[str, ...]
+    remarks: tuple[str, ...] = ()
+    #: Whether the template alone would have written another text.
+    is_respelled: bool = False
 
 
 class _Spans(NamedTuple):
@@ -65,7 +73,7 @@ class ChatWriter:
 
     def example(self, conversation: Conversation) -> TrainingText:
         remarks: list[str] = []
-        messages, tools = self._adapted(conversation, remarks)
+        messages, tools, is_respelled = self._adapted(conversation, remarks)
         text = self.template.render(messages, tools)
         found = self._spans_from_outline(messages, tools, text) or self._find_spans(messages, tools, text)
         for message in conversation.messages:
@@ -76,19 +84,76 @@ class ChatWriter:
             text = text[: end + added] + stop + text[end + added :] if stop else text
             spans.append((start + added, end + added + len(stop)))
             added += len(stop)
-        return TrainingText(text, spans, tuple(dict.fromkeys(remarks + found.remarks)))
+        if spans and (prefill := conversation.prefill.strip()) and prefill in text[slice(*spans[0])]:
+            spans[0] = (text.index(prefill, spans[0][0]) + len(prefill), spans[0][1])
+        return TrainingText(text, spans, tuple(dict.fromkeys(remarks + found.remarks)), is_respelled)
 
     def prompt(self, conversation: Conversation) -> str:
-        """The text up to the assistant's next turn."""
+        """The text up to the assistant's next turn, or up to the end of its prefill."""
         if not conversation.messages:
             raise DataError("a prompt has no messages. Give the model something to answer.")
-        return self.template.render(*self._adapted(conversation, []), prompt=True)
+        if not conversation.prefill:
+            return self.template.render(*self._adapted(conversation, [])[:2], prompt=True)
+        messages = [*conversation.messages, make_message("assistant", conversation.prefill + _REST)]
+        adapted = self._adapted(conversation._replace(messages=messages), [])
+        return self.template.render(*adapted[:2]).rpartition(_REST)[0]
 
-    def _adapted(self, conversation: Conversation, remarks: list[str]) -> tuple[Messages, Tools]:
-        messages, tools = self.dialect.adapt(conversation, remarks)
-        return [
-            self._with_one_stop(each) if each["role"] == "assistant" else each for each in messages
-        ], tools
+    def templated_prompt(self, conversation: Conversation) -> str | None:
+        """If the only message is a prompt that is templated already: its text, up to the answer."""
+        if [message["role"] for message in conversation.messages] != ["user"]:
+            return None
+        text, (start, opening, closing, rest) = conversation.messages[0]["content"], self._prompt_frame
+        _, found, tail = text.rpartition(closing or "\0")
+        is_opened = self.stops.markup.match(text.lstrip()) or (opening and opening in text)
+        # After the user's turn comes nothing, or the assistant's.
+        if not (
+            found and is_opened and rest.lstrip()[:4].startswith(tail.lstrip()[: min(4, len(rest.strip()))])
+        ):
+            return None
+        if conversation.system.strip() not in text or any(
+            tool["function"]["name"] not in text for tool in conversation.tools
+        ):
+            raise DataError(
+                "the prompt is templated already, so a system prompt or tools can't be added to it. "
+                'Write them into it, or pass system="" and tools="".'
+            )
+        return (
+            start
+            + text.removeprefix(start)
+            + (rest[len(tail) :] if rest.startswith(tail) else "")
+            + conversation.prefill
+        )
+
+    def templated_example(self, conversation: Conversation) -> TrainingText | None:
+        """The same for a prompt with its answer, which is closed as the template closes one."""
+        *asked, answer = conversation.messages
+        prompt = self.templated_prompt(conversation._replace(messages=asked, prefill=""))
+        if prompt is None or not _is_trained(answer) or answer.keys() - {"role", "content", "weight"}:
+            return None
+        content = self._with_one_stop(answer)["content"].removesuffix(self.stops.after_answer)
+        text = prompt + content + self.stops.closing
+        return TrainingText(text, [(len(prompt + conversation.prefill), len(text))])
+
+    @cached_property
+    def _prompt_frame(self) -> tuple[str, str, str, str]:
+        """Around a lone question: the start token, the turn's opening, what closes it, and the rest."""
+        before, _, after = self.template.try_render([make_message("user", _REST)], prompt=True).partition(
+            _REST
+        )
+        start = self.template.tokenizer.bos_token or ""
+        start = start if before.startswith(start) else ""
+        closing = mark[0] if (mark := self.stops.markup.search(after)) else after.strip()
+        return (
+            start,
+            before.removeprefix(start).strip(),
+            closing,
+            after[after.index(closing) + len(closing) :],
+        )
+
+    def _adapted(self, conversation: Conversation, remarks: list[str]) -> tuple[Messages, Tools, bool]:
+        messages, tools, is_respelled = self.dialect.adapt(conversation, remarks)
+        closed = [self._with_one_stop(each) if each["role"] == "assistant" else each for each in messages]
+        return closed, tools, is_respelled
 
     def _with_one_stop(self, answer: Message) -> Message:
         """Make exactly one stop token follow the answer, either the template's or an appended one."""
@@ -113,7 +178,7 @@ class ChatWriter:
                 "If the rows are already templated, train them with text="
             )
         if message.get("weight", 0) not in (0, 1):
-            yield "a message's weight is neither 0 nor 1, and counts as 1"
+            yield Fault("a message's weight is neither 0 nor 1. Give 0 for no loss, or 1")
         if any(not isinstance(call["function"]["arguments"], dict) for call in message.get("tool_calls", ())):
             yield "a tool call's arguments aren't a JSON object, and are trained as they are"
 
@@ -203,13 +268,15 @@ class ChatWriter:
                     f"the chat template leaves out the reasoning of {which}. To train on it, end a row with "
                     f"that answer{self._reasoning_options_hint()}"
                 )
-            elif part.kind == "text":
-                role, has_calls = messages[part.turn]["role"], "tool_calls" in messages[part.turn]
-                what = "the text beside a tool call" if has_calls else f"a {role} message"
-                yield f"the chat template leaves out {what}. {_OTHER_TEMPLATE}"
+            elif part.kind == "text" and "tool_calls" in messages[part.turn]:
+                yield f"the chat template leaves out the text beside a tool call. {_OTHER_TEMPLATE}"
             else:
-                what = "tool call" if part.kind == "call" else "tool"
-                yield f"the chat template leaves out a {what}. {_OTHER_TEMPLATE}"
+                what = {"call": "tool call", "tool": "tool"}.get(
+                    part.kind
+                ) or f"{messages[part.turn]['role']} message"
+                remark = f"the chat template leaves out a {what}. {_OTHER_TEMPLATE}"
+                # Without tags, a part that the template only reformats looks the same as one that it drops.
+                yield Fault(remark) if positions.places else remark
         for part in positions.parts:
             is_kept_text = part.kind in ("text", "reasoning") and part not in dropped
             if is_kept_text and not _appears_in(part.text, positions.text):

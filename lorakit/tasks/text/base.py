@@ -48,7 +48,7 @@ class TextEncoder(Encoder):
         return self.text.digest
 
     def notes(self) -> list[str]:
-        if self.template_options and not self.text.tokenizer.chat_template:
+        if self.template_options.keys() - {"tools"} and not self.text.tokenizer.chat_template:
             return [f"template_options go unused, since {self.model.name} has no chat template."]
         return []
 

@@ -35,8 +35,8 @@ class DecoderObjective(GeneratingObjective):
             return _loss_with_routers(model, batch) * count, count
         return -token_logprobs(model, batch).sum(), count
 
-    def within_context(self, prompts: list[list[int]], options: dict[str, Any]) -> dict[str, Any]:
-        width, context = max(map(len, prompts)), self.encoder.text.context
+    def within_context(self, prompt: list[int], options: dict[str, Any]) -> dict[str, Any]:
+        width, context = len(prompt), self.encoder.text.context
         if context is None:
             return options
         if width >= context:

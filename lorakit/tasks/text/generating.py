@@ -3,7 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,8 @@ class GeneratingEncoder(TextEncoder):
     answers = "generate"
     #: The special tokens that carry loss in the training data.
     trained_tokens: frozenset[int] = frozenset()
+    #: Those of them whose rows train, since the base never trained them. None until the base is inspected.
+    untrained_tokens: Sequence[int] | None = None
 
     @abstractmethod
     def encode_prompt(self, prompt: Any) -> list[int]:
@@ -53,10 +57,14 @@ class GeneratingEncoder(TextEncoder):
         return self.text.special_ids
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"trained_tokens": sorted(self.trained_tokens)}
+        return super().describe() | {
+            "trained_tokens": sorted(self.trained_tokens),
+            "untrained_tokens": self.untrained_tokens,
+        }
 
     def restore(self, description: Mapping[str, Any]) -> None:
         self.trained_tokens = frozenset(description.get("trained_tokens", ()))
+        self.untrained_tokens = description.get("untrained_tokens", [])
 
     def eval_prompt(self, row: Mapping[str, Any], cells: Mapping[str, Any]) -> EvalPrompt | None:
         if "prompt" not in row:
@@ -72,7 +80,7 @@ class GeneratingEncoder(TextEncoder):
         return {"max_new_tokens": max(DEFAULT_NEW_TOKENS, max(lengths, default=0) * 3 // 2)}
 
     def stop_ids(self) -> list[int]:
-        return self.text.end_ids
+        return self.text.stop_ids
 
     def finish_model(self, model: Any) -> None:
         self._add_stops(model.generation_config)
@@ -118,8 +126,8 @@ class GeneratingEncoder(TextEncoder):
     def decode_answer(
         self, tokens: list[int], options: Mapping[str, Any], hidden: set[int]
     ) -> tuple[str, int]:
-        """The text up to the first stop token, and that token's position."""
-        stops = np.atleast_1d(options["eos_token_id"]).tolist()
+        """The text up to the first stop token or past a stop string, and how many tokens that is."""
+        stops = [IGNORE, *np.atleast_1d(options["eos_token_id"]).tolist()]
         end = next((at for at, token in enumerate(tokens) if token in stops), len(tokens))
         return self.text.tokenizer.decode([token for token in tokens[:end] if token not in hidden]), end
 
@@ -134,6 +142,10 @@ class GeneratingEncoder(TextEncoder):
 
 class GeneratingObjective(TextObjective):
     encoder: GeneratingEncoder
+
+    def __init__(self, encoder: GeneratingEncoder) -> None:
+        super().__init__(encoder)
+        self.spec = replace(self.spec, untrained_tokens=tuple(encoder.untrained_tokens or ()))
 
     def answer(self, model: nn.Module, inputs: Sequence[Any], **options: Any) -> list[str]:
         encoder, batch_size = self.encoder, options.pop("batch_size", None)
@@ -152,13 +164,23 @@ class GeneratingObjective(TextObjective):
         def answer_batch(indices: list[int]) -> list[str]:
             batch = [prompts[index] for index in indices]
             with explaining_options("generate"):
-                new_tokens = continuations(model, batch, self.within_context(batch, options))
-            return [encoder.decode_answer(tokens, options, hidden)[0] for tokens in new_tokens.tolist()]
+                new_tokens = continuations(model, batch, self.within_context(batch[0], options))
+            return [encoder.decode_answer(tokens, options, hidden)[0] for tokens in new_tokens]
 
-        return on_data_ranks(model, batches, answer_batch)
+        return on_data_ranks(model, self.split_by_room(batches, prompts, options), answer_batch)
 
-    def within_context(self, prompts: list[list[int]], options: dict[str, Any]) -> dict[str, Any]:
-        """The options for one batch, with no more new tokens than the model has room for."""
+    def split_by_room(
+        self, batches: list[list[int]], prompts: list[list[int]], options: dict[str, Any]
+    ) -> list[list[int]]:
+        """A batch has one limit on new tokens, so a prompt that leaves less room is answered apart."""
+
+        def room(index: int) -> int:
+            return self.within_context(prompts[index], options)["max_new_tokens"]
+
+        return [list(part) for batch in batches for _, part in groupby(batch, room)]
+
+    def within_context(self, prompt: list[int], options: dict[str, Any]) -> dict[str, Any]:
+        """The options, with no more new tokens than the model has room for after this prompt."""
         return options
 
 

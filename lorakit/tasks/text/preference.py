@@ -18,7 +18,7 @@ from lorakit.kernels.padding import IGNORE, Batch
 from lorakit.parallel import process
 from lorakit.parallel.randomness import own_random_state
 from lorakit.tasks.chat.encoder import Chat, Instruction
-from lorakit.tasks.chat.messages import as_text_or_messages
+from lorakit.tasks.chat.messages import as_text_or_messages, split_pair
 from lorakit.tasks.columns import Row
 from lorakit.tasks.encoder import Encoded, Example, RowStatus, Token
 from lorakit.tasks.text.base import TextEncoder
@@ -31,7 +31,7 @@ class Preference(TextEncoder):
     """Each answer is encoded like a prompt's response, into `chosen_input_ids`, `chosen_labels` and so on."""
 
     kind = "preference"
-    takes = (("prompt", *_SIDES),)
+    takes = (("prompt", *_SIDES), _SIDES)
     optional = Chat.optional
     readers: ClassVar = dict.fromkeys(_SIDES, as_text_or_messages)
     answers = "generate"
@@ -41,11 +41,14 @@ class Preference(TextEncoder):
         super().__init__(*args, **kwargs)
         roles = {role: column for role, column in self.roles.items() if role not in _SIDES}
         roles["response"] = self.roles["chosen"]
-        kind = Chat if Chat.suits(roles, self.model) else Instruction
+        kind = Chat if "prompt" in roles and Chat.suits(roles, self.model) else Instruction
         #: Encodes a prompt with one of its answers.
-        self.one_side = kind(self.model, roles, self.max_length, self.template_options)
+        self.one_side = kind(self.model, {"prompt": "prompt"} | roles, self.max_length, self.template_options)
+        if "prompt" not in roles:  # Two whole chats or texts, whose common start is the prompt.
+            self.one_side.separator = ""
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
+        rows = list(map(self._with_prompt_apart, rows))
         sides = (self.one_side.encode([row | {"response": row[side]} for row in rows]) for side in _SIDES)
         return [_pair(chosen, rejected) for chosen, rejected in zip(*sides, strict=True)]
 
@@ -56,6 +59,9 @@ class Preference(TextEncoder):
         self.one_side.check_model()
 
     def fit(self, rows: Iterable[Row]) -> None:
+        if "prompt" not in self.roles:  # The prompt is text or messages, as the answers are.
+            chosen = self.roles["chosen"]
+            rows = (Row(at, {"prompt": cells.get(chosen, "")} | cells) for at, cells, _ in rows if cells)
         self.one_side.fit(rows)
 
     def observe(self, example: Example) -> None:
@@ -76,7 +82,9 @@ class Preference(TextEncoder):
         return [*chosen, Token("\n… is preferred to …\n", False), *rejected]
 
     def eval_prompt(self, row: Mapping[str, Any], cells: Mapping[str, Any]) -> EvalPrompt | None:
-        return self.one_side.eval_prompt({**row, "response": row["chosen"]}, cells)
+        row = self._with_prompt_apart(row)
+        cells = cells if "prompt" in self.roles else {"prompt": row["prompt"]}
+        return self.one_side.eval_prompt(row | {"response": row["chosen"]}, cells)
 
     def eval_options(self, examples: list[Example]) -> dict[str, Any]:
         return self.one_side.eval_options([side for example in examples for side in _sides(example)])
@@ -86,6 +94,9 @@ class Preference(TextEncoder):
 
     def export(self, folder: Path, *, whole_model: bool) -> None:
         self.one_side.export(folder, whole_model=whole_model)
+
+    def _with_prompt_apart(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        return split_pair(row) if self.one_side.version > 1 else dict(row)
 
 
 class PreferenceObjective(DecoderObjective):

@@ -26,13 +26,16 @@ from lorakit.kernels.sampler import rollouts
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
 from lorakit.parallel.process import on_host, to_device
+from lorakit.tasks.columns import as_python
 from lorakit.tasks.encoder import Example
 from lorakit.tasks.text.base import TextObjective
 from lorakit.tasks.text.causal import DecoderObjective, token_logprobs
 from lorakit.tasks.text.generating import GeneratingEncoder, explaining_options
 
 _WHOLE_DISTRIBUTION = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
-_NOT_FOR_SAMPLING = {"num_beams": "n=", "num_return_sequences": "n=", "stop_strings": "eos_token_id="}
+_NOT_FOR_SAMPLING = {"num_beams": "n=", "num_return_sequences": "n="}
+#: The options that are part of a prompt, which sampled rows keep in `prompt_options`.
+PROMPT_OPTIONS = ("system", "tools")
 RowLoss = Callable[[Tensor, Mapping[str, Any]], Tensor]
 #: As in PPO, a token gets no gradient once its probability has changed by this share since it was sampled.
 CLIP = 0.2
@@ -73,22 +76,24 @@ def sample(
     require_count("batch_size", batch_size := given.pop("batch_size", 2 * INFERENCE_BATCH_SIZE))
     hidden = encoder.hidden_tokens(given.pop("skip_special_tokens", None))
     is_greedy = given.get("temperature") == 0 or given.get("do_sample") is False
+    prompts = encoder.encode_prompts(inputs, given)
     options = encoder.generation_options(given if is_greedy else _WHOLE_DISTRIBUTION | given)
-    prompts = [encoder.encode_prompt(prompt) for prompt in inputs]
 
     def rollout(tokens: list[int], logprobs: list[float]) -> Rollout:
         text, end = encoder.decode_answer(tokens, options, hidden)
-        return Rollout(text, tokens[: end + 1], logprobs[: end + 1], end < len(tokens))
+        written = [token for token in tokens[: end + 1] if token != IGNORE]
+        return Rollout(text, written, logprobs[: len(written)], end < len(tokens))
 
     def sample_batch(indices: list[int]) -> list[list[Rollout]]:
         batch = [prompts[index] for index in indices]
         with explaining_options("sample"):
-            tokens, logprobs = rollouts(model, batch, n, objective.within_context(batch, options))
-        found = list(map(rollout, tokens.tolist(), logprobs.tolist()))
+            tokens, logprobs = rollouts(model, batch, n, objective.within_context(batch[0], options))
+        found = list(map(rollout, tokens, logprobs))
         return [found[start : start + n] for start in range(0, len(found), n)]
 
     with engine.inference(weights, seed=seed) as model:
         batches = batches_by_length(prompts, batch_size_for_all(model, len(prompts), max(batch_size // n, 1)))
+        batches = objective.split_by_room(batches, prompts, options)
         return [each for group in on_data_ranks(model, batches, sample_batch) for each in group]
 
 
@@ -215,8 +220,9 @@ def sampled_examples(encoder: GeneratingEncoder, rows: Sequence[Mapping[str, Any
         encoder.text.context or math.inf,
     )
     for number, row in enumerate(rows):
-        if (key := repr(row["prompt"])) not in prompts:
-            prompts[key] = encoder.encode_prompt(row["prompt"])
+        options = as_python(row.get("prompt_options")) or {}
+        if (key := repr((row["prompt"], options))) not in prompts:
+            prompts[key] = encoder.encode_prompts([row["prompt"]], dict(options))[0]
         tokens = np.atleast_1d(row["token_ids"]).tolist()
         if not tokens or not all(
             isinstance(token, Integral) and 0 <= int(token) < vocabulary for token in tokens

@@ -13,7 +13,7 @@ from lorakit.kernels.head import balances_routers, labelled_cross_entropy, loss_
 from lorakit.kernels.padding import Batch
 from lorakit.models.pretrained import Pretrained
 from lorakit.models.tokenizer import model_text
-from lorakit.tasks.chat.messages import Messages
+from lorakit.tasks.chat.messages import CONTEXT_COLUMNS, Messages
 from lorakit.tasks.encoder import Encoded, Example, Token
 from lorakit.tasks.text.generating import GeneratingEncoder, GeneratingObjective
 
@@ -31,10 +31,14 @@ class Seq2Seq(GeneratingEncoder):
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
         prompts = self.text.encode_within([_text_of(row["prompt"]) for row in rows], self.max_length)
         responses = self.text.encode_within([_text_of(row["response"]) for row in rows], self.max_length)
-        return [
-            self.example(prompt, cut=prompt_cut or response_cut, labels=np.array(response, np.int32))
-            for (prompt, prompt_cut), (response, response_cut) in zip(prompts, responses, strict=True)
-        ]
+        encoded = []
+        for row, (prompt, prompt_cut), (response, response_cut) in zip(rows, prompts, responses, strict=True):
+            example = self.example(
+                prompt, cut=prompt_cut or response_cut, labels=np.array(response, np.int32)
+            )
+            remarks = tuple(f"the column {role!r} isn't used" for role in CONTEXT_COLUMNS if row.get(role))
+            encoded.append(example._replace(remarks=remarks))
+        return encoded
 
     def encode_prompt(self, prompt: Any) -> list[int]:
         return self.text.encode_within([self.fill("prompt", prompt)], self.max_length)[0][0]
