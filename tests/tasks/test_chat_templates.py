@@ -181,3 +181,13 @@ def test_exported_template_writes_what_training_wrote(name, tmp_path):
     assert served.apply_chat_template(data.train[0]["messages"], tools=[TOOL], tokenize=False) == trained
     again = prepare(data, model=lk.Pretrained(tmp_path, tokenizer=tmp_path / "export"))
     assert tokenizer.decode(again.train[0]["input_ids"]) == trained
+
+
+def test_exported_template_puts_a_system_column_where_training_did(tmp_path):
+    tokenizer, messages = with_template("gemma", tmp_path), CHATS["tools"][0]["messages"]
+    row = {"messages": messages, "tools": [TOOL], "system": "Rules."}
+    prepared = prepare(lk.Data([row], messages="messages"), model=tmp_path)
+    served = prepared.task.encoder.exported_tokenizer()
+    text = served.apply_chat_template([says("system", "Rules."), *messages], tools=[TOOL], tokenize=False)
+    assert text == tokenizer.decode(prepared.train[0]["input_ids"])
+    assert "</tools>\n\nRules.\n\nRemind me." in text

@@ -9,7 +9,7 @@ says so. The moving is done by `respell.jinja`, so that an exported template can
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property, partial
 from itertools import compress, product
 from pathlib import Path
@@ -54,29 +54,34 @@ class Dialect:
             template.takes_parts = True
             template.takes_parts = self._renders([_QUESTION, _ANSWER], "probe0", "probe1")
 
-    def adapt(self, conversation: Conversation, remarks: list[str]) -> tuple[Messages, Tools, bool]:
-        """The messages and tools to give the template, and whether it lacks something that they need."""
-        messages, tools, system, _ = conversation
+    def adapt(self, conversation: Conversation, remarks: list[str]) -> tuple[Messages, Tools, set[str]]:
+        """The messages and tools to give the template, and what they need that it lacks."""
+        (messages, tools, system, _), missing = conversation, set()
         if system and messages[0]["content"].strip() != system.strip():
             if messages[0]["role"] in ("system", "developer"):
                 content = f"{system}\n\n{messages[0]['content']}".strip()
                 messages = [{**messages[0], "content": content}, *messages[1:]]
             else:
                 messages = [make_message("system", system), *messages]
-        missing = {need for need in self._needs(messages, tools) if need in self.lacks}
+                if tools and {"tools", "system first"} <= set(
+                    self.lacks
+                ):  # Each goes before the question in turn.
+                    missing.add("tools after system")
+        missing |= {need for need in self._needs(messages, tools) if need in self.lacks}
         if missing:
             remarks += [remark for need, remark in _MOVES.items() if need in missing]
-            messages, tools = _respell(messages, self.lacks, tools), [] if "tools" in missing else tools
+            messages = _respell(messages, [*self.lacks, *missing], tools)
+            tools = [] if "tools" in missing else tools
         last_question = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=-1)
         messages = [
             self._adapt_reasoning(each, at > last_question, remarks) if each["role"] == "assistant" else each
             for at, each in enumerate(messages)
         ]
-        return messages, tools, bool(missing)
+        return messages, tools, missing
 
-    def preamble(self, missing_stop: str) -> str:
+    def preamble(self, missing: Iterable[str], missing_stop: str) -> str:
         """Jinja to put before the template, with which it writes conversations as training does."""
-        lacks = [*self.lacks, *(["plain text"] if self.template.takes_parts else [])]
+        lacks = sorted({*self.lacks, *missing, *(["plain text"] if self.template.takes_parts else [])})
         settings = f"{{% set lacks, missing_stop = {lacks!r}, {missing_stop!r} %}}\n"
         return settings + _RESPELL.read_text() + OWN_PART
 
@@ -85,9 +90,7 @@ class Dialect:
         """What the template has no place for, by the names that `respell.jinja` knows."""
         lacks = [] if self._renders([_QUESTION, _ANSWER], "probe5", tools=[_TOOL]) else ["tools"]
         system = [make_message("system", "probe6")]
-        if not self._renders([*system, _QUESTION, _ANSWER], "probe6"):
-            lacks += [] if self.template.try_render([*system, _QUESTION, _ANSWER]) else ["any system turn"]
-            system = []
+        system = system if self._renders([*system, _QUESTION, _ANSWER], "probe6") else []
         for role in ("system", "developer"):
             for place, before in (("first", []), ("later", [*system, _QUESTION, _ANSWER])):
                 turns = [*before, make_message(role, "probe2")]

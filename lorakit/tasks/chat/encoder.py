@@ -59,8 +59,8 @@ class Chat(DecoderEncoder):
     conversational = True
     #: What follows a prompt that isn't. It is empty where a prompt and its response are parts of one text.
     separator = "\n"
-    #: Whether some conversation had parts that the chat template has no place for.
-    is_respelled = False
+    #: What the conversations needed and the chat template lacks.
+    respelled: frozenset[str] = frozenset()
     #: A stored run keeps its way of reading rows. Version 1 knew no prefills, loss flags or templated
     #: prompts, used no unnamed column beside a prompt, and refused no `Fault`.
     version = 2
@@ -87,11 +87,12 @@ class Chat(DecoderEncoder):
                 raise ConfigError(f"the chat template never reads the option {name}. Nearest: {meant[0]}.")
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"version": self.version, "respelled": self.is_respelled}
+        return super().describe() | {"version": self.version, "respelled": sorted(self.respelled)}
 
     def restore(self, description: Mapping[str, Any]) -> None:
         super().restore(description)
-        self.version, self.is_respelled = description.get("version", 1), description.get("respelled", False)
+        self.version = description.get("version", 1)
+        self.respelled = frozenset(description.get("respelled", ()))
 
     def notes(self) -> list[str]:
         if not self.conversational:
@@ -102,7 +103,7 @@ class Chat(DecoderEncoder):
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
         writer = self.writer
         written = [self._written(writer, self._conversation_of(row)) for row in rows]
-        self.is_respelled |= any(each.is_respelled for each in written)
+        self.respelled = self.respelled.union(*(each.missing for each in written))
         tokens = self.text.encode_with_offsets([each.text for each in written])
         encoded = []
         for (_, spans, remarks, _), (ids, offsets) in zip(written, tokens, strict=True):
@@ -152,10 +153,12 @@ class Chat(DecoderEncoder):
     def exported_tokenizer(self) -> Any:
         """Its template gains what training did for it, or is lorakit's plain one if the model has none."""
         text, own = self.text, self.text.tokenizer.chat_template
-        if not self.conversational or (own and not self.is_respelled and not self.writer.stops.is_appended):
+        if not self.conversational or (own and not self.respelled and not self.writer.stops.is_appended):
             return text.tokenizer
         stops, tokenizer = self.writer.stops, copy.deepcopy(text.tokenizer)
-        preamble = self.writer.dialect.preamble(stops.after_answer if stops.is_appended else "")
+        preamble = self.writer.dialect.preamble(
+            self.respelled, stops.after_answer if stops.is_appended else ""
+        )
         own = own or f"{{% set start = {json.dumps(tokenizer.decode(text.start_ids))} %}}{PLAIN_TEMPLATE}"
 
         def extended(source: str) -> str:

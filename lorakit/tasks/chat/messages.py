@@ -139,12 +139,8 @@ def split_pair(row: Mapping[str, Any]) -> dict[str, Any]:
             length = words.end() if words else length
         if not length:
             raise DataError("the two answers don't start with the same prompt. Name its column with prompt=.")
-        return {
-            **row,
-            "prompt": sides[0][:length],
-            "chosen": sides[0][length:],
-            "rejected": sides[1][length:],
-        }
+        chosen, rejected = sides
+        return {**row, "prompt": chosen[:length], "chosen": chosen[length:], "rejected": rejected[length:]}
     if are_texts and isinstance(prompt, str):
         rests = [side.removeprefix(prompt) for side in sides]
         # "A" doesn't start "Apple" in this sense.

@@ -3,7 +3,7 @@
 import json
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -33,8 +33,8 @@ class TrainingText(NamedTuple):
     text: str
     spans: list[tuple[int, int]]
     remarks: tuple[str, ...] = ()
-    #: Whether the template alone would have written another text.
-    is_respelled: bool = False
+    #: What the conversation needs and the template lacks.
+    missing: Collection[str] = ()
 
 
 class _Spans(NamedTuple):
@@ -73,7 +73,7 @@ class ChatWriter:
 
     def example(self, conversation: Conversation) -> TrainingText:
         remarks: list[str] = []
-        messages, tools, is_respelled = self._adapted(conversation, remarks)
+        messages, tools, missing = self._adapted(conversation, remarks)
         text = self.template.render(messages, tools)
         found = self._spans_from_outline(messages, tools, text) or self._find_spans(messages, tools, text)
         for message in conversation.messages:
@@ -86,7 +86,7 @@ class ChatWriter:
             added += len(stop)
         if spans and (prefill := conversation.prefill.strip()) and prefill in text[slice(*spans[0])]:
             spans[0] = (text.index(prefill, spans[0][0]) + len(prefill), spans[0][1])
-        return TrainingText(text, spans, tuple(dict.fromkeys(remarks + found.remarks)), is_respelled)
+        return TrainingText(text, spans, tuple(dict.fromkeys(remarks + found.remarks)), missing)
 
     def prompt(self, conversation: Conversation) -> str:
         """The text up to the assistant's next turn, or up to the end of its prefill."""
@@ -102,27 +102,22 @@ class ChatWriter:
         """If the only message is a prompt that is templated already: its text, up to the answer."""
         if [message["role"] for message in conversation.messages] != ["user"]:
             return None
-        text, (start, opening, closing, rest) = conversation.messages[0]["content"], self._prompt_frame
-        _, found, tail = text.rpartition(closing or "\0")
-        is_opened = self.stops.markup.match(text.lstrip()) or (opening and opening in text)
-        # After the user's turn comes nothing, or the assistant's.
-        if not (
-            found and is_opened and rest.lstrip()[:4].startswith(tail.lstrip()[: min(4, len(rest.strip()))])
-        ):
+        text, markup = conversation.messages[0]["content"], self.stops.markup
+        start, opening, closing, rest = self._prompt_frame
+        _, is_closed, tail = text.rpartition(closing or "\0")
+        is_opened = markup.match(text.lstrip()) if markup.match(opening) else opening and opening in text
+        # After the user's turn comes nothing, or the start of the assistant's.
+        leads_to_answer = all(a == b for a, b in zip(tail.strip()[:4], rest.strip(), strict=False))
+        if not (is_opened and is_closed and leads_to_answer):
             return None
-        if conversation.system.strip() not in text or any(
-            tool["function"]["name"] not in text for tool in conversation.tools
-        ):
+        names = [tool["function"]["name"] for tool in conversation.tools]
+        if not all(each in text for each in (conversation.system.strip(), *names)):
             raise DataError(
                 "the prompt is templated already, so a system prompt or tools can't be added to it. "
                 'Write them into it, or pass system="" and tools="".'
             )
-        return (
-            start
-            + text.removeprefix(start)
-            + (rest[len(tail) :] if rest.startswith(tail) else "")
-            + conversation.prefill
-        )
+        ending = rest.removeprefix(tail) if rest.startswith(tail) else ""
+        return start + text.removeprefix(start) + ending + conversation.prefill
 
     def templated_example(self, conversation: Conversation) -> TrainingText | None:
         """The same for a prompt with its answer, which is closed as the template closes one."""
@@ -137,23 +132,18 @@ class ChatWriter:
     @cached_property
     def _prompt_frame(self) -> tuple[str, str, str, str]:
         """Around a lone question: the start token, the turn's opening, what closes it, and the rest."""
-        before, _, after = self.template.try_render([make_message("user", _REST)], prompt=True).partition(
-            _REST
-        )
+        text = self.template.try_render([make_message("user", _REST)], prompt=True)
+        before, _, after = text.partition(_REST)
         start = self.template.tokenizer.bos_token or ""
         start = start if before.startswith(start) else ""
         closing = mark[0] if (mark := self.stops.markup.search(after)) else after.strip()
-        return (
-            start,
-            before.removeprefix(start).strip(),
-            closing,
-            after[after.index(closing) + len(closing) :],
-        )
+        rest = after[after.index(closing) + len(closing) :]
+        return start, before.removeprefix(start).strip(), closing, rest
 
-    def _adapted(self, conversation: Conversation, remarks: list[str]) -> tuple[Messages, Tools, bool]:
-        messages, tools, is_respelled = self.dialect.adapt(conversation, remarks)
+    def _adapted(self, conversation: Conversation, remarks: list[str]) -> tuple[Messages, Tools, set[str]]:
+        messages, tools, missing = self.dialect.adapt(conversation, remarks)
         closed = [self._with_one_stop(each) if each["role"] == "assistant" else each for each in messages]
-        return closed, tools, is_respelled
+        return closed, tools, missing
 
     def _with_one_stop(self, answer: Message) -> Message:
         """Make exactly one stop token follow the answer, either the template's or an appended one."""
