@@ -149,10 +149,12 @@ def _with_untrained_tokens(experiment: Experiment, prepared: Prepared, model: nn
     task: Any = Task.restore(description | {"untrained_tokens": ids}, experiment)
     if ids:
         tokens = some(task.encoder.text.tokenizer.convert_ids_to_tokens(ids))
-        if experiment.adapter:
+        if experiment.adapter and read_adapter(Path(experiment.adapter).expanduser()).config.get(
+            "trainable_token_indices"
+        ):
             raise ConfigError(
-                f"the data teaches {tokens}, which neither the base nor the starting adapter has trained, so "
-                "the model couldn't learn to write it. Merge that adapter, and start from the merged model."
+                f"the data teaches {tokens}, which the base never trained, and the starting adapter has rows "
+                "for other tokens only. Merge that adapter, and start from the merged model."
             )
         adapted_model(experiment, task.objective.spec)  # It refuses rows in a layer that is also adapted.
         prepared.notes.append(

@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lorakit.api.reopen import identity_with_data, as_trained
+from lorakit.api.preflight import with_adapters_tokenizer
+from lorakit.api.reopen import identity_with_data
 from lorakit.api.run import Run
 from lorakit.api.supervisor import Callback
 from lorakit.api.train import train
@@ -139,6 +140,7 @@ def _is_done(folder: RunFolder, variant: Experiment) -> bool:
         raise CheckpointError(
             f"{folder.path} has lost its checkpoints. Delete that folder to train it again."
         )
+    variant = with_adapters_tokenizer(variant)
     prepared = _prepared(variant, migrations.earlier_task(info))
     refused = texts(identity_with_data(variant, prepared).differences_from(info), "sweep", "refuse")
     taken, was, now = range(1, saved[-1].step + 1), info["steps"], variant.last_step(len(prepared.train))

@@ -83,7 +83,8 @@ def ready_to_train(
 def _as_it_trained(exp: Experiment, out: StrPath | None, resume: bool) -> tuple[Experiment, EarlierTask]:
     if resume and out is not None and RunFolder(out).holds_run():
         info = RunFolder(out).info()
-        return as_trained(info, exp), migrations.earlier_task(info)
+        if "task" in info:  # A sweep's record of a run that never started has none.
+            return as_trained(info, exp), migrations.earlier_task(info)
     return with_adapters_tokenizer(exp), None
 
 

@@ -164,7 +164,8 @@ def _adapter_plan(
     if (pretrained := experiment.pretrained) and pretrained.add_tokens:
         ids = pretrained.added_token_ids(model_text(pretrained).tokenizer) + ids
     if set(ids).difference(*plan.token_rows.values()):  # A starting adapter may have these rows, and more.
-        plan = replace(plan, token_rows={**plan.token_rows, **_token_rows(model, plan, ids)})
+        rows = {**plan.token_rows, **_token_rows(model, plan, ids)}
+        plan = replace(plan, token_rows=rows, has_new_rows=bool(experiment.adapter) and not plan.token_rows)
     return plan
 
 

@@ -171,7 +171,7 @@ def _checked_tensors(model: nn.Module, stored: StoredAdapter) -> dict[str, Tenso
     path, state, key_of = stored.path, tensors_by_name(model), peft_keys(model)
     name_of = {PREFIX + bare_name(name): name for name in state} | {key: name for name, key in key_of.items()}
     tensors = {name_of[key]: value for key, value in stored.tensors.items() if key in name_of}
-    present = {state[name] for name in tensors}
+    present = {state[name] for name in tensors} | {layer.lora_tokens for layer in _with_new_rows(model)}
     if absent := sorted(key_of[name] for name in required_names(model) if state[name] not in present):
         raise MissingKeyError(f"{path} lacks {some(absent)}. Was it made for another model or other targets?")
     if unknown := [key for key in stored.tensors if key not in name_of]:
@@ -195,9 +195,15 @@ def _checked_tensors(model: nn.Module, stored: StoredAdapter) -> dict[str, Tenso
     return tensors
 
 
+def _with_new_rows(model: nn.Module) -> dict[Any, tuple[int, ...]]:
+    """The layers whose tokens' rows an adapter may lack, and those tokens."""
+    injected = injection(model)
+    return token_layers(model, injected.lora.token_rows) if injected and injected.lora.has_new_rows else {}
+
+
 def _require_same_settings(model: nn.Module, stored: StoredAdapter) -> None:
     lora = lora_of(stored.config, stored.path)
-    rows = token_layers(model, stored_token_rows(model, stored.config))
+    rows = _with_new_rows(model) | token_layers(model, stored_token_rows(model, stored.config))
     for path, layer in adapted_layers(model).items():
         for suffix, scale in layer.scales().items():
             name = bare_path(path) + suffix

@@ -77,6 +77,8 @@ class AdapterPlan(LoRA):
     parameters: Sequence[str] = ()
     #: The token ids whose rows train, by the name of the embedding or head.
     token_rows: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    #: Whether those rows start from the base, beside a starting adapter that has none.
+    has_new_rows: bool = False
     #: Whether tied weights stay tied when their modules are trained in full.
     keep_tied: bool = False
     #: "all-linear" matches only the layers whose names start with this prefix.

@@ -174,10 +174,17 @@ def test_token_that_the_base_never_trained_gets_its_rows_trained(train, tmp_path
     toy.assert_matches(logits(peft.PeftModel.from_pretrained(load(base), folder), tokens), ours, 1e-4)
     toy.assert_matches(logits(load(run.export(tmp_path / "merged", merge=True)), tokens), ours, 1e-4)
     assert not preflight(experiment.replace(adapter=folder)).notes
-    lk.inject(plain := load(base), lk.LoRA())
-    lk.save_adapter(plain, tmp_path / "plain")
+    for name, rows_of in (("no rows", None), ("other rows", [9])):
+        config = peft.LoraConfig(
+            target_modules=["v_proj"], init_lora_weights=False, trainable_token_indices=rows_of
+        )
+        peft.get_peft_model(load(base), config).save_pretrained(tmp_path / name)
     with pytest.raises(lk.ConfigError, match=r"<\|im_end\|>.*Merge that adapter"):
-        preflight(experiment.replace(adapter=tmp_path / "plain"))
+        preflight(experiment.replace(adapter=tmp_path / "other rows"))
+    later = train(experiment.replace(adapter=tmp_path / "no rows", steps=1, lr=0), "later")
+    assert "lm_head.lora_tokens" in later.adapter()
+    started = peft.PeftModel.from_pretrained(load(base), tmp_path / "no rows")
+    toy.assert_matches(logits(later.model(), tokens), logits(started, tokens), 1e-4)
 
 
 def test_starting_adapter_brings_its_template_and_tokens(train, tmp_path):
@@ -200,6 +207,9 @@ def test_starting_adapter_brings_its_template_and_tokens(train, tmp_path):
         toy.assert_matches(run.evaluate(rows)["loss"], resumed.evals.loss[1].item(), 1e-5)
         tokenizer = transformers.AutoTokenizer.from_pretrained(run.export(tmp_path / f"export-{number}"))
         assert (tokenizer.chat_template, tokenizer.convert_tokens_to_ids("<stop>")) == (template, 261)
+    for _ in range(2):  # The second sweep finds its run done.
+        (swept,) = lk.sweep(experiment, {"lr": [0.02]}, tmp_path / "sweep", device="cpu")
+    toy.assert_matches(swept.metrics.loss[0].item(), first.evals.loss[0].item(), 1e-5)
     own = lk.Pretrained(base, chat_template="{{ messages }}")
     assert with_adapters_tokenizer(experiment.replace(model=own)).model == own.changed(add_tokens=["<stop>"])
 
