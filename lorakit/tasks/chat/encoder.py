@@ -164,8 +164,8 @@ class Chat(DecoderEncoder):
         def extended(source: str) -> str:
             return preamble + source.rpartition(OWN_PART)[2]
 
-        is_named = isinstance(own, dict)
-        tokenizer.chat_template = {name: extended(own[name]) for name in own} if is_named else extended(own)
+        named = {name: extended(source) for name, source in own.items()} if isinstance(own, dict) else None
+        tokenizer.chat_template = named or extended(own)
         return tokenizer
 
     def _context_roles(self) -> list[str]:
