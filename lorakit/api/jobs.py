@@ -91,7 +91,8 @@ def wait_for_turn(state: RankState) -> None:
 
 @takes_rank_state
 def fit_micro_batches(state: RankState, experiment: Experiment, prepared: Prepared, folder: RunFolder) -> Any:
-    """The micro-batch size, with `"auto"` resolved. The run records that, for later evaluations."""
+    """Precompute what the task needs, and return the micro-batch size, with `"auto"` resolved."""
+    prepared.precompute(experiment, state.take_cache)
     size = micro_batch_size(experiment, prepared)
     if experiment.micro_batch_size == "auto":
         process.on_first_rank(lambda: folder.update_info(micro_batch_size=size))

@@ -90,7 +90,8 @@ def preflight(experiment: Experiment, ranks: int | None = None, earlier: Earlier
         prepare(experiment, Data.of(experiment.data), earlier=earlier),
     )
     for name in ("eval_every", "best", "patience"):
-        if getattr(experiment, name) and prepared.held_out is None:
+        has_use = prepared.held_out is not None or (name == "eval_every" and experiment.listed_samples)
+        if getattr(experiment, name) and not has_use:
             raise ConfigError(f"{name} needs held-out data. Pass lk.Data(..., eval=), or leave {name} out.")
     if experiment.patience and not experiment.eval_every:
         raise ConfigError(
@@ -98,11 +99,15 @@ def preflight(experiment: Experiment, ranks: int | None = None, earlier: Earlier
         )
     if experiment.goal and not experiment.eval_every:
         prepared.notes.append("With no eval_every only the last step is evaluated, so that is the best one.")
-    if (experiment.samples or experiment.grade) and not (prepared.held_out and prepared.held_out.prompts):
+    if (experiment.held_out_samples or experiment.grade) and not (
+        prepared.held_out and prepared.held_out.prompts
+    ):
         raise ConfigError(
             "samples and grade answer held-out prompts, so they need lk.Data(..., eval=) with prompt= or "
             "messages=. Leave them out, or use such data."
         )
+    if experiment.listed_samples and getattr(prepared.task.encoder, "answers", None) != "generate":
+        raise ConfigError("samples are answers to prompts, which this task doesn't give. Leave them out.")
     if pretrained is not None:  # A user's function may do anything, so it runs only on the ranks.
         model = adapted_model(experiment, prepared.task.objective.spec)
         prepared.notes.extend(_check_model(experiment, prepared.task, model, shard, tensor))

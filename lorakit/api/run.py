@@ -138,7 +138,10 @@ class Run(ModelCalls):
 
     @property
     def samples(self) -> "pd.DataFrame":
-        """A row per answer that `Experiment(samples=)` asked for: step, prompt, answer, expected."""
+        """A row per answer that `Experiment(samples=)` asked for: step, prompt, answer, expected.
+
+        A pipeline's rows have the `weights` that drew them, and a `file` inside the run folder.
+        """
         return tables.samples(self._existing())
 
     def dashboard(self) -> None:

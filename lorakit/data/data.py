@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lorakit.checks import Settings, require_choice, require_count, suggesting_names
+from lorakit.checks import Settings, require_choice, require_count, require_number, suggesting_names
 from lorakit.data.prepare import split_dataset
 from lorakit.data.preview import Preview, preview
 from lorakit.data.sources import Source, is_file, is_frame, lists_files
@@ -19,7 +19,8 @@ from lorakit.files import FileList, StrPath
 from lorakit.models.pretrained import Pretrained
 from lorakit.tasks.chat.messages import default_columns
 from lorakit.tasks.columns import RequiredColumns, Template, as_text
-from lorakit.tasks.table import Columns, cell_readers, optional_roles, tasks_taking
+from lorakit.tasks.media import SUFFIXES
+from lorakit.tasks.table import TASKS, Columns, cell_readers, optional_roles, tasks_taking
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,6 +49,9 @@ class Data(Columns, Settings):
     - `prompt=, chosen=, rejected=`: preference tuning by DPO. With no `prompt=`, it is their common start.
     - `text=, label=`: classification, or with lists of labels multi-label classification.
     - `text=, score=`: regression.
+    - `image=` or `video=`, with `caption=`: diffusion, with a diffusers pipeline. The source may be
+      a folder of such files. `resolution` and `frames` set the size that they train at. `default_caption`
+      serves rows that have none, and `caption_dropout` is the share of examples that train without theirs.
     - none: any map-style dataset for your own `loss=`, batched by `collate`.
 
     `tools=`, `system=` and `history=` name columns of a chat's tools, system prompt and earlier turns.
@@ -70,6 +74,10 @@ class Data(Columns, Settings):
     encoding: str | None = None
     delimiter: str | None = None
     quoted: bool | None = None
+    resolution: int | None = None
+    frames: int | None = None
+    default_caption: str | None = None
+    caption_dropout: float = 0.0
 
     def __post_init__(self) -> None:
         self._check_sources()
@@ -116,7 +124,18 @@ class Data(Columns, Settings):
         for role, names in default_columns(self.roles).items():
             read = cell_readers({role: role}).get(role, as_text)
             wanted.unnamed.update(dict.fromkeys(names, read))
-        return Source(origin, wanted, title, self.encoding, self.delimiter, self.quoted)
+        media = next((role for role in SUFFIXES if role in self.roles), None)
+        return Source(origin, wanted, title, self.encoding, self.delimiter, self.quoted, media=media)
+
+    @property
+    def task_options(self) -> dict[str, Any]:
+        """The options that are set, of those that only some tasks take."""
+        names = {name for task in TASKS for name in task.takes_options}
+        return {
+            each.name: value
+            for each in fields(self)
+            if each.name in names and (value := getattr(self, each.name)) != each.default
+        }
 
     def training_source(self) -> Source:
         """`train`, without the files that are held out."""
@@ -169,9 +188,17 @@ class Data(Columns, Settings):
         self.source(self.train)  # reads the templates
 
     def _check_options(self) -> None:
-        for name, minimum in (("max_length", 2), ("eval_limit", 1)):
+        for name, minimum in (("max_length", 2), ("eval_limit", 1), ("resolution", 1), ("frames", 1)):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name), minimum)
+        require_number("caption_dropout", self.caption_dropout, 0, below=1)
+        if not isinstance(self.default_caption, str | None):
+            raise ConfigError(f"default_caption must be a string, not {self.default_caption!r}.")
+        taken = (
+            {name for task in tasks_taking(self.roles) for name in task.takes_options} if self.roles else ()
+        )
+        if unused := [name for name in self.task_options if name not in taken]:
+            raise ConfigError(f"{unused[0]} is for image= or video=. Name one of those, or leave it out.")
         require_count("split_seed", self.split_seed, 0)
         require_choice("quoted", self.quoted, (None, True, False))
         if self.collate is not None and not callable(self.collate):

@@ -14,8 +14,9 @@ import numpy as np
 
 from lorakit.data.sources import Source
 from lorakit.data.split import row_keys
-from lorakit.data.store import SUFFIX, Store, StoredExamples, cache_folder, trim_cache, write_store
+from lorakit.data.store import SUFFIX, Store, StoredExamples, write_store
 from lorakit.errors import ConfigError, DataError
+from lorakit.storage.cache import cache_folder, trim_cache
 from lorakit.tasks.chat.messages import default_columns
 from lorakit.tasks.columns import Row, Template
 from lorakit.tasks.encoder import Encoded, Encoder, Example, RowStatus
@@ -69,7 +70,7 @@ def _encode_rows(
 ) -> Iterator[tuple[int, Encoded]]:
     from tqdm.auto import tqdm
 
-    with tqdm(desc=f"Tokenising {source.name}", unit=" rows", delay=5, leave=False) as progress:
+    with tqdm(desc=f"Encoding {source.name}", unit=" rows", delay=5, leave=False) as progress:
         for chunk in _chunks(source, roles):
             is_filled = [bool(row.cells) and encoder.is_filled(row.cells) for row in chunk]
             results = iter(_encode_chunk(encoder, source, list(compress(chunk, is_filled))))

@@ -1,6 +1,6 @@
 """From a user's data and model to a task and its examples, before any rank starts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from lorakit.data.encode import RowReport, by_role, encode_source
 from lorakit.data.sources import Source, is_file, is_frame
 from lorakit.data.split import row_keys
 from lorakit.data.store import StoredExamples
-from lorakit.engine.evaluation import HeldOut
+from lorakit.engine.evaluation import HeldOut, sample_prompts
 from lorakit.engine.experiment import Experiment
 from lorakit.engine.objective import Examples, ModelSpec
 from lorakit.errors import ConfigError, DataError
@@ -46,6 +46,13 @@ class Prepared:
     notes: list[str] = field(default_factory=list)
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
     earlier: EarlierTask = None
+
+    def precompute(self, experiment: Experiment, make_room: Callable[[], object]) -> None:
+        """Call it on every rank, before the model is built."""
+        prompts, options = sample_prompts(experiment, self.held_out)
+        options.pop("seed", None)
+        sides = [self.train, *([self.held_out.examples] if self.held_out else [])]
+        self.task.objective.precompute(sides, [each.prompt for each in prompts], options, make_room)
 
     @property
     def longest(self) -> int:
@@ -127,7 +134,9 @@ def _new_encoder(experiment: Experiment, data: "Data") -> Encoder | None:
     kind = choose_encoder(data.roles, experiment.pretrained) if data.roles and data.collate is None else None
     if kind is None:
         return None
-    encoder = kind(experiment.pretrained, data.roles, data.max_length, data.template_options)
+    encoder = kind(
+        experiment.pretrained, data.roles, data.max_length, data.template_options, data.task_options
+    )
     encoder.check_model()
     return encoder
 
@@ -147,7 +156,7 @@ def _held_out(experiment: Experiment, encoder: Encoder, data: "Data", report: Ro
     """The examples, with their rows as prompts: all of them to grade, or the first few to show."""
     rows = data.limit(report.usable())
     examples = StoredExamples.of_rows(report.store, rows)
-    wanted = rows if experiment.grade else rows[: experiment.samples]
+    wanted = rows if experiment.grade else rows[: experiment.held_out_samples]
     if not len(wanted):
         return HeldOut(examples)
     source = replace(data.source(report.source.origin, _HELD_OUT), held_out=report.source.held_out)
@@ -171,6 +180,12 @@ def _custom_task(experiment: Experiment, data: "Data") -> Task:
     if model is None:
         raise ConfigError(
             "a model built by a function has no tokenizer or loss of its own. Pass loss=fn(model, batch)."
+        )
+    if data.roles and data.collate is None:
+        raise ConfigError(
+            f"{model.name} can't train on {' with '.join(f'{role}=' for role in data.roles)}. "
+            "Pictures need a diffusers pipeline, and text needs a language model. Pick another model, or "
+            "pass loss=fn(model, batch)."
         )
     if data.collate is not None:
         raise ConfigError(

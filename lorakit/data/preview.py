@@ -1,5 +1,6 @@
 """Examples as the model sees them, as text and as HTML."""
 
+from base64 import b64encode
 from dataclasses import dataclass, replace
 from html import escape
 from itertools import groupby
@@ -11,7 +12,7 @@ from lorakit.engine.experiment import Experiment
 from lorakit.errors import ConfigError
 from lorakit.files import StrPath
 from lorakit.models.pretrained import Pretrained
-from lorakit.tasks.encoder import Token
+from lorakit.tasks.encoder import Picture, Token
 
 if TYPE_CHECKING:
     from lorakit.data.data import Data
@@ -42,6 +43,11 @@ class Preview:
     def _repr_html_(self) -> str:
         parts = [f"<p>{escape(self._summary('are underlined in green'))}</p>"]
         for example in map(_shortened, self.examples):
+            pictures = [b64encode(each.jpeg).decode() for each in example if isinstance(each, Picture)]
+            parts += [
+                f'<img alt="the crop" style="margin-right:4px" src="data:image/jpeg;base64,{each}">'
+                for each in pictures
+            ]
             spans = "".join(
                 f'<span style="margin-right:1px;{_STYLES[loss]}">{escape(text)}</span>'.replace("\n", "↵\n")
                 for text, loss in example
@@ -53,6 +59,8 @@ class Preview:
 
     def _summary(self, marking: str) -> str:
         train = self.counts["train"]
+        if not train["tokens"]:
+            return f"The first {len(self.examples)} of {train['examples']:,} training examples."
         tokens = f" ({train['tokens']:,} tokens in all). Tokens that carry loss {marking}"
         shown = f"The first {len(self.examples)} of {train['examples']:,} training examples"
         return f"{shown}{tokens if train['tokens'] else ''}."

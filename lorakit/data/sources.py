@@ -12,12 +12,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lorakit.data.media_folder import MediaRows, media_files
 from lorakit.data.table_rows import dataset_rows, frame_rows, parquet_rows, workbook_rows
 from lorakit.data.text_file import TextFile
 from lorakit.data.text_rows import delimited_rows, json_rows, line_rows
 from lorakit.errors import DataError, nearest, some
 from lorakit.files import FileList, known_sha256
-from lorakit.tasks.columns import RequiredColumns, Row, plain
+from lorakit.tasks.columns import RequiredColumns, Row, as_text, plain
+from lorakit.tasks.media import SUFFIXES as MEDIA_SUFFIXES
+from lorakit.tasks.media import MediaFile
 
 JSON, TEXT = (".json", ".jsonl", ".ndjson"), (".txt", ".text", ".md")
 BINARY = (".parquet", ".xlsx", ".xlsm")
@@ -46,6 +49,8 @@ class Source:
     quoted: bool | None = None
     #: For a training source, the resolved paths of the held-out files.
     held_out: set[Path] | None = None
+    #: "image" or "video", if a column holds such files. A folder of those then has a row for each.
+    media: str | None = None
     #: Notes from reading so far. Each is a file's index and a sentence that follows the file's name.
     file_notes: set[tuple[int, str]] = field(default_factory=set)
 
@@ -60,7 +65,8 @@ class Source:
         if not is_file(self.origin):
             return FileSet([], [])
         names = self.origin if isinstance(self.origin, FileList) else [os.fspath(self.origin)]
-        found = _find_files(names, any_suffix=bool(self.delimiter))
+        listed = [file for name in names for file in media_files(name, self.media)] if self.media else []
+        found = FileSet(listed, []) if listed else _find_files(names, any_suffix=bool(self.delimiter))
         if self.held_out is None:
             return found
         # To name the very same file for both sides is the user's choice.
@@ -70,7 +76,7 @@ class Source:
     def place(self, number: int) -> str:
         """A row's location for a message, such as "train.csv, line 7"."""
         name, unit, line = self._locate(number)
-        return f"{name}, {unit} {line}"
+        return name if self._is_media(name) else f"{name}, {unit} {line}"
 
     def places(self, numbers: list[int], count: int) -> str:
         """The locations of the rows `numbers`, which are the first few of `count` rows."""
@@ -90,7 +96,8 @@ class Source:
         try:
             rows = self._rows_of_files() if is_file(self.origin) else self._memory_rows()
             for row in rows:
-                yield columns.select(row, self.place) if columns.required and row.cells else row
+                row = columns.select(row, self.place) if columns.required and row.cells else row
+                yield self._with_whole_paths(row) if self.media else row
         except OSError as error:
             raise DataError(f"can't read {self.name}: {error.strerror or error}.") from error
         if missing := sorted(columns.optional.keys() - columns.seen):
@@ -100,7 +107,7 @@ class Source:
 
     def digest(self) -> str:
         """A string that changes whenever the rows may have changed."""
-        if not is_file(self.origin):
+        if self.media or not is_file(self.origin):
             digest = hashlib.sha256(repr(getattr(self.origin, "features", None)).encode())
             for row in self:
                 digest.update(json.dumps(row, default=str).encode())
@@ -111,7 +118,10 @@ class Source:
     def _for_training(self, found: FileSet, held_out: set[Path]) -> FileSet:
         """Leave out the held-out files, and those of a folder or a glob that are named as another split."""
         root, notes = os.path.commonpath([path.absolute() for path in found.paths]), list(found.notes)
-        names = {path: os.path.relpath(path, root) for path in found.paths}
+        # A picture's own name says what it shows, so only its folder can name a split.
+        names = {
+            path: os.path.relpath(path.parent if self._is_media(path) else path, root) for path in found.paths
+        }
         left_out = [path for path in names if path.resolve() in held_out]
         others = [path for path in names if path not in left_out and not _TRAINING.search(names[path])]
         tests = [path for path in others if _HELD_OUT.search(names[path])]
@@ -137,10 +147,35 @@ class Source:
         path = self.files.paths[index]
         return str(path), "row" if _format_of(path) in BINARY else "line", line
 
+    def _is_media(self, path: str | Path) -> bool:
+        return bool(self.media) and Path(path).suffix.lower() in MEDIA_SUFFIXES[self.media or ""]
+
+    def _with_whole_paths(self, row: Row) -> Row:
+        """A path in a data file starts at that file's folder."""
+        folder = Path(self._locate(row.number)[0]).parent if is_file(self.origin) else Path()
+        files = {
+            name: MediaFile((folder / cell).absolute())
+            for name, cell in row.cells.items()
+            if isinstance(cell, MediaFile)
+        }
+        return row._replace(cells=row.cells | files)
+
     def _rows_of_files(self) -> Iterator[Row]:
+        if self.media and self._is_media(self.files.paths[0]):
+            rows = MediaRows(self.files.paths, self.media, self.encoding, self._metadata_rows)
+            yield from (
+                Row(index * _PER_FILE, rows.cells(path)) for index, path in enumerate(self.files.paths)
+            )
+            return
         for index, path in enumerate(self.files.paths):
-            rows = self._file_rows(index, path)
-            yield from (Row(index * _PER_FILE + row.number, row.cells) for row in rows) if index else rows
+            found = self._file_rows(index, path)
+            yield from (Row(index * _PER_FILE + row.number, row.cells) for row in found) if index else found
+
+    def _metadata_rows(self, path: Path) -> Iterator[Row]:
+        columns = RequiredColumns({"file_name": as_text}, accounts_for_others=True, keeps_others=True)
+        return iter(
+            Source(path, columns, encoding=self.encoding, delimiter=self.delimiter, quoted=self.quoted)
+        )
 
     def _file_rows(self, index: int, path: Path) -> Iterator[Row]:
         def note(text: str) -> None:

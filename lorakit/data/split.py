@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from lorakit.files import known_sha256
 from lorakit.tasks.chat.messages import is_answer
+from lorakit.tasks.media import MediaFile
 
 _ANSWERS = ("label", "score", "response", "chosen", "rejected")
 
@@ -19,7 +21,9 @@ _ANSWERS = ("label", "score", "response", "chosen", "rejected")
 def row_keys(row: Mapping[str, Any]) -> tuple[int, int]:
     """The keys of a row, from its values by role."""
     asked = {role: value for role, value in row.items() if role not in _ANSWERS and value}
-    if "messages" in asked:
+    if files := [value for value in row.values() if isinstance(value, MediaFile) and value.path.is_file()]:
+        asked = {"files": [known_sha256(file.path) for file in files]}  # Copies of a picture stay together.
+    elif "messages" in asked:
         asked["messages"] = _before_last_answer(row["messages"])
     elif "chosen" in row and "prompt" not in asked:  # Both answers start with the prompt.
         sides = [row["chosen"], row["rejected"]]

@@ -1,34 +1,25 @@
 """The cache of examples: a file for each source, which every rank maps into memory.
 
 A file holds the bytes of each example's arrays, a table of rows, a table of examples, a JSON footer, and the
-footer's length. The cache is a folder of bounded size that many processes share.
+footer's length.
 """
 
-import atexit
 import hashlib
 import json
 import math
-import os
-import shutil
-import tempfile
-import time
 from array import array
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lorakit.errors import ConfigError, DataError
+from lorakit.errors import DataError
 from lorakit.files import replacing
 from lorakit.tasks.encoder import Encoded, Example, token_count
 
 SUFFIX = ".tokens"
-# A file that was written this recently may be on its way to ranks that haven't opened it yet.
-_IN_USE_SECONDS = 3600
 _ROW = np.dtype([(name, np.int64) for name in ("status", "number", "remarks")] + [("keys", np.int64, 2)])
 
 
@@ -47,9 +38,15 @@ def write_store(
                 if layout != (schema := schema or layout):
                     raise DataError(f"all examples must have the same arrays, but got {schema} and {layout}.")
                 shapes = [length for values in example.values() for length in values.shape]
-                content = b"".join([values.tobytes() for values in example.values()])
+                arrays = {name: values.tobytes() for name, values in example.items()}
+                content = b"".join(arrays.values())
+                identity = b"".join([each for name, each in arrays.items() if name[0] != "_"])
                 digest = int.from_bytes(
-                    hashlib.sha256(content + repr(shapes).encode()).digest()[:8], signed=True
+                    hashlib.sha256(
+                        identity
+                        + repr([each.shape for name, each in example.items() if name[0] != "_"]).encode()
+                    ).digest()[:8],
+                    signed=True,
                 )
                 example_table.extend((position, size, token_count(example), digest, *shapes))
                 size += stream.write(content)
@@ -139,42 +136,3 @@ class StoredExamples:
 
     def __getitem__(self, index: int) -> Example:
         return self.store[self.indices[index]]
-
-
-def cache_folder() -> Path:
-    """`LORAKIT_CACHE`, the user's cache folder, or a temporary one if that can't be written."""
-    chosen = os.environ.get("LORAKIT_CACHE")
-    home = Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lorakit"))
-    path = home.expanduser().absolute() / "data"
-    with suppress(OSError):
-        path.mkdir(parents=True, exist_ok=True)
-    if os.access(path, os.W_OK):
-        return path
-    if chosen:
-        raise ConfigError(f"can't write to {path}. Set LORAKIT_CACHE to a folder that you can write to.")
-    return _temporary_folder()
-
-
-def trim_cache() -> None:
-    """Delete the files used longest ago, until the rest fit in `LORAKIT_CACHE_GB`."""
-    setting = os.environ.get("LORAKIT_CACHE_GB", "10")
-    try:
-        room = float(setting) * 1e9
-    except ValueError:
-        raise ConfigError(f"LORAKIT_CACHE_GB must be a number, not {setting!r}.") from None
-    files = []
-    for file in cache_folder().glob(f"*{SUFFIX}*"):  # with the drafts of writers that were killed
-        with suppress(OSError):  # another process is trimming too
-            files.append((file.stat(), file))
-    for status, file in sorted(files, key=lambda entry: -entry[0].st_mtime):
-        room -= status.st_size
-        if room < 0 and status.st_mtime < time.time() - _IN_USE_SECONDS:
-            with suppress(OSError):
-                file.unlink()
-
-
-@cache
-def _temporary_folder() -> Path:
-    path = tempfile.mkdtemp(prefix="lorakit-data-")
-    atexit.register(shutil.rmtree, path, ignore_errors=True)
-    return Path(path)

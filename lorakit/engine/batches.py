@@ -1,7 +1,7 @@
 """A step's examples, divided among the data ranks and cut into micro-batches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from lorakit.compat.tensors import map_tensors
@@ -58,6 +58,21 @@ def micro_batches(
     return [
         MicroBatch([indices[i] for i in cut], sum(sizes[i] for i in cut)) if cut else dummy for cut in cuts
     ]
+
+
+def same_shape_micro_batches(
+    indices: Sequence[int], shapes: Sequence[Hashable], layout: Layout, max_rows: int | None
+) -> list[MicroBatch]:
+    """Like `micro_batches`, where only examples of one shape can go together."""
+    ranks, rank = layout.data_size(), layout.data_rank()
+    most = min(max_rows or len(indices), math.ceil(len(indices) / ranks))
+    groups: dict[Hashable, list[int]] = {}
+    for index, shape in zip(indices, shapes, strict=True):
+        groups.setdefault(shape, []).append(index)
+    counts = ((group, math.ceil(len(group) / most)) for group in groups.values())
+    cuts = sorted((split_evenly(group, count, at) for group, count in counts for at in range(count)), key=len)
+    mine = [MicroBatch(list(cut), len(cut)) for cut in cuts[::-1][rank::ranks]]
+    return mine + [MicroBatch([indices[0]], tokens=0, weight=0)] * (math.ceil(len(cuts) / ranks) - len(mine))
 
 
 def _sorted_cuts(sizes: Sequence[int], ranks: int, rank: int, count: int) -> list[list[int]]:

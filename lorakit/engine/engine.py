@@ -16,7 +16,13 @@ from torch import nn
 from lorakit.compat.cpu_matmul import fp32_matmuls
 from lorakit.ema.ema import EMA
 from lorakit.ema.posthoc import PowerAverages
-from lorakit.engine.batches import GlobalBatch, load_batch, micro_batches, step_indices
+from lorakit.engine.batches import (
+    GlobalBatch,
+    load_batch,
+    micro_batches,
+    same_shape_micro_batches,
+    step_indices,
+)
 from lorakit.engine.build import build_model, precision_of
 from lorakit.engine.checkpoint import AtRest, load_checkpoint, save_checkpoint, set_random_states
 from lorakit.engine.experiment import Experiment
@@ -142,7 +148,6 @@ class Engine:
             indices = step_indices(experiment, len(self.examples), number)
             batch = self.batch_of(self.examples, indices, experiment.micro_batch_size)
         self.built.holds = None
-        batch.objective.prepare(self, batch.examples, batch.indices, training=True)
         with nullcontext() if batch.objective.base_dropout else _without_base_dropout(self.model):
             result = self._accumulate_gradients(batch)
         self.scaler.unscale_(self.optimizer)
@@ -165,11 +170,9 @@ class Engine:
         self.rest.restore(self)
 
     def batch_of(self, examples: Examples, indices: list[int], max_rows: int | None) -> GlobalBatch:
-        """Divide these examples among the data ranks, in micro-batches of at most `max_rows`."""
-        objective = self.objective
-        sizes = objective.sizes(examples, indices)
-        parts = micro_batches(indices, sizes, self.layout, max_rows, padded=objective.pads(self.model))
-        return GlobalBatch(objective, examples, indices, parts, sum(sizes))
+        """These examples for the next step, divided among the ranks in micro-batches of up to `max_rows`."""
+        self.objective.prepare(self, examples, indices, training=True)
+        return self._divided(examples, indices, max_rows)
 
     def evaluate(
         self, examples: Examples, weights: WeightChoice = "live", give_up: Callable[[], bool] = lambda: False
@@ -185,7 +188,7 @@ class Engine:
                 if give_up():
                     return {}
                 indices = order[start : start + experiment.batch_size]
-                for part in self.batch_of(examples, indices, experiment.micro_batch_size).parts:
+                for part in self._divided(examples, indices, experiment.micro_batch_size).parts:
                     batch = load_batch(objective, examples, part.indices)
                     for name, summed in batch_metrics(objective, model, batch, len(part.indices)).items():
                         sums[name] += summed if part.weight else 0
@@ -262,6 +265,15 @@ class Engine:
     def seed_dropout(self) -> None:
         # Masks differ between data ranks, and agree inside a tensor group.
         torch.manual_seed(seed_for(self.experiment.seed, self.done, self.layout.data_rank()))
+
+    def _divided(self, examples: Examples, indices: list[int], max_rows: int | None) -> GlobalBatch:
+        objective, layout = self.objective, self.layout
+        sizes = objective.sizes(examples, indices)
+        if shapes := objective.shapes(examples, indices):
+            parts = same_shape_micro_batches(indices, shapes, layout, max_rows)
+        else:
+            parts = micro_batches(indices, sizes, layout, max_rows, padded=objective.pads(self.model))
+        return GlobalBatch(objective, examples, indices, parts, sum(sizes))
 
     def _seed_dataset(self, number: int) -> None:
         # A dataset's own randomness follows the step's number, so a resumed run repeats it.

@@ -1,5 +1,6 @@
 """Evaluating on held-out data: metrics, answers to read or to grade, and which evaluation is the best."""
 
+import json
 import math
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from lorakit.engine.engine import Engine, WeightChoice
+from lorakit.engine.experiment import Experiment
 from lorakit.engine.objective import Examples
 from lorakit.errors import ConfigError
 from lorakit.parallel import process
@@ -33,6 +35,20 @@ class HeldOut:
     examples: Examples
     prompts: Sequence[EvalPrompt] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def sample_prompts(
+    experiment: Experiment, held_out: HeldOut | None
+) -> tuple[Sequence[EvalPrompt], dict[str, Any]]:
+    """The prompts that `samples` asks for, and the options to answer them with."""
+    options = dict(experiment.sample_options or {})
+    if experiment.listed_samples or held_out is None:
+        return [EvalPrompt(prompt, _as_text(prompt), "") for prompt in experiment.listed_samples], options
+    return held_out.prompts[: experiment.held_out_samples], {**held_out.options, **options}
+
+
+def _as_text(prompt: Any) -> str:
+    return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str)
 
 
 def evaluate_and_grade(engine: Engine, held_out: HeldOut, weights: WeightChoice) -> dict[str, float]:

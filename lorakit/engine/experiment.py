@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -60,9 +60,11 @@ class Experiment(Settings):
       next one replaces.
     - `best`: such as `"min loss"` or `"max accuracy"`. The best evaluated step is saved and stays.
       `patience` ends the run after that many evaluations in a row with no new best.
-    - `samples`: how many held-out prompts are answered at each evaluation, into `run.samples`.
+    - `samples`: how many held-out prompts are answered at each evaluation, into `run.samples`, or a list
+      of prompts. `sample_options` go to `generate`.
       `grade`: `"exact"` or `fn(answer, row)`, which scores an answer to every held-out row.
     - `beta`: how closely preference tuning holds the model to where it started.
+    - `timesteps`: how diffusion draws noise levels: its family's way, `"uniform"` or `"logit-normal"`.
     - `ema`: the decay of an average of the weights. `ema_snapshots` allows any width after training.
     - `metrics`: `{name: fn(model, batch)}`, measured on held-out data. `metadata`: your own JSON.
     """
@@ -99,9 +101,11 @@ class Experiment(Settings):
     lr_scales: Mapping[str, float] | None = None
     best: str | None = None
     patience: int | None = None
-    samples: int = 0
+    samples: int | Sequence[Any] = 0
+    sample_options: Mapping[str, Any] | None = None
     grade: str | Callable[[str, dict[str, Any]], float] | None = None
     beta: float = 0.1
+    timesteps: str = "auto"
 
     def __post_init__(self) -> None:
         plain_numbers(self)
@@ -129,6 +133,14 @@ class Experiment(Settings):
     def takes_lora_from_adapter(self) -> bool:
         """Whether there is a starting adapter, and no `lora=` was given beside it."""
         return bool(self.adapter) and getattr(self.lora, "is_default", False)
+
+    @property
+    def held_out_samples(self) -> int:
+        return self.samples if isinstance(self.samples, int) else 0
+
+    @property
+    def listed_samples(self) -> Sequence[Any]:
+        return () if isinstance(self.samples, int) else self.samples
 
     @property
     def goal(self) -> str | None:
@@ -174,6 +186,7 @@ class Experiment(Settings):
             "loss": (self.loss is None or callable(self.loss), "a function of (model, batch)"),
             "adapter": (isinstance(self.adapter, str | None), "a folder"),
             "lr_scales": (_is_json_object(self.lr_scales or {}), 'a dict such as {"lora_B": 16}'),
+            "sample_options": (_is_json_object(self.sample_options or {}), "a dict of generate's options"),
             "best": (
                 self.best is None or _GOAL.fullmatch(str(self.best)),
                 '"min loss", "max accuracy" or the like',
@@ -191,6 +204,7 @@ class Experiment(Settings):
             require_choice("optimizer, unless it is a function,", self.optimizer, ("adamw", "sgd"))
         require_choice("schedule", self.schedule, ("constant", "linear", "cosine"))
         require_choice("precision", self.precision, PRECISIONS)
+        require_choice("timesteps", self.timesteps, ("auto", "uniform", "logit-normal"))
         require_choice("shuffle", self.shuffle, (True, False))
 
     def _check_numbers(self) -> None:
@@ -199,8 +213,9 @@ class Experiment(Settings):
                 require_count(name, getattr(self, name))
         if self.micro_batch_size is not None and self.micro_batch_size != "auto":
             require_count('micro_batch_size, unless it is "auto",', self.micro_batch_size)
-        for name, minimum in (("batch_size", 1), ("samples", 0)):
-            require_count(name, getattr(self, name), minimum)
+        require_count("batch_size", self.batch_size)
+        if not isinstance(self.samples, list | tuple):
+            require_count("samples, unless it is a list of prompts,", self.samples, 0)
         if not (isinstance(self.warmup, float) and 0 <= self.warmup < 1):
             require_count("warmup, unless it is a share below 1,", self.warmup, 0)
         for pattern, scale in (self.lr_scales or {}).items():

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 
 from lorakit.engine.batches import GlobalBatch
 from lorakit.engine.engine import Engine
-from lorakit.engine.evaluation import Best, HeldOut, answers_to, mean_grade
+from lorakit.engine.evaluation import Best, HeldOut, answers_to, mean_grade, sample_prompts
 from lorakit.engine.rescue import Rescue
 from lorakit.errors import ConfigError, LorakitError
 from lorakit.parallel import process
@@ -47,8 +47,8 @@ class StepLog(Protocol):
 
     def samples(self, step: int, rows: Sequence[Mapping[str, str]]) -> None: ...
 
-    def evaluations(self) -> list[dict[str, Any]]:
-        """The evaluations that the log has so far."""
+    def rows(self, log: str) -> list[dict[str, Any]]:
+        """What the log of "evals" or of "samples" has so far."""
 
     def start_step(self) -> None:
         """Start the clock for the coming step."""
@@ -73,8 +73,8 @@ class Loop:
         saved = process.on_first_rank(self._set_later_steps_aside)
         self.is_saved, self._saved_at = engine.done in saved, log.clock
         self._rescue = Rescue(engine, run)
-        evaluations, goal = log.evaluations(), self.experiment.goal
-        self._evaluated = {row["weights"] for row in evaluations if row["step"] == engine.done}
+        evaluations, goal = log.rows("samples" if held_out is None else "evals"), self.experiment.goal
+        self._evaluated = {row.get("weights", "live") for row in evaluations if row["step"] == engine.done}
         self.best = Best.of(goal, evaluations, among=saved) if goal else None
 
     def run_until(self, last: int, *, past_patience: bool = False) -> Outcome:
@@ -146,29 +146,48 @@ class Loop:
         )
 
     def _evaluate(self, weights: str) -> None:
-        engine, experiment, held_out, step = self.engine, self.experiment, self.held_out, self.engine.done
-        assert held_out is not None
-        metrics = engine.evaluate(held_out.examples, weights, give_up=self.log.poll_stop)
+        engine, held_out, step = self.engine, self.held_out, self.engine.done
+        if held_out is None:
+            self._sample(weights, [])
+            self._evaluated.add(weights)
+            return
+        metrics, answers = engine.evaluate(held_out.examples, weights, give_up=self.log.poll_stop), []
         if not metrics:
             return
-        shown = experiment.samples if weights == "live" else 0
-        answers = answers_to(engine, held_out, weights) if shown or experiment.grade else []
-        if experiment.grade:
+        if self.experiment.grade:
+            answers = answers_to(engine, held_out, weights)
             metrics["grade"] = mean_grade(engine, held_out, answers)
         best = self.best.after(step, metrics) if self.best and weights == "live" else None
         # Save before logging, so that the log never names a best step that has no checkpoint.
         if best and (best.step == step or self._exhausts_patience(best)):
             self.save()
         self.log.evaluation(step, weights, metrics)
-        pairs = zip(held_out.prompts[:shown], answers, strict=False)
-        self.log.samples(
-            step,
-            [{"prompt": each.prompt_text, "answer": text, "expected": each.expected} for each, text in pairs],
-        )
+        self._sample(weights, answers)
         self._evaluated.add(weights)
         if best:
             self.best = best
             self._delete_old()
+
+    def _sample(self, weights: str, graded: list[Any]) -> None:
+        """Log the answers that `samples` asks for. Those that were just `graded` needn't be made again."""
+        engine, objective, experiment = self.engine, self.engine.objective, self.experiment
+        prompts, options = sample_prompts(experiment, self.held_out)
+        if not prompts or (weights != "live" and not objective.shows_ema_samples):
+            return
+        answers = graded
+        if not graded or experiment.listed_samples or experiment.sample_options:
+            seed = options.pop("seed", 0)
+            answers = engine.answer([each.prompt for each in prompts], options, seed, weights)
+
+        def rows() -> list[dict[str, str]]:
+            return [
+                {"prompt": each.prompt_text}
+                | objective.sample_entry(answer, self.run, f"{engine.done:08d}-{weights}-{number}")
+                | ({"weights": weights} if objective.shows_ema_samples else {"expected": each.expected})
+                for number, (each, answer) in enumerate(zip(prompts, answers, strict=False))
+            ]
+
+        self.log.samples(engine.done, process.on_first_rank(rows))
 
     def _require_finite(self, what: str, value: float, was_saved: bool) -> None:
         if not math.isfinite(value):
@@ -181,7 +200,7 @@ class Loop:
             )
 
     def _is_evaluation_due(self, step: int) -> bool:
-        has_data = self.held_out is not None
+        has_data = self.held_out is not None or bool(self.experiment.listed_samples)
         return has_data and step > 0 and _is_due(step, self.experiment.eval_every, self.engine.last_step)
 
     def _exhausts_patience(self, best: Best | None) -> bool:

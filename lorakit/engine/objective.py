@@ -1,8 +1,9 @@
 """What the engine needs from a task. The engine never asks which task it has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -88,6 +89,8 @@ class Objective(ABC):
     needs_start_weights = False
     #: Whether the length of the sequences changes from batch to batch.
     varies_in_length = False
+    #: Whether `samples` are also drawn with the EMA's weights.
+    shows_ema_samples = False
 
     @abstractmethod
     def collate(self, examples: list[Any]) -> Any:
@@ -115,6 +118,26 @@ class Objective(ABC):
     def sizes(self, examples: Examples, indices: Sequence[int]) -> list[int]:
         """The work in each of these examples, such as its tokens. The ranks get about equal shares."""
         return [1] * len(indices)
+
+    def shapes(self, examples: Examples, indices: Sequence[int]) -> list[Hashable] | None:
+        """If only examples of one shape can be collated together, the shape of each of these."""
+        return None
+
+    def precompute(  # noqa: B027
+        self,
+        sides: Sequence[Examples],
+        prompts: Sequence[Any],
+        options: Mapping[str, Any],
+        make_room: Callable[[], object],
+    ) -> None:
+        """Called on every rank before the model is built, with a run's examples and its sample prompts.
+
+        This is the place for work that needs other large models. Call `make_room` before loading one.
+        """
+
+    def sample_entry(self, answer: Any, run: Path, name: str) -> dict[str, str]:
+        """An answer's columns in `run.samples`. One that isn't text is written into the run under `name`."""
+        return {"answer": answer}
 
     def pads(self, model: nn.Module) -> bool:
         """Whether every example of a batch costs as much as its largest one."""

@@ -93,8 +93,9 @@ def on_data_ranks(
         return results
 
     with torch.no_grad(), staying_gathered(model) as is_whole:
-        # An encoder-decoder's forwards gather different blocks, so a dummy one can't match another rank's.
-        if ranks == 1 or (not is_whole and model.config.is_encoder_decoder):
+        # Only a decoder has a dummy forward that matches another rank's real one.
+        is_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", None) is False
+        if ranks == 1 or not (is_whole or is_decoder):
             return [result for _, result in sorted(results_of(range(len(batches))).items())]
         outcome: dict[int, Result] | LorakitError
         with nullcontext() if is_whole else _in_step(model):

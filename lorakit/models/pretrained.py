@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from lorakit.errors import CheckpointError, ConfigError, nearest, some
 from lorakit.files import StrPath, read_json
 from lorakit.models.four_bit import LEVELS
 
+#: Where a pipeline keeps its denoiser. The oldest pipelines have no folders.
+DENOISER_FOLDERS = ("transformer/", "unet/", "")
 #: Each hub file's local path by model, revision and name, or None. This saves each job a round trip.
 _hub_files: dict[tuple[str, str | None, str], Path | None] = {}
 
@@ -87,12 +89,18 @@ class Pretrained(Settings):
     def load_config(self) -> Any:
         from transformers import AutoConfig
 
-        if settings := self._diffusers_settings():
-            return self._diffusers_config(settings)
-        with explain_load_errors(f"the model {self.name!r}"):
-            config = AutoConfig.from_pretrained(
-                self.name, revision=self.revision, trust_remote_code=self.trust_remote_code
-            )
+        if os.path.isdir(self.name) and (config := self._diffusers_config()):
+            return config
+        try:
+            with explain_load_errors(f"the model {self.name!r}"):
+                config = AutoConfig.from_pretrained(
+                    self.name, revision=self.revision, trust_remote_code=self.trust_remote_code
+                )
+        except ConfigError as error:
+            with suppress(ConfigError):
+                if config := self._diffusers_config():
+                    return config
+            raise error
         for key, value in self.config.items():
             self._change(config, key, value)
         if self.add_tokens:
@@ -142,21 +150,22 @@ class Pretrained(Settings):
             value = {int(number): label for number, label in value.items()}
         setattr(owner, key, value)
 
-    def _diffusers_settings(self) -> dict[str, Any] | None:
-        folder = Path(self.name)
-        if (folder / "config.json").is_file():
-            with explain_load_errors(f"the model {self.name!r}"):
-                settings = read_json(folder / "config.json")
-            return settings if "_class_name" in settings and "model_type" not in settings else None
-        if (folder / "model_index.json").is_file():
-            parts = sorted(file.parent.name for file in folder.glob("*/config.json"))
-            raise ConfigError(f"{folder} is a whole pipeline. Name one of its folders: {some(parts, 8)}.")
-        return None
-
-    def _diffusers_config(self, settings: dict[str, Any]) -> Any:
-        """Wrap the settings in an empty transformers config, so that every model has the same config type."""
+    def _diffusers_config(self) -> Any:
+        """The settings of a diffusers model, or of a pipeline's denoiser, in an empty transformers config."""
         from transformers import PreTrainedConfig
 
+        files = ModelFiles(self)
+        index = files.find("model_index.json")
+        candidates = (files.find(f"{folder}config.json") for folder in (DENOISER_FOLDERS if index else [""]))
+        with explain_load_errors(f"the model {self.name!r}"):
+            settings = next(map(read_json, filter(None, candidates)), {})
+            pipeline = read_json(index) if index else None
+        if pipeline and not settings:
+            raise ConfigError(
+                f"the {pipeline['_class_name']} in {self.name} has no transformer or unet to train."
+            )
+        if "_class_name" not in settings or "model_type" in settings:
+            return None
         given = [name for name in ("add_tokens", "chat_template", "model_class") if getattr(self, name)]
         if unknown := given + [key for key in self.config if key not in settings]:
             raise ConfigError(
@@ -164,6 +173,8 @@ class Pretrained(Settings):
             )
         config: Any = PreTrainedConfig()
         config.diffusers = settings | self.config
+        if pipeline:
+            config.pipeline = pipeline
         return config
 
 

@@ -22,7 +22,7 @@ from torch.nn import functional
 from lorakit.errors import CheckpointError, ConfigError
 from lorakit.files import StrPath, read_json
 from lorakit.models.four_bit import LEVELS, decode
-from lorakit.models.pretrained import ModelFiles, Pretrained
+from lorakit.models.pretrained import DENOISER_FOLDERS, ModelFiles, Pretrained
 from lorakit.parallel.shards import Region
 
 _QUANT_STATE = ".quant_state.bitsandbytes__"
@@ -56,11 +56,15 @@ def weight_files(source: StrPath | Pretrained) -> list[Path]:
     if not path.is_dir() and (path.is_absolute() or path.suffix in (".safetensors", ".bin", ".pt", ".pth")):
         raise ConfigError(f"there are no weights at {path}: it doesn't exist. Check the path.")
     files = ModelFiles(source)
-    for name in _WEIGHT_FILES:
+    in_pipeline = (
+        f"{folder}{name}" for folder in DENOISER_FOLDERS[:2] for name in _WEIGHT_FILES if "diffusion" in name
+    )
+    for name in (*_WEIGHT_FILES, *in_pipeline):
         if file := files.find(name):
             return [file]
         if index := files.find(f"{name}.index.json"):
-            return [files.require(part) for part in sorted(set(read_json(index)["weight_map"].values()))]
+            parts = sorted(set(read_json(index)["weight_map"].values()))
+            return [files.require(str(Path(name).with_name(part))) for part in parts]
     if loose := sorted(path.glob("*.safetensors")):
         return loose
     files.raise_if_unreachable()

@@ -160,7 +160,13 @@ def model_text(model: Pretrained) -> ModelText:
     folders = [
         Path(name).absolute() for name in (model.name, model.tokenizer) if name and os.path.isdir(name)
     ]
-    files = [file for folder in folders for file in sorted(folder.iterdir()) if file.is_file()]
+    files = [
+        file
+        for folder in folders
+        for pattern in ("*", "transformer/*", "unet/*")
+        for file in sorted(folder.glob(pattern))
+        if file.is_file()
+    ]
     key = repr((model, [(file, file.stat().st_mtime_ns, file.stat().st_size) for file in files]))
     _cache[key] = _cache.pop(key) if key in _cache else ModelText(model)
     if len(_cache) > _CACHE_SIZE:

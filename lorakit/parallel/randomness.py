@@ -72,5 +72,5 @@ class _DropoutSeeder:
 def _has_dropout(module: nn.Module) -> bool:
     if isinstance(module, _DROPOUTS):
         return module.p > 0
-    rates = (getattr(module, name, None) for name in ("dropout", "attention_dropout"))
+    rates = (vars(module).get(name) for name in ("dropout", "attention_dropout"))
     return any(isinstance(rate, float) and rate > 0 for rate in rates)

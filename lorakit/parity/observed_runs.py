@@ -49,6 +49,7 @@ def observe_experiment(
     regroup: bool = False,
 ) -> Trace:
     """With `regroup`, micro-batches put other examples together than the ranks of a layout would."""
+    prepared.precompute(experiment, state.take_cache)
     with Observer(steps, guide).watching() as observer:
         engine = Engine.to_train(experiment, prepared.task.objective, prepared.train, state.take_cache)
         engine.last_step = max(engine.last_step, steps)
@@ -92,7 +93,9 @@ class _SeededExamples:
         self._collated: deque[list[int]] = deque()
         engine.examples, engine.objective = self, copy.copy(engine.objective)
         vars(engine.objective).update(collate=self._collate, user=UserFunctions(self._loss))
-        vars(engine.objective).update(prepare=self._objective.prepare, pads=self._objective.pads)
+        vars(engine.objective).update(
+            {name: getattr(self._objective, name) for name in ("prepare", "pads", "shapes")}
+        )
 
     def begin_step(self, number: int, regroup: bool) -> None:
         self._step, self._swaps = number, {}

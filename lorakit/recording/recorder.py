@@ -268,8 +268,8 @@ class LoopRecorder(Recorder):
         for row in rows:
             self._write("samples", {"step": step, **row})
 
-    def evaluations(self) -> list[dict[str, Any]]:
-        return process.on_first_rank(lambda: self.folder.rows("evals"))
+    def rows(self, log: str) -> list[dict[str, Any]]:
+        return process.on_first_rank(lambda: self.folder.rows(log))
 
     def pause(self) -> None:
         """Remove all hooks, so that other work on these ranks isn't measured."""

@@ -35,6 +35,7 @@ POLICY: dict[str, tuple[str, ...]] = {
         ("model.config, model.add_tokens, model.quantize",  ("refuse", "allow",  "allow",  "refuse")),
         ("lr, lr_scales, warmup, schedule, weight_decay",   ("warn",   "allow",  "allow",  "refuse")),
         ("max_grad_norm, ema, precision, lora.dropout",     ("warn",   "allow",  "allow",  "refuse")),
+        ("timesteps, data.caption_dropout",                 ("warn",   "allow",  "allow",  "refuse")),
         ("beta, best, patience, optimizer code",            ("warn",   "allow",  "allow",  "refuse")),
         ("steps, epochs, layout, data.train, metadata",     ("allow",  "allow",  "allow",  "allow")),
         ("eval_every, save_every, save_minutes, keep",      ("allow",  "allow",  "allow",  "allow")),
@@ -203,8 +204,8 @@ def describe(experiment: "Experiment") -> dict[str, Any]:
 
 def hub_revision(source: str | Pretrained) -> str | None:
     """The commit of a hub model, which names the folder that its files were downloaded to."""
-    folder = weight_files(source)[0].parent
-    return folder.name if folder.parent.name == "snapshots" else None
+    folders = weight_files(source)[0].absolute().parents[:2]  # A pipeline's denoiser is one level down.
+    return next((folder.name for folder in folders if folder.parent.name == "snapshots"), None)
 
 
 def _made_from(experiment: "Experiment") -> dict[str, Any]:

@@ -236,7 +236,9 @@ def _without_unset(table: Mapping[str, Any], free_form: bool = False) -> dict[st
         if free_form and (value is None or (isinstance(value, list) and None in value)):
             raise ConfigError(f"TOML can't hold the None in {name!r}. Leave that entry out.")
         if isinstance(value, Mapping):
-            value = _without_unset(value, free_form or name in ("metadata", "config", "template_options"))
+            value = _without_unset(
+                value, free_form or name in ("metadata", "config", "template_options", "sample_options")
+            )
         if free_form or value not in (None, {}):
             kept[name] = value
     return kept

@@ -41,7 +41,11 @@ class EarlierRun:
         path = self._folder.path
         files = self._logs()
         if keep_until is None:
-            files += [*checkpoint_folders(path), *stored_snapshots(path).values()]
+            files += [
+                *checkpoint_folders(path),
+                *stored_snapshots(path).values(),
+                *path.glob("samples/[0-9]*-*-[0-9]*.*"),
+            ]
         names = [file.relative_to(path).as_posix() for file in files]
         self.drop()
         with writing(path):

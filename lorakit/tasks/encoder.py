@@ -14,7 +14,8 @@ from lorakit.engine.objective import Objective
 from lorakit.models.pretrained import Pretrained
 from lorakit.tasks.columns import Row
 
-#: Named arrays. All examples of a task have the same names, dtypes and numbers of dimensions.
+#: Named arrays. All examples of a task have the same names, dtypes and numbers of dimensions. An array whose
+#: name starts with an underscore, such as a file's path, may change without the data counting as changed.
 Example = dict[str, np.ndarray]
 
 
@@ -45,6 +46,18 @@ class Token(NamedTuple):
     loss: bool
 
 
+class Picture(Token):
+    """A picture in a previewed example. It has no text."""
+
+    jpeg: bytes
+
+    @classmethod
+    def of(cls, jpeg: bytes) -> "Picture":
+        picture = cls("", False)
+        picture.jpeg = jpeg
+        return picture
+
+
 class Encoder(ABC):
     """Reads the rows of an `lk.Data` for one task, and names the `Objective` that trains on the result.
 
@@ -60,6 +73,8 @@ class Encoder(ABC):
     optional: ClassVar[Sequence[str]] = ()
     #: By role, a function that reads a cell or raises a `DataError`. Other roles are read as text.
     readers: ClassVar[Mapping[str, Callable[[Any], Any]]] = {}
+    #: The options of `lk.Data` that only this task takes. `options` has those that the user set.
+    takes_options: ClassVar[Sequence[str]] = ()
     #: Which of a run's methods calls the objective's `answer`: "generate", "predict" or neither.
     answers: ClassVar[str | None] = None
     #: Whether an experiment's `loss=` may replace the objective's.
@@ -71,10 +86,11 @@ class Encoder(ABC):
         roles: dict[str, str],
         max_length: int | None = None,
         template_options: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
         """`model` is None if a function builds it. `roles` has the user's column for each role."""
         self.model, self.roles, self.max_length = model, roles, max_length
-        self.template_options = dict(template_options or {})
+        self.template_options, self.options = dict(template_options or {}), dict(options or {})
 
     @abstractmethod
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
@@ -105,7 +121,7 @@ class Encoder(ABC):
 
     def describe(self) -> dict[str, Any]:
         """The settings, and what `fit` and `observe` have learnt, as JSON. The cache and run.json keep it."""
-        options = {"template_options": self.template_options} if self.template_options else {}
+        options = {name: vars(self)[name] for name in ("template_options", "options") if vars(self)[name]}
         return {"kind": self.kind, "columns": self.roles, "max_length": self.max_length, **options}
 
     def restore(self, description: Mapping[str, Any]) -> None:  # noqa: B027

@@ -12,6 +12,7 @@ from lorakit.tasks.chat.encoder import Chat, Instruction
 from lorakit.tasks.chat.messages import as_text_or_messages
 from lorakit.tasks.classification import Classification, Regression
 from lorakit.tasks.custom import CustomObjective
+from lorakit.tasks.diffusion.encoder import Diffusion
 from lorakit.tasks.encoder import Encoder
 from lorakit.tasks.text.base import TextEncoder
 from lorakit.tasks.text.causal import LanguageModelling
@@ -27,6 +28,7 @@ TASKS: list[type[Encoder]] = [
     Chat,
     Instruction,
     Preference,
+    Diffusion,
 ]
 
 
@@ -45,6 +47,9 @@ class Columns:
     history: str | None = None
     chosen: str | None = None
     rejected: str | None = None
+    image: str | None = None
+    video: str | None = None
+    caption: str | None = None
 
     @property
     def roles(self) -> dict[str, str]:
@@ -76,7 +81,13 @@ def optional_roles() -> set[str]:
 
 
 def choose_encoder(roles: Mapping[str, str], model: Pretrained | None) -> type[Encoder] | None:
-    return next((task for task in tasks_taking(roles) if task.suits(roles, model)), None)
+    # A pipeline has no tokenizer of its own for a text task to look at.
+    tasks = (
+        task
+        for task in tasks_taking(roles)
+        if not issubclass(task, TextEncoder) or TextEncoder.suits(roles, model)
+    )
+    return next((task for task in tasks if task.suits(roles, model)), None)
 
 
 class Task(NamedTuple):
@@ -106,7 +117,7 @@ class Task(NamedTuple):
             raise CheckpointError(
                 f"can't restore a task of kind {kind!r} with the model {experiment.model!r}."
             )
-        options = (description["max_length"], description.get("template_options"))
+        options = (description["max_length"], description.get("template_options"), description.get("options"))
         encoder = kinds[kind](experiment.pretrained, dict(description["columns"]), *options)
         encoder.restore(description)
         return cls.of(encoder, experiment)

@@ -36,8 +36,10 @@ def evals(folder: RunFolder) -> pd.DataFrame:
 
 
 def samples(folder: RunFolder) -> pd.DataFrame:
-    """Return a row per answer to a held-out prompt."""
-    return pd.DataFrame(folder.rows("samples"), columns=["step", "prompt", "answer", "expected"])
+    """Return a row per answer to a prompt. A picture or a clip has a `file` in the run folder."""
+    rows = folder.rows("samples")
+    answer = ["weights", "file"] if rows and "file" in rows[0] else ["answer", "expected"]
+    return pd.DataFrame(rows, columns=["step", "prompt", *answer])
 
 
 def eval_metrics(evaluations: Iterable[pd.DataFrame]) -> list[str]:

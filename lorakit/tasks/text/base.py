@@ -12,6 +12,7 @@ from torch import Tensor
 from lorakit.engine.objective import Examples, Objective
 from lorakit.errors import ConfigError
 from lorakit.kernels.padding import IGNORE, Batch, pad, padded_inputs
+from lorakit.models.pipelines import pipeline_index
 from lorakit.models.pretrained import Pretrained, copy_processor_files, copy_sentencepiece_file, is_multimodal
 from lorakit.models.tokenizer import ModelText, model_text
 from lorakit.tasks.columns import Template, as_text, find_column
@@ -32,7 +33,7 @@ class TextEncoder(Encoder):
 
     @classmethod
     def suits(cls, roles: Mapping[str, str], model: Pretrained | None) -> bool:
-        return model is not None
+        return model is not None and pipeline_index(model) is None
 
     @property
     def text(self) -> ModelText:

@@ -1,0 +1,79 @@
+"""Rows from a folder of pictures or clips, with their captions and the columns of a metadata table."""
+
+import glob
+import os
+import unicodedata
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from lorakit.data.text_file import TextFile
+from lorakit.errors import DataError
+from lorakit.tasks.columns import Row, as_text, find_column
+from lorakit.tasks.media import SUFFIXES
+
+_TABLES = ("metadata.jsonl", "metadata.csv")
+
+
+def media_files(name: str, kind: str) -> list[Path]:
+    """The files of this kind that a path, a folder or a glob stands for. Hidden files are left out."""
+    path = os.path.expanduser(name)
+    pattern = (
+        f"{glob.escape(path)}/**"
+        if os.path.isdir(path)
+        else glob.escape(path)
+        if os.path.exists(path)
+        else path
+    )
+    found = map(Path, sorted(glob.glob(pattern, recursive=True)))
+    return [file for file in found if file.suffix.lower() in SUFFIXES[kind] and file.is_file()]
+
+
+class MediaRows:
+    """A row for each file: the file itself, its `caption`, its folder as its `label`, and its metadata."""
+
+    def __init__(
+        self, files: list[Path], kind: str, encoding: str | None, read: Callable[[Path], Iterable[Row]]
+    ) -> None:
+        self._kind, self._encoding = kind, encoding
+        root = Path(os.path.commonpath([file.absolute().parent for file in files]))
+        folders = {
+            folder for file in files for folder in file.absolute().parents if folder.is_relative_to(root)
+        }
+        self._metadata: dict[str, dict[str, Any]] = {}
+        self._texts: dict[str, Path] = {}
+        for folder in sorted({root.parent, *folders}):  # A table may lie beside the folder that it describes.
+            for table in filter(Path.is_file, (folder / name for name in _TABLES)):
+                self._add_table(table, read(table), is_inside=folder in folders)
+        for folder in folders:
+            self._texts |= {
+                _key(file.with_suffix("")): file for file in folder.iterdir() if file.suffix.lower() == ".txt"
+            }
+        self._columns = {name: None for cells in self._metadata.values() for name in cells}
+
+    def cells(self, file: Path) -> dict[str, Any]:
+        file = file.absolute()
+        text = self._texts.get(_key(file.with_suffix(""))) or self._texts.get(_key(file))
+        caption = (
+            " ".join(line.strip() for line in TextFile(text, self._encoding).lines()).strip() if text else ""
+        )
+        cells = self._columns | {"caption": caption, "label": file.parent.name}
+        return (
+            cells
+            | {name: cell for name, cell in self._metadata.get(_key(file), {}).items() if cell != ""}
+            | {self._kind: file}
+        )
+
+    def _add_table(self, table: Path, rows: Iterable[Row], *, is_inside: bool) -> None:
+        for number, cells, _ in (row for row in rows if row.cells):
+            name = as_text(cells[find_column("file_name", cells, f"{table}, line {number}")])
+            file = table.parent / name.strip().replace("\\", "/")
+            if _key(file) in self._metadata or (is_inside and not file.is_file()):
+                fault = "has a row already" if file.is_file() else "doesn't exist"
+                raise DataError(f"{table}, line {number}: {file} {fault}. Correct that row, or remove it.")
+            self._metadata[_key(file)] = cells
+
+
+def _key(path: Path) -> str:
+    # macOS stores an accent in a file's name apart from its letter.
+    return unicodedata.normalize("NFC", os.path.normpath(path))

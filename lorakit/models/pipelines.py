@@ -1,0 +1,121 @@
+"""A diffusers pipeline, assembled from only those of its parts that a job needs."""
+
+import inspect
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lorakit.errors import ConfigError
+from lorakit.files import read_json
+from lorakit.models.pretrained import ModelFiles, Pretrained, explain_load_errors, from_config
+from lorakit.models.tokenizer import model_text
+from lorakit.parallel import process
+
+_TEXT_PARTS = ("text_encoder", "tokenizer")
+
+
+def pipeline_index(model: Pretrained | None) -> dict[str, Any] | None:
+    """The contents of model_index.json, or None if the model isn't a pipeline."""
+    return getattr(model_text(model).config, "pipeline", None) if model else None
+
+
+class PipelineParts:
+    def __init__(self, model: Pretrained) -> None:
+        self._model, self.index = model, pipeline_index(model) or {}
+        #: By name, each part's library and class.
+        self._classes = {
+            name: entry for name, entry in self.index.items() if isinstance(entry, list) and entry[0]
+        }
+        self.denoiser = "transformer" if "transformer" in self._classes else "unet"
+        self.text = [name for name in self._classes if name.startswith(_TEXT_PARTS)]
+        self.vae = ["vae"] if "vae" in self._classes else []
+
+    def __reduce__(self) -> Any:
+        return PipelineParts, (self._model,)
+
+    @cached_property
+    def outline(self) -> Any:
+        """The pipeline with its scheduler, and its denoiser and VAE on meta. It knows their sizes."""
+        with torch.device("meta"):
+            parts = {self.denoiser: from_config(model_text(self._model).config, "")}
+            parts |= {name: self._class(name).from_config(self._config(name)) for name in self.vae}
+        return self._assemble(parts)
+
+    def load(self, names: Collection[str], denoiser: nn.Module | None = None) -> Any:
+        """The pipeline with these parts on this rank's device, around `denoiser` or one on meta."""
+        parts = {name: getattr(self.outline, name) for name in (self.denoiser, *self.vae)}
+        parts |= {name: self.load_part(name) for name in names}
+        pipeline = self._assemble(parts | ({} if denoiser is None else {self.denoiser: denoiser}))
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+    def load_part(self, name: str) -> Any:
+        kind, device = self._class(name), process.device()
+        options: dict[str, Any] = {"subfolder": name, "revision": self._model.revision}
+        with explain_load_errors(f"the {name} of {self._model.name!r}"), _without_progress_bars():
+            if not issubclass(kind, nn.Module):
+                return kind.from_pretrained(self._model.name, **options)
+            # Some VAEs overflow in 16 bits. Text encoders are large, and were mostly trained in bf16.
+            is_narrow = name != "vae" and device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+            keyword = "torch_dtype" if self._classes[name][0] == "diffusers" else "dtype"
+            options[keyword] = torch.bfloat16 if is_narrow else torch.float32
+            return kind.from_pretrained(self._model.name, **options).to(device).eval()
+
+    def stamp(self, names: Collection[str]) -> Any:
+        """JSON that changes with the files of these parts: a hub commit, or their sizes and times."""
+        root = ModelFiles(self._model).require("model_index.json").parent
+        if not os.path.isdir(self._model.name):
+            return [self._model.name, root.name, *names]
+        files = sorted(file for name in names for file in Path(root, name).glob("*"))
+        return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
+    def _assemble(self, parts: dict[str, Any]) -> Any:
+        import diffusers
+
+        kind = getattr(diffusers, self.index["_class_name"], None)
+        if kind is None:
+            raise ConfigError(
+                f"diffusers {diffusers.__version__} has no {self.index['_class_name']}. Upgrade it."
+            )
+        parts["scheduler"] = self._class("scheduler").from_config(
+            self._config("scheduler", "scheduler_config.json")
+        )
+        settings = {name: value for name, value in self.index.items() if not isinstance(value, list)}
+        settings |= {"requires_safety_checker": False, "add_watermarker": False} | parts
+        parameters = inspect.signature(kind).parameters
+        needed = {name: None for name, each in parameters.items() if each.default is each.empty}
+        return kind(**needed | {name: value for name, value in settings.items() if name in parameters})
+
+    def _class(self, name: str) -> Any:
+        library, class_name = self._classes[name]
+        kind = (
+            getattr(import_module(library), class_name, None)
+            if library in ("diffusers", "transformers")
+            else None
+        )
+        if kind is None:
+            raise ConfigError(f"the pipeline's {name} is a {library}.{class_name}, which isn't installed.")
+        return kind
+
+    def _config(self, name: str, file: str = "config.json") -> dict[str, Any]:
+        files = ModelFiles(self._model)
+        return read_json(files.find(f"{name}/{file}") or files.require(file))  # The oldest have no folders.
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    restore = logging.enable_progress_bar if logging.is_progress_bar_enabled() else lambda: None
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        restore()

@@ -1,0 +1,187 @@
+"""Latents and text embeddings, computed once by the ranks together and found again by their content."""
+
+import hashlib
+import inspect
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors import safe_open
+from torch import Tensor
+from tqdm import tqdm
+
+from lorakit.errors import DataError
+from lorakit.files import read_tensors, write_tensors
+from lorakit.models.pipelines import PipelineParts
+from lorakit.parallel import process
+from lorakit.storage.cache import cache_folder, trim_cache
+from lorakit.tasks import media
+from lorakit.tasks.diffusion.families import Family
+from lorakit.tasks.encoder import Example
+
+#: Raise it when the same picture or caption would be encoded differently.
+FORMAT = 1
+
+
+class Item(NamedTuple):
+    """A picture or a clip, the frames, height and width that it trains at, and its caption."""
+
+    path: Path
+    sha256: str
+    is_clip: bool
+    size: tuple[int, int, int]
+    caption: str
+
+    def as_example(self) -> Example:
+        texts = {
+            "_path": os.fsencode(self.path),
+            "sha256": self.sha256.encode(),
+            "caption": self.caption.encode(),
+        }
+        arrays = {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}
+        return arrays | {"is_clip": np.array(self.is_clip), "size": np.array(self.size, np.int32)}
+
+    @classmethod
+    def of(cls, example: Example) -> "Item":
+        path, sha256, caption = (example[name].tobytes() for name in ("_path", "sha256", "caption"))
+        size = tuple(example["size"].tolist())
+        return cls(Path(os.fsdecode(path)), sha256.decode(), bool(example["is_clip"]), size, caption.decode())
+
+
+def frames_of(item: Item) -> list[Image.Image]:
+    count, height, width = item.size
+    frames = media.read_frames(item.path, count) if item.is_clip else [media.read_picture(item.path)]
+    return [media.cropped(frame, height, width) for frame in frames]
+
+
+class Precomputed:
+    """A file in the cache for each crop and each caption. The encoders are loaded only to fill in gaps."""
+
+    def __init__(self, family: Family, parts: PipelineParts) -> None:
+        self._family, self._parts = family, parts
+
+    def compute(
+        self,
+        items: Iterable[Item],
+        texts: Iterable[tuple[str, Mapping[str, Any]]],
+        make_room: Callable[[], object],
+    ) -> None:
+        """Encode crops, and captions with their options for `encode_prompt`. Call it on every rank."""
+        crops = {self._latents_file(item): item for item in items}
+        self._fill(crops, self._parts.vae, self._encode_crop, make_room)
+        if self._parts.text:
+            captions = {self._text_file(*text): text for text in texts}
+            self._fill(captions, self._parts.text, self._encode_text, make_room)
+
+    def latents(self, item: Item) -> dict[str, Tensor]:
+        """The `mean` and the `spread` of the VAE's distribution, scaled for the denoiser."""
+        return _read(self._latents_file(item))
+
+    def text(self, caption: str, options: Mapping[str, Any] = {}) -> dict[str, Tensor]:
+        return _read(self._text_file(caption, options)) if self._parts.text else {}
+
+    def text_length(self, caption: str) -> int:
+        if not self._parts.text:
+            return 0
+        with safe_open(_existing(self._text_file(caption, {})), "pt") as file:
+            return file.get_slice("prompt_embeds").get_shape()[0]
+
+    def text_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a pipeline's options that change how it encodes a prompt."""
+        known = inspect.signature(self._parts.outline.encode_prompt).parameters if self._parts.text else ()
+        chosen = ("max_sequence_length", "clip_skip", "text_encoder_out_layers")
+        return {name: options[name] for name in chosen if name in options and name in known}
+
+    def _fill(
+        self,
+        wanted: Mapping[Path, Any],
+        parts: list[str],
+        encode: Callable[..., dict[str, Tensor]],
+        make_room: Callable[[], object],
+    ) -> None:
+        """Each rank encodes its share of the missing files, and then any that its own disk still lacks."""
+        files = list(wanted)
+        lacking = process.all_gather([at for at, file in enumerate(files) if not _touch(file)])
+        missing = [files[at] for at in sorted(set().union(*lacking))]
+        if not missing:
+            return
+        make_room()
+
+        def write(share: list[Path]) -> None:
+            with torch.no_grad():
+                pipeline = self._parts.load(parts) if share else None
+                for file in tqdm(share, desc="Encoding", delay=5, leave=False, disable=process.rank() > 0):
+                    write_tensors(
+                        file, {name: each.cpu() for name, each in encode(pipeline, wanted[file]).items()}
+                    )
+
+        process.on_all_ranks(lambda: write(missing[process.rank() :: process.world_size()]))
+        process.on_all_ranks(lambda: write([file for file in missing if not file.exists()]))
+        process.return_freed_memory()
+        trim_cache()
+
+    def _encode_text(self, pipeline: Any, text: tuple[str, Mapping[str, Any]]) -> dict[str, Tensor]:
+        caption, options = text
+        return self._family.encode_text(pipeline, caption, {**options, "device": process.device()})
+
+    def _encode_crop(self, pipeline: Any, item: Item) -> dict[str, Tensor]:
+        frames = np.stack([np.asarray(frame) for frame in frames_of(item)])
+        pixels = torch.from_numpy(frames).permute(3, 0, 1, 2)[None].to(process.device()) / 127.5 - 1
+        pixels = pixels if self._family.vae_takes_clips else pixels[:, :, 0]
+        if not self._parts.vae:
+            is_grey = pipeline.unet.config.in_channels == 1
+            return {"mean": pixels[0].mean(0, keepdim=True) if is_grey else pixels[0]}
+        found = pipeline.vae.encode(pixels).latent_dist
+        mean, above = (
+            self._family.normalise(pipeline.vae, each)[0] for each in (found.mean, found.mean + found.std)
+        )
+        return {"mean": mean, "spread": above - mean}
+
+    def _latents_file(self, item: Item) -> Path:
+        return self._folder / f"{_digest(self._vae_key, item.sha256, item.size)}.latents"
+
+    def _text_file(self, caption: str, options: Mapping[str, Any]) -> Path:
+        return self._folder / f"{_digest(self._text_key, caption, sorted(options.items()))}.text"
+
+    @cached_property
+    def _folder(self) -> Path:
+        return cache_folder()
+
+    @cached_property
+    def _vae_key(self) -> str:
+        return _digest(
+            FORMAT, self._parts.index, self._parts.stamp(self._parts.vae or [self._parts.denoiser])
+        )
+
+    @cached_property
+    def _text_key(self) -> str:
+        return _digest(FORMAT, self._parts.index, self._parts.stamp(self._parts.text))
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
+
+
+def _touch(file: Path) -> bool:
+    """Whether it exists. The cache keeps the files that were used lately."""
+    with suppress(OSError):
+        os.utime(file)
+    return file.exists()
+
+
+def _existing(file: Path) -> Path:
+    if not _touch(file):
+        raise DataError(
+            f"{file} was deleted from the cache during the run. Resume it, which encodes that again."
+        )
+    return file
+
+
+def _read(file: Path) -> dict[str, Tensor]:
+    return read_tensors(_existing(file))
