@@ -1,3 +1,4 @@
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -55,3 +56,42 @@ def test_tiny_decoder_does_its_task_only_once_peft_has_adapted_it(build, seed):
         optimizer.zero_grad()
         schedule.step()
     assert exact_match() > 0.9
+
+
+@pytest.fixture(scope="module")
+def diffusion_script():
+    return runpy.run_path(str(Path(__file__).parents[2] / "scripts/pretrain_tiny_diffusion.py"))
+
+
+def test_sketches_are_what_their_script_draws(diffusion_script, tmp_path):
+    from PIL import Image
+
+    diffusion_script["write_sketches"](tmp_path)
+    pictures = sorted(lk.bundled("sketches").glob("*.png"))
+    assert len(pictures) == 24
+    for picture in pictures:
+        assert Image.open(picture).tobytes() == Image.open(tmp_path / picture.name).tobytes()
+        caption = picture.with_suffix(".txt")
+        assert caption.read_text() == (tmp_path / caption.name).read_text()
+
+
+def test_tiny_diffusion_draws_the_colour_and_shape_of_each_caption(diffusion_script):
+    import diffusers
+
+    colours, captions = diffusion_script["COLOURS"], diffusion_script["CAPTIONS"]
+    share_of_bounding_box = {"triangle": 1 / 2, "circle": torch.pi / 4, "square": 1}
+
+    def describe(picture):
+        coloured = picture.amax(0) - picture.amin(0) > 0.3
+        share = coloured.sum() / (coloured.any(0).sum() * coloured.any(1).sum())
+        mean = 255 * picture[:, coloured].mean(1)
+        colour = min(colours, key=lambda name: mean.dist(torch.tensor(colours[name])))
+        shape = min(share_of_bounding_box, key=lambda name: abs(share_of_bounding_box[name] - share))
+        return f"a {colour} {shape}"
+
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(lk.bundled("tiny-diffusion"))
+    generator = torch.Generator().manual_seed(0)
+    pictures = pipeline(captions, num_inference_steps=10, generator=generator, output_type="pt").images
+    assert pictures.shape == (12, 3, 32, 32)
+    assert pictures.dtype == torch.float32
+    assert [describe(picture) for picture in pictures] == captions
