@@ -134,9 +134,8 @@ class Source:
         if len(left_out) == len(names):
             raise DataError(f"every file of {self.name} is held out. Name other files in eval=.")
         if left_out:
-            notes.append(
-                f"These held-out files of {self.name} aren't trained on: {some(map(names.get, left_out))}."
-            )
+            listed = some(names[path] for path in left_out)
+            notes.append(f"These held-out files of {self.name} aren't trained on: {listed}.")
         return FileSet([path for path in found.paths if path not in left_out], notes)
 
     def _locate(self, number: int) -> tuple[str, str, int]:

@@ -96,9 +96,10 @@ class _Walk:
             return self.summary((value.func, value.args, value.keywords))
         if self._private and inspect.isroutine(value) and (owner := _owner(value)) is not None:
             # random.choice is a method of a generator that each process seeds anew.
-            if getattr(sys.modules.get(type(owner).__module__), value.__name__, None) is value:
-                return value.__name__
-            return self.summary((getattr(value, "__func__", value.__name__), owner))
+            name = getattr(value, "__name__", "")
+            if getattr(sys.modules.get(type(owner).__module__), name, None) is value:
+                return name
+            return self.summary((getattr(value, "__func__", name), owner))
         if isinstance(value, MethodType):
             return self.summary((value.__func__, value.__self__))
         if isinstance(value, property):

@@ -159,7 +159,7 @@ class Classification(HeadEncoder):
             flags = [_FLAGS.get(str(label)) for label in labels]
             if None in flags or len(flags) not in (0, len(self.labels)):
                 raise DataError(f"each training row has {len(self.labels)} flags of 0 or 1. Give it as many.")
-            return np.flatnonzero(flags).astype(np.int32)
+            return np.flatnonzero(np.array(flags)).astype(np.int32)
         numbers = sorted(set(map(self._number, labels)))
         if len(numbers) != 1 and not self.multi_label:
             raise DataError(f"it has {len(numbers)} labels, and each training row has one. Give it one.")

@@ -19,6 +19,7 @@ from matplotlib.colors import to_hex, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.markers import MarkerStyle
 from matplotlib.path import Path
+from matplotlib.transforms import Affine2D
 
 from lorakit.views import figures, style
 from lorakit.views.drawing import PANEL_WIDTH, Box, Frame, Key, Panel, Shortcut, Table
@@ -108,7 +109,8 @@ def _mark(entry: Key) -> str:
     shapes = ""
     if entry.marker:
         marker, size = (MarkerStyle("s"), 10) if entry.marker == "box" else (MarkerStyle(entry.marker), 7)
-        outline = _outline(marker.get_path(), marker.get_transform().scale(size).translate(10, 5), 10)
+        placed = Affine2D(marker.get_transform().get_matrix()).scale(size).translate(10, 5)
+        outline = _outline(marker.get_path(), placed, 10)
         shapes = f"<path d='{outline}' style='{_paint(entry.colour)}'/>"
     if entry.line:
         look = f"{_paint(entry.colour, 'stroke')};stroke-width:1.8;stroke-dasharray:{_DASHES[entry.line]}"
