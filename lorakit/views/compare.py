@@ -12,8 +12,8 @@ from matplotlib.figure import FigureBase
 from lorakit.storage.folder import RunFolder
 from lorakit.storage.settings import differences
 from lorakit.views import curves, drawing, style, tables
-from lorakit.views.curves import excerpt
 from lorakit.views.drawing import Control, Key, Panel, Table
+from lorakit.views.samples import MAX_SHOWN, Samples
 from lorakit.views.view import View
 
 _MAX_RUNS, _MAX_SETTING_COLUMNS = 24, 3
@@ -31,6 +31,7 @@ class RunComparison(View):
     """A row per run: the settings that differ, status, quality, speed and memory. Choose with `metric=`.
 
     A run with `best=` or `patience=` has the held-out scores of its best step, and any other its last.
+    Runs of pipelines also show their pictures. Choose those with `step=` and `prompt=`.
     """
 
     def __init__(self, folders: Sequence[RunFolder]) -> None:
@@ -39,6 +40,8 @@ class RunComparison(View):
         self._metrics = [tables.metrics(folder) for folder in self._folders]
         self._evals = [tables.evals(folder) for folder in self._folders]
         self._answers = [_latest_answer(folder) for folder in self._folders]
+        samples = ((folder.path.name, Samples(folder)) for folder in self._folders)
+        self._galleries = [(name, each) for name, each in samples if each.has_pictures][:MAX_SHOWN]
         self._statuses = [
             f.status() if f.holds_run() else ("failed", "it never started") for f in self._folders
         ]
@@ -75,7 +78,12 @@ class RunComparison(View):
     def controls(self) -> list[Control]:
         options = self._metric_names or ["loss"]
         preferred = [*(goal.partition(" ")[2] for goal in self._goals), "accuracy", options[0]]
-        return [Control("metric", options, next(name for name in preferred if name in options), "buttons")]
+        metric = Control("metric", options, next(name for name in preferred if name in options), "buttons")
+        if not self._galleries:
+            return [metric]
+        rows = pd.concat(samples.data for _, samples in self._galleries)
+        steps, prompts = sorted(rows["step"].unique().tolist()), rows["prompt"].unique().tolist()
+        return [Control("step", steps, steps[-1], "slider"), Control("prompt", prompts, prompts[0]), metric]
 
     def title(self, **choices: Any) -> str:
         runs, column = style.counted(len(self._folders), "run"), self._column(choices["metric"])
@@ -115,11 +123,13 @@ class RunComparison(View):
                 notes.append(
                     f"{folder.path.name} was stopped after {len(metrics):,} of {info['steps']:,} steps."
                 )
-        for folder, answer in zip(self._folders[:8], self._answers, strict=False):
+        for folder, answer in zip(self._folders[:MAX_SHOWN], self._answers, strict=False):
             if answer:
                 notes.append(
                     f"{folder.path.name} answers {answer['prompt']!r:.70} with {answer['answer']!r:.140}"
                 )
+        if self._galleries and choices["prompt"]:
+            notes.append(f"The pictures are of the prompt {style.excerpt(choices['prompt'])!r}.")
         if len(self._folders) > _MAX_RUNS:
             notes.append(f"The first {_MAX_RUNS} runs are shown; `.data` has all.")
         return notes
@@ -134,7 +144,12 @@ class RunComparison(View):
         if self._metric_names:
             alt = f"A line for each run. {self.title(**choices)}."
             held_out = Panel(f"Held-out {metric}", alt, partial(self._draw_held_out, metric), 2.2)
-        return [training, held_out, self._results(metric)]
+        pictures = [
+            samples.pictures(f"{name}, step {rows['step'].iloc[0]:,}", rows, len(self._galleries))
+            for name, samples in self._galleries
+            if len(rows := samples.latest(choices["prompt"], choices["step"]))
+        ]
+        return [training, held_out, self._results(metric), *pictures]
 
     def _draw_training(self, figure: FigureBase) -> None:
         axes, drawn = drawing.axes(figure, "step", "loss"), []
@@ -213,8 +228,8 @@ class RunComparison(View):
 
 
 def _latest_answer(folder: RunFolder) -> dict[str, Any] | None:
-    """Return the latest answer to the first held-out prompt."""
-    rows = folder.rows("samples")
+    """Return the latest answer to the first prompt, if the answers are text."""
+    rows = [row for row in folder.rows("samples") if "answer" in row]
     return next((row for row in rows if row["step"] == rows[-1]["step"]), None)
 
 
@@ -227,4 +242,4 @@ def _cell(column: str, value: Any) -> str:
         return "none" if value is None else "-"
     if column == "peak_bytes":
         return style.size(value)
-    return style.number(value, digits=4) if isinstance(value, float) else excerpt(str(value))
+    return style.number(value, digits=4) if isinstance(value, float) else style.excerpt(str(value))

@@ -1,4 +1,4 @@
-"""The loss curve and the sample answers of a run, and the line plots that other views share."""
+"""The loss curve of a run, and the line plots that other views share."""
 
 import math
 from collections.abc import Sequence
@@ -10,15 +10,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 
-from lorakit.storage.folder import RunFolder
-from lorakit.views import drawing, style, tables
-from lorakit.views.drawing import Control, Key, Panel, Table
+from lorakit.views import drawing, style
+from lorakit.views.drawing import Key, Panel, Table
 from lorakit.views.tables import NO_STEPS, eval_metrics
 from lorakit.views.view import View
 
 _MAX_POINTS, _MAX_MARKERS = 400, 14  # A line has at most this many points, and this many markers.
 HELD_OUT = {"live": Key("live weights", style.ROSE, "o", "-"), "ema": Key("EMA", style.INDIGO, "D", "--")}
-_MAX_ROWS, _MAX_CHARACTERS = 8, 240
 
 
 class Curves(View):
@@ -109,44 +107,6 @@ class Curves(View):
     def _mark_best(self, axes: Axes, metric: str) -> None:
         if self._best and self._best[0] == metric:
             axes.plot(*self._best[1:], "*", color=style.STRONG, markersize=13, markeredgewidth=0)
-
-
-class Answers(View):
-    """A row per prompt, with its answer and the expected one. Choose with `step=`."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self._table = tables.samples(folder)
-        self.empty_message = (
-            "" if len(self._table) else "There are no answers yet. They come with each evaluation."
-        )
-
-    def table(self) -> pd.DataFrame:
-        return self._table
-
-    def controls(self) -> list[Control]:
-        steps = self._table["step"].unique().tolist()
-        return [Control("step", steps, steps[-1], "slider")]
-
-    def title(self, **choices: Any) -> str:
-        rows = self._at(choices["step"])
-        same = (rows["answer"].str.strip() == rows["expected"].str.strip()).sum()
-        return f"At step {choices['step']}, {same} of {style.counted(len(rows), 'answer')} matched exactly"
-
-    def notes(self, **choices: Any) -> list[str]:
-        return ["`run.samples` has all of them, in full."]
-
-    def panels(self, **choices: Any) -> list[Panel | Table]:
-        rows = self._at(choices["step"]).head(_MAX_ROWS)
-        return [Table("", [list(map(excerpt, row)) for row in [rows.columns, *rows.to_numpy()]])]
-
-    def _at(self, step: int) -> pd.DataFrame:
-        return self._table[self._table["step"] == step].drop(columns="step")
-
-
-def excerpt(text: str) -> str:
-    """Return the start of a text, on one line."""
-    line = "".join(character if character.isprintable() else " " for character in text.replace("\n", "↵"))
-    return line if len(line) <= _MAX_CHARACTERS else f"{line[:_MAX_CHARACTERS]}…"
 
 
 def best_evaluation(evals: pd.DataFrame, best: str | None) -> tuple[str, int, float] | None:

@@ -3,6 +3,7 @@
 Positions are in inches from the top left corner of a panel.
 """
 
+import io
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -18,13 +19,16 @@ from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from matplotlib.transforms import Affine2D, Transform
+from PIL import Image
 
 from lorakit.views import style
 
 PANEL_WIDTH = 4.6  # Inches, or 442 pixels. That fits a notebook in half of a laptop's screen.
 #: Legends, lines and bars show at most this many ranks, which is the number of distinct colours.
 MAX_RANKS = 8
-_THICKNESS, _GAP, _VALUE = 0.16, 0.08, 0.95  # Inches.
+#: The longer side of a picture on a page. Two of them fit in a panel.
+PICTURE_PIXELS = 192
+_THICKNESS, _GAP, _VALUE, _PICTURE = 0.16, 0.08, 0.95, 1.0  # Inches.
 
 
 class Key(NamedTuple):
@@ -36,13 +40,22 @@ class Key(NamedTuple):
     line: str = ""
 
 
+class Thumbnail(NamedTuple):
+    """A small copy of a picture or a clip. If the original `is_tiny`, it is enlarged with sharp pixels."""
+
+    webp: bytes
+    width: int
+    height: int
+    is_tiny: bool
+
+
 @dataclass(frozen=True)
 class Panel:
     """One drawing, `height` inches tall, below a heading. `alt` says in words what it shows.
 
     In HTML, two panels sit side by side if there is room. They stretch to the page's width, except for their
     first `gutter` inches, and text keeps its size. A `wide` panel has a row to itself. If `draw` is None,
-    `alt` is shown instead of a drawing.
+    `alt` is shown instead of a drawing. If there are `pictures`, HTML shows those under their labels instead.
     """
 
     heading: str
@@ -53,6 +66,7 @@ class Panel:
     key: Sequence[Key] = ()
     wide: bool = False
     gutter: float = 0.0
+    pictures: Mapping[str, Thumbnail | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -218,6 +232,22 @@ def rank_key(ranks: int, *, markers: bool = False) -> list[Key]:
         Key(f"rank {rank}", style.rank_colour(rank), style.rank_marker(rank) if markers else "box")
         for rank in shown
     ]
+
+
+def picture_panel(heading: str, pictures: Mapping[str, Thumbnail | None]) -> Panel:
+    """Return a panel of labelled pictures, side by side. None stands for a file that can't be read."""
+    return Panel(heading, heading, partial(_draw_pictures, pictures), _PICTURE + 0.25, pictures=pictures)
+
+
+def _draw_pictures(pictures: Mapping[str, Thumbnail | None], figure: FigureBase) -> None:
+    width, height = inches(figure)
+    for at, (label, picture) in enumerate(pictures.items()):
+        left = at * (_PICTURE + _GAP)
+        write(figure, left, 0.12, label if picture else "no file", color=style.FAINT)
+        if picture:
+            place = figure.add_axes((left / width, 0, _PICTURE / width, _PICTURE / height), anchor="NW")  # type: ignore[attr-defined]
+            place.imshow(Image.open(io.BytesIO(picture.webp)).convert("RGB"))
+            place.set_axis_off()
 
 
 class Bar(NamedTuple):

@@ -3,6 +3,7 @@
 Without a kernel, radio buttons and CSS switch between a few saved frames. None of it needs a script.
 """
 
+import base64
 import json
 import re
 from collections import defaultdict
@@ -22,7 +23,17 @@ from matplotlib.path import Path
 from matplotlib.transforms import Affine2D
 
 from lorakit.views import figures, style
-from lorakit.views.drawing import PANEL_WIDTH, Box, Frame, Key, Panel, Shortcut, Table
+from lorakit.views.drawing import (
+    PANEL_WIDTH,
+    PICTURE_PIXELS,
+    Box,
+    Frame,
+    Key,
+    Panel,
+    Shortcut,
+    Table,
+    Thumbnail,
+)
 
 if TYPE_CHECKING:
     from lorakit.views.view import View
@@ -77,7 +88,9 @@ def paragraphs(notes: Sequence[str]) -> str:
 
 
 def _panel(panel: Panel) -> str:
-    if panel.draw is None:
+    if panel.pictures:
+        body = f"<div class='lk-pictures'>{''.join(_picture(*each) for each in panel.pictures.items())}</div>"
+    elif panel.draw is None:
         body = f"<div class='lk-note lk-faint'>{escape(panel.alt)}</div>"
     else:
         with figures.lock:
@@ -86,6 +99,16 @@ def _panel(panel: Panel) -> str:
             body = _svg(figures.without_math(figure), panel.alt, panel.gutter)
     head = f"<div class='lk-head'><b>{escape(panel.heading)}</b>{_key(panel.key)}</div>"
     return f"<div class='lk-panel{' lk-wide' if panel.wide else ''}'>{head}{body}</div>"
+
+
+def _picture(label: str, picture: Thumbnail | None) -> str:
+    shown = f"<div style='width:{PICTURE_PIXELS}px'>The run folder has no such picture.</div>"
+    if picture:
+        width = PICTURE_PIXELS * picture.width // max(picture.width, picture.height)
+        look = f"width:{width}px" + ";image-rendering:pixelated" * picture.is_tiny
+        source = f"data:image/webp;base64,{base64.b64encode(picture.webp).decode()}"
+        shown = f"<img alt='Sample of the {escape(label)}' style='{look}' src='{source}'>"
+    return f"<div class='lk-faint'>{escape(label)}{shown}</div>"
 
 
 def _table(table: Table) -> str:

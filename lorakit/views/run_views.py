@@ -9,10 +9,11 @@ from lorakit.files import StrPath, replacing
 from lorakit.storage.folder import RunFolder
 from lorakit.storage.settings import flattened
 from lorakit.views import markup, style, tables
-from lorakit.views.curves import Answers, Curves
+from lorakit.views.curves import Curves
 from lorakit.views.drift import Drift
 from lorakit.views.gradients import Gradients
 from lorakit.views.memory import Memory
+from lorakit.views.samples import Samples
 from lorakit.views.shards import Shards
 from lorakit.views.timeline import Timeline
 from lorakit.views.view import View
@@ -26,7 +27,7 @@ table { border-collapse: collapse }
 th, td { text-align: left; vertical-align: top; padding: 0.2em 2em 0.2em 0; border-bottom: 1px solid #8884 }
 td, .reason { white-space: pre-wrap }
 """
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MAX_REPORT_BYTES = 4_000_000
 
 
@@ -50,9 +51,9 @@ VIEWS: dict[str, Callable[[RunFolder], View]] = {
 
 
 def views_of(folder: RunFolder) -> dict[str, Callable[[RunFolder], View]]:
-    """Return the views for a dashboard or report: the loss, `VIEWS`, and any sample answers."""
+    """Return the views for a dashboard or report: the loss, any samples, and `VIEWS`."""
     has_samples = (tables.info(folder).get("experiment") or {}).get("samples")
-    return {"loss": loss} | VIEWS | ({"samples": Answers} if has_samples else {})
+    return {"loss": loss} | ({"samples": Samples} if has_samples else {}) | VIEWS
 
 
 def write_report(folder: RunFolder, file: StrPath) -> Path:

@@ -93,3 +93,9 @@ def shorten(text: str, most: int) -> str:
         return line
     end = line[1 - most :]
     return "…" + (end.partition(".")[2] if "." in end[: most // 2] else end)
+
+
+def excerpt(text: str, most: int = 240) -> str:
+    """Return the start of a text, on one line."""
+    line = "".join(character if character.isprintable() else " " for character in text.replace("\n", "↵"))
+    return line if len(line) <= most else f"{line[:most]}…"
