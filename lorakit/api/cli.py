@@ -92,7 +92,8 @@ def _export(options: argparse.Namespace) -> None:
     run = lk.Run(options.run, experiment=experiment)
     if options.step is not None:
         run = run.at(int(options.step) if options.step.isdecimal() else options.step)
-    print(run.export(options.folder, weights, merge=options.merge, dtype=options.dtype, rank=options.rank))
+    chosen = {name: getattr(options, name) for name in ("format", "merge", "dtype", "rank")}
+    print(run.export(options.folder, weights, **chosen))
 
 
 def _consolidate(options: argparse.Namespace) -> None:
@@ -136,12 +137,13 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("run", metavar="RUN")
     report.add_argument("--out", help="the file (default: RUN/report.html)")
 
-    export = command("export", _export, "write a run's adapter for PEFT, or a whole model")
+    export = command("export", _export, "write a run's adapter, or a whole model")
     export.add_argument("run", metavar="RUN")
     export.add_argument("folder", metavar="DIR")
     which = export.add_mutually_exclusive_group()
     which.add_argument("--weights", choices=("live", "ema", "base"), default="live")
     which.add_argument("--sigma-rel", type=float, help="export the post-hoc EMA of this width")
+    export.add_argument("--format", choices=("peft", "kohya", "comfyui"), default="peft")
     export.add_argument("--merge", action="store_true", help="fold the adapter into the base")
     export.add_argument("--step", help="a saved step, or best (default: the last)")
     export.add_argument("--dtype", choices=("base", "fp32", "bf16", "fp16"), help="of a whole model")

@@ -1,5 +1,6 @@
 """A run's weights as one whole model, and as files that other programs load."""
 
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -13,19 +14,22 @@ from torch import Tensor, nn
 
 from lorakit.checks import require_choice
 from lorakit.compat.transformers_internals import kept_in_fp32
-from lorakit.engine.build import build_model, precision_of, stored_weights
+from lorakit.engine.build import adapted_model, build_model, precision_of, stored_weights
 from lorakit.engine.experiment import Experiment
-from lorakit.errors import ConfigError
-from lorakit.files import write_tensors, writing
-from lorakit.formats.export_folder import replacing_export
-from lorakit.formats.model_card import write_model_card
+from lorakit.errors import ConfigError, some
+from lorakit.files import read_tensors, write_tensors, writing
+from lorakit.formats.export_folder import MANIFEST, replacing_export
+from lorakit.formats.kohya import single_file
+from lorakit.formats.model_card import loads_lora, write_model_card
 from lorakit.formats.peft_format import (
+    PREFIX,
     AdapterFormat,
     adapter_format,
     require_no_checkpoint,
     require_safe_adapter_folder,
 )
 from lorakit.lora.merge import MAX_LOST, lost_in_merge, lost_in_rounding, merge
+from lorakit.models.pipelines import PipelineParts, pipeline_index
 from lorakit.models.pretrained import Pretrained, generation_config
 from lorakit.models.sources import StoredFourBit, weight_files
 from lorakit.parallel import process
@@ -80,9 +84,20 @@ def untrained_adapter(experiment: Experiment, task: Task) -> tuple[AdapterFormat
 
 
 def export_adapter(
-    form: AdapterFormat, tensors: Mapping[str, Tensor], folder: Path, encoder: Encoder | None
+    form: AdapterFormat,
+    tensors: Mapping[str, Tensor],
+    folder: Path,
+    encoder: Encoder | None,
+    pipeline: str | None,
 ) -> None:
     """Write the adapter, with a tokenizer and stop tokens if those aren't the base's."""
+    whole = [key.removeprefix(PREFIX) for key in form.keys.values() if ".lora_" not in key]
+    if whole and loads_lora(pipeline):
+        raise ConfigError(
+            f"diffusers loads only LoRA factors, and this adapter also has {some(whole)}, from also_train. "
+            "Export a whole pipeline with merge=True, or write a folder for PEFT with "
+            "lk.save_adapter(run.model(), folder)."
+        )
 
     def write() -> None:
         require_safe_adapter_folder(folder)
@@ -94,6 +109,25 @@ def export_adapter(
             print(caveat)
 
     process.on_first_rank(write)
+
+
+def export_file(
+    experiment: Experiment, task: Task, saved: SavedWeights | None, path: Path, format: str
+) -> Path:
+    """Write the adapter for kohya or ComfyUI. A `path` that is no safetensors file is the file's folder."""
+    file = path if path.suffix == ".safetensors" else path / f"{format}.safetensors"
+    form, tensors = saved.as_adapter() if saved else untrained_adapter(experiment, task)
+    model = adapted_model(experiment, task.objective.spec, shapes_only=True, made_for=form)
+    contents = single_file(model, form, tensors, format)
+
+    def write() -> None:
+        require_no_checkpoint(file.parent)
+        if file.exists() and not any("lora" in key for key in read_tensors(file)):
+            raise ConfigError(f"{file} holds weights that aren't an adapter. Pick another name.")
+        write_tensors(file, contents)
+
+    process.on_first_rank(write)
+    return file
 
 
 def export_model(
@@ -120,8 +154,10 @@ def export_model(
             _cast(model, dtype, spill)
 
     def write() -> None:
+        base = experiment.pretrained
         with replacing_export(folder) as draft:
-            _write_model(model, task.encoder, draft)
+            denoiser = _copy_pipeline(base, draft) if base and pipeline_index(base) else ""
+            _write_model(model, task.encoder, draft / denoiser)
 
     process.on_first_rank(write)
 
@@ -185,11 +221,33 @@ def _resolved_dtype(dtype: Any, experiment: Experiment) -> torch.dtype | None:
 def _require_room_for_model(experiment: Experiment, folder: Path) -> None:
     source = experiment.weight_source
     base_files = weight_files(source) if isinstance(source, str | Pretrained) else []
-    if any(file.parent.resolve() == folder.resolve() for file in base_files):
+    base_folders = {file.parent.resolve() for file in base_files}
+    if (base := experiment.pretrained) and pipeline_index(base):
+        base_folders.add(Path(base.name).resolve())
+    if folder.resolve() in base_folders:
         raise ConfigError(f"{folder} holds the base model, which the run needs. Export to another folder.")
+    if (folder / "model_index.json").exists() and not (folder / MANIFEST).exists():
+        raise ConfigError(f"{folder} holds a pipeline that lorakit didn't export. Pick another folder.")
     if (folder / "adapter_config.json").exists():
         raise ConfigError(f"{folder} holds an adapter, which would be loaded on top. Pick another folder.")
     require_no_checkpoint(folder)
+
+
+def _copy_pipeline(base: Pretrained, folder: Path) -> str:
+    """Copy all of a pipeline's files except the denoiser's. Returns the name of the denoiser's folder."""
+    from diffusers import DiffusionPipeline
+
+    parts, source = PipelineParts(base), Path(base.name)
+    if not source.is_dir():
+        source = Path(DiffusionPipeline.download(base.name, revision=base.revision))
+    others = [part for part in source.iterdir() if part.name in parts.index and part.name != parts.denoiser]
+    # The oldest pipelines keep their scheduler's settings beside the index.
+    files = [source / "model_index.json", source / "scheduler_config.json"]
+    for file in filter(Path.is_file, files + [file for part in others for file in part.rglob("*")]):
+        copy = folder / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    return parts.denoiser
 
 
 def _write_model(model: Any, encoder: Encoder | None, folder: Path) -> None:

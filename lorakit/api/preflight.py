@@ -126,7 +126,7 @@ def _check_model(experiment: Experiment, task: Task, model: nn.Module, shard: in
         require_shardable(model)
     notes = _tensor_notes(model, layout, tensor) if tensor > 1 else []
     if experiment.adapter:
-        check_adapter(model, Path(experiment.adapter).expanduser())
+        notes += check_adapter(model, Path(experiment.adapter).expanduser())
     if weights := stored_weights(experiment):
         notes += load_notes(
             experiment, spec, model, dry_run(model, weights, load_options(experiment, spec, model))

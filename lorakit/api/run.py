@@ -14,11 +14,18 @@ from torch import Tensor, nn
 
 from lorakit.api import reopen
 from lorakit.api.calls import ModelCalls, ModelOnRanks, counting_signals, lorakit_errors_as_themselves
-from lorakit.api.export import export_adapter, export_model, untrained_adapter, whole_model, write_card
+from lorakit.api.export import (
+    export_adapter,
+    export_file,
+    export_model,
+    untrained_adapter,
+    whole_model,
+    write_card,
+)
 from lorakit.api.jobs import call_stored, for_ranks, wait_for_turn
 from lorakit.api.preflight import rank_count
 from lorakit.api.supervisor import in_callback
-from lorakit.checks import require_count
+from lorakit.checks import require_choice, require_count
 from lorakit.ema.posthoc import PostHoc
 from lorakit.engine.engine import Engine, WeightChoice
 from lorakit.engine.evaluation import HeldOut
@@ -195,12 +202,15 @@ class Run(ModelCalls):
         folder: StrPath,
         weights: Weights = "live",
         *,
+        format: str = "peft",
         merge: bool = False,
         dtype: str | torch.dtype | None = None,
         rank: int | None = None,
     ) -> Path:
         """Write an adapter that PEFT loads. With `merge`, or after full fine-tuning, write a whole model.
 
+        A pipeline's adapter also opens with `load_lora_weights`, and its whole model is a pipeline. With
+        `format="kohya"` or `"comfyui"` the adapter is one safetensors file, whose path is returned.
         `dtype` is a whole model's: by default the run's, or `"base"` for its checkpoint's, or one such as
         `"bf16"`. One that would round a small update away is refused, and the default then becomes fp32.
         `rank` keeps only that many of each update's largest singular values.
@@ -208,21 +218,28 @@ class Run(ModelCalls):
         path, info = Path(folder).expanduser(), self._existing().info()
         has_adapters = "experiment" in info and info["experiment"]["lora"] is not None
         is_adapter = has_adapters and not merge
+        require_choice("format", format, ("peft", "kohya", "comfyui"))
+        if format != "peft" and not is_adapter:
+            raise ConfigError(f"format={format!r} is for an adapter, not a whole model. Leave it out.")
         if rank is not None:
             require_count("rank", rank)
             if not has_adapters or weights == "base":
                 raise ConfigError("rank= cuts trained adapters, and these weights have none. Leave it out.")
         if is_adapter and dtype is not None:
             raise ConfigError("dtype= is for a whole model, and an adapter stays fp32. Pass merge=True too.")
+        if format != "peft":
+            experiment, task, saved = self._reopen(weights)
+            return export_file(experiment, task, saved and replace(saved, rank=rank), path, format)
+        pipeline = info.get("task", {}).get("pipeline")
         if is_adapter and (saved := self._saved(weights)):
             saved = replace(saved, rank=rank)
             encoder = reopen.encoder_for_export(self._folder, self._experiment and self._experiment_here())
-            export_adapter(*saved.as_adapter(), path, encoder)
+            export_adapter(*saved.as_adapter(), path, encoder, pipeline)
         else:
             experiment, task, saved = self._reopen(weights)
             saved = saved and replace(saved, rank=rank)
             if is_adapter:
-                export_adapter(*untrained_adapter(experiment, task), path, task.encoder)
+                export_adapter(*untrained_adapter(experiment, task), path, task.encoder, pipeline)
             else:
                 export_model(experiment, task, saved, path, dtype)
         process.on_first_rank(lambda: write_card(path, self._folder, saved, is_adapter=is_adapter))

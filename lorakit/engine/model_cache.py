@@ -1,7 +1,6 @@
 """A built model with a record of what it was built from, so that a later job can use it again."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -19,7 +18,7 @@ from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
 from lorakit.parallel.model_tensors import frozen
 from lorakit.storage.checkpoints import SavedWeights
-from lorakit.storage.digests import base_digest, file_digests
+from lorakit.storage.digests import adapter_digests, base_digest
 
 
 class StartWeights(EMA):
@@ -98,6 +97,6 @@ def _base_key(experiment: Experiment) -> Any:
 
 
 def _model_key(experiment: Experiment, objective: Objective) -> Any:
-    adapter = experiment.adapter and file_digests(Path(experiment.adapter), ["adapter_*"])
+    adapter = experiment.adapter and adapter_digests(experiment.adapter)
     settings = (experiment.lora, experiment.layout, experiment.seed)
     return settings, adapter, objective.spec, objective.needs_start_weights, dist.group.WORLD

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,11 @@ def write_model_card(
         return
     base = settings.get("model") or settings["model.name"]
     header = {"base_model": base} if info.get("model_revision") else {}
-    header |= {"library_name": "peft"} if is_adapter else {}
+    pipeline = info["task"].get("pipeline")
+    if pipeline and (loads_lora(pipeline) or not is_adapter):
+        header["library_name"] = "diffusers"
+    elif is_adapter:
+        header["library_name"] = "peft"
     facts = {
         "base": os.path.basename(base) if os.path.isabs(base) else base,
         "revision": info.get("model_revision"),
@@ -45,9 +50,27 @@ def write_model_card(
         "---",
     ]
     lines += [_MARK, "", f"# {'A LoRA adapter' if is_adapter else 'A model'} trained with lorakit", ""]
+    if pipeline:
+        lines += ["```python", *_loading_code(pipeline, facts["base"], is_adapter), "```", ""]
     lines += [*_table("setting", facts), "", *_table("result", results)]
     with replacing(file) as draft:
         draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def loads_lora(pipeline: str | None) -> bool:
+    """Whether this is the name of a diffusers pipeline that has `load_lora_weights`."""
+    return bool(pipeline) and hasattr(getattr(import_module("diffusers"), str(pipeline)), "load_lora_weights")
+
+
+def _loading_code(pipeline: str, base: str, is_adapter: bool) -> list[str]:
+    imports, here = ["from diffusers import DiffusionPipeline"], '"path/to/this/folder"'
+    lines = [f"pipeline = DiffusionPipeline.from_pretrained({json.dumps(base) if is_adapter else here})"]
+    if is_adapter and loads_lora(pipeline):
+        lines.append(f"pipeline.load_lora_weights({here})")
+    elif is_adapter:
+        imports.append("from peft import PeftModel")
+        lines.append(f"pipeline.unet = PeftModel.from_pretrained(pipeline.unet, {here}).merge_and_unload()")
+    return [*imports, "", *lines]
 
 
 def _table(title: str, entries: Mapping[str, Any]) -> list[str]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lorakit.errors import CheckpointError, ConfigError, MissingKeyError, some
 from lorakit.files import StrPath
 from lorakit.formats.earlier_layouts import in_current_layout
+from lorakit.formats.kohya import in_diffusers_names
 from lorakit.formats.peft_format import (
     PREFIX,
     StoredAdapter,
@@ -71,12 +72,12 @@ def save_adapter(model: nn.Module, folder: StrPath) -> None:
 
 
 def load_adapter(model: nn.Module, folder: StrPath) -> None:
-    """Load an adapter that PEFT or diffusers saved into `model`, sharded or not. Every rank reads it.
+    """Load a PEFT, diffusers, kohya or ComfyUI adapter into `model`, sharded or not. Every rank reads it.
 
     A model with no adapters gets the ones that the folder describes, and rows for any added tokens. If the
     adapter doesn't fit, the error says where, and no weight is changed.
     """
-    stored = in_current_layout(injected_root(model), read_adapter(Path(folder).expanduser()))
+    stored = _read_for(injected_root(model), Path(folder).expanduser())
     if injection(injected_root(model)):
         model = injected_root(model)
     else:
@@ -100,10 +101,13 @@ def load_adapter(model: nn.Module, folder: StrPath) -> None:
     injection(model).loaded |= {name for name in state if state[name] in filled}  # type: ignore[union-attr]
     note_outside_reads(model, stored.read_elsewhere)
     finish_loading(model)
-    if stored.other_parts and process.rank() == 0:
-        warnings.warn(
-            f"{stored.path} also adapts {some(stored.other_parts)}, which isn't loaded.", stacklevel=2
-        )
+    if process.rank() == 0:
+        for note in _left_out(stored):
+            warnings.warn(note, stacklevel=2)
+
+
+def _left_out(stored: StoredAdapter) -> list[str]:
+    return [f"{stored.path} also adapts {part}, which isn't loaded." for part in stored.other_parts]
 
 
 def note_outside_reads(model: nn.Module, names: list[str]) -> None:
@@ -112,14 +116,19 @@ def note_outside_reads(model: nn.Module, names: list[str]) -> None:
         layer.lora_read_elsewhere |= bare_path(path) in names
 
 
-def check_adapter(model: nn.Module, path: Path) -> None:
-    """Raise the error that loading this adapter would raise."""
-    _checked_tensors(model, in_current_layout(model, read_adapter(path)))
+def check_adapter(model: nn.Module, path: Path) -> list[str]:
+    """Raise the error that loading this adapter would raise. Returns notes on what it would leave out."""
+    _checked_tensors(model, stored := _read_for(model, path))
+    return _left_out(stored)
 
 
 def described_lora(model: nn.Module, folder: Path) -> AdapterPlan:
     """The plan that gives this model the adapters that are stored in `folder`."""
-    return _plan_of(model, in_current_layout(model, read_adapter(folder)))
+    return _plan_of(model, _read_for(model, folder))
+
+
+def _read_for(model: nn.Module, path: Path) -> StoredAdapter:
+    return in_diffusers_names(model, in_current_layout(model, read_adapter(path)))
 
 
 def _plan_of(model: nn.Module, stored: StoredAdapter) -> AdapterPlan:

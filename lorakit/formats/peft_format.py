@@ -28,10 +28,12 @@ DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 #: Keys of a safetensors file's metadata: diffusers' settings, and the layers in `read_elsewhere`.
 DIFFUSERS_SETTINGS, READ_ELSEWHERE = "lora_adapter_metadata", "lorakit_read_elsewhere"
 PREFIX = "base_model.model."
-_PIPELINE_PART = re.compile(r"(unet|transformer(_\d)?|text_encoder(_\d)?)\.")
+#: The start of a text encoder's keys, as diffusers, ComfyUI and kohya write it.
+_TEXT_PART = re.compile(r"text_encoder(s|_\d)?\.|lora_te\d?_")
+_PIPELINE_PART = re.compile(rf"(unet|transformer(_\d)?)\.|{_TEXT_PART.pattern}")
 _DIFFUSERS_TO_PEFT = {
-    r"\.(lora|lora_linear_layer)\.down\.": ".lora_A.",
-    r"\.(lora|lora_linear_layer)\.up\.": ".lora_B.",
+    r"\.(lora\.down|lora_linear_layer\.down|lora_down|lora_A\.default)\.": ".lora_A.",
+    r"\.(lora\.up|lora_linear_layer\.up|lora_up|lora_B\.default)\.": ".lora_B.",
     r"(?<=\.lora_magnitude_vector)\.weight$": "",
 }
 #: When embeddings have grown, PEFT also stores its wrappers' inner copies of a trained module.
@@ -114,12 +116,25 @@ class AdapterFormat:
         write_tensors(folder / WEIGHTS_FILE, keyed, metadata)
         write_json(folder / CONFIG_FILE, self.config)
         if part := self.diffusers_part:
-            settings = json.dumps({f"{part}.{option}": value for option, value in self.config.items()})
+            alphas = {"lora_alpha": self.config["r"], "alpha_pattern": self.config["rank_pattern"]}
+            config = self.config | alphas | {"use_rslora": False}
             write_tensors(
                 folder / DIFFUSERS_FILE,
-                {f"{part}.{key.removeprefix(PREFIX)}": tensor for key, tensor in keyed.items()},
-                {DIFFUSERS_SETTINGS: settings},
+                {f"{part}.{key}": tensor for key, tensor in self.with_scale_one(tensors).items()},
+                {DIFFUSERS_SETTINGS: json.dumps({f"{part}.{name}": value for name, value in config.items()})},
             )
+
+    def with_scale_one(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The tensors by PEFT's keys without their prefix. Each B is multiplied by its layer's scale.
+
+        Most loaders ignore a file's metadata, and assume that alpha equals the rank.
+        """
+        lora, keyed = lora_of(self.config), {key: tensors[name].clone() for key, name in self.twins.items()}
+        for name, key in self.keys.items():
+            keyed[key] = tensors[name]
+            if name.endswith("lora_B"):
+                keyed[key] = tensors[name] * lora.scale_for(bare_path(name[: -len(".lora_B")]))
+        return {key.removeprefix(PREFIX): tensor for key, tensor in keyed.items()}
 
     def read(self, folder: Path) -> dict[str, Tensor]:
         keyed = read_tensors(folder / WEIGHTS_FILE)
@@ -136,7 +151,7 @@ class AdapterFormat:
 
 
 def read_adapter(path: Path) -> StoredAdapter:
-    """Read a PEFT folder, a diffusers folder, or a single diffusers file."""
+    """Read a PEFT folder, a diffusers folder, or a single file from diffusers, kohya or ComfyUI."""
     _refuse_other_tools(path)
     if (path / CONFIG_FILE).is_file():
         return _read_peft(path)
@@ -336,16 +351,14 @@ def _read_peft(folder: Path) -> StoredAdapter:
 def _read_diffusers(file: Path) -> StoredAdapter:
     """In a pipeline's file, each key starts with the name of a part. Only the denoiser's are read."""
     tensors, metadata = _read_file(file)
-    if any(key.startswith(("lora_unet_", "lora_te")) for key in tensors):
-        raise CheckpointError(
-            f"{file} is in Kohya's format, which lorakit doesn't read. Load it with diffusers' "
-            "load_lora_weights, and save it again with save_lora_adapter."
-        )
-    starts = [_PIPELINE_PART.match(key) for key in tensors]
-    parts = sorted({start[0] for start in starts if start}) if all(starts) else []
-    part = next((part for part in parts if not part.startswith("text")), parts[0] if parts else "")
+    prefixes = {key: start[0] if (start := _PIPELINE_PART.match(key)) else "" for key in tensors}
+    parts = sorted(set(prefixes.values()))
+    if "" in parts:  # A model's own keys may start like a part's name.
+        prefixes = {key: start if _TEXT_PART.match(start) else "" for key, start in prefixes.items()}
+        parts = sorted(set(prefixes.values()))
+    part = next((part for part in parts if not _TEXT_PART.match(part)), parts[0] if parts else "")
     own = {}
-    for key in (key for key in tensors if key.startswith(part)):
+    for key in (key for key in tensors if prefixes[key] == part):
         name = key.removeprefix(part).removeprefix(PREFIX)
         for pattern, replacement in _DIFFUSERS_TO_PEFT.items():
             name = re.sub(pattern, replacement, name)
@@ -362,13 +375,13 @@ def _read_diffusers(file: Path) -> StoredAdapter:
     }
     return StoredAdapter(
         file,
-        config or _config_from_shapes(own, alphas),
+        config or config_from_shapes(own, alphas),
         {PREFIX + name: value for name, value in own.items()},
-        other_parts=[other.rstrip(".") for other in parts if other != part],
+        other_parts=[other.rstrip("._") for other in parts if other != part],
     )
 
 
-def _config_from_shapes(tensors: dict[str, Tensor], alphas: dict[str, float]) -> dict[str, Any]:
+def config_from_shapes(tensors: dict[str, Tensor], alphas: dict[str, float]) -> dict[str, Any]:
     """Infer the config of a file with no settings. A layer's scale is 1 unless it has an `alpha`."""
     suffix = ".lora_A.weight"
     ranks = {name.removesuffix(suffix): len(a) for name, a in tensors.items() if name.endswith(suffix)}

@@ -31,6 +31,13 @@ def file_digests(folder: StrPath, patterns: Iterable[str]) -> dict[str, str]:
     return {file.name: known_sha256(file) for file in files if file.is_file()}
 
 
+def adapter_digests(adapter: StrPath) -> dict[str, str]:
+    """The digests of an adapter that is one file, a PEFT folder or a diffusers folder."""
+    if (path := Path(adapter).expanduser()).is_file():
+        return {"file": known_sha256(path)}
+    return file_digests(path, ["adapter_*"]) or file_digests(path, ["pytorch_lora_weights.*"])
+
+
 class DataDigest(NamedTuple):
     """A digest, and a clause for each thing that it doesn't cover."""
 

@@ -65,6 +65,9 @@ class Diffusion(Encoder):
         size = (self.frames or 1, self.resolution, self.resolution)
         return DiffusionObjective(self.family, self.parts, size, self.options.get("caption_dropout", 0))
 
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"pipeline": self.parts.index["_class_name"]}
+
     def cache_key(self) -> Any:
         return self.resolution, self._size_step, self.frames, self._frame_step
 
