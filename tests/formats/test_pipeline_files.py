@@ -1,6 +1,7 @@
 """A pipeline's adapters in other tools' files. diffusers' loaders and converters are the oracle."""
 
 import copy
+import json
 import re
 
 import diffusers
@@ -224,6 +225,17 @@ def test_fused_projection_with_one_shared_factor_is_split(folder_of, tmp_path):
     save_file(tensors | {"lora_te1_text_model_fc1.lora_down.weight": down.clone()}, file)
     with pytest.warns(UserWarning, match="also adapts lora_te1, which isn't loaded"):
         loaded(pipeline, file)
+
+
+def test_file_whose_scale_is_only_in_its_metadata_keeps_that_scale(folder_of, tmp_path):
+    pipeline = opened(folder_of("flux"))
+    form = adapter_format(model := adapted(pipeline, UNEVEN))
+    keys = {name: key.replace("base_model.model", "transformer") for name, key in form.keys.items()}
+    settings = json.dumps({f"transformer.{option}": value for option, value in form.config.items()})
+    tensors = {key: model.state_dict()[name] for name, key in keys.items()}
+    save_file(tensors, file := tmp_path / "earlier.safetensors", {"lora_adapter_metadata": settings})
+    assert_same(loaded(pipeline, file), merged(model))
+    assert_same(fused(pipeline, file), merged(model))
 
 
 def trained(base, out, **settings):
