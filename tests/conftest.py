@@ -116,3 +116,11 @@ def tiny(tmp_path_factory):
     return functools.cache(
         lambda family, **settings: tiny_model(family, tmp_path_factory.mktemp(family), **settings)
     )
+
+
+@pytest.fixture(scope="session")
+def tiny_pipelines(tmp_path_factory):
+    """`tiny_pipelines(name)` is the folder of a small diffusers pipeline."""
+    from tiny_pipelines import tiny_pipeline
+
+    return functools.cache(lambda name: tiny_pipeline(name, tmp_path_factory.mktemp(name)))

@@ -91,6 +91,8 @@ class Objective(ABC):
     varies_in_length = False
     #: Whether `samples` are also drawn with the EMA's weights.
     shows_ema_samples = False
+    #: Whether it defines `meta_forward`. A model that reads tokens needs none.
+    has_meta_forward = False
 
     @abstractmethod
     def collate(self, examples: list[Any]) -> Any:
@@ -134,6 +136,10 @@ class Objective(ABC):
 
         This is the place for work that needs other large models. Call `make_room` before loading one.
         """
+
+    def meta_forward(self, model: nn.Module) -> Any:
+        """Call a model on meta with one example of the largest size, so that a plan can count its memory."""
+        raise NotImplementedError
 
     def sample_entry(self, answer: Any, run: Path, name: str) -> dict[str, str]:
         """An answer's columns in `run.samples`. One that isn't text is written into the run under `name`."""

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from importlib import import_module
@@ -19,6 +19,7 @@ from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
 
 _TEXT_PARTS = ("text_encoder", "tokenizer")
+_PROMPT_OPTIONS = ("max_sequence_length", "clip_skip", "text_encoder_out_layers")
 
 
 def pipeline_index(model: Pretrained | None) -> dict[str, Any] | None:
@@ -27,6 +28,8 @@ def pipeline_index(model: Pretrained | None) -> dict[str, Any] | None:
 
 
 class PipelineParts:
+    """Knows a pipeline's parts by name, and loads those that are asked for."""
+
     def __init__(self, model: Pretrained) -> None:
         self._model, self.index = model, pipeline_index(model) or {}
         #: By name, each part's library and class.
@@ -48,6 +51,11 @@ class PipelineParts:
             parts |= {name: self._class(name).from_config(self._config(name)) for name in self.vae}
         return self._assemble(parts)
 
+    def prompt_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the pipeline's options that change how it encodes a prompt."""
+        known = inspect.signature(self.outline.encode_prompt).parameters if self.text else ()
+        return {name: options[name] for name in _PROMPT_OPTIONS if name in options and name in known}
+
     def load(self, names: Collection[str], denoiser: nn.Module | None = None) -> Any:
         """The pipeline with these parts on this rank's device, around `denoiser` or one on meta."""
         parts = {name: getattr(self.outline, name) for name in (self.denoiser, *self.vae)}
@@ -58,7 +66,7 @@ class PipelineParts:
 
     def load_part(self, name: str) -> Any:
         kind, device = self._class(name), process.device()
-        options: dict[str, Any] = {"subfolder": name, "revision": self._model.revision}
+        options: dict[str, Any] = {"subfolder": self._model.inside(name), "revision": self._model.revision}
         with explain_load_errors(f"the {name} of {self._model.name!r}"), _without_progress_bars():
             if not issubclass(kind, nn.Module):
                 return kind.from_pretrained(self._model.name, **options)
@@ -72,7 +80,7 @@ class PipelineParts:
         """JSON that changes with the files of these parts: a hub commit, or their sizes and times."""
         root = ModelFiles(self._model).require("model_index.json").parent
         if not os.path.isdir(self._model.name):
-            return [self._model.name, root.name, *names]
+            return [self._model.name, *root.parts[-2:], *names]
         files = sorted(file for name in names for file in Path(root, name).glob("*"))
         return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 

@@ -28,6 +28,7 @@ class Pretrained(Settings):
     """A hub model or a local folder, with more control than its bare name gives.
 
     - `revision`: a branch, tag or commit. `tokenizer`: another source for the tokenizer.
+    - `subfolder`: one model of a repository, such as a pipeline's `"unet"`.
     - `trust_remote_code`: whether the model's own code may run.
     - `quantize`: `"nf4"` or `"fp4"` holds the frozen linear layers in 4 bits, as `lk.quantize` does.
     - `add_tokens`: new special tokens. The embedding and the head grow to hold them, and keep their old rows.
@@ -47,6 +48,7 @@ class Pretrained(Settings):
     chat_template: str | None
     model_class: str | None
     quantize: str | None
+    subfolder: str | None
 
     def __init__(
         self,
@@ -59,13 +61,18 @@ class Pretrained(Settings):
         chat_template: StrPath | None = None,
         model_class: str | None = None,
         quantize: str | None = None,
+        subfolder: str | None = None,
         **config: Any,
     ) -> None:
         require_choice("quantize", quantize, (None, *LEVELS))
         if not isinstance(model_class, str | None):
             raise ConfigError(f"model_class must be a class's name, as a string, not {model_class!r}.")
+        name = os.path.expanduser(name)
+        if subfolder and os.path.isdir(name):
+            name, subfolder = os.path.join(name, subfolder), None
         vars(self).update(
-            name=os.path.expanduser(name),
+            name=name,
+            subfolder=subfolder or None,
             revision=revision,
             tokenizer=None if tokenizer is None else os.path.expanduser(tokenizer),
             trust_remote_code=trust_remote_code,
@@ -81,6 +88,10 @@ class Pretrained(Settings):
         """Whether the model may have more rows for tokens than its checkpoint has."""
         return bool(self.add_tokens) or "vocab_size" in self.config
 
+    def inside(self, name: str = "") -> str:
+        """The path in the repository of one of the model's files or folders."""
+        return "/".join(filter(None, (self.subfolder, name)))
+
     def changed(self, **options: Any) -> "Pretrained":
         fields = vars(self) | options
         config = fields.pop("config")
@@ -94,7 +105,10 @@ class Pretrained(Settings):
         try:
             with explain_load_errors(f"the model {self.name!r}"):
                 config = AutoConfig.from_pretrained(
-                    self.name, revision=self.revision, trust_remote_code=self.trust_remote_code
+                    self.name,
+                    subfolder=self.inside(),
+                    revision=self.revision,
+                    trust_remote_code=self.trust_remote_code,
                 )
         except ConfigError as error:
             with suppress(ConfigError):
@@ -112,10 +126,11 @@ class Pretrained(Settings):
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        source, revision = (self.tokenizer, None) if self.tokenizer else (self.name, self.revision)
+        own = (self.name, self.inside(), self.revision)
+        source, subfolder, revision = (self.tokenizer, "", None) if self.tokenizer else own
         with explain_load_errors(f"a tokenizer from {source!r}"):
             tokenizer = AutoTokenizer.from_pretrained(
-                source, revision=revision, trust_remote_code=self.trust_remote_code
+                source, subfolder=subfolder, revision=revision, trust_remote_code=self.trust_remote_code
             )
         # Given a folder with no tokenizer files, transformers makes an empty tokenizer.
         if Path(source).is_dir() and len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -194,6 +209,7 @@ class ModelFiles:
     def find(self, name: str) -> Path | None:
         if (folder := Path(self._model.name)).is_dir():
             return folder / name if (folder / name).is_file() else None
+        name = self._model.inside(name)
         key = (self._model.name, self._model.revision, name)
         if key in _hub_files and ((known := _hub_files[key]) is None or known.exists()):
             return known
@@ -416,7 +432,7 @@ def _diffusers_model(settings: dict[str, Any]) -> nn.Module:
         import diffusers
     except ImportError as error:
         raise ConfigError(
-            f"{name} is a diffusers model. Install the package: pip install diffusers"
+            f"{name} is a diffusers model. Install the extra: pip install 'lorakit[diffusion]'"
         ) from error
     kind = getattr(diffusers, name, None)
     if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):

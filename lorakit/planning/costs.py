@@ -139,7 +139,7 @@ def workload(
     work = Workload(model, blocks, styles, None, precision=precision, **settings)
 
     left_out = "Warning: activations are left out, in memory and in traffic"
-    given, what = example is not None, "the example given"
+    given, what = example is not None, "the largest example" if callable(example) else "the example given"
     if not given:
         if getattr(model, "main_input_name", None) != "input_ids":
             return work, f"{left_out}. Pass example=, the model's input for a batch of one."
@@ -153,7 +153,7 @@ def workload(
         work.trace = trace(model, blocks, styles, example, precision=precision, as_decoder=is_decoder)
     except Exception as error:
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-        if given:
+        if given and not callable(example):
             raise ConfigError(
                 f"the model can't run example= on meta tensors: {reason}. Check its shape, or leave it out."
             ) from error

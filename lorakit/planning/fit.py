@@ -74,7 +74,7 @@ def _what_fits(experiment: Experiment, prepared: Prepared, work: Workload, room:
         changes += [change] if change else []
         if rows := largest_micro_batch(changed_work, changed_layout, room):
             return f"By the plan it fits with {', '.join([*changes, f'micro_batch_size={rows}'])}."
-    return "By the plan no setting makes it fit these devices. Use more of them, or a shorter max_length."
+    return "By the plan no setting makes it fit these devices. Use more of them, or smaller examples."
 
 
 def _remedies(
@@ -95,15 +95,17 @@ def _remedies(
 
 
 def _workload(experiment: Experiment, prepared: Prepared) -> Workload | None:
-    """Return a step of the longest examples, or None unless the model is pretrained and reads text."""
-    if not (prepared.longest and experiment.pretrained):
+    """Return a step of the longest examples, or None if the model or their size isn't known."""
+    objective = prepared.task.objective
+    if not ((prepared.longest or objective.has_meta_forward) and experiment.pretrained):
         return None
     precision, given = precision_of(experiment), experiment.micro_batch_size
     with process.using_device("cpu"), own_random_state(0):
         work, _ = workload(
-            adapted_model(experiment, prepared.task.objective.spec, shapes_only=True),
+            adapted_model(experiment, objective.spec, shapes_only=True),
             experiment.layout.resolved(),
             precision=precision,
+            example=objective.meta_forward if objective.has_meta_forward else None,
             length=prepared.longest,
             own_loss=experiment.loss is not None,
             adapted=experiment.lora is not None,

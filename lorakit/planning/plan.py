@@ -19,6 +19,7 @@ from lorakit.engine.objective import ModelSpec
 from lorakit.errors import ConfigError
 from lorakit.lora.config import LoRA
 from lorakit.lora.layers import factor_names
+from lorakit.models.pipelines import PipelineParts, pipeline_index
 from lorakit.models.pretrained import Pretrained, from_config
 from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
@@ -34,6 +35,7 @@ from lorakit.planning.costs import (
     tensor_styles,
     workload,
 )
+from lorakit.tasks.diffusion.encoder import Diffusion
 from lorakit.views.memory import PLANNED_KINDS, Plan
 
 
@@ -90,6 +92,8 @@ def plan(
     micro_batch_size: int | str | None = None,
     length: int | None = None,
     example: Any = None,
+    resolution: int | None = None,
+    frames: int | None = None,
     precision: str = "auto",
     optimizer: str = "adamw",
     ema: bool | float | None = False,
@@ -106,6 +110,7 @@ def plan(
       for the largest that fits.
     - `length`: tokens in an example, 2,048 or the model's limit by default. For a model that doesn't read
       tokens, `example` is its input for a batch of one: a tensor, a tuple or a dict of arguments.
+    - `resolution` and `frames` are as in an `lk.Data`, for a diffusers pipeline. Its `length` is a caption's.
     - `precision`, `optimizer` and `ema` are as in an `Experiment`; `"auto"` is bf16 for transformers' models.
     - `tflops` and `bandwidth` add a step's `.seconds`: a rank's TFLOP/s, and the GB/s that it sends. A pair
       gives the GB/s inside a machine and between machines.
@@ -123,7 +128,9 @@ def plan(
     batch_size = batch_size or replicate * shard * tensor
     require_batch_fits(batch_size, replicate * shard)
 
+    require_optional_counts(resolution=resolution, frames=frames)
     module = _meta_model(model, lora)
+    example = _pipeline_forward(model, length, resolution, frames) if example is None else example
     if precision == "auto":
         precision = "fp32" if callable(model) else "bf16"
     work, remark = workload(
@@ -204,6 +211,20 @@ def _meta_model(model: Any, lora: LoRA | None) -> nn.Module:
         raise ConfigError(f"model must be a name, a transformers config or a function, not {model!r:.80}.")
     with process.using_device("cpu"), own_random_state(0):
         return adapted_model(Experiment(model, (), lora=lora), ModelSpec(class_name), shapes_only=True)
+
+
+def _pipeline_forward(model: Any, length: int | None, resolution: int | None, frames: int | None) -> Any:
+    """Return a function that calls the denoiser on one example, or None if the model isn't a pipeline."""
+    model = Pretrained(model) if isinstance(model, str | os.PathLike) else model
+    options = {name: size for name, size in (("resolution", resolution), ("frames", frames)) if size}
+    if not (isinstance(model, Pretrained) and pipeline_index(model)):
+        if options:
+            raise ConfigError("resolution and frames are for a diffusers pipeline. Leave them out.")
+        return None
+    roles = ["video" if frames else "image", *(["caption"] if PipelineParts(model).text else [])]
+    encoder = Diffusion(model, {role: role for role in roles}, length, options=options)
+    encoder.check_model()
+    return encoder.objective().meta_forward
 
 
 def _on_meta(config: Any) -> nn.Module:

@@ -93,7 +93,10 @@ def trace(
     precision: str,
     as_decoder: bool = False,
 ) -> ForwardTrace:
-    """Run a meta model on a batch of one `example`. `as_decoder` turns on the fast paths for decoders."""
+    """Run a meta model on a batch of one `example`, or pass it to an `example` that is a function.
+
+    `as_decoder` turns on the fast paths for decoders.
+    """
     if as_decoder:
         enable_fast_paths(model)
     allow_meta_forward(model)
@@ -110,6 +113,8 @@ def trace(
         with torch.enable_grad(), saving, tracer:
             if as_decoder:
                 output = call_with_deferred_logits(model, example, tracer.note_head)
+            elif callable(example):
+                output = example(model)
             elif isinstance(example, Mapping):
                 output = model(**example)
             else:

@@ -204,7 +204,7 @@ def describe(experiment: "Experiment") -> dict[str, Any]:
 
 def hub_revision(source: str | Pretrained) -> str | None:
     """The commit of a hub model, which names the folder that its files were downloaded to."""
-    folders = weight_files(source)[0].absolute().parents[:2]  # A pipeline's denoiser is one level down.
+    folders = weight_files(source)[0].absolute().parents[:3]  # A pipeline's denoiser is in a subfolder.
     return next((folder.name for folder in folders if folder.parent.name == "snapshots"), None)
 
 

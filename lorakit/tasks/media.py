@@ -73,13 +73,9 @@ def picture_size(path: Path) -> tuple[int, int]:
     """Its upright height and width, from its header."""
     with _reading(path), Image.open(path) as picture:
         width, height = _checked_size(path, *picture.size)
-        # PNG keeps EXIF after its pixels, so asking for that would decode them.
-        has_header = picture.format != "PNG" or "exif" in picture.info
-        return (
-            (width, height)
-            if has_header and picture.getexif().get(_ORIENTATION) in _SIDEWAYS
-            else (height, width)
-        )
+        # Without EXIF in the header, `getexif` would decode a PNG. A TIFF's size is upright already.
+        is_sideways = "exif" in picture.info and picture.getexif().get(_ORIENTATION) in _SIDEWAYS
+        return (width, height) if is_sideways else (height, width)
 
 
 def read_picture(path: Path) -> Image.Image:
@@ -125,9 +121,7 @@ def _as_rgb(picture: Image.Image) -> Image.Image:
     picture = ImageOps.exif_transpose(picture)
     if picture.mode.startswith("I"):  # Pillow would clip 16-bit values at 255.
         picture = Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
-    if (
-        picture.has_transparency_data
-    ):  # What is hidden behind transparency is arbitrary, so white replaces it.
+    if picture.has_transparency_data:  # The colour behind transparency is arbitrary, so white replaces it.
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")
 

@@ -1,6 +1,7 @@
 """Pictures and clips with their captions, as references to files and the sizes to crop them to."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +31,7 @@ class Diffusion(Encoder):
     readers: ClassVar = {"image": media.as_media, "video": media.as_media}
     takes_options = ("resolution", "frames", "default_caption", "caption_dropout")
     answers = "generate"
+    takes_user_loss = False
     model: Pretrained
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -53,17 +55,26 @@ class Diffusion(Encoder):
             raise ConfigError(f"{name} reads no captions. Leave caption= and default_caption= out.")
         if self.parts.text and not has_captions:
             raise ConfigError(f"{name} needs captions. Pass caption='caption', or default_caption=.")
+        if self.parts.prompt_options(self._prompt_options) != self._prompt_options:
+            raise ConfigError(f"{name} reads captions of one fixed length. Leave max_length out.")
+        if "frames" in self.options and not self.is_video:
+            raise ConfigError("frames is for video=. Leave it out.")
         if self.resolution % self._size_step:
             raise ConfigError(
                 f"resolution must be a multiple of {self._size_step} for {name}, not {self.resolution}."
             )
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
-        return [Encoded([self._item(row).as_example()]) for row in rows]
+        seen, encoded = Counter[tuple[str, str]](), []
+        for item in map(self._item, rows):
+            encoded.append(Encoded([item._replace(copy=seen[item.sha256, item.caption]).as_example()]))
+            seen[item.sha256, item.caption] += 1
+        return encoded
 
     def objective(self) -> DiffusionObjective:
         size = (self.frames or 1, self.resolution, self.resolution)
-        return DiffusionObjective(self.family, self.parts, size, self.options.get("caption_dropout", 0))
+        dropout = self.options.get("caption_dropout", 0)
+        return DiffusionObjective(self.family, self.parts, size, dropout, self._prompt_options)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"pipeline": self.parts.index["_class_name"]}
@@ -111,6 +122,10 @@ class Diffusion(Encoder):
         sides = (self.resolution / stretch, self.resolution * stretch)
         height, width = (self.resolution + step * round((side - self.resolution) / step) for side in sides)
         return max(height, self._size_step), max(width, self._size_step)
+
+    @property
+    def _prompt_options(self) -> dict[str, Any]:
+        return {"max_sequence_length": self.max_length} if self.max_length else {}
 
     @cached_property
     def _size_step(self) -> int:

@@ -28,6 +28,8 @@ class Family:
     text_outputs: ClassVar[Mapping[str, int]] = {"prompt_embeds": 0}
     #: Arguments of `encode_prompt` that the pipeline passes by default.
     text_options: ClassVar[Mapping[str, Any]] = {}
+    #: The tokens of a caption, or the most that it may have, and the denoiser's setting for their width.
+    text_size: ClassVar[tuple[int, str]] = (512, "joint_attention_dim")
     #: Whether the pipeline guides away from the empty caption when it is given no negative prompt.
     guides_by_default = True
     #: Whether its VAE takes clips, and so takes a picture as one frame.
@@ -51,6 +53,15 @@ class Family:
         """One caption's tensors, without a batch dimension."""
         outputs = pipeline.encode_prompt(prompt=[caption], **{**self.text_options, **options})
         return {name: outputs[at][0] for name, at in self.text_outputs.items() if outputs[at] is not None}
+
+    def text_shapes(self, config: Any, max_length: int | None) -> dict[str, tuple[int, ...]]:
+        """For plans, the shapes that `encode_text` gives, from the denoiser's config."""
+        length, width = self.text_size
+        shapes = {
+            "prompt_embeds": (max_length or length, config.get(width)),
+            "pooled_prompt_embeds": (config.get("pooled_projection_dim"),),
+        }
+        return {name: shapes[name] for name in self.text_outputs}
 
     def text_arguments(self, text: Text) -> dict[str, Any]:
         """One caption's tensors as the pipeline takes them."""
@@ -91,6 +102,7 @@ class StableDiffusion(Family):
     pipelines: ClassVar[tuple[str, ...]] = ("StableDiffusionPipeline",)
     is_flow = False
     text_options: ClassVar = {"num_images_per_prompt": 1, "do_classifier_free_guidance": False}
+    text_size = (77, "cross_attention_dim")
 
     def check(self, pipeline: Any) -> None:
         if pipeline.unet.config.time_cond_proj_dim is not None:
@@ -122,6 +134,10 @@ class StableDiffusionXL(StableDiffusion):
         is_zero = not caption and pipeline.config.force_zeros_for_empty_prompt
         return {name: torch.zeros_like(tensor) for name, tensor in text.items()} if is_zero else text
 
+    def text_shapes(self, config: Any, max_length: int | None) -> dict[str, tuple[int, ...]]:
+        pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
+        return super().text_shapes(config, max_length) | {"pooled_prompt_embeds": (pooled,)}
+
     def normalise(self, vae: Any, latents: Tensor) -> Tensor:
         has_statistics = vae.config.get("latents_mean") and vae.config.get("latents_std")
         return super().normalise(vae, _standardised(vae, latents) if has_statistics else latents)
@@ -145,6 +161,9 @@ class StableDiffusion3(Family):
     pipelines = ("StableDiffusion3Pipeline",)
     text_outputs: ClassVar = {"prompt_embeds": 0, "pooled_prompt_embeds": 2}
     text_options: ClassVar = {"prompt_2": None, "prompt_3": None, "do_classifier_free_guidance": False}
+
+    def text_shapes(self, config: Any, max_length: int | None) -> dict[str, tuple[int, ...]]:
+        return super().text_shapes(config, 77 + (max_length or 256))  # CLIP's tokens come before T5's.
 
     def size_step(self, pipeline: Any) -> int:
         return pipeline.vae_scale_factor * pipeline.patch_size
@@ -222,9 +241,8 @@ class QwenImage(Family):
             hidden_states=_as_tokens(patches),
             timestep=timesteps / 1000,
             guidance=_no_guidance(model, timesteps),
-            encoder_hidden_states=text[
-                "prompt_embeds"
-            ],  # A batch's captions are equally long, so need no mask.
+            # A batch's captions are equally long, so they need no mask.
+            encoder_hidden_states=text["prompt_embeds"],
             img_shapes=[[(1, *patches.shape[2:])]] * len(latents),
         ).sample
         return pixel_shuffle(output.mT.reshape(patches.shape), 2)
@@ -233,6 +251,7 @@ class QwenImage(Family):
 class ZImage(Family):
     pipelines = ("ZImagePipeline",)
     text_options: ClassVar = {"do_classifier_free_guidance": False}
+    text_size = (512, "cap_feat_dim")
 
     def resolution(self, pipeline: Any) -> int:
         return 1024
@@ -253,6 +272,7 @@ class ZImage(Family):
 class Wan(Family):
     pipelines = ("WanPipeline",)
     text_options: ClassVar = {"do_classifier_free_guidance": False, "max_sequence_length": 512}
+    text_size = (512, "text_dim")
     vae_takes_clips = True
     frames = 81
 

@@ -39,10 +39,18 @@ class DiffusionObjective(Objective):
     """
 
     shows_ema_samples = True
+    has_meta_forward = True
 
     def __init__(
-        self, family: Family, parts: PipelineParts, size: tuple[int, int, int], caption_dropout: float
+        self,
+        family: Family,
+        parts: PipelineParts,
+        size: tuple[int, int, int],
+        caption_dropout: float,
+        prompt_options: Mapping[str, Any],
     ) -> None:
+        """`size` is the frames, height and width of a sample. `prompt_options` go to `encode_prompt`."""
+        self._prompt_options = prompt_options
         self._family, self._parts, self._size, self._caption_dropout = family, parts, size, caption_dropout
         self._precomputed = Precomputed(family, parts)
         #: The seed and the number of the step in progress. It is None in an evaluation.
@@ -58,9 +66,9 @@ class DiffusionObjective(Objective):
     ) -> None:
         text_options = self._text_options(prompts, options)
         items = [Item.of(side[at]) for side in sides for at in range(len(side))]
-        texts: list[tuple[str, Mapping[str, Any]]] = [(item.caption, {}) for item in items]
+        texts = [(item.caption, self._prompt_options) for item in items]
         if items:
-            texts.append(("", {}))  # Caption dropout uses it.
+            texts.append(("", self._prompt_options))  # Caption dropout uses it.
         if prompts:
             texts += [(each, text_options) for each in (*prompts, options.get("negative_prompt") or "")]
         self._precomputed.compute(items, texts, make_room)
@@ -74,7 +82,10 @@ class DiffusionObjective(Objective):
 
     def shapes(self, examples: Examples, indices: Sequence[int]) -> list[Hashable]:
         items = (Item.of(examples[index]) for index in indices)
-        return [(item.size, self._precomputed.text_length(self._caption(item))) for item in items]
+        return [
+            (item.size, self._precomputed.text_length(self._caption(item), self._prompt_options))
+            for item in items
+        ]
 
     def collate(self, examples: list[Example]) -> dict[str, Any]:
         items, rows = list(map(Item.of, examples)), []
@@ -86,7 +97,7 @@ class DiffusionObjective(Objective):
             )
             rows.append((stored["mean"] + stored.get("spread", 0) * offset, noise, quantile))
         latents, noises, quantiles = zip(*rows, strict=True)
-        texts = [self._precomputed.text(self._caption(item)) for item in items]
+        texts = [self._precomputed.text(self._caption(item), self._prompt_options) for item in items]
         return {
             "latents": torch.stack(latents),
             "noise": torch.stack(noises),
@@ -98,12 +109,12 @@ class DiffusionObjective(Objective):
     def loss(self, model: nn.Module, batch: dict[str, Any]) -> Summed:
         """Each picture counts once, with the mean squared error over its latents."""
         latents, noise = batch["latents"], batch["noise"]
-        rows = [self.schedule(self._level(quantile, latents)) for quantile in batch["quantiles"]]
+        rows = [self._schedule(self._level(quantile, latents)) for quantile in batch["quantiles"]]
         timesteps, *weights = process.to_device(torch.tensor(rows, dtype=torch.float32).T, latents.device)
         signal, spread = (each.view(-1, *[1] * (latents.ndim - 1)) for each in weights)
         noisy = (signal * latents + spread * noise).to(self._dtype)
         predicted = self._family.denoise(model, noisy, timesteps, batch["text"], batch["size"])
-        errors = (predicted.float() - self.target(latents, noise, signal, spread)).square()
+        errors = (predicted.float() - self._target(latents, noise, signal, spread)).square()
         return errors.flatten(1).mean(1).sum(), len(latents)
 
     def metrics(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Summed]:
@@ -111,42 +122,17 @@ class DiffusionObjective(Objective):
         losses = [self.loss(model, batch | {"quantiles": [each] * rows})[0] for each in _HELD_OUT_QUANTILES]
         return {"loss": (sum(losses) / len(losses), rows)}
 
-    def schedule(self, level: float) -> tuple[float, float, float]:
-        """For a noise level from 0 to 1: the timestep, and the weights of the picture and of the noise."""
-        if self._family.is_flow:
-            return 1000 * level, 1 - level, level
-        timestep = min(int(level * len(self._signal_powers)), len(self._signal_powers) - 1)
-        return (
-            timestep,
-            math.sqrt(self._signal_powers[timestep]),
-            math.sqrt(1 - self._signal_powers[timestep]),
-        )
-
-    def target(self, latents: Tensor, noise: Tensor, signal: Tensor, spread: Tensor) -> Tensor:
-        if self._family.is_flow:
-            return noise - latents
-        kind = self._scheduler.get("prediction_type", "epsilon")
-        if kind == "v_prediction":
-            return signal * noise - spread * latents
-        return {"epsilon": noise, "sample": latents}[kind]
-
     def answer(self, model: nn.Module, inputs: Sequence[Any], **options: Any) -> list[Any]:
         """A picture or a list of frames for each prompt, from the pipeline. Prompt `i` has `seed + i`."""
         seed, text_options = torch.initial_seed(), self._text_options(inputs, options)
         self.precompute((), inputs, options, lambda: None)
-        pipeline, negative = (
-            self._parts.load(self._parts.vae, denoiser=model),
-            options.pop("negative_prompt", None),
-        )
-        known, dtype = (
-            inspect.signature(pipeline.__call__).parameters,
-            pipeline.components[self._parts.denoiser].dtype,
-        )
+        pipeline = self._parts.load(self._parts.vae, denoiser=model)
+        known = inspect.signature(pipeline.__call__).parameters
+        dtype, negative = getattr(pipeline, self._parts.denoiser).dtype, options.pop("negative_prompt", None)
         defaults = dict(zip(("num_frames", "height", "width"), self._size, strict=True), output_type="pil")
         options = {name: value for name, value in defaults.items() if name in known} | options
-        if (
-            self._parts.vae
-        ):  # The VAE stays in fp32, and the pipeline gives it latents in the denoiser's dtype.
+        if self._parts.vae:
+            # The VAE stays in fp32, and the pipeline gives it latents in the denoiser's dtype.
             pipeline.vae.decode = _in_fp32(pipeline.vae.decode)
 
         def embedded(caption: str, prefix: str = "") -> dict[str, Any]:
@@ -171,6 +157,19 @@ class DiffusionObjective(Objective):
 
         return on_data_ranks(model, [[index] for index in range(len(inputs))], draw)
 
+    def meta_forward(self, model: Any) -> Any:
+        family, outline, size = self._family, self._parts.outline, self._size
+        with torch.device("meta"), torch.no_grad():
+            pixels = torch.empty(1, 3, *(size if family.vae_takes_clips else size[1:]))
+            latents = (
+                family.normalise(outline.vae, outline.vae.encode(pixels).latent_dist.mean)
+                if self._parts.vae
+                else torch.empty(1, model.config.in_channels, *size[1:])
+            )
+            shapes = family.text_shapes(model.config, self._prompt_options.get("max_sequence_length"))
+            text = {name: torch.empty(1, *shape, dtype=model.dtype) for name, shape in shapes.items()}
+        return family.denoise(model, latents.to(model.dtype), latents.new_ones(1), text, size[1:])
+
     def sample_entry(self, answer: Any, run: Path, name: str) -> dict[str, str]:
         first, *later = answer if isinstance(answer, list) else [answer]
         file = f"samples/{name}.{'webp' if later else 'png'}"
@@ -179,7 +178,7 @@ class DiffusionObjective(Objective):
             first.save(draft, "WEBP" if later else "PNG", **(clip if later else {}))
         return {"file": file}
 
-    def _text_options(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    def _text_options(self, prompts: Sequence[Any], options: Mapping[str, Any]) -> Mapping[str, Any]:
         """Check what `answer` is given, and return the options that change how its prompts are encoded."""
         known = inspect.signature(self._parts.outline.__call__).parameters.keys() - {"prompt", "generator"}
         if unknown := sorted(options.keys() - known):
@@ -189,14 +188,35 @@ class DiffusionObjective(Objective):
         captions = [*prompts, options.get("negative_prompt") or ""]
         if not all(isinstance(caption, str) for caption in captions):
             raise ConfigError("a pipeline's prompt and negative_prompt must each be a string.")
-        return self._precomputed.text_options(options)
+        return self._parts.prompt_options({**self._prompt_options, **options})
 
     def _caption(self, item: Item) -> str:
         is_dropped = self._step and self._generator(item, "caption").random() < self._caption_dropout
         return "" if is_dropped else item.caption
 
     def _generator(self, item: Item, purpose: str) -> np.random.Generator:
-        return np.random.default_rng(seed_for(*self._step or (0, 0), purpose, item.sha256, item.caption))
+        return np.random.default_rng(
+            seed_for(*self._step or (0, 0), purpose, item.sha256, item.caption, item.copy)
+        )
+
+    def _schedule(self, level: float) -> tuple[float, float, float]:
+        """For a noise level from 0 to 1: the timestep, and the weights of the picture and of the noise."""
+        if self._family.is_flow:
+            return 1000 * level, 1 - level, level
+        timestep = min(int(level * len(self._signal_powers)), len(self._signal_powers) - 1)
+        return (
+            timestep,
+            math.sqrt(self._signal_powers[timestep]),
+            math.sqrt(1 - self._signal_powers[timestep]),
+        )
+
+    def _target(self, latents: Tensor, noise: Tensor, signal: Tensor, spread: Tensor) -> Tensor:
+        if self._family.is_flow:
+            return noise - latents
+        kind = self._scheduler.get("prediction_type", "epsilon")
+        if kind == "v_prediction":
+            return signal * noise - spread * latents
+        return {"epsilon": noise, "sample": latents}[kind]
 
     def _level(self, quantile: float, latents: Tensor) -> float:
         """The noise level at this quantile of the experiment's `timesteps`."""

@@ -1,7 +1,6 @@
 """Latents and text embeddings, computed once by the ranks together and found again by their content."""
 
 import hashlib
-import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -37,6 +36,8 @@ class Item(NamedTuple):
     is_clip: bool
     size: tuple[int, int, int]
     caption: str
+    #: Tells the copies of a repeated row apart, so that each gets its own noise.
+    copy: int = 0
 
     def as_example(self) -> Example:
         texts = {
@@ -45,13 +46,16 @@ class Item(NamedTuple):
             "caption": self.caption.encode(),
         }
         arrays = {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}
-        return arrays | {"is_clip": np.array(self.is_clip), "size": np.array(self.size, np.int32)}
+        numbers = {"is_clip": self.is_clip, "size": self.size, "copy": self.copy}
+        return arrays | {name: np.array(value, np.int32) for name, value in numbers.items()}
 
     @classmethod
     def of(cls, example: Example) -> "Item":
         path, sha256, caption = (example[name].tobytes() for name in ("_path", "sha256", "caption"))
-        size = tuple(example["size"].tolist())
-        return cls(Path(os.fsdecode(path)), sha256.decode(), bool(example["is_clip"]), size, caption.decode())
+        is_clip, size, copy = (example[name].tolist() for name in ("is_clip", "size", "copy"))
+        return cls(
+            Path(os.fsdecode(path)), sha256.decode(), bool(is_clip), tuple(size), caption.decode(), copy
+        )
 
 
 def frames_of(item: Item) -> list[Image.Image]:
@@ -83,20 +87,14 @@ class Precomputed:
         """The `mean` and the `spread` of the VAE's distribution, scaled for the denoiser."""
         return _read(self._latents_file(item))
 
-    def text(self, caption: str, options: Mapping[str, Any] = {}) -> dict[str, Tensor]:
+    def text(self, caption: str, options: Mapping[str, Any]) -> dict[str, Tensor]:
         return _read(self._text_file(caption, options)) if self._parts.text else {}
 
-    def text_length(self, caption: str) -> int:
+    def text_length(self, caption: str, options: Mapping[str, Any]) -> int:
         if not self._parts.text:
             return 0
-        with safe_open(_existing(self._text_file(caption, {})), "pt") as file:
+        with safe_open(_existing(self._text_file(caption, options)), "pt") as file:
             return file.get_slice("prompt_embeds").get_shape()[0]
-
-    def text_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of a pipeline's options that change how it encodes a prompt."""
-        known = inspect.signature(self._parts.outline.encode_prompt).parameters if self._parts.text else ()
-        chosen = ("max_sequence_length", "clip_skip", "text_encoder_out_layers")
-        return {name: options[name] for name in chosen if name in options and name in known}
 
     def _fill(
         self,
