@@ -102,11 +102,11 @@ def compare_steps(root, options):
     for name, rounds in results.items():
         us = results[name.replace("PEFT", "lorakit")]
         speed, memory = ("", "") if rounds is us else (ratios(rounds, us), ratios(us, rounds, "peak"))
-        step = spread((each.seconds / (options.steps - 1) for each in rounds), "{:.2f} s")
+        step = spread((each.seconds / (options.steps - 1) for each in rounds), "{:.2f}")
         table.append(
             [name, step, speed, f"{statistics.median(each.peak for each in rounds) / 1e9:.2f} GB", memory]
         )
-    contenders.print_table(["", "a step", "lorakit's speed", "peak memory", "lorakit's memory"], table)
+    contenders.print_table(["", "seconds a step", "lorakit's speed", "peak memory", "lorakit's memory"], table)
 
 
 def compare_sizes(root, options):

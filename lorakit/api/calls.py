@@ -49,6 +49,7 @@ class ModelCalls(ABC):
 
         A prompt is a string, a dict of a template's columns, or a list of chat messages. `options` such
         as `max_new_tokens` and `do_sample` go to transformers. Decoding is greedy by default.
+        A diffusers pipeline gives a PIL image or a list of frames, and `options` are the pipeline's.
         """
         return self._answer("generate", prompt, weights, seed, options)
 

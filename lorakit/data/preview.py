@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _SHOWN_TOKENS = 400
 # Tints and the page's own text colour, so that both light and dark themes read well.
+_PICTURE_STYLE = "margin-right:4px;min-width:96px;image-rendering:pixelated"
 _STYLES = {
     False: "background:rgba(128,128,128,.14)",
     True: "background:rgba(0,158,115,.3);border-bottom:2px solid #009e73",
@@ -45,7 +46,7 @@ class Preview:
         for example in map(_shortened, self.examples):
             pictures = [b64encode(each.jpeg).decode() for each in example if isinstance(each, Picture)]
             parts += [
-                f'<img alt="the crop" style="margin-right:4px" src="data:image/jpeg;base64,{each}">'
+                f'<img alt="the crop" style="{_PICTURE_STYLE}" src="data:image/jpeg;base64,{each}">'
                 for each in pictures
             ]
             spans = "".join(

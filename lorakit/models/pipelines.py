@@ -67,7 +67,7 @@ class PipelineParts:
     def load_part(self, name: str) -> Any:
         kind, device = self._class(name), process.device()
         options: dict[str, Any] = {"subfolder": self._model.inside(name), "revision": self._model.revision}
-        with explain_load_errors(f"the {name} of {self._model.name!r}"), _without_progress_bars():
+        with explain_load_errors(f"the {name} of {self._model.name!r}"), _quiet_transformers():
             if not issubclass(kind, nn.Module):
                 return kind.from_pretrained(self._model.name, **options)
             # Some VAEs overflow in 16 bits. Text encoders are large, and were mostly trained in bf16.
@@ -87,7 +87,8 @@ class PipelineParts:
     def _assemble(self, parts: dict[str, Any]) -> Any:
         import diffusers
 
-        kind = getattr(diffusers, self.index["_class_name"], None)
+        with _quiet_transformers():
+            kind = getattr(diffusers, self.index["_class_name"], None)
         if kind is None:
             raise ConfigError(
                 f"diffusers {diffusers.__version__} has no {self.index['_class_name']}. Upgrade it."
@@ -118,12 +119,15 @@ class PipelineParts:
 
 
 @contextmanager
-def _without_progress_bars() -> Iterator[None]:
+def _quiet_transformers() -> Iterator[None]:
+    """Every rank would print loading bars, and importing a pipeline warns about parts that aren't used."""
     from transformers.utils import logging
 
-    restore = logging.enable_progress_bar if logging.is_progress_bar_enabled() else lambda: None
-    logging.disable_progress_bar()
+    verbosity = logging.get_verbosity()
+    hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    logging.set_verbosity_error()
     try:
         yield
     finally:
-        restore()
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)

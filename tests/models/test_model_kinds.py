@@ -114,8 +114,8 @@ def test_diffusers_model_loads_by_folder(train, tmp_path):
     toy.assert_matches(run.metrics.loss[0].item(), denoising_loss(unet, images).item(), 1e-5)
     merged = diffusers.UNet2DModel.from_pretrained(run.export(tmp_path / "merged", merge=True))
     toy.assert_matches(denoising_loss(merged, images), denoising_loss(run.model(), images), 1e-5)
-    with pytest.raises(lk.ConfigError, match=r"whole pipeline\. Name one of its folders: unet"):
-        train(experiment.replace(model=tmp_path / "pipeline"), "whole")
+    for number, model in enumerate([tmp_path / "pipeline", lk.Pretrained(tmp_path / "pipeline", subfolder="unet")]):
+        assert list(train(experiment.replace(model=model), f"run-{number}").metrics.loss) == list(run.metrics.loss)
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
