@@ -106,7 +106,9 @@ def compare_steps(root, options):
         table.append(
             [name, step, speed, f"{statistics.median(each.peak for each in rounds) / 1e9:.2f} GB", memory]
         )
-    contenders.print_table(["", "seconds a step", "lorakit's speed", "peak memory", "lorakit's memory"], table)
+    contenders.print_table(
+        ["", "seconds a step", "lorakit's speed", "peak memory", "lorakit's memory"], table
+    )
 
 
 def compare_sizes(root, options):

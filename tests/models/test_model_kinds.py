@@ -114,8 +114,12 @@ def test_diffusers_model_loads_by_folder(train, tmp_path):
     toy.assert_matches(run.metrics.loss[0].item(), denoising_loss(unet, images).item(), 1e-5)
     merged = diffusers.UNet2DModel.from_pretrained(run.export(tmp_path / "merged", merge=True))
     toy.assert_matches(denoising_loss(merged, images), denoising_loss(run.model(), images), 1e-5)
-    for number, model in enumerate([tmp_path / "pipeline", lk.Pretrained(tmp_path / "pipeline", subfolder="unet")]):
-        assert list(train(experiment.replace(model=model), f"run-{number}").metrics.loss) == list(run.metrics.loss)
+    for number, model in enumerate(
+        [tmp_path / "pipeline", lk.Pretrained(tmp_path / "pipeline", subfolder="unet")]
+    ):
+        assert list(train(experiment.replace(model=model), f"run-{number}").metrics.loss) == list(
+            run.metrics.loss
+        )
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])

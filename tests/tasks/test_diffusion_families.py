@@ -6,6 +6,7 @@ from functools import partial
 
 import diffusers
 import numpy as np
+import peft
 import pytest
 import torch
 from PIL import Image
@@ -44,12 +45,12 @@ def draw(pipeline, **options):
     options = {"prompt": CAPTION, "guidance_scale": unguided, "true_cfg_scale": 1.0, **options}
     options |= {"height": 32, "width": 32, "num_frames": 1, "output_type": "np"}
     taken = {name: value for name, value in options.items() if name in known}
-    return pipeline(**taken, generator=torch.Generator().manual_seed(0))[0].reshape(32, 32, 3)
+    return pipeline(**taken, generator=torch.Generator().manual_seed(0))[0].squeeze()
 
 
 def one_picture(name, picture, copies=1, **options):
     if name == "ddpm":
-        return lk.Data([{"image": picture}] * copies, image="image")
+        return lk.Data([{"image": picture}] * copies, image="image", resolution=Image.open(picture).width)
     rows = [{"image": picture, "caption": CAPTION}] * copies
     return lk.Data(rows, image="image", caption="caption", resolution=32, **options)
 
@@ -108,12 +109,15 @@ def through_the_vae(pipeline, picture):
             pixels = vae.decode(vae.encode(pixels[:, :, None] if "z_dim" in vae.config else pixels)[0].mean)[
                 0
             ]
-    return (pixels.reshape(3, 32, 32).permute(1, 2, 0) / 2 + 0.5).clamp(0, 1).numpy()
+    return (pixels.squeeze().permute(1, 2, 0) / 2 + 0.5).clamp(0, 1).numpy()
 
 
 def error_after_overfitting(name, folder, picture, out):
     """The stock pipeline's squared distance from the picture with the adapter, as a share of that without."""
     pipeline, denoiser = stock(folder)
+    if name == "ddpm":  # Its few convolutions can't tell where in a larger picture they are.
+        Image.open(picture).resize((8, 8)).save(picture := out / "small.png")
+        denoiser.register_to_config(sample_size=8)
     length = 16 if "max_sequence_length" in inspect.signature(pipeline.__call__).parameters else None
     layers = [
         path
@@ -125,8 +129,9 @@ def error_after_overfitting(name, folder, picture, out):
         one_picture(name, picture, copies=8, max_length=length),
         lora=lk.LoRA(32, targets=layers),
         layout=lk.Layout(replicate=1),
-        steps=STEPS,
-        lr=LR,
+        steps=700 if name in ("sdxl", "ddpm") else 400,
+        lr=8e-3,
+        schedule="cosine",
         batch_size=8,
     )
     lk.train(experiment, out / "run", device="cpu", quiet=True).export(out / "adapter")
@@ -136,22 +141,17 @@ def error_after_overfitting(name, folder, picture, out):
     )
     before = draw(pipeline, **options)
     if name == "ddpm":
-        denoiser.load_lora_adapter(out / "adapter", prefix="unet")
+        pipeline.unet = peft.PeftModel.from_pretrained(denoiser, out / "adapter").merge_and_unload()
     else:
-        pipeline.load_lora_weights(out / "adapter", weight_name="pytorch_lora_weights.safetensors")
+        pipeline.load_lora_weights(out / "adapter")
     return np.square(draw(pipeline, **options) - target).mean() / np.square(before - target).mean()
-
-
-STEPS, LR = 150, 4e-3
 
 
 @pytest.mark.parametrize("name", ["flux", *only_in_full(*(name for name in PIPELINES if name != "flux"))])
 def test_the_stock_pipeline_draws_the_picture_that_an_adapter_overfitted(
     name, tiny_pipelines, picture, tmp_path
 ):
-    error = error_after_overfitting(name, tiny_pipelines(name), picture, tmp_path)
-    print("ERROR", name, error)
-    assert error < 0.1
+    assert error_after_overfitting(name, tiny_pipelines(name), picture, tmp_path) < 0.1
 
 
 class WrongSign(Flux):
@@ -169,6 +169,4 @@ class WrongScale(Flux):
 def test_a_wrong_convention_draws_another_picture(family, tiny_pipelines, picture, tmp_path, monkeypatch):
     monkeypatch.setattr(families, "FAMILIES", [family])
     folder = shutil.copytree(tiny_pipelines("flux"), tmp_path / "flux")  # The copy has no cached latents.
-    error = error_after_overfitting("flux", folder, picture, tmp_path)
-    print("ERROR", family, error)
-    assert error > 0.2
+    assert error_after_overfitting("flux", folder, picture, tmp_path) > 0.2
