@@ -114,7 +114,7 @@ def saved_weights(folder: RunFolder, weights: Weights, step: int | None = None) 
     if checkpoint is None:
         raise CheckpointError(
             f"{folder.path} has no checkpoint (it is {folder.status()[0]}). "
-            "lk.train saves one at the end, at a stop, and each save_every steps."
+            "lk.train saves one at the end, at a stop or a failure, and by save_every and save_minutes."
         )
     status, last_step = folder.status()[0], folder.log("metrics").last().get("step", 0)
     if status == "running":
