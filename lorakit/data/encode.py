@@ -2,10 +2,8 @@
 
 import hashlib
 import json
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -16,7 +14,7 @@ from lorakit.data.sources import Source
 from lorakit.data.split import row_keys
 from lorakit.data.store import SUFFIX, Store, StoredExamples, write_store
 from lorakit.errors import ConfigError, DataError
-from lorakit.storage.cache import cache_folder, trim_cache
+from lorakit.storage.cache import cache_folder, mark_used, trim_cache
 from lorakit.tasks.chat.messages import default_columns
 from lorakit.tasks.columns import Row, Template
 from lorakit.tasks.encoder import Encoded, Encoder, Example, RowStatus
@@ -44,8 +42,7 @@ def encode_source(encoder: Encoder, source: Source, roles: dict[str, str], *, tr
         write_store(path, _encode_rows(encoder, source, roles, training), extras)
         store = Store(path)
         trim_cache()
-    with suppress(OSError):  # The file may belong to another user.
-        os.utime(path)
+    mark_used(path)
     encoder.restore(store.footer["task"])
     return RowReport(source, store, np.arange(len(store.rows)), encoder.max_length)
 

@@ -4,11 +4,13 @@ import glob
 import os
 import unicodedata
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from lorakit.data.text_file import TextFile
 from lorakit.errors import DataError
+from lorakit.storage.folder import RunFolder
 from lorakit.tasks.columns import Row, as_text, find_column
 from lorakit.tasks.media import SUFFIXES
 
@@ -16,17 +18,16 @@ _TABLES = ("metadata.jsonl", "metadata.csv")
 
 
 def media_files(name: str, kind: str) -> list[Path]:
-    """The files of this kind that a path, a folder or a glob stands for. Hidden files are left out."""
-    path = os.path.expanduser(name)
-    pattern = (
-        f"{glob.escape(path)}/**"
-        if os.path.isdir(path)
-        else glob.escape(path)
-        if os.path.exists(path)
-        else path
-    )
+    """The files of this kind that a path, a folder or a glob stands for, unless they are hidden."""
+    pattern = os.path.expanduser(name)
+    if os.path.exists(pattern):
+        pattern = glob.escape(pattern) + ("/**" if os.path.isdir(pattern) else "")
     found = map(Path, sorted(glob.glob(pattern, recursive=True)))
-    return [file for file in found if file.suffix.lower() in SUFFIXES[kind] and file.is_file()]
+    return [
+        file
+        for file in found
+        if file.suffix.lower() in SUFFIXES[kind] and file.is_file() and not _is_sample(file)
+    ]
 
 
 class MediaRows:
@@ -42,9 +43,11 @@ class MediaRows:
         }
         self._metadata: dict[str, dict[str, Any]] = {}
         self._texts: dict[str, Path] = {}
-        for folder in sorted({root.parent, *folders}):  # A table may lie beside the folder that it describes.
-            for table in filter(Path.is_file, (folder / name for name in _TABLES)):
-                self._add_table(table, read(table), is_inside=folder in folders)
+        for folder in sorted({root.parent, *folders}):
+            # A table beside the folder may describe it, or something else altogether.
+            with nullcontext() if folder in folders else suppress(DataError):
+                for table in filter(Path.is_file, (folder / name for name in _TABLES)):
+                    self._add_table(table, read(table), is_inside=folder in folders)
         for folder in folders:
             self._texts |= {
                 _key(file.with_suffix("")): file for file in folder.iterdir() if file.suffix.lower() == ".txt"
@@ -54,15 +57,10 @@ class MediaRows:
     def cells(self, file: Path) -> dict[str, Any]:
         file = file.absolute()
         text = self._texts.get(_key(file.with_suffix(""))) or self._texts.get(_key(file))
-        caption = (
-            " ".join(line.strip() for line in TextFile(text, self._encoding).lines()).strip() if text else ""
-        )
-        cells = self._columns | {"caption": caption, "label": file.parent.name}
-        return (
-            cells
-            | {name: cell for name, cell in self._metadata.get(_key(file), {}).items() if cell != ""}
-            | {self._kind: file}
-        )
+        lines = TextFile(text, self._encoding).lines() if text else ()
+        own = {"caption": " ".join(line.strip() for line in lines).strip(), "label": file.parent.name}
+        listed = {name: cell for name, cell in self._metadata.get(_key(file), {}).items() if cell != ""}
+        return self._columns | own | listed | {self._kind: file}
 
     def _add_table(self, table: Path, rows: Iterable[Row], *, is_inside: bool) -> None:
         for number, cells, _ in (row for row in rows if row.cells):
@@ -72,6 +70,13 @@ class MediaRows:
                 fault = "has a row already" if file.is_file() else "doesn't exist"
                 raise DataError(f"{table}, line {number}: {file} {fault}. Correct that row, or remove it.")
             self._metadata[_key(file)] = cells
+
+
+def _is_sample(file: Path) -> bool:
+    """Whether a run drew it. A run's folder, with those that a rewind set aside, may lie among the data."""
+    return file.parent.name == "samples" and any(
+        RunFolder(each).holds_run() for each in file.absolute().parents[1:4]
+    )
 
 
 def _key(path: Path) -> str:

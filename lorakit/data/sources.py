@@ -122,19 +122,19 @@ class Source:
         names = {
             path: os.path.relpath(path.parent if self._is_media(path) else path, root) for path in found.paths
         }
-        left_out = [path for path in names if path.resolve() in held_out]
+        left_out = {path for path in names if path.resolve() in held_out}
         others = [path for path in names if path not in left_out and not _TRAINING.search(names[path])]
         tests = [path for path in others if _HELD_OUT.search(names[path])]
         if not isinstance(self.origin, FileList) and 0 < len(tests) < len(names):
             if any(map(_TRAINING.search, names.values())):
-                left_out += tests
+                left_out.update(tests)
             else:
                 listed = some(names[path] for path in tests)
                 notes.append(f"{self.name} includes {listed}. To hold that out, name it in eval=.")
         if len(left_out) == len(names):
             raise DataError(f"every file of {self.name} is held out. Name other files in eval=.")
         if left_out:
-            listed = some(names[path] for path in left_out)
+            listed = some(name for path, name in names.items() if path in left_out)
             notes.append(f"These held-out files of {self.name} aren't trained on: {listed}.")
         return FileSet([path for path in found.paths if path not in left_out], notes)
 

@@ -41,7 +41,7 @@ def single_file(
     layers, is_kohya = _layers(model), format == "kohya" or kind == UNET  # ComfyUI's usual form for a UNet.
     prefix, keeps_names = _naming(model, is_kohya)
     groups = {name: [name] for name in layers} if keeps_names else original_layers(model, list(layers))
-    written = {}
+    written: dict[str, Tensor] = {}
     for name, parts in groups.items():
         if not (adapted := [part for part in parts if part + _FACTORS[0] in keyed]):
             continue

@@ -98,7 +98,7 @@ def on_data_ranks(
         if ranks == 1 or not (is_whole or is_decoder):
             return [result for _, result in sorted(results_of(range(len(batches))).items())]
         outcome: dict[int, Result] | LorakitError
-        with nullcontext() if is_whole else _in_step(model):
+        with process.waiting_for_all_ranks() if is_whole else _in_step(model):
             try:
                 outcome = results_of(range(rank, len(batches), ranks))
             except LorakitError as error:

@@ -18,6 +18,7 @@ from lorakit.models.pretrained import ModelFiles, Pretrained, explain_load_error
 from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
 
+_MOST_OF_FREE_MEMORY = 0.8  # The rest is left for activations.
 _TEXT_PARTS = ("text_encoder", "tokenizer")
 _PROMPT_OPTIONS = ("max_sequence_length", "clip_skip", "text_encoder_out_layers")
 
@@ -57,14 +58,24 @@ class PipelineParts:
         return {name: options[name] for name in _PROMPT_OPTIONS if name in options and name in known}
 
     def load(self, names: Collection[str], denoiser: nn.Module | None = None) -> Any:
-        """The pipeline with these parts on this rank's device, around `denoiser` or one on meta."""
+        """The pipeline with these parts, around `denoiser` or one on meta.
+
+        They go to this rank's device, except for text encoders that it has no room for.
+        """
         parts = {name: getattr(self.outline, name) for name in (self.denoiser, *self.vae)}
-        parts |= {name: self.load_part(name) for name in names}
+        parts |= {name: self._load_part(name) for name in names}
+        modules = nn.ModuleList(parts[name] for name in names if isinstance(parts[name], nn.Module))
+        if "vae" in names or _has_room_for(modules):
+            modules.to(process.device())
         pipeline = self._assemble(parts | ({} if denoiser is None else {self.denoiser: denoiser}))
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
 
-    def load_part(self, name: str) -> Any:
+    def text_device(self, pipeline: Any) -> torch.device:
+        """Where `load` put the pipeline's text encoders."""
+        return getattr(pipeline, next(name for name in self.text if name.startswith("text_encoder"))).device
+
+    def _load_part(self, name: str) -> Any:
         kind, device = self._class(name), process.device()
         options: dict[str, Any] = {"subfolder": self._model.inside(name), "revision": self._model.revision}
         with explain_load_errors(f"the {name} of {self._model.name!r}"), _quiet_transformers():
@@ -74,7 +85,7 @@ class PipelineParts:
             is_narrow = name != "vae" and device.type == "cuda" and torch.cuda.is_bf16_supported(False)
             keyword = "torch_dtype" if self._classes[name][0] == "diffusers" else "dtype"
             options[keyword] = torch.bfloat16 if is_narrow else torch.float32
-            return kind.from_pretrained(self._model.name, **options).to(device).eval()
+            return kind.from_pretrained(self._model.name, **options).eval()
 
     def stamp(self, names: Collection[str]) -> Any:
         """JSON that changes with the files of these parts: a hub commit, or their sizes and times."""
@@ -116,6 +127,11 @@ class PipelineParts:
     def _config(self, name: str, file: str = "config.json") -> dict[str, Any]:
         files = ModelFiles(self._model)
         return read_json(files.find(f"{name}/{file}") or files.require(file))  # The oldest have no folders.
+
+
+def _has_room_for(module: nn.Module) -> bool:
+    needed = sum(parameter.nbytes for parameter in module.parameters())
+    return process.device().type == "cpu" or needed < _MOST_OF_FREE_MEMORY * torch.cuda.mem_get_info()[0]
 
 
 @contextmanager

@@ -29,6 +29,13 @@ def cache_folder() -> Path:
     return _temporary_folder()
 
 
+def mark_used(file: Path) -> bool:
+    """Make a file the last that `trim_cache` deletes. Returns whether it exists."""
+    with suppress(OSError):  # The file may belong to another user.
+        os.utime(file)
+    return file.exists()
+
+
 def trim_cache() -> None:
     """Delete the files used longest ago, until the rest fit in `LORAKIT_CACHE_GB`."""
     setting = os.environ.get("LORAKIT_CACHE_GB", "10")

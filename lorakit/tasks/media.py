@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 
 from lorakit.errors import DataError
 from lorakit.files import replacing
-from lorakit.storage.cache import cache_folder
+from lorakit.storage.cache import cache_folder, mark_used
 from lorakit.tasks.columns import as_python
 
 MAX_PIXELS = 80_000_000
@@ -25,6 +25,7 @@ SUFFIXES = {
     "image": (".png", ".jpg", ".jpeg", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".heic"),
     "video": (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi"),
 }
+_BY_CONTENT = ".media"  # the suffix of a file in the cache that is named after its content
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # EXIF's tag, and its values that swap width and height
 
 
@@ -39,7 +40,7 @@ class MediaFile(os.PathLike[str]):
 
     def __str__(self) -> str:
         """It changes with the file, so that the digest of a source does too."""
-        status = self.path.stat() if self.path.is_file() else None
+        status = self.path.stat() if self.path.is_file() and self.path.suffix != _BY_CONTENT else None
         return f"{self.path} ({status.st_size} bytes, {status.st_mtime_ns})" if status else str(self.path)
 
     def __repr__(self) -> str:
@@ -141,8 +142,8 @@ def _from_array(values: np.ndarray) -> Image.Image:
 
 
 def _cached(content: bytes, write: Any) -> MediaFile:
-    path = cache_folder() / f"{hashlib.sha256(content).hexdigest()[:32]}.media"
-    if not path.exists():
+    path = cache_folder() / f"{hashlib.sha256(content).hexdigest()[:32]}{_BY_CONTENT}"
+    if not mark_used(path):
         with replacing(path) as draft:
             write(draft)
     return MediaFile(path)

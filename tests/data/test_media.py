@@ -107,6 +107,19 @@ def test_a_folder_has_captions_labels_and_metadata(tmp_path):
     ]
 
 
+def test_the_default_caption_keeps_a_templates_trigger_word(tmp_path):
+    upright().save(tmp_path / "a.png")
+    data = captioned(tmp_path, caption="sks style, {caption}", default_caption="a photo")
+    assert "] sks style, a photo" in repr(data.preview(PIPELINE))
+
+
+def test_a_table_about_something_else_beside_the_folder_is_ignored(tmp_path):
+    (tmp_path / "pictures").mkdir()
+    upright().save(tmp_path / "pictures/a.png")
+    (tmp_path / "metadata.csv").write_text("author,year\nEva,1998\n")
+    assert len(captioned(tmp_path / "pictures").rows()) == 1
+
+
 def test_an_edited_caption_or_picture_is_read_again(tmp_path):
     upright().save(tmp_path / "a.png")
     (tmp_path / "a.txt").write_text("first")

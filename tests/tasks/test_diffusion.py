@@ -12,6 +12,7 @@ from tiny_pipelines import PIPELINES
 
 import lorakit as lk
 from lorakit.errors import ConfigError, DataError
+from lorakit.storage.cache import cache_folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 QUICK = {"num_inference_steps": 2}
@@ -70,6 +71,13 @@ def test_samples_are_what_generate_draws_with_those_weights(run):
     assert (drawn["live"] != drawn["ema"]).any()
 
 
+def test_a_runs_samples_are_not_read_as_training_pictures(run):
+    Image.new("RGB", (32, 32)).save(run.path.parent / "photo.png")
+    assert [each.path.name for each in lk.Data(run.path.parent, image="image").rows()["image"]] == [
+        "photo.png"
+    ]
+
+
 def test_the_base_draws_what_the_stock_pipeline_draws(run):
     import diffusers
 
@@ -90,6 +98,8 @@ def test_a_trainer_resumes_exactly_and_steps_on_new_pictures(run, experiment, pi
     with lk.Trainer(experiment, tmp_path / "run", device="cpu", quiet=True) as trainer:
         trainer.train(2)
     with lk.Trainer(experiment, tmp_path / "run", device="cpu", quiet=True, resume=True) as trainer:
+        for file in (*cache_folder().glob("*.latents"), *cache_folder().glob("*.text")):
+            file.unlink()  # The cache may be trimmed at any time.
         trainer.train(2)
         assert list(lk.Run(tmp_path / "run").metrics["loss"]) == list(run.metrics["loss"])
         before = np.array(trainer.generate("a red circle", **QUICK))
@@ -129,6 +139,17 @@ def test_a_four_bit_base_trains_and_draws_in_bf16(name, tiny_pipelines, pictures
     narrow = train(experiment_on(base, pictures, precision="bf16", **settings))
     assert list(narrow.metrics["loss"]) == pytest.approx(list(whole.metrics["loss"]), rel=0.1)
     assert [Image.open(narrow.path / file).size for file in narrow.samples["file"]] == [(32, 32)] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["flux", *only_in_full("sdxl", "qwen-image", "z-image", "wan")])
+def test_gpus_train_and_draw_in_bf16(name, tiny_pipelines, pictures, gpu_ranks_of, tmp_path):
+    settings = {"steps": 2, "samples": ["a red circle"], "sample_options": QUICK, "precision": "bf16"}
+    run = lk.train(
+        experiment_on(tiny_pipelines(name), pictures, **settings), tmp_path / "run", ranks=gpu_ranks_of(2)
+    )
+    assert np.isfinite(run.evals["loss"]).all()
+    assert [Image.open(run.path / file).size for file in run.samples["file"]] == [(32, 32)] * 2
 
 
 def test_tensor_parallelism_is_refused_before_any_step(experiment, train, tmp_path):

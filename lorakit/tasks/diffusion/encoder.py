@@ -13,6 +13,7 @@ from lorakit.files import known_sha256
 from lorakit.models.pipelines import PipelineParts, pipeline_index
 from lorakit.models.pretrained import Pretrained
 from lorakit.tasks import media
+from lorakit.tasks.columns import Template
 from lorakit.tasks.diffusion.families import family_of
 from lorakit.tasks.diffusion.objective import DiffusionObjective
 from lorakit.tasks.diffusion.precompute import Item, frames_of
@@ -107,7 +108,7 @@ class Diffusion(Encoder):
         )
 
     def _caption(self, row: Mapping[str, Any]) -> str:
-        caption = (row.get("caption") or "").strip() or self.options.get("default_caption")
+        caption = (row.get("caption") or "").strip() or self._default_caption
         if caption is None and self.parts.text:
             path = Path(row["video" if self.is_video else "image"])
             raise DataError(f"{path} has no caption. Give it one, or pass default_caption=.")
@@ -122,6 +123,19 @@ class Diffusion(Encoder):
         sides = (self.resolution / stretch, self.resolution * stretch)
         height, width = (self.resolution + step * round((side - self.resolution) / step) for side in sides)
         return max(height, self._size_step), max(width, self._size_step)
+
+    @cached_property
+    def _default_caption(self) -> str | None:
+        """In a template of one column it stands for that column, so that a trigger word is kept."""
+        default, template = (
+            self.options.get("default_caption"),
+            Template(self.roles.get("caption", "caption")),
+        )
+        return (
+            template.fill({template.columns[0]: default})
+            if default and len(template.columns) == 1
+            else default
+        )
 
     @property
     def _prompt_options(self) -> dict[str, Any]:

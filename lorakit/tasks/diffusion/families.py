@@ -30,6 +30,8 @@ class Family:
     text_options: ClassVar[Mapping[str, Any]] = {}
     #: The tokens of a caption, or the most that it may have, and the denoiser's setting for their width.
     text_size: ClassVar[tuple[int, str]] = (512, "joint_attention_dim")
+    #: Whether all its captions have the same number of tokens.
+    pads_captions = True
     #: Whether the pipeline guides away from the empty caption when it is given no negative prompt.
     guides_by_default = True
     #: Whether its VAE takes clips, and so takes a picture as one frame.
@@ -108,6 +110,11 @@ class StableDiffusion(Family):
         if pipeline.unet.config.time_cond_proj_dim is not None:
             raise ConfigError(
                 "this is a latent consistency model. Train on the model that it was distilled from."
+            )
+        if not hasattr(pipeline.scheduler, "alphas_cumprod"):
+            raise ConfigError(
+                f"lorakit doesn't know the noise schedule of a {type(pipeline.scheduler).__name__}. "
+                "Pick another model, or train its unet with a loss= of your own."
             )
 
     def size_step(self, pipeline: Any) -> int:
@@ -227,6 +234,7 @@ class Flux2(Family):
 class QwenImage(Family):
     pipelines = ("QwenImagePipeline",)
     text_options: ClassVar = {"max_sequence_length": 512}
+    pads_captions = False
     guides_by_default = False
     vae_takes_clips = True
 
@@ -252,6 +260,7 @@ class ZImage(Family):
     pipelines = ("ZImagePipeline",)
     text_options: ClassVar = {"do_classifier_free_guidance": False}
     text_size = (512, "cap_feat_dim")
+    pads_captions = False
 
     def resolution(self, pipeline: Any) -> int:
         return 1024

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -50,7 +51,7 @@ class DiffusionObjective(Objective):
         prompt_options: Mapping[str, Any],
     ) -> None:
         """`size` is the frames, height and width of a sample. `prompt_options` go to `encode_prompt`."""
-        self._prompt_options = prompt_options
+        self._prompt_options, self.varies_in_length = prompt_options, not family.pads_captions
         self._family, self._parts, self._size, self._caption_dropout = family, parts, size, caption_dropout
         self._precomputed = Precomputed(family, parts)
         #: The seed and the number of the step in progress. It is None in an evaluation.
@@ -77,8 +78,8 @@ class DiffusionObjective(Objective):
         experiment = engine.experiment
         self._step = (experiment.seed, engine.done + 1) if training else None
         self._timesteps, self._dtype = experiment.timesteps, FROZEN_DTYPE[precision_of(experiment)]
-        if examples is not engine.examples:
-            self.precompute([examples], (), {}, lambda: None)
+        # These may be new rows, and the cache may have been trimmed since the run began.
+        self.precompute([[examples[index] for index in indices]], (), {}, lambda: None)
 
     def shapes(self, examples: Examples, indices: Sequence[int]) -> list[Hashable]:
         items = (Item.of(examples[index]) for index in indices)
@@ -133,7 +134,7 @@ class DiffusionObjective(Objective):
         options = {name: value for name, value in defaults.items() if name in known} | options
         if self._parts.vae:
             # The VAE stays in fp32, and the pipeline gives it latents in the denoiser's dtype.
-            pipeline.vae.decode = _in_fp32(pipeline.vae.decode)
+            pipeline.vae.decode = _decoding_in_fp32(weakref.ref(pipeline.vae))
 
         def embedded(caption: str, prefix: str = "") -> dict[str, Any]:
             text = self._precomputed.text(caption, text_options)
@@ -227,7 +228,7 @@ class DiffusionObjective(Objective):
         return 1 / (1 + math.exp(-logit))
 
     def _log_shift(self, latents: Tensor) -> float:
-        """How far the pipeline's scheduler moves its steps towards noise, for latents of this size."""
+        """How far the scheduler's config moves steps towards noise, for latents of this size."""
         config = self._scheduler
         if not config.get("use_dynamic_shifting"):
             return math.log(config.get("flow_shift") or config.get("shift") or 1)
@@ -244,5 +245,6 @@ class DiffusionObjective(Objective):
         return self._parts.outline.scheduler.alphas_cumprod.tolist()
 
 
-def _in_fp32(decode: Any) -> Any:
-    return lambda latents, *args, **options: decode(latents.float(), *args, **options)
+def _decoding_in_fp32(vae: Callable[[], Any]) -> Any:
+    """`vae` is a weak reference, since a cycle would keep it on the device after sampling."""
+    return lambda latents, *args, **options: type(vae()).decode(vae(), latents.float(), *args, **options)

@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,11 +14,11 @@ from safetensors import safe_open
 from torch import Tensor
 from tqdm import tqdm
 
-from lorakit.errors import DataError
 from lorakit.files import read_tensors, write_tensors
 from lorakit.models.pipelines import PipelineParts
 from lorakit.parallel import process
-from lorakit.storage.cache import cache_folder, trim_cache
+from lorakit.parallel.randomness import own_random_state
+from lorakit.storage.cache import cache_folder, mark_used
 from lorakit.tasks import media
 from lorakit.tasks.diffusion.families import Family
 from lorakit.tasks.encoder import Example
@@ -85,15 +84,15 @@ class Precomputed:
 
     def latents(self, item: Item) -> dict[str, Tensor]:
         """The `mean` and the `spread` of the VAE's distribution, scaled for the denoiser."""
-        return _read(self._latents_file(item))
+        return read_tensors(self._latents_file(item))
 
     def text(self, caption: str, options: Mapping[str, Any]) -> dict[str, Tensor]:
-        return _read(self._text_file(caption, options)) if self._parts.text else {}
+        return read_tensors(self._text_file(caption, options)) if self._parts.text else {}
 
     def text_length(self, caption: str, options: Mapping[str, Any]) -> int:
         if not self._parts.text:
             return 0
-        with safe_open(_existing(self._text_file(caption, options)), "pt") as file:
+        with safe_open(self._text_file(caption, options), "pt") as file:
             return file.get_slice("prompt_embeds").get_shape()[0]
 
     def _fill(
@@ -105,14 +104,14 @@ class Precomputed:
     ) -> None:
         """Each rank encodes its share of the missing files, and then any that its own disk still lacks."""
         files = list(wanted)
-        lacking = process.all_gather([at for at, file in enumerate(files) if not _touch(file)])
+        lacking = process.all_gather([at for at, file in enumerate(files) if not mark_used(file)])
         missing = [files[at] for at in sorted(set().union(*lacking))]
         if not missing:
             return
         make_room()
 
         def write(share: list[Path]) -> None:
-            with torch.no_grad():
+            with torch.no_grad(), own_random_state(0):
                 pipeline = self._parts.load(parts) if share else None
                 for file in tqdm(share, desc="Encoding", delay=5, leave=False, disable=process.rank() > 0):
                     write_tensors(
@@ -122,11 +121,12 @@ class Precomputed:
         process.on_all_ranks(lambda: write(missing[process.rank() :: process.world_size()]))
         process.on_all_ranks(lambda: write([file for file in missing if not file.exists()]))
         process.return_freed_memory()
-        trim_cache()
 
     def _encode_text(self, pipeline: Any, text: tuple[str, Mapping[str, Any]]) -> dict[str, Tensor]:
         caption, options = text
-        return self._family.encode_text(pipeline, caption, {**options, "device": process.device()})
+        return self._family.encode_text(
+            pipeline, caption, {**options, "device": self._parts.text_device(pipeline)}
+        )
 
     def _encode_crop(self, pipeline: Any, item: Item) -> dict[str, Tensor]:
         frames = np.stack([np.asarray(frame) for frame in frames_of(item)])
@@ -164,22 +164,3 @@ class Precomputed:
 
 def _digest(*values: Any) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
-
-
-def _touch(file: Path) -> bool:
-    """Whether it exists. The cache keeps the files that were used lately."""
-    with suppress(OSError):
-        os.utime(file)
-    return file.exists()
-
-
-def _existing(file: Path) -> Path:
-    if not _touch(file):
-        raise DataError(
-            f"{file} was deleted from the cache during the run. Resume it, which encodes that again."
-        )
-    return file
-
-
-def _read(file: Path) -> dict[str, Tensor]:
-    return read_tensors(_existing(file))
