@@ -11,7 +11,7 @@ from typing import Any
 from lorakit.data.text_file import TextFile
 from lorakit.errors import DataError
 from lorakit.storage.folder import RunFolder
-from lorakit.tasks.columns import Row, as_text, find_column
+from lorakit.tasks.columns import Row, as_text, find_column, plain
 from lorakit.tasks.media import SUFFIXES
 
 _TABLES = ("metadata.jsonl", "metadata.csv")
@@ -69,7 +69,11 @@ class MediaRows:
             if _key(file) in self._metadata or (is_inside and not file.is_file()):
                 fault = "has a row already" if file.is_file() else "doesn't exist"
                 raise DataError(f"{table}, line {number}: {file} {fault}. Correct that row, or remove it.")
-            self._metadata[_key(file)] = cells
+            # However the table spells a column that the folder has too, it replaces that one.
+            own = {"caption", "label", self._kind}
+            self._metadata[_key(file)] = {
+                plain(key) if plain(key) in own else key: cell for key, cell in cells.items()
+            }
 
 
 def _is_sample(file: Path) -> bool:

@@ -96,7 +96,7 @@ def test_a_folder_has_captions_labels_and_metadata(tmp_path):
         upright().save(tmp_path / "foxes" / name)
     (tmp_path / "foxes/a.1.txt").write_text("naïve\r\nart\r\n", encoding="utf-16")
     (tmp_path / "foxes/b.png.TXT").write_text("\ufeffbold")
-    rows = [{"file_name": "foxes/café.png", "caption": "from the table"}]
+    rows = [{"File_Name": "foxes/café.png", "Caption": "from the table"}]
     (tmp_path / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
     data = captioned(tmp_path, caption="{label}: {caption}")
     shown = repr(data.preview(PIPELINE))
