@@ -4,7 +4,6 @@ import glob
 import os
 import unicodedata
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +43,9 @@ class MediaRows:
         self._metadata: dict[str, dict[str, Any]] = {}
         self._texts: dict[str, Path] = {}
         for folder in sorted({root.parent, *folders}):
-            # A table beside the folder may describe it, or something else altogether.
-            with nullcontext() if folder in folders else suppress(DataError):
-                for table in filter(Path.is_file, (folder / name for name in _TABLES)):
+            for table in filter(Path.is_file, (folder / name for name in _TABLES)):
+                # A table beside the folder may describe it, or something else altogether.
+                if folder in folders or _lists_files(read(table)):
                     self._add_table(table, read(table), is_inside=folder in folders)
         for folder in folders:
             self._texts |= {
@@ -69,15 +68,23 @@ class MediaRows:
             if _key(file) in self._metadata or (is_inside and not file.is_file()):
                 fault = "has a row already" if file.is_file() else "doesn't exist"
                 raise DataError(f"{table}, line {number}: {file} {fault}. Correct that row, or remove it.")
-            # However the table spells a column that the folder has too, it replaces that one.
+            # A column such as "Caption" replaces the folder's own "caption".
             own = {"caption", "label", self._kind}
             self._metadata[_key(file)] = {
                 plain(key) if plain(key) in own else key: cell for key, cell in cells.items()
             }
 
 
+def _lists_files(rows: Iterable[Row]) -> bool:
+    """Whether a table's first row can be read, which takes a `file_name`."""
+    try:
+        return any(row.cells for row in rows)
+    except DataError:
+        return False
+
+
 def _is_sample(file: Path) -> bool:
-    """Whether a run drew it. A run's folder, with those that a rewind set aside, may lie among the data."""
+    """Whether this file is one of a run's samples. A run folder may lie among the pictures."""
     return file.parent.name == "samples" and any(
         RunFolder(each).holds_run() for each in file.absolute().parents[1:4]
     )

@@ -120,6 +120,14 @@ def test_a_table_about_something_else_beside_the_folder_is_ignored(tmp_path):
     assert len(captioned(tmp_path / "pictures").rows()) == 1
 
 
+def test_a_fault_in_the_table_beside_the_folder_is_named(tmp_path):
+    (tmp_path / "pictures").mkdir()
+    upright().save(tmp_path / "pictures/a.png")
+    (tmp_path / "metadata.csv").write_text("file_name,caption\npictures/a.png,a\npictures/a.png,b\n")
+    with pytest.raises(DataError, match=r"line 3: .*has a row already"):
+        captioned(tmp_path / "pictures", default_caption="a").rows()
+
+
 def test_an_edited_caption_or_picture_is_read_again(tmp_path):
     upright().save(tmp_path / "a.png")
     (tmp_path / "a.txt").write_text("first")
