@@ -14,6 +14,7 @@ from lorakit.data.sources import Source
 from lorakit.data.split import row_keys
 from lorakit.data.store import SUFFIX, Store, StoredExamples, write_store
 from lorakit.errors import ConfigError, DataError
+from lorakit.models.processor import processor_digest
 from lorakit.storage.cache import cache_folder, mark_used, trim_cache
 from lorakit.tasks.chat.messages import default_columns
 from lorakit.tasks.columns import Row, Template
@@ -28,7 +29,10 @@ _MOST_REMARKS = 20
 
 def encode_source(encoder: Encoder, source: Source, roles: dict[str, str], *, training: bool) -> "RowReport":
     """The source's examples, from the cache if it has them. The encoder learns from a `training` source."""
-    key = json.dumps([FORMAT, encoder.describe(), encoder.cache_key(), roles, training, source.digest()])
+    made_by = [encoder.describe(), encoder.cache_key()]
+    if encoder.model and encoder.model.processor_options:
+        made_by.append(processor_digest(encoder.model))
+    key = json.dumps([FORMAT, *made_by, roles, training, source.digest()])
     path = cache_folder() / (hashlib.sha256(key.encode()).hexdigest()[:32] + SUFFIX)
     try:
         store = Store(path)

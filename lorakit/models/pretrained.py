@@ -1,8 +1,9 @@
 """A pretrained model before it has weights: its settings, its files, and the class that builds it."""
 
+import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,7 @@ class Pretrained(Settings):
     - `add_tokens`: new special tokens. The embedding and the head grow to hold them, and keep their old rows.
     - `chat_template`: another template, as text or as a file, which is read immediately.
     - `model_class`: the name of the transformers class to build, in place of the task's default.
+    - `processor_options`: settings of the model's image processor or feature extractor. Exports keep them.
 
     Other keywords change the model's config.
     """
@@ -49,6 +51,7 @@ class Pretrained(Settings):
     model_class: str | None
     quantize: str | None
     subfolder: str | None
+    processor_options: dict[str, Any] | None
 
     def __init__(
         self,
@@ -62,6 +65,7 @@ class Pretrained(Settings):
         model_class: str | None = None,
         quantize: str | None = None,
         subfolder: str | None = None,
+        processor_options: Mapping[str, Any] | None = None,
         **config: Any,
     ) -> None:
         require_choice("quantize", quantize, (None, *LEVELS))
@@ -81,6 +85,7 @@ class Pretrained(Settings):
             chat_template=None if chat_template is None else _template_text(chat_template),
             model_class=model_class,
             quantize=quantize,
+            processor_options=None if processor_options is None else _plain_options(processor_options),
         )
 
     @property
@@ -181,7 +186,8 @@ class Pretrained(Settings):
             )
         if "_class_name" not in settings or "model_type" in settings:
             return None
-        given = [name for name in ("add_tokens", "chat_template", "model_class") if getattr(self, name)]
+        others = ("add_tokens", "chat_template", "model_class", "processor_options")
+        given = [name for name in others if getattr(self, name)]
         if unknown := given + [key for key in self.config if key not in settings]:
             raise ConfigError(
                 f"the diffusers model {self.name!r} has no setting {unknown[0]!r}. Leave it out."
@@ -390,6 +396,17 @@ def _check_tokens(tokens: Any) -> tuple[str, ...] | None:
     if not isinstance(tokens, list | tuple) or not all(isinstance(t, str) and t.strip() for t in tokens):
         raise ConfigError(f'add_tokens must be a list of tokens, such as ["<date>"], not {tokens!r}.')
     return tuple(dict.fromkeys(tokens)) or None
+
+
+def _plain_options(options: Any) -> dict[str, Any] | None:
+    """A copy in the form that run.json gives back, so that a tuple equals the list that is stored."""
+    try:
+        return json.loads(json.dumps({**options})) or None
+    except TypeError as error:
+        raise ConfigError(
+            "processor_options must be a dict of numbers, strings, lists and dicts, such as "
+            f'{{"do_resize": False}}, not {options!r:.80}.'
+        ) from error
 
 
 def _template_text(template: Any) -> str:

@@ -3,14 +3,17 @@
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from lorakit.models.pretrained import Pretrained, generation_config
 
-_CACHE_SIZE = 8
-_cache: dict[str, "ModelText"] = {}
+Loaded = TypeVar("Loaded")
+
+_CACHE_SIZE = 12
+_cache: dict[tuple[object, str], Any] = {}
 
 
 class ModelText:
@@ -156,7 +159,11 @@ class ModelText:
 
 
 def model_text(model: Pretrained) -> ModelText:
-    """The cached `ModelText` of a model. It is loaded again if a file in the model's folder has changed."""
+    return cached(ModelText, model)
+
+
+def cached(load: Callable[[Pretrained], Loaded], model: Pretrained) -> Loaded:
+    """The last result of `load(model)`. It is loaded again if a file in the model's folder has changed."""
     folders = [
         Path(name).absolute() for name in (model.name, model.tokenizer) if name and os.path.isdir(name)
     ]
@@ -167,8 +174,8 @@ def model_text(model: Pretrained) -> ModelText:
         for file in sorted(folder.glob(pattern))
         if file.is_file()
     ]
-    key = repr((model, [(file, file.stat().st_mtime_ns, file.stat().st_size) for file in files]))
-    _cache[key] = _cache.pop(key) if key in _cache else ModelText(model)
+    key = load, repr((model, [(file, file.stat().st_mtime_ns, file.stat().st_size) for file in files]))
+    _cache[key] = _cache.pop(key) if key in _cache else load(model)
     if len(_cache) > _CACHE_SIZE:
         del _cache[next(iter(_cache))]
     return _cache[key]

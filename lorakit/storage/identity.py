@@ -15,7 +15,7 @@ from lorakit.models.sources import weight_files
 from lorakit.models.tokenizer import model_text
 from lorakit.storage import migrations
 from lorakit.storage.code_digest import code_digests, function_label, function_name
-from lorakit.storage.digests import data_digest, file_digests
+from lorakit.storage.digests import adapter_digests, data_digest, file_digests
 from lorakit.storage.settings import IN_MEMORY, differences, is_placeholder, to_plain
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ POLICY: dict[str, tuple[str, ...]] = {
         # subjects                                           resume    reopen    its base  sweep
         ("lora, batch_size, seed, shuffle, optimizer",      ("refuse", "allow",  "allow",  "refuse")),
         ("model.config, model.add_tokens, model.quantize",  ("refuse", "allow",  "allow",  "refuse")),
+        ("model.processor_options",                         ("refuse", "allow",  "allow",  "refuse")),
         ("lr, lr_scales, warmup, schedule, weight_decay",   ("warn",   "allow",  "allow",  "refuse")),
         ("max_grad_norm, ema, precision, lora.dropout",     ("warn",   "allow",  "allow",  "refuse")),
         ("timesteps, data.caption_dropout",                 ("warn",   "allow",  "allow",  "refuse")),
@@ -167,9 +168,12 @@ class RunIdentity:
             yield Difference("tokenizer", "the tokenizer's files have changed")
         if before["weights"] != now["weights"]:
             yield Difference("base files", "the base's weights were written anew, or come from elsewhere")
-        if before["adapter"] != now["adapter"] and self.needs_start_weights:
+        # Older runs have no digest of an adapter that is a single file, or a diffusers folder.
+        is_unrecorded = not before["adapter"] and info["experiment"].get("adapter")
+        is_changed = before["adapter"] != now["adapter"] and not (is_unrecorded and now["adapter"])
+        if is_changed and self.needs_start_weights:
             yield Difference("reference adapter", "the starting adapter has changed, and it is the reference")
-        elif before["adapter"] != now["adapter"]:
+        elif is_changed:
             yield Difference("starting adapter", "the starting adapter has changed")
 
     def data_differences_from(self, info: Mapping[str, Any]) -> Iterator[Difference]:
@@ -230,7 +234,7 @@ def _made_from(experiment: "Experiment") -> dict[str, Any]:
         "config": json.loads(config.to_json_string()) if hasattr(config, "to_json_string") else {},  # type: ignore[union-attr]
         "tokenizer": file_digests(base.tokenizer or base.name, _TOKENIZER_FILES) if base else {},
         "weights": _weights_stamp(experiment.weight_source),
-        "adapter": file_digests(experiment.adapter, ["adapter_*"]) if experiment.adapter else {},
+        "adapter": adapter_digests(experiment.adapter) if experiment.adapter else {},
     }
 
 

@@ -148,6 +148,7 @@ def _build(kind: Any, given: Mapping[str, Any]) -> Any:
 
 # TOML has no None. These aren't None by default, so they say it with `false`.
 _SWITCHED_OFF = ("lora", "max_grad_norm", "save_minutes")
+_FREE_FORM = ("metadata", "config", "template_options", "sample_options", "processor_options")
 _FILES = (*PATHS, "model.chat_template")
 _FUNCTIONS = re.compile(r"model|optimizer|loss|grade|metrics(\..*)?|data\.collate")
 _REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
@@ -236,9 +237,7 @@ def _without_unset(table: Mapping[str, Any], free_form: bool = False) -> dict[st
         if free_form and (value is None or (isinstance(value, list) and None in value)):
             raise ConfigError(f"TOML can't hold the None in {name!r}. Leave that entry out.")
         if isinstance(value, Mapping):
-            value = _without_unset(
-                value, free_form or name in ("metadata", "config", "template_options", "sample_options")
-            )
+            value = _without_unset(value, free_form or name in _FREE_FORM)
         if free_form or value not in (None, {}):
             kept[name] = value
     return kept
