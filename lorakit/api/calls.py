@@ -20,7 +20,7 @@ from lorakit.tasks.chat.messages import is_one_chat
 from lorakit.tasks.table import Task
 
 POLL_SECONDS = 0.1
-_TRAINED_ON = {"generate": "text, prompts or messages", "predict": "Data(text=, label=) or score="}
+_TRAINED_ON = {"generate": "text, prompts, messages or audio", "predict": "label= or score="}
 
 
 class ModelOnRanks(NamedTuple):
@@ -50,18 +50,22 @@ class ModelCalls(ABC):
         A prompt is a string, a dict of a template's columns, or a list of chat messages. `options` such
         as `max_new_tokens` and `do_sample` go to transformers. Decoding is greedy by default.
         A diffusers pipeline gives a PIL image or a list of frames, and `options` are the pipeline's.
+        A speech model takes clips in place of prompts, and gives their transcripts.
         """
         return self._answer("generate", prompt, weights, seed, options)
 
     def predict(self, texts: Any, *, weights: Weights = "live") -> Any:
-        """The label, labels or score of each text, as the data has them. For one text, just its own."""
+        """The label, labels or score of each text or picture, as the data has them. For one, just its own."""
         return self._answer("predict", texts, weights, 0, {})
 
     def _answer(self, verb: str, given: Any, weights: Weights, seed: int, options: dict[str, Any]) -> Any:
         _, task, call = self._model_on_ranks(weights)
         if task.encoder is None or task.encoder.answers != verb:
             raise ConfigError(f"{verb} needs a run that trained on {_TRAINED_ON[verb]}.")
-        inputs, is_one = listed_prompts(given, task.roles) if verb == "generate" else listed_texts(given)
+        if task.encoder.is_one_input(given):
+            inputs, is_one = [given], True
+        else:
+            inputs, is_one = listed_prompts(given, task.roles) if verb == "generate" else listed_texts(given)
         answers = call(Engine.answer, inputs, options, seed)
         return answers[0] if is_one else answers
 

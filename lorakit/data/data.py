@@ -20,7 +20,7 @@ from lorakit.models.pretrained import Pretrained
 from lorakit.tasks.chat.messages import default_columns
 from lorakit.tasks.columns import RequiredColumns, Template, as_text
 from lorakit.tasks.media import SUFFIXES
-from lorakit.tasks.table import TASKS, Columns, cell_readers, optional_roles, tasks_taking
+from lorakit.tasks.table import CONSTANT_ROLES, TASKS, Columns, cell_readers, optional_roles, tasks_taking
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,6 +49,8 @@ class Data(Columns, Settings):
     - `prompt=, chosen=, rejected=`: preference tuning by DPO. With no `prompt=`, it is their common start.
     - `text=, label=`: classification, or with lists of labels multi-label classification.
     - `text=, score=`: regression.
+    - `image=, label=`: picture classification.
+    - `audio=, text=`: speech recognition with Whisper. `language` is a language's name or code, or a column.
     - `image=` or `video=`, with `caption=`: diffusion, with a diffusers pipeline. The source may be
       a folder of such files. `resolution` and `frames` set the size that they train at. `default_caption`
       serves rows that have none, and `caption_dropout` is the share of examples that train without theirs.
@@ -117,7 +119,9 @@ class Data(Columns, Settings):
         readers = cell_readers(self.roles)
         for role, spec in self.roles.items():
             columns = wanted.optional if role in optional_roles() else wanted.required
-            if spec and role in readers:
+            if spec and role in CONSTANT_ROLES:
+                wanted.unnamed[spec] = as_text
+            elif spec and role in readers:
                 columns.setdefault(spec, readers[role])
             elif spec:
                 columns.update(dict.fromkeys(Template(spec).columns, as_text))
@@ -198,7 +202,7 @@ class Data(Columns, Settings):
             {name for task in tasks_taking(self.roles) for name in task.takes_options} if self.roles else ()
         )
         if unused := [name for name in self.task_options if name not in taken]:
-            raise ConfigError(f"{unused[0]} is for image= or video=. Name one of those, or leave it out.")
+            raise ConfigError(f"{unused[0]} is for image= or video= with a diffusers pipeline. Leave it out.")
         require_count("split_seed", self.split_seed, 0)
         require_choice("quoted", self.quoted, (None, True, False))
         if self.collate is not None and not callable(self.collate):

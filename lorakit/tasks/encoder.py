@@ -139,6 +139,10 @@ class Encoder(ABC):
         """An example as `Data.preview` shows it."""
         return [Token(f"{name}: {values}\n", False) for name, values in example.items()]
 
+    def is_one_input(self, given: Any) -> bool:
+        """Whether `generate` or `predict` got a single input, other than a string or a dict."""
+        return False
+
     def eval_prompt(self, row: Mapping[str, Any], cells: Mapping[str, Any]) -> EvalPrompt | None:
         """A held-out row as a prompt for `samples` and `grade`, from its values by role and by column."""
         return None

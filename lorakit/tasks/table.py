@@ -30,6 +30,8 @@ TASKS: list[type[Encoder]] = [
     Preference,
     Diffusion,
 ]
+#: If a row has no column of the name given for one of these roles, that name itself is the row's value.
+CONSTANT_ROLES = ("language",)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -50,6 +52,8 @@ class Columns:
     image: str | None = None
     video: str | None = None
     caption: str | None = None
+    audio: str | None = None
+    language: str | None = None
 
     @property
     def roles(self) -> dict[str, str]:
