@@ -119,7 +119,9 @@ def _layouts(available: int, device: str) -> dict[str, Layout]:
         "FSDP2 with tensor parallel": Layout(shard=2, tensor=2),
     }
     if device == "cuda":
-        layouts["offload"] = Layout(shard=min(available, 2), cpu_offload=True)
+        layouts["offload"] = Layout(
+            shard=min(available, 2), cpu_offload=True, recompute=True, offload_activations=True
+        )
     return {name: layout for name, layout in layouts.items() if (layout.ranks or 1) <= available}
 
 

@@ -44,7 +44,11 @@ def compare_experiment(experiment: Experiment, ranks: Ranks, steps: int, toleran
         experiment = experiment.replace(
             micro_batch_size=ranks.run(micro_batch_size, for_ranks(experiment), prepared)[0]
         )
-    unsplit = experiment.replace(layout=Layout(recompute=layout.recompute, blocks=layout.blocks))
+    unsplit = experiment.replace(
+        layout=Layout(
+            recompute=layout.recompute, offload_activations=layout.offload_activations, blocks=layout.blocks
+        )
+    )
 
     def compare(rows: int | None) -> Comparison:
         one = unsplit.replace(micro_batch_size=rows) if rows else unsplit

@@ -10,6 +10,7 @@ transformers doesn't export them, and `from_pretrained` itself loads a whole mod
 import copy
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -70,7 +71,7 @@ def set_attention_name(config: Any, name: str) -> None:
 
 def is_cache(value: object) -> bool:
     """Whether `value` is a transformers key-value cache. This avoids importing transformers."""
-    return type(value).__module__ == "transformers.cache_utils"
+    return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
 
 
 def cache_keyword(model: nn.Module) -> str:

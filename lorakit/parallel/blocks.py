@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from lorakit.compat.modules import buffer_slots, own_tensors
@@ -55,9 +56,17 @@ def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
-def recompute(block: nn.Module) -> None:
-    """Make the block drop its activations after forward, and compute them again in backward."""
-    wrap_forward(block, "recompute", functools.partial(_checkpointed, block))
+def recompute(block: nn.Module, *, offload: bool = False) -> None:
+    """Make the block drop its activations after forward, and compute them again in backward.
+
+    That leaves only its inputs. With `offload`, those on a GPU wait for backward in CPU memory.
+    """
+    wrap_forward(block, "recompute", functools.partial(_checkpointed, block, offload))
+
+
+def is_worth_offloading(block_input: Tensor) -> bool:
+    """Whether an input is an activation. All blocks share a mask, so moving that frees nothing."""
+    return type(block_input) is Tensor and block_input.requires_grad and 0 not in block_input.stride()
 
 
 def force_backward(output: Any, dummy: Tensor, *, always: bool) -> Any:
@@ -111,11 +120,14 @@ def _select(model: nn.Module, selector: str | type) -> list[nn.Module]:
     return found
 
 
-def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(
+    block: nn.Module, offload: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    args = tuple(map(_without_cache, args))
-    kwargs = {name: _without_cache(value) for name, value in kwargs.items()}
+    # `checkpoint` saves only positional inputs, and replays the random numbers of only their devices.
+    inputs = [_without_cache(value) for value in (*args, *kwargs.values())]
+    positional, keywords = len(args), list(kwargs)
     buffers = [
         (table, key, tensor.clone())
         for module in block.modules()
@@ -125,14 +137,30 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, 
     switches = {module: module.lora_on for module in block.modules() if "lora_on" in vars(module)}
     has_run = False
 
-    def run(*args: Any) -> Any:
+    def run(*inputs: Any) -> Any:
         nonlocal has_run
         with _as_in_first_pass(block, buffers, switches) if has_run else nullcontext():
             has_run = True
-            return forward(*args, **kwargs)
+            return forward(*inputs[:positional], **dict(zip(keywords, inputs[positional:], strict=True)))
 
-    # Reentrant checkpointing gives the adapters no gradient if the block's input doesn't need one.
-    return checkpoint(run, *args, use_reentrant=False)
+    with saved_tensors_hooks(_offload, lambda fetch: fetch()) if offload else nullcontext():
+        # Reentrant checkpointing gives the adapters no gradient if the block's input doesn't need one.
+        return checkpoint(run, *inputs, use_reentrant=False)
+
+
+def _offload(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start copying a block's input to the CPU, and return a function that copies it back.
+
+    Both copies use pinned memory and the compute stream, so they stay in order and the host never waits.
+    torch's `save_on_cpu` moves every input, loses strides, and in older releases makes the host wait.
+    """
+    if not (tensor.is_cuda and is_worth_offloading(tensor)):
+        return tensor.detach
+    shape, stride, dtype, device = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    copy = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
+    return lambda: torch.empty_strided(shape, stride, dtype=dtype, device=device).copy_(
+        copy, non_blocking=True
+    )
 
 
 @contextmanager

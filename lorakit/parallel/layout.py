@@ -36,6 +36,7 @@ class Layout(Settings):
     - `prefetch=n` gathers n blocks ahead. At 0, FSDP2 overlaps as it does by default.
     - `cpu_offload=True` keeps shards, their gradients and the optimizer's state on the CPU.
     - `recompute=True` drops each block's activations and computes them again in backward.
+    - `offload_activations=True`, with `recompute`, keeps each block's input in CPU memory until backward.
     - `blocks` lists what FSDP2 wraps, as classes, class names or patterns such as `"layers.*"`.
     - `tensor_plan` maps patterns to styles, such as `{"layers.*.up": "colwise"}`.
     """
@@ -48,6 +49,7 @@ class Layout(Settings):
     prefetch: int = 0
     cpu_offload: bool = False
     recompute: bool = False
+    offload_activations: bool = False
     blocks: Sequence[str | type] | None = None
     tensor_plan: Mapping[str, str] | None = None
 
@@ -59,8 +61,12 @@ class Layout(Settings):
         if self.replicate == self.shard == "auto":
             raise ConfigError("replicate and shard can't both be 'auto'. Give one of them a number.")
         require_choice("Layout's adapters", self.adapters, ("sharded", "replicated"))
-        for flag in ("reshard", "cpu_offload", "recompute"):
+        for flag in ("reshard", "cpu_offload", "recompute", "offload_activations"):
             require_choice(f"Layout's {flag}", getattr(self, flag), (True, False))
+        if self.offload_activations and not self.recompute:
+            raise ConfigError(
+                "offload_activations=True moves the inputs that recomputation keeps. Add recompute=True."
+            )
         vars(self)["prefetch"] = int(self.prefetch) if isinstance(self.prefetch, bool) else self.prefetch
         require_count("Layout's prefetch", self.prefetch, 0)
         if self.blocks is not None:

@@ -76,7 +76,7 @@ def apply_layout(model: nn.Module, layout: Layout, precision: str | None) -> Non
     replicated = _distribute_parameters(model, layout, split_dims)
     if layout.recompute:
         for block in blocks or [model]:
-            recompute(block)
+            recompute(block, offload=layout.offload_activations)
     reducer = _data_parallel(model, layout, blocks, replicated, precision)
 
     device = process.device()

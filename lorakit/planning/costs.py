@@ -193,7 +193,7 @@ class Costs:
                 held["gradients", place] += size
                 held["optimizer", place] += size * MOMENTS[work.optimizer]
                 held["ema", place] += size if work.ema else 0
-        held["activations", "gpu"], held["scratch", "gpu"] = self._estimates
+        held["activations", "gpu"], held["activations", "host"], held["scratch", "gpu"] = self._estimates
         return held
 
     def peak(self) -> int:
@@ -256,16 +256,20 @@ class Costs:
         return {unit: self._padded(weights) for unit, weights in self.work.units.items()}
 
     @cached_property
-    def _estimates(self) -> tuple[int, int]:
-        """The bytes of activations, and of scratch: temporary memory beyond the state and activations."""
+    def _estimates(self) -> tuple[int, int, int]:
+        """The bytes of activations on the GPU and on the host, and of scratch: other temporary memory."""
         work, layout, rows = self.work, self.layout, self.rows_at_once
-        kept, scratch = 0, work.buffer_bytes
+        kept, offloaded, scratch = 0, 0, work.buffer_bytes
         if work.trace:
             outside = work.trace.outside.kept(rows, self.tensor, self.uses_fsdp)
             inside = [segment.kept(rows, self.tensor, self.uses_fsdp) for segment in work.trace.blocks]
             kept = outside + sum(inside)
             if layout.recompute and inside:
-                kept = outside + rows * sum(s.input_bytes for s in work.trace.blocks if s.has_backward)
+                kept = outside
+                for segment in (segment for segment in work.trace.blocks if segment.has_backward):
+                    moved = segment.offloaded_bytes if layout.offload_activations else 0
+                    kept += rows * max(0, segment.input_bytes - moved)
+                    offloaded += rows * moved
             # A block's backward needs about as much as its activations, and twice that with recomputation.
             in_block = max(inside, default=0) * (2 if layout.recompute else 1) + work.decoded_bytes
             if work.trace.head is None:
@@ -280,7 +284,8 @@ class Costs:
             gathered = blocks[: 1 + max(layout.prefetch, 1)] if layout.reshard else blocks
             scratch += self._unit_bytes[work.model] + sum(gathered) + sum(blocks[:1])
         gradients = [self._padded(weights, gradients=True) for weights in work.units.values()]
-        return kept, scratch + max(gradients) + (sum(gradients) if self._defers_sync else max(gradients))
+        scratch += max(gradients) + (sum(gradients) if self._defers_sync else max(gradients))
+        return kept, offloaded, scratch
 
     def _gathers(self) -> Iterator[Exchange]:
         work, layout = self.work, self.layout

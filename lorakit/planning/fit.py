@@ -90,6 +90,8 @@ def _remedies(
     if base and not base.quantize and experiment.lora is not None:
         work = _workload(experiment.replace(model=base.changed(quantize="nf4")), prepared) or work
         yield 'quantize="nf4"', layout, work
+    if not layout.offload_activations and process.device().type == "cuda":
+        yield "offload_activations=True", (layout := replace(layout, offload_activations=True)), work
     if not layout.cpu_offload and process.device().type == "cuda":
         yield "cpu_offload=True", replace(layout, cpu_offload=True), work
 

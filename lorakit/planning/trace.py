@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from lorakit.compat.tensors import map_tensors, tensors_in
 from lorakit.kernels import enable_fast_paths
 from lorakit.kernels.head import GPU_TILE, DeferredLogits, call_with_deferred_logits
+from lorakit.parallel.blocks import is_worth_offloading
 from lorakit.parallel.model_tensors import allow_meta_forward
 from lorakit.parallel.precision import compute_dtypes
 from lorakit.parallel.tensor import TensorStyle
@@ -42,7 +43,9 @@ class Segment:
 
     block: nn.Module | None
     has_backward: bool = True
+    #: The bytes of the inputs that recomputation keeps, and of those that `offload_activations` copies.
     input_bytes: int = 0
+    offloaded_bytes: int = 0
     saves: int = 0
     calls: list[LayerCall] = field(default_factory=list)
     #: The forward's FLOPs in products with weights, and in attention.
@@ -104,7 +107,7 @@ def trace(
     example = map_tensors(lambda tensor: tensor.to("meta"), example)
     with ExitStack() as hooks:
         for block in blocks:
-            hooks.enter_context(block.register_forward_pre_hook(tracer.enter_block))
+            hooks.enter_context(block.register_forward_pre_hook(tracer.enter_block, with_kwargs=True))
             hooks.enter_context(block.register_forward_hook(tracer.leave_block))
         for layer, style in styles.items():
             hooks.enter_context(layer.register_forward_pre_hook(partial(tracer.enter_layer, style)))
@@ -144,6 +147,7 @@ class _Tracer(TorchFunctionMode):
         self._counted = dict(map(_storage, [*model.parameters(), *model.buffers()]))
         self._casts: dict[int, tuple[Any, Tensor]] = {}  # Each cast's storage and its source parameter.
         self._whole: dict[int, Any] = {}
+        self._block_inputs: dict[int, Tensor] = {}
         self._is_split = False
         self._saves_before: dict[nn.Module, int] = {}
 
@@ -203,8 +207,13 @@ class _Tracer(TorchFunctionMode):
         self.found.outside.flops += 2 * hidden.numel() * logits.shape[-1]
         return hidden
 
-    def enter_block(self, block: nn.Module, args: Any) -> None:
-        self._open.append(Segment(block, input_bytes=sum(tensor.nbytes for tensor in tensors_in(args)[:1])))
+    def enter_block(self, block: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        activations = [tensor for tensor in inputs if is_worth_offloading(tensor)]
+        new = {id(t): t for t in (*inputs[:1], *activations) if id(t) not in self._block_inputs}
+        self._block_inputs |= new
+        kept, offloaded = (sum(tensor.nbytes for tensor in found) for found in (new.values(), activations))
+        self._open.append(Segment(block, input_bytes=kept, offloaded_bytes=offloaded))
 
     def leave_block(self, block: nn.Module, args: Any, output: Any) -> None:
         segment = self._open.pop()

@@ -137,6 +137,7 @@ def _start():
     if _started_in not in (None, os.getpid()):
         raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
     _started_in = os.getpid()
+    torch.cuda._initialized = True  # Otherwise recomputation wouldn't replay this device's random numbers.
 
 
 def _current_device():
