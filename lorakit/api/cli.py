@@ -141,7 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("run", metavar="RUN")
     export.add_argument("folder", metavar="DIR")
     which = export.add_mutually_exclusive_group()
-    which.add_argument("--weights", choices=("live", "ema", "base"), default="live")
+    which.add_argument("--weights", choices=("live", "ema", "start", "base"), default="live")
     which.add_argument("--sigma-rel", type=float, help="export the post-hoc EMA of this width")
     export.add_argument("--format", choices=("peft", "kohya", "comfyui"), default="peft")
     export.add_argument("--merge", action="store_true", help="fold the adapter into the base")

@@ -56,15 +56,17 @@ def whole_model(
     task: Task,
     saved: SavedWeights | None,
     after_each: Callable[[Tensor], None] | None = None,
+    *,
+    start: bool = False,
 ) -> nn.Module:
-    """The model in this process, with the `saved` weights or as the base."""
+    """The model in this process: with the `saved` weights, as at the run's `start`, or else as the base."""
     made_for = saved.checkpoint.adapter_format if saved else None
     with own_random_state(experiment.seed):
         model = build_model(
             experiment,
             task.objective.spec,
             parallel=False,
-            with_adapter=saved is not None,
+            with_adapter=start or saved is not None,
             made_for=made_for,
             after_each=after_each,
         )
@@ -77,9 +79,11 @@ def whole_model(
     return model.eval()
 
 
-def untrained_adapter(experiment: Experiment, task: Task) -> tuple[AdapterFormat, dict[str, Tensor]]:
+def untrained_adapter(
+    experiment: Experiment, task: Task, start: bool
+) -> tuple[AdapterFormat, dict[str, Tensor]]:
     with process.using_device("cpu"):
-        model = whole_model(experiment, task, None)
+        model = whole_model(experiment, task, None, start=start)
     return adapter_format(model), tensors_by_name(model)
 
 
@@ -112,11 +116,11 @@ def export_adapter(
 
 
 def export_file(
-    experiment: Experiment, task: Task, saved: SavedWeights | None, path: Path, format: str
+    experiment: Experiment, task: Task, saved: SavedWeights | None, path: Path, format: str, start: bool
 ) -> Path:
     """Write the adapter for kohya or ComfyUI. A `path` that is no safetensors file is the file's folder."""
     file = path if path.suffix == ".safetensors" else path / f"{format}.safetensors"
-    form, tensors = saved.as_adapter() if saved else untrained_adapter(experiment, task)
+    form, tensors = saved.as_adapter() if saved else untrained_adapter(experiment, task, start)
     model = adapted_model(experiment, task.objective.spec, shapes_only=True, made_for=form)
     contents = single_file(model, form, tensors, format)
 
@@ -131,7 +135,7 @@ def export_file(
 
 
 def export_model(
-    experiment: Experiment, task: Task, saved: SavedWeights | None, folder: Path, dtype: Any
+    experiment: Experiment, task: Task, saved: SavedWeights | None, folder: Path, dtype: Any, start: bool
 ) -> None:
     """Merge on the CPU. Each tensor goes to a file once it is made, so the model needn't fit in memory."""
     _require_room_for_model(experiment, folder)
@@ -140,12 +144,12 @@ def export_model(
         folder.mkdir(parents=True, exist_ok=True)
     spill = partial(_spill, folder)
     with process.using_device("cpu"):
-        model = whole_model(experiment, task, saved, spill)
+        model = whole_model(experiment, task, saved, spill, start=start)
         for weight in packed_weights(model).values():
             weight.make_dense()
             spill(getattr(weight.layer, weight.name))
         held = FROZEN_DTYPE[precision_of(experiment)]
-        dtype = _dtype_that_keeps_update(experiment, model, dtype, held) if saved else dtype
+        dtype = _dtype_that_keeps_update(experiment, model, dtype, held) if saved or start else dtype
         if dtype not in (None, held):  # Before the merge, so that its sums are rounded only once.
             _cast(model, torch.float32, spill)
         if experiment.lora is not None:

@@ -35,6 +35,7 @@ from lorakit.parallel.layout import AXES, Layout, require_batch_fits
 from lorakit.parallel.tensor import plan_layers, split_share
 from lorakit.ranks.pool import already_on_ranks
 from lorakit.tasks.table import Task
+from lorakit.tasks.text.prompts import lacks_answers
 
 #: The output rows of tokens that were never a training target got the same updates, so they are parallel.
 _SAME_DIRECTION = 0.999
@@ -105,6 +106,13 @@ def preflight(experiment: Experiment, ranks: int | None = None, earlier: Earlier
         raise ConfigError(
             "samples and grade answer held-out prompts, so they need lk.Data(..., eval=) with prompt= or "
             "messages=. Leave them out, or use such data."
+        )
+    if lacks_answers(prepared.task.objective) and (
+        experiment.grade == "exact" or (experiment.goal or "").endswith(" loss")
+    ):
+        raise ConfigError(
+            "prompt= alone has no answers to compare with, and no held-out loss. "
+            'Pass grade=fn(answer, row), and best="max grade" to pick a step by it.'
         )
     if experiment.listed_samples and getattr(prepared.task.encoder, "answers", None) != "generate":
         raise ConfigError("samples are answers to prompts, which this task doesn't give. Leave them out.")

@@ -103,10 +103,12 @@ def encoder_for_export(folder: RunFolder, experiment: Experiment | None) -> Enco
 
 
 def saved_weights(folder: RunFolder, weights: Weights, step: int | None = None) -> SavedWeights | None:
-    """These weights at a checkpoint, by default the last, or None for the base model's."""
-    if not isinstance(weights, PostHoc) and weights not in ("live", "ema", "base"):
-        raise ConfigError(f"weights must be 'live', 'ema', 'base' or lk.PostHoc(...), not {weights!r}.")
-    if weights == "base":
+    """These weights at a checkpoint, by default the last, or None for those that training didn't make."""
+    if not isinstance(weights, PostHoc) and weights not in ("live", "ema", "start", "base"):
+        raise ConfigError(
+            f"weights must be 'live', 'ema', 'start', 'base' or lk.PostHoc(...), not {weights!r}."
+        )
+    if weights in ("start", "base"):
         return None
     if step is not None:
         return SavedWeights(checkpoint_at(folder.path, step), weights)

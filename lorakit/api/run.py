@@ -61,10 +61,10 @@ _WIDTHS = (0.02, 0.05, 0.08, 0.12, 0.16, 0.2, 0.25)
 class Run(ModelCalls):
     """A run folder, live or finished. Opening it starts no ranks and runs no code from it.
 
-    Wherever `weights` is taken, it is `"live"`, `"ema"`, `"base"` or `lk.PostHoc(sigma_rel)`, at the
-    last checkpoint or the one that `at` picked. If the experiment held functions, pass it as
-    `experiment=` to run the model; its layout is then the one used. `ranks` or `device` say where; by
-    default, where it trained if possible.
+    Wherever `weights` is taken, it is `"live"`, `"ema"` or `lk.PostHoc(sigma_rel)`, at the last checkpoint
+    or the one that `at` picked; or `"base"`; or `"start"`, which is the base with the starting `adapter=`.
+    If the experiment held functions, pass it as `experiment=` to run the model; its layout is then the one
+    used. `ranks` or `device` say where; by default, where it trained if possible.
     """
 
     def __init__(
@@ -195,7 +195,7 @@ class Run(ModelCalls):
         with process.using_device(device or ("cpu" if self._device_type() == "cpu" else "auto")):
             if process.device().type == "cuda":
                 make_room()
-            return whole_model(*self._reopen(weights))
+            return whole_model(*self._reopen(weights), start=weights == "start")
 
     def export(
         self,
@@ -217,19 +217,19 @@ class Run(ModelCalls):
         """
         path, info = Path(folder).expanduser(), self._existing().info()
         has_adapters = "experiment" in info and info["experiment"]["lora"] is not None
-        is_adapter = has_adapters and not merge
+        is_adapter, start = has_adapters and not merge, weights == "start"
         require_choice("format", format, ("peft", "kohya", "comfyui"))
         if format != "peft" and not is_adapter:
             raise ConfigError(f"format={format!r} is for an adapter, not a whole model. Leave it out.")
         if rank is not None:
             require_count("rank", rank)
-            if not has_adapters or weights == "base":
+            if not has_adapters or weights in ("start", "base"):
                 raise ConfigError("rank= cuts trained adapters, and these weights have none. Leave it out.")
         if is_adapter and dtype is not None:
             raise ConfigError("dtype= is for a whole model, and an adapter stays fp32. Pass merge=True too.")
         if format != "peft":
             experiment, task, saved = self._reopen(weights)
-            return export_file(experiment, task, saved and replace(saved, rank=rank), path, format)
+            return export_file(experiment, task, saved and replace(saved, rank=rank), path, format, start)
         pipeline = info.get("task", {}).get("pipeline")
         if is_adapter and (saved := self._saved(weights)):
             saved = replace(saved, rank=rank)
@@ -239,9 +239,9 @@ class Run(ModelCalls):
             experiment, task, saved = self._reopen(weights)
             saved = saved and replace(saved, rank=rank)
             if is_adapter:
-                export_adapter(*untrained_adapter(experiment, task), path, task.encoder, pipeline)
+                export_adapter(*untrained_adapter(experiment, task, start), path, task.encoder, pipeline)
             else:
-                export_model(experiment, task, saved, path, dtype)
+                export_model(experiment, task, saved, path, dtype, start)
         process.on_first_rank(lambda: write_card(path, self._folder, saved, is_adapter=is_adapter))
         return path
 
@@ -280,7 +280,8 @@ class Run(ModelCalls):
 
     def _reopen(self, weights: Weights) -> tuple[Experiment, Task, SavedWeights | None]:
         experiment = reopen.as_trained(self._folder.info(), self._experiment_here())
-        reopen.check_unchanged(self._folder, experiment, "reopen base" if weights == "base" else "reopen")
+        is_untrained = weights in ("start", "base")
+        reopen.check_unchanged(self._folder, experiment, "reopen base" if is_untrained else "reopen")
         saved = self._saved(weights)
         if experiment.micro_batch_size == "auto":
             experiment = experiment.replace(micro_batch_size=self._folder.info().get("micro_batch_size"))
@@ -301,7 +302,7 @@ class Run(ModelCalls):
         experiment, task, saved = self._reopen(weights)
 
         def call(function: Callable[..., Any], *args: Any) -> Any:
-            model = (for_ranks(experiment), task.objective, saved or "base")
+            model = (for_ranks(experiment), task.objective, saved or weights)
             with lorakit_errors_as_themselves():
                 return self._ranks_for(experiment).run(call_stored, *model, function, *args)[0]
 

@@ -24,6 +24,7 @@ from lorakit.ranks.rank_state import keep_freed_memory
 from lorakit.storage import migrations
 from lorakit.storage.folder import RunFolder
 from lorakit.storage.writer import check_writable
+from lorakit.tasks.text.prompts import require_answers
 from lorakit.views.progress import attending
 
 
@@ -52,6 +53,7 @@ def train(
     if already_on_ranks():
         return _train_in_place(*_as_it_trained(exp, out, resume), supervisor, device)
     exp, prepared, count, device = ready_to_train(exp, out, ranks, device, resume, overwrite)
+    require_answers(prepared.task.objective)
     with supervisor.resources:
         folder, start = supervisor.open(exp, prepared, count, device)
         job = (ranks or warm_ranks(count, device)).submit(

@@ -42,6 +42,7 @@ from lorakit.storage.folder import LOG_NAMES, RunFolder
 from lorakit.storage.writer import EarlierRun, delete
 from lorakit.tasks.table import Task
 from lorakit.tasks.text import responses
+from lorakit.tasks.text.prompts import require_answers
 from lorakit.views.progress import attending
 from lorakit.views.tables import metrics_table
 
@@ -56,8 +57,8 @@ class Trainer(ModelCalls):
             trainer.generate("...")
 
     The arguments are those of `train`, and so are the step and the run folder, which `.run` opens. `weights`
-    is `"live"`, `"ema"` or `"base"`. An interrupt or a bad argument keeps the trainer's state. If the ranks
-    die, the next call says so and goes on from the last save.
+    is `"live"`, `"ema"`, `"start"` or `"base"`. An interrupt or a bad argument keeps the trainer's state. If
+    the ranks die, the next call says so and goes on from the last save.
     """
 
     def __init__(
@@ -106,6 +107,7 @@ class Trainer(ModelCalls):
         """
         if steps is not None:
             require_count("steps", steps, 0)
+        require_answers(self._prepared.task.objective)
         before, note = self._call(jobs.call_loop, OpenLoop.train, steps, _checked_rate(lr))
         if note:
             print(note)
@@ -113,24 +115,30 @@ class Trainer(ModelCalls):
         return metrics_table(rows[len(rows) - (self._done() - before) :])
 
     def step(
-        self, rows: Any, loss: Callable[..., Any] | None = None, lr: float | None = None
+        self, rows: Any, loss: Callable[..., Any] | None = None, lr: float | None = None, *, kl: float = 0.0
     ) -> dict[str, Any]:
         """One optimizer step on these rows, however many, and its metrics.
 
         Rows with the data's columns get the task's loss. Those from `sample` with an `advantage` get the
         clipped policy-gradient loss. `loss=fn(logprobs, row)` gives a row's summed loss instead. Either sum
-        is divided by all rows' response tokens.
+        is divided by all rows' response tokens. To either, `kl` adds that multiple of an estimate of the KL
+        divergence from the model as the run began, and the metrics then report the estimate as `kl`.
         """
         rows, lr = listed_rows(rows), _checked_rate(lr)
+        require_number("kl", kl, 0)
         if not (loss is None or callable(loss)):
             raise ConfigError(f"loss must be a function of (logprobs, row), not {loss!r:.80}.")
         has_advantages = isinstance(rows[0], Mapping) and "advantage" in rows[0]
         if loss is None and not (has_advantages or _are_sampled(rows)):
+            if kl:
+                raise ConfigError(
+                    "kl is for rows with an advantage, or for loss=. Give either, or leave kl out."
+                )
             return self._call(jobs.call_loop, OpenLoop.step, lr, _batch_of, self._examples(rows))
         examples = self._responses(rows, "a loss on responses")
         if loss is None:
             responses.require_advantages(rows, examples)
-        batch = (responses.response_batch, examples, rows, loss or responses.policy_gradient)
+        batch = (responses.response_batch, examples, rows, loss or responses.policy_gradient, float(kl))
         return self._call(jobs.call_loop, OpenLoop.step, lr, *batch)
 
     def sample(self, prompts: Any, n: int = 1, seed: int | None = None, **options: Any) -> pd.DataFrame:
@@ -211,7 +219,7 @@ class Trainer(ModelCalls):
             )
 
     def _model_on_ranks(self, weights: Weights) -> ModelOnRanks:
-        require_choice("weights", weights, ("live", "ema", "base"))
+        require_choice("weights", weights, ("live", "ema", "start", "base"))
         if weights == "ema" and self._experiment.ema is None:
             raise ConfigError("this run keeps no EMA. Train with ema=0.99, or use weights='live'.")
 
@@ -227,7 +235,8 @@ class Trainer(ModelCalls):
 
     def _examples(self, rows: list[Any]) -> list[Any]:
         """Rows with the data's columns are encoded here, so that a bad one never reaches the ranks."""
-        encoder = self._prepared.task.encoder
+        encoder, objective = self._prepared.task
+        require_answers(objective)
         return (
             encode_every_row(encoder, Data.of(rows, encoder.roles).source(rows, "rows")) if encoder else rows
         )

@@ -47,6 +47,7 @@ class Data(Columns, Settings):
     - `prompt=, response=`: instruction tuning, with loss on the response. Each is text or messages.
     - `messages=`: chat, with loss on the assistant's turns.
     - `prompt=, chosen=, rejected=`: preference tuning by DPO. With no `prompt=`, it is their common start.
+    - `prompt=` alone: prompts for a `Trainer` that samples answers and steps on their rewards.
     - `text=, label=`: classification, or with lists of labels multi-label classification.
     - `text=, score=`: regression.
     - `image=, label=`: picture classification.

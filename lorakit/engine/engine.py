@@ -26,7 +26,7 @@ from lorakit.engine.batches import (
 from lorakit.engine.build import build_model, precision_of
 from lorakit.engine.checkpoint import AtRest, load_checkpoint, save_checkpoint, set_random_states
 from lorakit.engine.experiment import Experiment
-from lorakit.engine.model_cache import BuiltModel, model_for
+from lorakit.engine.model_cache import BuiltModel, StartWeights, model_for
 from lorakit.engine.objective import Examples, Objective, batch_loss, batch_metrics
 from lorakit.engine.optimizer import Schedule, make_optimizer
 from lorakit.errors import ConfigError
@@ -55,6 +55,8 @@ class StepResult:
     indices: list[int] = field(default_factory=list)
     #: False if an fp16 overflow or a NaN made all ranks skip the update.
     updated: bool = True
+    #: What the objective adds to the step's metrics.
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Engine:
@@ -221,13 +223,18 @@ class Engine:
     @contextmanager
     def using(self, weights: WeightChoice) -> Iterator[nn.Module]:
         """The model with these weights. This is the one place that chooses among them."""
-        built = self.built
+        built, is_untrained = self.built, self.built.holds == "start"
+        if weights == "start" and built.start_weights is None:  # With no starting adapter, it is the base.
+            if is_untrained or _differs_from_base_only_by_adapters(self.model):
+                weights = "base"
+            else:  # A loss may ask at every step, so the second model is built only once.
+                start = StartWeights(self.model, self.experiment)
+                start.shadow = StartWeights(self._second_base(), self.experiment).shadow
+                built.start_weights = start
         if isinstance(weights, SavedWeights):
             built.load(weights)
             yield self.model
-        elif weights == "live" or (
-            weights == "base" and built.holds == "start" and not self.experiment.adapter
-        ):
+        elif weights == "live" or (weights == "base" and is_untrained and not self.experiment.adapter):
             yield self.model
         elif weights in ("ema", "start"):
             average = self.ema if weights == "ema" else built.start_weights
@@ -242,16 +249,8 @@ class Engine:
         elif _differs_from_base_only_by_adapters(self.model):
             with without_adapters(self.model):
                 yield self.model
-        else:  # Training has overwritten some of the base, so a second model loads that and shares the rest.
-            with own_random_state(self.experiment.seed):
-                model = build_model(
-                    self.experiment,
-                    self.objective.spec,
-                    base=built.base_tensors(),
-                    made_for=built.made_for,
-                    with_adapter=False,
-                )
-            yield model
+        else:
+            yield self._second_base()
 
     def save(self, run: Path, *, into: Path | None = None) -> None:
         """Write a checkpoint of the last step into the run's folder, or `into` another."""
@@ -265,6 +264,17 @@ class Engine:
     def seed_dropout(self) -> None:
         # Masks differ between data ranks, and agree inside a tensor group.
         torch.manual_seed(seed_for(self.experiment.seed, self.done, self.layout.data_rank()))
+
+    def _second_base(self) -> nn.Module:
+        """Training has overwritten some of the base, so a second model loads that and shares the rest."""
+        with own_random_state(self.experiment.seed):
+            return build_model(
+                self.experiment,
+                self.objective.spec,
+                base=self.built.base_tensors(),
+                made_for=self.built.made_for,
+                with_adapter=False,
+            )
 
     def _divided(self, examples: Examples, indices: list[int], max_rows: int | None) -> GlobalBatch:
         objective, layout = self.objective, self.layout
@@ -306,6 +316,7 @@ class Engine:
             model, count=result.count / estimated_count if math.isfinite(result.loss) else math.nan
         )
         objective.after_backward()
+        result.metrics = objective.step_metrics()
         return result
 
 

@@ -13,6 +13,7 @@ from lorakit.engine.evaluation import Best, HeldOut, answers_to, mean_grade, sam
 from lorakit.engine.rescue import Rescue
 from lorakit.errors import ConfigError, LorakitError
 from lorakit.parallel import process
+from lorakit.parallel.gradients import sum_over_ranks
 from lorakit.storage.checkpoints import (
     checkpoints,
     delete_old,
@@ -36,7 +37,7 @@ class StepLog(Protocol):
     def should_stop(self) -> bool:
         """Whether the step that was just logged is to be the last."""
 
-    def __call__(self, *, loss: float, count: float, tokens: int) -> dict[str, Any]:
+    def __call__(self, *, loss: float, count: float, tokens: int, **numbers: float) -> dict[str, Any]:
         """Log a step from this rank's sums, and return its metrics."""
 
     @property
@@ -101,7 +102,11 @@ class Loop:
         self.log.start_step()
         result = engine.step(batch)
         was_saved, self.is_saved, self._evaluated = self.is_saved, False, set()
-        row = self.log(loss=result.loss, count=result.count, tokens=result.tokens)
+        if batch is not None and not result.updated:  # The caller may try other rows, so nothing is logged.
+            self._require_finite("loss", sum_over_ranks(result.loss), was_saved)
+            if not engine.scaler.enabled:
+                self._require_finite("gradient", math.nan, was_saved)
+        row = self.log(loss=result.loss, count=result.count, tokens=result.tokens, **result.metrics)
         self._require_finite("loss", row["loss"], was_saved)
         if not engine.scaler.enabled:  # Under fp16 an overflow only skips the step.
             self._require_finite("gradient", row["grad_norm"], was_saved)

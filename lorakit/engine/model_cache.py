@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from lorakit.compat.tensors import local_tensor
 from lorakit.ema.ema import EMA
@@ -16,13 +16,19 @@ from lorakit.lora.inject import injection
 from lorakit.models.sources import weight_files
 from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
-from lorakit.parallel.model_tensors import frozen
+from lorakit.parallel.model_tensors import ModelTensor, frozen
 from lorakit.storage.checkpoints import SavedWeights
 from lorakit.storage.digests import adapter_digests, base_digest
 
 
 class StartWeights(EMA):
-    """An average that is never updated, and so holds the trainable weights as the run began."""
+    """An average that is never updated, and so holds the trained weights and buffers as the run began."""
+
+    def __init__(self, model: nn.Module, experiment: Experiment) -> None:
+        super().__init__(model, decay=0, scope="all", offload=experiment.lora is None)
+
+    def _track(self, tensors: list[ModelTensor]) -> None:
+        super()._track([each for each in tensors if each.tensor.requires_grad or not each.is_parameter])
 
 
 class BuiltModel:
@@ -40,8 +46,8 @@ class BuiltModel:
         #: Which weights the model has: "start", those of a checkpoint, or None after a step.
         self.holds: Any = "start"
         self.start_weights = None
-        if objective.needs_start_weights:
-            self.start_weights = StartWeights(self.model, decay=0, offload=experiment.lora is None)
+        if objective.needs_start_weights or experiment.adapter:  # Its files may change while the run goes on.
+            self.start_weights = StartWeights(self.model, experiment)
 
     def load(self, weights: SavedWeights) -> None:
         wanted = (weights.checkpoint.manifest(), weights.which)

@@ -157,6 +157,10 @@ class Objective(ABC):
     def after_backward(self) -> None:  # noqa: B027
         """Called on every rank once a step's gradients are synced. An error here prevents the update."""
 
+    def step_metrics(self) -> dict[str, float]:
+        """More columns for the metrics of the step that has just been taken."""
+        return {}
+
     def state_dict(self) -> dict[str, Tensor]:
         """What a checkpoint has to keep of this objective. It is the same on every rank."""
         return {}

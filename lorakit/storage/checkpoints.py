@@ -258,7 +258,7 @@ def rebuilt_average(checkpoint: Checkpoint, sigma_rel: float) -> dict[str, Tenso
     return rebuild({**readers, updates: partial(checkpoint.tensors, "averages")}, sigma_rel)
 
 
-#: "live", "ema", "base", or a post-hoc average.
+#: "live", "ema", "start", "base", or a post-hoc average.
 Weights = str | PostHoc
 
 

@@ -17,6 +17,7 @@ from lorakit.tasks.encoder import Encoder
 from lorakit.tasks.text.base import TextEncoder
 from lorakit.tasks.text.causal import LanguageModelling
 from lorakit.tasks.text.preference import Preference
+from lorakit.tasks.text.prompts import Prompts
 from lorakit.tasks.text.seq2seq import Seq2Seq
 
 #: The first that takes the columns and suits the model is chosen.
@@ -28,6 +29,7 @@ TASKS: list[type[Encoder]] = [
     Chat,
     Instruction,
     Preference,
+    Prompts,
     Diffusion,
 ]
 #: If a row has no column of the name given for one of these roles, that name itself is the row's value.

@@ -256,7 +256,7 @@ def test_limits_hold_at_their_edge(read):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"prompt": "a"}, "no task takes prompt="),
+        ({"response": "a"}, "no task takes response="),
         ({"text": "a", "messages": "b"}, "no task takes"),
         ({"text": 3}, "column's name"),
         ({"text": '{"a": {b}}'}, "double any other brace"),

@@ -114,16 +114,42 @@ def logprobs(engine: Engine, examples: list[Example], weights: WeightChoice) -> 
 
 
 def response_batch(
-    engine: Engine, examples: list[Example], rows: Sequence[Mapping[str, Any]], row_loss: RowLoss
+    engine: Engine, examples: list[Example], rows: Sequence[Mapping[str, Any]], row_loss: RowLoss, kl: float
 ) -> GlobalBatch:
-    """A step whose loss is the sum of `row_loss` over these responses."""
+    """A step whose loss is the sum of `row_loss` over these responses, and `kl` times their divergence."""
     usual_rows = math.ceil(engine.experiment.batch_size / engine.layout.data_size())
     max_rows = engine.experiment.micro_batch_size or max(usual_rows, INFERENCE_BATCH_SIZE)
-    objective, numbers = _Responses(engine.objective, examples, rows, row_loss), range(len(examples))
+    penalty = _Penalty(kl, logprobs(engine, examples, "start")) if kl else None
+    objective, numbers = _Responses(engine.objective, examples, rows, row_loss, penalty), range(len(examples))
     parts = _grouped_micro_batches(examples, engine.layout, max_rows)
     return GlobalBatch(
         objective, numbers, list(numbers), parts, sum(len(each["input_ids"]) for each in examples)
     )
+
+
+class _Penalty:
+    """Estimates the KL divergence from the starting model, from tokens that the live one has sampled.
+
+    With r as the ratio of a token's probability at the start to its probability now, the estimate is
+    r - 1 - log r. It is never negative, and it is the one that GRPO uses (arXiv 2402.03300).
+    """
+
+    def __init__(self, weight: float, at_start: list[list[float]]) -> None:
+        self._weight, self._at_start = weight, at_start
+        #: By the row's number, so that a row which a dummy batch repeats counts once.
+        self._sums: dict[int, Tensor] = {}
+
+    def of_row(self, logprobs: Tensor, number: int) -> Tensor:
+        log_ratio = to_device(np.array(self._at_start[number], np.float32), logprobs.device) - logprobs
+        divergence = (log_ratio.expm1() - log_ratio).sum()
+        self._sums[number] = divergence.detach()
+        return self._weight * divergence
+
+    def mean(self) -> float:
+        """The estimate for a token, over all rows. Call it on every rank."""
+        mine = dict(zip(self._sums, torch.stack(list(self._sums.values())).tolist(), strict=True))
+        sums = {number: value for theirs in process.all_gather(mine) for number, value in theirs.items()}
+        return math.fsum(sums.values()) / sum(map(len, self._at_start))
 
 
 class _Responses(Objective):
@@ -141,8 +167,10 @@ class _Responses(Objective):
         examples: list[Example],
         rows: Sequence[Mapping[str, Any]] = (),
         row_loss: RowLoss = policy_gradient,
+        penalty: _Penalty | None = None,
     ) -> None:
         self._decoder, self._examples, self._rows, self._row_loss = decoder, examples, rows, row_loss
+        self._penalty = penalty
         self._failure: str | None = None
 
     def collate(self, examples: list[int]) -> Any:
@@ -155,11 +183,16 @@ class _Responses(Objective):
         total = sum(
             each.sum() * 0 + self._loss_of(each, n) for each, n in zip(by_row, batch["numbers"], strict=True)
         )
+        if self._penalty:
+            total = total + sum(map(self._penalty.of_row, by_row, batch["numbers"]))
         return total, sum(map(len, by_row))
 
     def after_backward(self) -> None:
         if failures := list(filter(None, process.all_gather(self._failure))):
             raise ConfigError(f"{failures[0]} The step wasn't taken.")
+
+    def step_metrics(self) -> dict[str, float]:
+        return {"kl": self._penalty.mean()} if self._penalty else {}
 
     def _loss_of(self, logprobs: Tensor, number: int) -> Tensor | float:
         try:
