@@ -58,14 +58,16 @@ class Stretch:
 class PackedRows:
     """A packed batch. It is built on the CPU, and its indices move to the device once for all layers."""
 
-    def __init__(self, rows: list[np.ndarray], device: torch.device, *, share: bool) -> None:
+    def __init__(
+        self, rows: list[np.ndarray], device: torch.device, *, share: bool, in_order: bool = False
+    ) -> None:
         self.device = device
         #: For each input row, the indices of its tokens in the packed row.
         self.places: list[np.ndarray] = [np.arange(0)] * len(rows)
         #: The tokens that each row adds, in packed order.
         self.rows: list[Stretch] = []
         before, places, size = np.arange(0), np.arange(0), 0
-        for index in sorted(range(len(rows)), key=lambda index: rows[index].tobytes()):
+        for index in sorted(range(len(rows)), key=lambda index: index if in_order else rows[index].tobytes()):
             row = rows[index]
             shared = _common_length(row, before) if share else 0
             if shared < _SMALLEST_SHARE * len(row):

@@ -31,6 +31,8 @@ PACKABLE = frozenset(
     vaultgemma youtu
     """.split()  # noqa: SIM905
 )
+#: Multimodal families whose picture tokens are like any others: causal, and with one position each.
+PACKABLE_WITH_PICTURES = frozenset("idefics3 llava smolvlm".split())  # noqa: SIM905
 _NOISE = re.compile(r"(?!summary_|classifier_).*(drop|jitter|noise).*")
 
 
@@ -42,7 +44,7 @@ def enable_packing(model: Any) -> None:
     is_stock = any(kind.__module__.startswith("transformers.models.") for kind in type(model).__mro__)
     text_sees_ahead = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
     is_causal = getattr(config, "is_causal", True) and not text_sees_ahead
-    is_known = is_stock and {config.model_type, model.config.model_type} <= PACKABLE
+    is_known = is_stock and {config.model_type, model.config.model_type} <= PACKABLE | PACKABLE_WITH_PICTURES
     only_attends = set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
     plain = attention_name(config) or ""
     if is_known and is_causal and only_attends and plain in _ATTENTION:

@@ -23,6 +23,7 @@ from lorakit.parallel.state import wrap_forward
 
 # diffusers' DiT calls this part of its first block from outside the block, so it must be a block itself.
 _CALLED_FROM_OUTSIDE = {"CombinedTimestepLabelEmbeddings"}
+_TOWER = re.compile("vision|visual|image|audio")
 
 
 def find_blocks(model: nn.Module, chosen: Sequence[str | type] | None = None) -> list[nn.Module]:
@@ -45,6 +46,21 @@ def find_blocks(model: nn.Module, chosen: Sequence[str | type] | None = None) ->
 
     # A block that shares a weight with another module is left out. The root then gathers the weight for both.
     return [m for m in model.modules() if m in found and m is not model and owns_its_parameters(m)]
+
+
+def skippable_modules(model: nn.Module) -> set[nn.Module]:
+    """The parts of a multimodal language model that a batch without pictures or sound may never call.
+
+    They are all that lies outside its decoder, and any tower or cross-attention layer inside it.
+    """
+    found: set[nn.Module] = set()
+    for owner in filter(_has_towers, model.modules()):
+        decoder = owner.get_decoder()  # type: ignore[operator]
+        found |= set(owner.modules()) - set(decoder.modules()) - {owner}
+        for name, module in decoder.named_modules():
+            if _TOWER.search(name) or type(module).__name__.endswith("CrossAttentionDecoderLayer"):
+                found.update(module.modules())
+    return found
 
 
 def named_like(name: str, pattern: str) -> bool:
@@ -90,6 +106,16 @@ def force_backward(output: Any, dummy: Tensor, *, always: bool) -> Any:
 def dummy_reaching(dummy: Tensor, parameters: Iterable[Tensor]) -> Tensor:
     """A dummy whose backward runs the hooks of all `parameters` without giving them a gradient."""
     return _VisitParameters.apply(dummy, *parameters)
+
+
+def _has_towers(module: nn.Module) -> bool:
+    config: Any = vars(module).get("config")
+    # A dual encoder such as CLIP, and an encoder-decoder, call all their parts for every batch.
+    is_from_transformers = hasattr(module, "get_decoder") and hasattr(config, "sub_configs")
+    if not is_from_transformers or hasattr(module, "get_text_features"):
+        return False
+    has_parts = config.get_text_config() is not config or any(map(_TOWER.search, config.sub_configs))
+    return has_parts and not config.is_encoder_decoder
 
 
 def _list_entries(module: nn.Module, *, in_list: bool) -> Iterator[nn.Module]:

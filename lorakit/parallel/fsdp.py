@@ -20,7 +20,7 @@ from lorakit.compat.modules import parameter_slots
 from lorakit.compat.tensors import is_view, tensors_in
 from lorakit.errors import ConfigError
 from lorakit.parallel import events, process
-from lorakit.parallel.blocks import force_backward, has_forward
+from lorakit.parallel.blocks import force_backward, has_forward, skippable_modules
 from lorakit.parallel.layout import Layout
 from lorakit.parallel.model_tensors import reshard
 from lorakit.parallel.state import parallel_state
@@ -40,6 +40,7 @@ class FSDPReducer:
     3. Each rank tracks which of its gradients were missing. If every rank has some, `finish` all-reduces
        those flags and removes the gradients that no rank had. The optimizer then skips those parameters, as
        it would in one process.
+    4. Blocks that only some batches call, such as a vision tower's, aren't units. The root gathers them.
 
     The weights in `gather_dtypes` are cast before they are gathered. If they were cast afterwards, autograd
     would keep the cast copies, which FSDP2 can't free. Gradients are still accumulated and reduced in fp32.
@@ -56,10 +57,13 @@ class FSDPReducer:
     ) -> None:
         self.syncing = True
         self._layout = layout
+        skippable = skippable_modules(model)
+        blocks = [block for block in blocks if block not in skippable]
         self._units: list[Any] = list(reversed(blocks))  # Nested blocks must be sharded before their parents.
         if has_forward(model):
             self._units.append(model)
-        self.stays_gathered = self._keeps_after_backward = self._awaits_backward = False
+        self.stays_gathered = self.root_stays_gathered = False
+        self._keeps_after_backward = self._awaits_backward = False
         #: The gathered parameter of each trainable shard, known once its unit has run.
         self._gathered: dict[Tensor, Tensor] = {}
         #: The ids of the shards for which this rank has computed no gradient.
@@ -77,6 +81,9 @@ class FSDPReducer:
             gather_as(unit, {unit.get_parameter(name): dtype for name, dtype in casts.items() if dtype})
             reduce_unused_as_zeros(unit, gathers_cast=any(casts.values()))
             taken.update(unit.parameters())
+        if any(each.requires_grad for module in skippable for each in module.parameters(recurse=False)):
+            for block in blocks:
+                block.register_forward_pre_hook(self._force_input, prepend=True, with_kwargs=True)
         self._shards = [parameter for parameter in model.parameters() if parameter not in ignored]
         _gather_through_shared_memory(self._units, mesh.get_group("shard"))
         if layout.prefetch:
@@ -110,7 +117,12 @@ class FSDPReducer:
                     shard.grad = None
         self._unused.clear()
 
-    def stay_gathered(self, stay: bool) -> None:
+    def stay_gathered(self, stay: bool, *, only_root: bool) -> None:
+        if only_root:
+            self.root_stays_gathered = stay
+            if stay:
+                self._units[-1].unshard()
+            return
         self.stays_gathered = stay
         if self._layout.reshard:
             for unit in self._units[:-1]:
@@ -158,6 +170,18 @@ class FSDPReducer:
             # The hook must not refer to `self`, since the garbage collector can't find a cycle through it.
             gathered.register_post_accumulate_grad_hook(partial(_note_gradient, self._unused, id(shard)))
 
+    def _force_input(self, block: nn.Module, args: Any, kwargs: Any) -> Any:
+        """A tower that trains makes a block's input need a gradient, so the ranks that skip it follow suit.
+
+        Otherwise their backward would end earlier, and reduce the units in another order.
+        """
+        if not torch.is_grad_enabled():
+            return None
+        if args:
+            return (force_backward(args[0], self._dummy, always=False), *args[1:]), kwargs
+        first = next(iter(kwargs))
+        return args, kwargs | {first: force_backward(kwargs[first], self._dummy, always=False)}
+
     def _join_backward(self, unit: nn.Module, args: Any, output: Any) -> Any:
         if not torch.is_grad_enabled():
             return None
@@ -202,7 +226,8 @@ class FSDPReducer:
 
     def _reshard_if_no_backward_follows(self, unit: Any, args: Any, output: Any) -> None:
         # Otherwise `model.parameters()` would return the root's gathered copies, which don't train.
-        if not (torch.is_grad_enabled() or self.stays_gathered):
+        stays = self.stays_gathered or (self.root_stays_gathered and unit is self._units[-1])
+        if not (torch.is_grad_enabled() or stays):
             unit.reshard()
 
 
@@ -210,21 +235,23 @@ class FSDPReducer:
 def staying_gathered(model: nn.Module) -> Iterator[bool]:
     """Keep all blocks gathered for many forwards without backward, if the model easily fits in memory.
 
-    Yields whether a data rank can now run forwards independently of the others.
+    Yields whether a data rank can now run forwards independently of the others. The root stays gathered
+    either way, since `generate` calls a vision tower from outside the root's forward.
     """
     state = parallel_state(model)
     reducer = state.reducer if state else None
     if not isinstance(reducer, FSDPReducer) or reducer.stays_gathered:
         yield True
         return
-    if not all(process.all_gather(4 * _bytes(model) < _free_bytes())):
+    if reducer.root_stays_gathered:
         yield False
         return
-    reducer.stay_gathered(True)
+    fits = all(process.all_gather(4 * _bytes(model) < _free_bytes()))
+    reducer.stay_gathered(True, only_root=not fits)
     try:
-        yield True
+        yield fits
     finally:
-        reducer.stay_gathered(False)
+        reducer.stay_gathered(False, only_root=not fits)
         reshard(model)
 
 

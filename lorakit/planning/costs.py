@@ -15,7 +15,7 @@ from lorakit.compat.modules import trainable_parameters
 from lorakit.errors import ConfigError
 from lorakit.lora.layers import Adapted
 from lorakit.parallel import shards
-from lorakit.parallel.blocks import find_blocks, has_forward
+from lorakit.parallel.blocks import find_blocks, has_forward, skippable_modules
 from lorakit.parallel.layer_weights import packed_weights
 from lorakit.parallel.layout import Layout, uses_fsdp
 from lorakit.parallel.precision import compute_dtypes, set_precision
@@ -136,6 +136,8 @@ def workload(
     set_precision(model.train(), "fp32" if precision == "bf16-mixed" else precision)
     blocks, tensor = find_blocks(model, layout.blocks), layout.sizes(layout.ranks)[2]
     styles = plan_layers(model, layout.tensor_plan, tensor) if tensor > 1 else tensor_styles(model, layout, 1)
+    skippable = skippable_modules(model)
+    blocks = [block for block in blocks if block not in skippable]
     work = Workload(model, blocks, styles, None, precision=precision, **settings)
 
     left_out = "Warning: activations are left out, in memory and in traffic"
