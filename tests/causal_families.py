@@ -39,7 +39,7 @@ _TOKENS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 _MIXED = {"layer_types": ["linear_attention", "full_attention"] * 2}
 #: What the rules above can't guess.
-_SPECIAL = {
+SPECIAL = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "longcat_flash": {"head_dim": 8},
@@ -94,7 +94,7 @@ def tiny_settings(config, special=None):
 
 def tiny_config(family):
     default = transformers.AutoConfig.for_model(family)
-    return type(default)(**copy.deepcopy(tiny_settings(default, _SPECIAL.get(family))))
+    return type(default)(**copy.deepcopy(tiny_settings(default, SPECIAL.get(family))))
 
 
 def save_family(family, folder):
