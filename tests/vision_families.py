@@ -18,7 +18,10 @@ from transformers.models.auto.feature_extraction_auto import FEATURE_EXTRACTOR_M
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING_NAMES
 from transformers.utils import is_torchvision_available
+
+from lorakit.compat.video_processor import optional_video_processor, stored_video_settings
 
 ALL = tuple(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 _MOST_PARAMETERS = 20_000_000
@@ -166,7 +169,8 @@ def tiny_processor(family):
         for name in kind.get_attributes()
     }
     settings = {name: _SIZE_OF[name] for name in inspect.signature(kind).parameters if name in _SIZE_OF}
-    processor = kind(**parts, **settings | (recipe.processor or {}))
+    with optional_video_processor():
+        processor = kind(**parts, **settings | (recipe.processor or {}))
     processor.chat_template = _TEMPLATE.replace("PICTURE", _placeholder(family, processor))
     return processor
 
@@ -198,7 +202,7 @@ def _processor_part(name, family, recipe):
     if name == "video_processor":
         return _video_processor(family)
     backends = IMAGE_PROCESSOR_MAPPING_NAMES[family]
-    if not (best := backends.get("torchvision" if is_torchvision_available() else "pil")):
+    if not (best := (is_torchvision_available() and backends.get("torchvision")) or backends.get("pil")):
         raise ImportError("its image processor needs torchvision")
     kind = getattr(transformers, best)
     defaults = kind().to_dict()
@@ -211,12 +215,10 @@ def _processor_part(name, family, recipe):
 
 
 def _video_processor(family):
-    """Pictures never use it, so without torchvision its base class will do."""
     if not is_torchvision_available():
-        return transformers.VideoProcessorMixin(fps=1, num_frames=1)
-    from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING_NAMES
-
-    return getattr(transformers, VIDEO_PROCESSOR_MAPPING_NAMES[family]["torchvision"])()
+        return stored_video_settings()()
+    kind = getattr(transformers, VIDEO_PROCESSOR_MAPPING_NAMES[family]["torchvision"])
+    return kind(**{"draw_on_frames": False} if family == "ernie4_5_vl_moe" else {})
 
 
 def _placeholder(family, processor):
