@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from lorakit.models.meta import empty_model, init_weights
     from lorakit.models.pretrained import Pretrained
     from lorakit.models.quantize import quantize
+    from lorakit.parallel.gather_rows import gather
     from lorakit.parallel.gradients import GradScaler, clip_gradients, no_sync, sync_gradients
     from lorakit.parallel.layout import Layout, loader
     from lorakit.parallel.parallelize import parallelize
@@ -64,6 +65,7 @@ _HOMES = {
     "models.pretrained": "Pretrained",
     "models.quantize": "quantize",
     "models.loading": "load_weights",
+    "parallel.gather_rows": "gather",
     "parallel.gradients": "GradScaler clip_gradients no_sync sync_gradients",
     "parallel.layout": "Layout loader",
     "parallel.parallelize": "parallelize",

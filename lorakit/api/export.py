@@ -19,6 +19,7 @@ from lorakit.engine.experiment import Experiment
 from lorakit.errors import ConfigError, some
 from lorakit.files import read_tensors, write_tensors, writing
 from lorakit.formats.export_folder import MANIFEST, replacing_export
+from lorakit.formats.input_files import write_input_files
 from lorakit.formats.kohya import single_file
 from lorakit.formats.model_card import loads_lora, write_model_card
 from lorakit.formats.peft_format import (
@@ -91,10 +92,11 @@ def export_adapter(
     form: AdapterFormat,
     tensors: Mapping[str, Tensor],
     folder: Path,
+    base: Pretrained | None,
     encoder: Encoder | None,
     pipeline: str | None,
 ) -> None:
-    """Write the adapter, with a tokenizer and stop tokens if those aren't the base's."""
+    """Write the adapter, with the files that make the model's inputs."""
     whole = [key.removeprefix(PREFIX) for key in form.keys.values() if ".lora_" not in key]
     if whole and loads_lora(pipeline):
         raise ConfigError(
@@ -109,6 +111,8 @@ def export_adapter(
             form.write(draft, tensors)
             if encoder is not None:
                 encoder.export(draft, whole_model=False)
+            if base is not None:
+                write_input_files(base, draft, has_encoder=encoder is not None)
         for caveat in form.caveats():
             print(caveat)
 
@@ -162,6 +166,8 @@ def export_model(
         with replacing_export(folder) as draft:
             denoiser = _copy_pipeline(base, draft) if base and pipeline_index(base) else ""
             _write_model(model, task.encoder, draft / denoiser)
+            if base is not None:
+                write_input_files(base, draft, has_encoder=task.encoder is not None)
 
     process.on_first_rank(write)
 

@@ -25,6 +25,7 @@ from lorakit.formats.peft_files import check_adapter
 from lorakit.formats.peft_format import read_adapter
 from lorakit.models.loading import TensorMatcher, dry_run
 from lorakit.models.pretrained import Pretrained, require_gradients_reach
+from lorakit.models.processor import options_saved_in
 from lorakit.models.quantize import dense_notes
 from lorakit.models.sources import weight_files
 from lorakit.models.tokenizer import model_text
@@ -53,11 +54,18 @@ def rank_count(layout: Layout, device: str) -> int:
 
 
 def with_adapters_tokenizer(experiment: Experiment) -> Experiment:
-    """The experiment with the template and tokens that its starting adapter was saved with.
+    """The experiment with the template, tokens and processor that its starting adapter was saved with.
 
     What the user names wins. Where possible they become plain settings, so the run doesn't need those files.
     """
     base, folder = experiment.pretrained, Path(experiment.adapter or "").expanduser()
+    if (
+        base
+        and experiment.adapter
+        and not base.processor_options
+        and (options := options_saved_in(folder, base))
+    ):
+        experiment = experiment.replace(model=(base := base.changed(processor_options=options)))
     has_tokenizer = any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model"))
     if not (base and experiment.adapter and has_tokenizer) or base.tokenizer:
         return experiment

@@ -14,6 +14,8 @@ from lorakit.ema.posthoc import PostHoc
 from lorakit.engine.evaluation import Best, HeldOut
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import CheckpointError, ConfigError, DataError, some
+from lorakit.models.pretrained import Pretrained
+from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
 from lorakit.ranks.pool import Ranks, already_on_ranks
@@ -66,8 +68,9 @@ def as_trained(info: Mapping[str, Any], experiment: Experiment) -> Experiment:
     pretrained = experiment.pretrained
     if pretrained is None or "task" not in info:
         return experiment
-    brought = ("tokenizer", "add_tokens", "chat_template") if experiment.adapter else ()
-    trained = {name: flattened(info["experiment"]).get(f"model.{name}") for name in brought}
+    brought = ("tokenizer", "add_tokens", "chat_template", "processor_options") if experiment.adapter else ()
+    stored = info["experiment"]["model"]
+    trained = {name: stored.get(name) for name in brought if isinstance(stored, Mapping)}
     trained["model_class"] = migrations.trained_class(info, pretrained)
     changes = {name: value for name, value in trained.items() if value and not getattr(pretrained, name)}
     return experiment.replace(model=pretrained.changed(**changes)) if changes else experiment
@@ -87,19 +90,24 @@ def layout_here(layout: Layout, trained_on: int, ranks: Ranks | None, device: st
     return replace(layout, replicate=1, shard="auto", tensor=1)
 
 
-def encoder_for_export(folder: RunFolder, experiment: Experiment | None) -> Encoder | None:
+def base_and_encoder(
+    folder: RunFolder, experiment: Experiment | None
+) -> tuple[Pretrained | None, Encoder | None]:
     """An adapter can be exported without its base, and then goes without a tokenizer."""
-    description = folder.info()["task"]
-    if description["kind"] == "own":
-        return None
+    info = folder.info()
+    if is_placeholder(info["experiment"]["model"]) and info["task"]["kind"] == "own":
+        return None, None
     try:
         experiment = experiment or from_plain(
             {"model": _stored_settings(folder, ("model",))["model"], "data": ()}
         )
-        return Task.restore(description, as_trained(folder.info(), experiment)).encoder
+        experiment = as_trained(info, experiment)
+        if base := experiment.pretrained:
+            model_text(base)  # This raises if the base is gone.
+        return base, Task.restore(info["task"], experiment).encoder
     except ConfigError as error:
         print(f"The adapter goes without a tokenizer and stop tokens, since {error}")
-        return None
+        return None, None
 
 
 def saved_weights(folder: RunFolder, weights: Weights, step: int | None = None) -> SavedWeights | None:

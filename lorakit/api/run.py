@@ -233,13 +233,14 @@ class Run(ModelCalls):
         pipeline = info.get("task", {}).get("pipeline")
         if is_adapter and (saved := self._saved(weights)):
             saved = replace(saved, rank=rank)
-            encoder = reopen.encoder_for_export(self._folder, self._experiment and self._experiment_here())
-            export_adapter(*saved.as_adapter(), path, encoder, pipeline)
+            sources = reopen.base_and_encoder(self._folder, self._experiment and self._experiment_here())
+            export_adapter(*saved.as_adapter(), path, *sources, pipeline)
         else:
             experiment, task, saved = self._reopen(weights)
             saved = saved and replace(saved, rank=rank)
             if is_adapter:
-                export_adapter(*untrained_adapter(experiment, task, start), path, task.encoder, pipeline)
+                adapter = untrained_adapter(experiment, task, start)
+                export_adapter(*adapter, path, experiment.pretrained, task.encoder, pipeline)
             else:
                 export_model(experiment, task, saved, path, dtype, start)
         process.on_first_rank(lambda: write_card(path, self._folder, saved, is_adapter=is_adapter))

@@ -18,6 +18,7 @@ from lorakit.checks import require_count, require_number
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import ConfigError, RankError
 from lorakit.parallel import process
+from lorakit.parallel.gather_rows import SplitBatchError
 from lorakit.parallel.layout import Layout
 from lorakit.parity.comparison import Check, Comparison
 from lorakit.parity.draws import RowSeeder, split_orders
@@ -64,7 +65,10 @@ def compare_experiment(experiment: Experiment, ranks: Ranks, steps: int, toleran
         share = max(share, 2)
     if experiment.micro_batch_size or share >= experiment.batch_size:
         return compare(None), []
-    in_parts, remark = compare(share), f"One process took each batch in parts of {share}, as a rank does."
+    try:
+        in_parts, remark = compare(share), f"One process took each batch in parts of {share}, as a rank does."
+    except SplitBatchError:
+        return compare(None), []
     if not in_parts.unexplained:
         return in_parts, [remark]
     try:

@@ -56,6 +56,15 @@ def auto_class_builds(auto_class: str, config: Any) -> bool:
     return table is None or type(config) in table or auto_class in own_classes
 
 
+def built_by(auto_class: str, config: Any) -> Any:
+    """The class of transformers that this auto class picks for the config, or None."""
+    import transformers
+    from transformers.models.auto.auto_factory import _get_model_class
+
+    table = getattr(transformers, auto_class)._model_mapping
+    return _get_model_class(config, table) if type(config) in table else None
+
+
 def from_config_in_fp32(kind: Any, config: Any) -> nn.Module:
     """What an auto class's `from_config` does once it has picked `kind`."""
     return kind._from_config(config, dtype=torch.float32)

@@ -17,9 +17,10 @@ from lorakit.engine.evaluation import HeldOut, sample_prompts
 from lorakit.engine.experiment import Experiment
 from lorakit.engine.objective import Examples, ModelSpec
 from lorakit.errors import ConfigError, DataError
+from lorakit.models.pretrained import saved_class
+from lorakit.models.processor import load_processor
 from lorakit.models.tokenizer import model_text
 from lorakit.storage.digests import example_key
-from lorakit.tasks.custom import auto_class_of
 from lorakit.tasks.encoder import Encoder, RowStatus
 from lorakit.tasks.table import Task, choose_encoder, optional_roles
 
@@ -174,8 +175,10 @@ def _held_out(experiment: Experiment, encoder: Encoder, data: "Data", report: Ro
 def _custom_task(experiment: Experiment, data: "Data") -> Task:
     model = experiment.pretrained
     if experiment.loss is not None:
+        if model and model.processor_options:  # Only the export uses them, which is too late for an error.
+            load_processor(model)
         return Task.custom(
-            auto_class_of(model_text(model).config) if model else ModelSpec.auto_class, experiment
+            saved_class(model_text(model).config) if model else ModelSpec.auto_class, experiment
         )
     if model is None:
         raise ConfigError(

@@ -26,6 +26,7 @@ from lorakit.models.pretrained import (
     drop_quantisation_config,
     explain_load_errors,
     from_config,
+    generation_config,
     is_four_bit,
     is_multimodal,
     require_supported_quantisation,
@@ -119,7 +120,10 @@ def _bare_model(experiment: Experiment, spec: ModelSpec, shapes_only: bool) -> n
         class_name = class_for(config, spec.auto_class, pretrained.model_class)
         on_meta = torch.device("meta") if shapes_only else empty_model()
         with on_meta, explain_load_errors(f"the model {pretrained.name!r}"):
-            return from_config(config, class_name, trust_remote_code=pretrained.trust_remote_code)
+            built: Any = from_config(config, class_name, trust_remote_code=pretrained.trust_remote_code)
+        if spec.keeps_generation_config and hasattr(built, "generation_config"):
+            built.generation_config = generation_config(pretrained) or built.generation_config
+        return built
     function: Any = experiment.model
     seed_everything(experiment.seed)
     with empty_model() if shapes_only or experiment.weights is not None else nullcontext():

@@ -27,13 +27,14 @@ from lorakit.engine.build import build_model, precision_of
 from lorakit.engine.checkpoint import AtRest, load_checkpoint, save_checkpoint, set_random_states
 from lorakit.engine.experiment import Experiment
 from lorakit.engine.model_cache import BuiltModel, StartWeights, model_for
-from lorakit.engine.objective import Examples, Objective, batch_loss, batch_metrics
+from lorakit.engine.objective import Examples, Objective, Summed, batch_loss, batch_metrics
 from lorakit.engine.optimizer import Schedule, make_optimizer
 from lorakit.errors import ConfigError
 from lorakit.lora.inject import injection, without_adapters
 from lorakit.lora.layers import AdapterDropout, seed_for
 from lorakit.parallel import process
 from lorakit.parallel.fsdp import explaining_freed_weights, staying_gathered
+from lorakit.parallel.gather_rows import SplitBatchError, gathering
 from lorakit.parallel.gradients import GradScaler, clip_gradients, no_sync, sync_gradients
 from lorakit.parallel.model_tensors import frozen, reshard, tensors_by_name, trainable
 from lorakit.parallel.randomness import own_random_state
@@ -136,7 +137,7 @@ class Engine:
         # cuDNN's attention builds a plan for each new length, which takes far longer than a step.
         torch.backends.cuda.enable_cudnn_sdp(uses_cudnn and not self.objective.varies_in_length)
         try:
-            with fp32_matmuls(precision_of(self.experiment), process.device()):
+            with fp32_matmuls(precision_of(self.experiment), process.device()), gathering(self.layout):
                 yield
         finally:
             torch.backends.cuda.enable_cudnn_sdp(uses_cudnn)
@@ -185,15 +186,18 @@ class Engine:
         order = sorted(range(len(examples)), key=sizes.__getitem__)  # Similar sizes need little padding.
         objective.prepare(self, examples, order, training=False)
         sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        max_rows = experiment.micro_batch_size
         with self.inference(weights, seed=experiment.seed + self.layout.data_rank()) as model:
             for start in range(0, len(order), experiment.batch_size):
                 if give_up():
                     return {}
                 indices = order[start : start + experiment.batch_size]
-                for part in self._divided(examples, indices, experiment.micro_batch_size).parts:
-                    batch = load_batch(objective, examples, part.indices)
-                    for name, summed in batch_metrics(objective, model, batch, len(part.indices)).items():
-                        sums[name] += summed if part.weight else 0
+                try:
+                    measured = self._measure(model, examples, indices, max_rows)
+                except SplitBatchError:  # Without gradients, a rank's whole share needs little memory.
+                    measured = self._measure(model, examples, indices, max_rows := None)
+                for name, summed in measured:
+                    sums[name] += summed
         totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         for theirs in process.all_gather(dict(sums))[:: self.layout.sizes()[2]]:  # One of each tensor group.
             for name, pair in theirs.items():
@@ -285,6 +289,18 @@ class Engine:
             parts = micro_batches(indices, sizes, layout, max_rows, padded=objective.pads(self.model))
         return GlobalBatch(objective, examples, indices, parts, sum(sizes))
 
+    def _measure(
+        self, model: nn.Module, examples: Examples, indices: list[int], max_rows: int | None
+    ) -> list[tuple[str, Summed]]:
+        """The metrics of each of this rank's micro-batches."""
+        measured, parts = [], self._divided(examples, indices, max_rows).parts
+        for part in parts:
+            batch = load_batch(self.objective, examples, part.indices)
+            with gathering(self.layout, micro_batches=len(parts), is_dummy=not part.weight):
+                found = batch_metrics(self.objective, model, batch, len(part.indices))
+            measured += [(name, summed if part.weight else (0, 0)) for name, summed in found.items()]
+        return measured
+
     def _seed_dataset(self, number: int) -> None:
         # A dataset's own randomness follows the step's number, so a resumed run repeats it.
         seed = seed_for(self.experiment.seed, number, self.layout.data_rank())
@@ -300,7 +316,10 @@ class Engine:
         may_defer_sync = self.experiment.lora is not None or self.layout.shard == 1
         result, losses, counts = StepResult(), [], []
         for position, part in enumerate(batch.parts, start=1):
-            with no_sync(model) if may_defer_sync and position < len(batch.parts) else nullcontext():
+            with (
+                no_sync(model) if may_defer_sync and position < len(batch.parts) else nullcontext(),
+                gathering(self.layout, micro_batches=len(batch.parts), is_dummy=not part.weight),
+            ):
                 inputs = load_batch(objective, batch.examples, part.indices)
                 total, count = batch_loss(objective, model, inputs, len(part.indices))
                 with explaining_freed_weights():

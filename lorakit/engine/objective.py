@@ -42,6 +42,8 @@ class ModelSpec:
     head: tuple[str, ...] = ()
     #: Whether a multimodal model gets adapters on its decoder alone.
     decoder_only: bool = False
+    #: Whether the model on the ranks has its checkpoint's generation settings, for a call of its `generate`.
+    keeps_generation_config: bool = False
     #: Turns on faster ways to compute the same result.
     fast_paths: Callable[[nn.Module], None] | None = None
     #: Rows of the embedding and the head that train as those of added tokens do.

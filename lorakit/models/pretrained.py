@@ -2,7 +2,7 @@
 
 import json
 import os
-import shutil
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,7 +13,12 @@ import torch
 from torch import nn
 
 from lorakit.checks import Settings, require_choice
-from lorakit.compat.transformers_internals import auto_class_builds, from_config_in_fp32, set_attention_name
+from lorakit.compat.transformers_internals import (
+    auto_class_builds,
+    built_by,
+    from_config_in_fp32,
+    set_attention_name,
+)
 from lorakit.errors import CheckpointError, ConfigError, nearest, some
 from lorakit.files import StrPath, read_json
 from lorakit.models.four_bit import LEVELS
@@ -262,19 +267,6 @@ def generation_config(model: Pretrained) -> Any:
         return GenerationConfig.from_pretrained(file.parent)
 
 
-def copy_processor_files(model: Pretrained, folder: Path) -> None:
-    """Copy the image and audio settings, which a server needs to start a multimodal model."""
-    for name in ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"):
-        if file := ModelFiles(model).find(name):
-            shutil.copyfile(file, folder / name)
-
-
-def copy_sentencepiece_file(model: Pretrained, folder: Path) -> None:
-    """transformers doesn't save this file again, and converters such as llama.cpp's read it."""
-    if file := ModelFiles(Pretrained(model.tokenizer) if model.tokenizer else model).find("tokenizer.model"):
-        shutil.copyfile(file, folder / "tokenizer.model")
-
-
 def class_for(config: Any, auto_class: str, chosen: str | None = None) -> str:
     """The class to build: `chosen`, or the task's auto class, or the checkpoint's if that doesn't fit.
 
@@ -283,11 +275,30 @@ def class_for(config: Any, auto_class: str, chosen: str | None = None) -> str:
     """
     if chosen is not None:
         return chosen
-    named = _checkpoint_class(config)
+    named = checkpoint_class(config)
     drops_encoders = auto_class == "AutoModelForCausalLM" and is_multimodal(config)
     if named is not None and (drops_encoders or not auto_class_builds(auto_class, config)):
         return named.__name__
     return auto_class
+
+
+def saved_class(config: Any) -> str:
+    """The name of the class that the checkpoint was saved as, or of the auto class that builds it."""
+    import transformers
+
+    saved_as = (config.architectures or [""])[0]
+    task = saved_as.replace("LMHeadModel", "ForCausalLM")
+    if config.is_encoder_decoder:
+        task = task.replace("ConditionalGeneration", "Seq2SeqLM")
+    auto_class = re.sub(r"^.*(?=For[A-Z])", "AutoModel", task)
+    if not (auto_class.startswith("AutoModel") and hasattr(transformers, auto_class)):
+        auto_class = "AutoModel"
+    if (named := checkpoint_class(config)) is not None:
+        is_missed = named.config_class is type(config) and built_by(auto_class, config) is not named
+        return saved_as if is_missed else auto_class
+    own_code = getattr(config, "auto_map", None) or {}
+    building = [auto for auto, name in own_code.items() if str(name).endswith(f".{saved_as}")]
+    return auto_class if auto_class in building or not building else building[0]
 
 
 def from_config(config: Any, class_name: str, *, trust_remote_code: bool = False) -> nn.Module:
@@ -318,7 +329,7 @@ def is_multimodal(config: Any) -> bool:
     """Whether the checkpoint's class generates text and also has image or audio encoders."""
     from transformers import GenerationMixin
 
-    named = _checkpoint_class(config)
+    named = checkpoint_class(config)
     return (
         named is not None
         and issubclass(named, GenerationMixin)
@@ -430,7 +441,8 @@ def _config_dicts(config: Any) -> list[dict[str, Any]]:
     return [vars(config), vars(config.get_text_config())]
 
 
-def _checkpoint_class(config: Any) -> Any:
+def checkpoint_class(config: Any) -> Any:
+    """The class that the checkpoint names, or None if transformers has no such model."""
     import transformers
 
     kind = getattr(transformers, (config.architectures or ["none"])[0], None)

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+from pathlib import Path
 from typing import Any
 
 from lorakit.checks import require_known
@@ -42,6 +43,36 @@ def processor_digest(model: Pretrained) -> str:
         getattr(processor, "chat_template", None),
     )
     return hashlib.sha256(json.dumps(settings).encode()).hexdigest()
+
+
+def save_processor_settings(model: Pretrained, folder: Path) -> None:
+    """Write all of the processor but its tokenizer and template. Some tools read only the parts' files."""
+    processor = load_processor(model)
+    for part in _parts(processor).values() or [processor]:
+        part.save_pretrained(folder)
+    if hasattr(processor, "get_attributes"):
+        processor.to_json_file(folder / "processor_config.json")
+
+
+def options_saved_in(folder: Path, model: Pretrained) -> dict[str, Any]:
+    """The `processor_options` that turn the model's processor into the one that an export has."""
+    saved_files = [folder / name for name in PROCESSOR_FILES if (folder / name).is_file()]
+    pairs = ((file, ModelFiles(model).find(file.name)) for file in saved_files)
+    if all(own and own.read_bytes() == file.read_bytes() for file, own in pairs) or not has_processor(model):
+        return {}
+    usual = _settings(load_processor(model))
+    saved = _settings(load_processor(Pretrained(folder, trust_remote_code=model.trust_remote_code)))
+    return {name: value for (role, name), value in saved.items() if usual.get((role, name)) != value}
+
+
+def _settings(processor: Any) -> dict[tuple[str, str], Any]:
+    """By part and name, each setting as JSON has it."""
+    return {
+        (role, name): value
+        for role, part in (_parts(processor) | {"": processor}).items()
+        for name, value in json.loads(part.to_json_string()).items()
+        if name in _setting_names(part)
+    }
 
 
 def _load(model: Pretrained) -> Any:

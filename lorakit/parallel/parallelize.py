@@ -15,6 +15,7 @@ from lorakit.parallel import process, shards
 from lorakit.parallel.blocks import find_blocks, recompute
 from lorakit.parallel.ddp import DDPReducer, broadcast_from_first_rank
 from lorakit.parallel.fsdp import FSDPReducer
+from lorakit.parallel.gather_rows import note_parallelized
 from lorakit.parallel.layout import Layout, uses_fsdp
 from lorakit.parallel.model_tensors import refuse_meta_forward
 from lorakit.parallel.precision import (
@@ -52,6 +53,7 @@ def parallelize(model: Model, layout: Layout, *, precision: str | None = None, d
     # These two catch mistakes in the user's own loop: an optimizer made too early, and missing weights.
     mark_stale(original_parameters - set(model.parameters()), "replaced")
     refuse_meta_forward(model)
+    note_parallelized(layout)
     return model
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from lorakit.files import names_files
 from lorakit.formats.peft_format import read_lora
 from lorakit.models.pretrained import Pretrained
+from lorakit.models.processor import PROCESSOR_FILES
 from lorakit.models.sources import weight_files
 from lorakit.models.tokenizer import model_text
 from lorakit.storage import migrations
@@ -43,6 +44,7 @@ POLICY: dict[str, tuple[str, ...]] = {
         ("other settings, lora.seed, unrecorded code",      ("allow",  "allow",  "allow",  "refuse")),
         ("base config",                                     ("refuse", "refuse", "refuse", "refuse")),
         ("code, tokenizer, config of another transformers", ("warn",   "warn",   "warn",   "refuse")),
+        ("processor",                                       ("warn",   "warn",   "warn",   "refuse")),
         ("base files, starting adapter",                    ("allow",  "allow",  "warn",   "refuse")),
         ("reference adapter",                               ("refuse", "warn",   "warn",   "refuse")),
         ("training data",                                   ("refuse", "warn",   "warn",   "refuse")),
@@ -166,6 +168,8 @@ class RunIdentity:
                 yield Difference(subject, f"the base's {name} was {was!r:.60} and is now {value!r:.60}")
         if before["tokenizer"] and now["tokenizer"] and before["tokenizer"] != now["tokenizer"]:
             yield Difference("tokenizer", "the tokenizer's files have changed")
+        if before.get("processor") and now.get("processor") and before["processor"] != now["processor"]:
+            yield Difference("processor", "the processor's files have changed")
         if before["weights"] != now["weights"]:
             yield Difference("base files", "the base's weights were written anew, or come from elsewhere")
         # Older runs have no digest of an adapter that is a single file, or a diffusers folder.
@@ -228,7 +232,8 @@ def _made_from(experiment: "Experiment") -> dict[str, Any]:
     }
     base = experiment.pretrained
     config = model_text(base).config if base else None
-    return {
+    processor = file_digests(base.name, PROCESSOR_FILES) if base else {}
+    return ({"processor": processor} if processor else {}) | {
         "version": 2,
         "code": code,
         "config": json.loads(config.to_json_string()) if hasattr(config, "to_json_string") else {},  # type: ignore[union-attr]

@@ -17,7 +17,7 @@ import numpy as np
 from torch import Tensor
 
 from lorakit.formats.peft_format import PREFIX, AdapterFormat
-from lorakit.models.pretrained import is_multimodal
+from lorakit.models.pretrained import class_for, is_multimodal, saved_class
 from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
 from lorakit.storage.digests import data_digest, stable_sample
@@ -64,11 +64,22 @@ def left_out_experts(info: Mapping[str, Any]) -> bool:
 
 
 def trained_class(info: Mapping[str, Any], pretrained: Any) -> str | None:
-    """A run with no `made_from` built only the language model of a multimodal checkpoint."""
+    """The class that a run built, where a new run would build another.
+
+    A run with no `made_from` built only the language model of a multimodal checkpoint. A run with its own
+    loss may have built a model without the checkpoint's head.
+    """
     is_causal = "made_from" not in info and info["task"]["kind"] in ("text", "instruction", "chat")
     if is_causal and is_multimodal(model_text(pretrained).config):
         return "AutoModelForCausalLM"
-    return flattened(info["experiment"]).get("model.model_class")
+    chosen = flattened(info["experiment"]).get("model.model_class")
+    if chosen or info["task"]["kind"] != "own":
+        return chosen
+    config = model_text(pretrained).config
+    if hasattr(config, "diffusers"):
+        return None
+    trained = class_for(config, info["task"]["auto_class"])
+    return None if trained == class_for(config, saved_class(config)) else trained
 
 
 def earlier_task(info: Mapping[str, Any]) -> Mapping[str, Any] | None:

@@ -1,6 +1,5 @@
 """A user's own loss on any map-style dataset. There is no encoder: the dataset's items are the examples."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from lorakit.errors import ConfigError, DataError
 
 class CustomObjective(Objective):
     def __init__(self, collate: Callable[[list[Any]], Any] | None, auto_class: str) -> None:
-        self.user_collate, self.spec = collate, ModelSpec(auto_class)
+        self.user_collate, self.spec = collate, ModelSpec(auto_class, keeps_generation_config=True)
 
     def collate(self, examples: list[Any]) -> Any:
         if self.user_collate is not None:
@@ -28,14 +27,3 @@ class CustomObjective(Objective):
     def loss(self, model: nn.Module, batch: Any) -> Summed:
         """The user's loss replaces this, so it is reached only where that is missing."""
         raise ConfigError("this run has its own loss. Open it with lk.Run(path, experiment=).")
-
-
-def auto_class_of(config: Any) -> str:
-    """The transformers class that builds a model with the head that its checkpoint was saved with."""
-    import transformers
-
-    saved_as = (config.architectures or [""])[0].replace("LMHeadModel", "ForCausalLM")
-    if config.is_encoder_decoder:
-        saved_as = saved_as.replace("ConditionalGeneration", "Seq2SeqLM")
-    name = re.sub(r"^.*(?=For[A-Z])", "AutoModel", saved_as)
-    return name if name.startswith("AutoModel") and hasattr(transformers, name) else "AutoModel"

@@ -87,13 +87,7 @@ def optional_roles() -> set[str]:
 
 
 def choose_encoder(roles: Mapping[str, str], model: Pretrained | None) -> type[Encoder] | None:
-    # A pipeline has no tokenizer of its own for a text task to look at.
-    tasks = (
-        task
-        for task in tasks_taking(roles)
-        if not issubclass(task, TextEncoder) or TextEncoder.suits(roles, model)
-    )
-    return next((task for task in tasks if task.suits(roles, model)), None)
+    return next((task for task in tasks_taking(roles) if task.suits(roles, model)), None)
 
 
 class Task(NamedTuple):

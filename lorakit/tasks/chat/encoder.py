@@ -37,6 +37,7 @@ from lorakit.tasks.chat.template import OWN_PART, PLAIN_TEMPLATE
 from lorakit.tasks.chat.writer import ChatWriter, Fault, TrainingText, chat_writer
 from lorakit.tasks.columns import Row, Template, as_text, plain
 from lorakit.tasks.encoder import Encoded
+from lorakit.tasks.text.base import TextEncoder
 from lorakit.tasks.text.causal import DecoderEncoder
 
 
@@ -67,7 +68,7 @@ class Chat(DecoderEncoder):
 
     @classmethod
     def suits(cls, roles: Mapping[str, str], model: Pretrained | None) -> bool:
-        if model is None:
+        if model is None or not super().suits(roles, model):
             return False
         return any(map(roles.get, ("messages", *cls.optional))) or bool(
             model_text(model).tokenizer.chat_template
@@ -243,7 +244,7 @@ class Instruction(Chat):
 
     @classmethod
     def suits(cls, roles: Mapping[str, str], model: Pretrained | None) -> bool:
-        return model is not None
+        return TextEncoder.suits(roles, model)
 
     def fit(self, rows: Iterable[Row]) -> None:
         cells = (row.cells for row in rows if row.cells)

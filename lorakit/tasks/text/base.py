@@ -11,9 +11,10 @@ from torch import Tensor
 
 from lorakit.engine.objective import Examples, Objective
 from lorakit.errors import ConfigError
+from lorakit.formats.input_files import copy_sentencepiece_file
 from lorakit.kernels.padding import IGNORE, Batch, pad, padded_inputs
 from lorakit.models.pipelines import pipeline_index
-from lorakit.models.pretrained import Pretrained, copy_processor_files, copy_sentencepiece_file, is_multimodal
+from lorakit.models.pretrained import Pretrained
 from lorakit.models.tokenizer import ModelText, model_text
 from lorakit.tasks.columns import Template, as_text, find_column
 from lorakit.tasks.encoder import Encoded, Encoder, Example, RowStatus, Token, token_count
@@ -62,8 +63,6 @@ class TextEncoder(Encoder):
         if whole_model or is_changed:
             tokenizer.save_pretrained(folder)
             copy_sentencepiece_file(base, folder)
-        if whole_model and is_multimodal(self.text.config):
-            copy_processor_files(base, folder)
 
     def exported_tokenizer(self) -> Any:
         return self.text.tokenizer

@@ -26,7 +26,11 @@ class Seq2Seq(GeneratingEncoder):
 
     @classmethod
     def suits(cls, roles: Mapping[str, str], model: Pretrained | None) -> bool:
-        return model is not None and bool(model_text(model).config.is_encoder_decoder)
+        return (
+            model is not None
+            and super().suits(roles, model)
+            and bool(model_text(model).config.is_encoder_decoder)
+        )
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
         prompts = self.text.encode_within([_text_of(row["prompt"]) for row in rows], self.max_length)
