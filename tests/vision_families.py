@@ -5,6 +5,7 @@ import inspect
 import re
 import sys
 import warnings
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,30 +71,147 @@ class Recipe(NamedTuple):
     tokens: dict[str, str] | None = None
 
 
-_ADDED_CLASS_TOKEN = {"num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+_CLIP = {"num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+_WINDOWS = Recipe(config={"vision_config": {"window_size": 32, "fullatt_block_indexes": [1, 3]}})
+_ONE_FRAME = {"temporal_patch_size": 1}
+_SAM = {"image_size": 1024, "patch_size": 16, "num_hidden_layers": 1, "downsample_channels": [32, 64]}
+_WHOLE_PAGE = {"crop_to_patches": False, "size": {"height": 1024, "width": 1024}}
+_OMNI = "<vision_bos><image><vision_eos>"
 _IDEFICS3 = Recipe(pictures={"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}})
 _GEMMA3 = Recipe(config={"mm_tokens_per_image": 4}, processor={"image_seq_length": 4})
-_GEMMA4_PICTURES = {"max_soft_tokens": 70, "pooling_kernel_size": 1}
+_GEMMA4 = Recipe(
+    config={"vision_config": {"pooling_kernel_size": 2}},
+    pictures={"max_soft_tokens": 70, "pooling_kernel_size": 2},
+)
 _PIXTRAL = Recipe(pictures={"size": {"longest_edge": 64}}, processor={"spatial_merge_size": 2})
 _INTERNVL = Recipe(processor={"image_seq_length": 4}, tokens={"image": "<context_image>"})
-_WINDOWS = {"vision_config": {"window_size": 32, "fullatt_block_indexes": [1, 3]}}
+_INKLING = Recipe(pictures={"size": {"height": 16, "width": 16}})
+_MOLMO = Recipe(
+    config={"adapter_config": {"vision_feature_layer": [3, 1]}},
+    pictures={"overlap_margins": [1, 1]},
+    tokens={"image_patch": "<im_patch>", "image_start": "<im_start>", "image_end": "<im_end>"},
+)
+_MUSE = Recipe(config={"out_hidden_size": 256})
+_QUERIES = Recipe(placeholder="")
 _RECIPES = {
+    "apertus1p5": Recipe(
+        config={
+            "audio_config": {"codebook_dim": 64, "codebook_size": 4},
+            "vision_config": {"codebook_size": 60},
+            "image_token_offset": 320,
+            "audio_token_offset": 380,
+        },
+        pictures={"size": {"min_pixels": 32 * 32, "max_pixels": 64 * 64}},
+    ),
+    "aria": Recipe(
+        config={
+            "vision_config": {"image_size": 980, "patch_size": 196},
+            "projector_patch_to_query_dict": {25: 4},
+        },
+        processor={"size_conversion": {980: 4}},
+    ),
     "aya_vision": Recipe(processor={"downsample_factor": 2}, tokens={"image": "<|IMG_PATCH|>"}),
+    "blip-2": _QUERIES,
+    "chameleon": Recipe(config={"vq_config": {"channel_multiplier": [1] * 4, "embed_dim": 32}}),
+    "cohere2_vision": Recipe(pictures={"patch_size": 2}),
+    "cohere_compass": Recipe(
+        config={
+            "text_config": {
+                "rope_parameters": {
+                    "full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
+                }
+            }
+        },
+        tokens={"image": "<|IMAGE_PAD|>", "video": "<|VIDEO_PAD|>"},
+    ),
     "cosmos3_omni": Recipe(like="qwen3_vl"),
-    "exaone4_5": Recipe(config=_WINDOWS),
+    "deepseek_ocr2": Recipe(
+        config={
+            "text_config": {"mlp_layer_types": ["dense", "sparse"] * 2},
+            "vision_config": {"sam_config": _SAM},
+        },
+        pictures=_WHOLE_PAGE,
+        processor={"patch_size": 16},
+    ),
+    "deepseek_vl_hybrid": Recipe(pictures={"high_res_size": {"height": 32, "width": 32}}),
+    "diffusion_gemma": _GEMMA4._replace(like="gemma4"),
+    "dots3_note": Recipe(
+        config={
+            "vision_config": {"adapter_in_dim": 64, "adapter_out_dim": 64, "mlp_layer_types": ["dense"] * 4}
+        }
+    ),
+    "emu3": Recipe(
+        config={"vq_config": {"channel_multiplier": [2] * 4}},
+        pictures={"min_pixels": 16 * 16, "max_pixels": 32 * 32},
+    ),
+    "ernie4_5_vl_moe": Recipe(config={"text_config": {"moe_intermediate_size": [64, 32]}}),
+    "exaone4_5": _WINDOWS,
+    "fast_vlm": Recipe(
+        like="llava",
+        config={
+            "vision_config": {"model_args": {"layers": [1] * 5, "embed_dims": [32] * 5}, "hidden_size": 64}
+        },
+        pictures={"size": {"shortest_edge": 128}, "crop_size": 128},
+        processor={"patch_size": 64},
+    ),
+    "florence2": Recipe(config={"vision_config": {"embed_dim": [32] * 4, "depths": [1] * 4}}),
+    "fuyu": Recipe(tokens={"image": "|SPEAKER|", "newline": "|NEWLINE|"}, placeholder=""),
     "gemma3": _GEMMA3,
+    "gemma3n": Recipe(
+        config={
+            "vision_config": {"model_args": {"channel_multiplier": 0.05}, "hidden_size": 2048}
+            | {"vocab_offset": 261, "vocab_size": 100},
+            "audio_config": {"conf_num_hidden_layers": 1, "vocab_offset": 361, "vocab_size": 23},
+            "text_config": {"intermediate_size": 64},
+        },
+        processor={"image_seq_length": 256},
+    ),
+    "gemma4": _GEMMA4,
+    "gemma4_unified": _GEMMA4,
     "glm4v_moe": Recipe(like="glm4v"),
+    "glm5_next": Recipe(config={"text_config": {"qk_rope_head_dim": 0}}),
     "glm_ocr": Recipe(like="glm46v"),
     "glmga": Recipe(like="glm46v"),
-    "hyperclovax_vision_v2": Recipe(config=_WINDOWS),
+    "granite4_vision": Recipe(
+        config={"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1, 2]},
+        processor=_CLIP | {"downsample_rate": "1/2"},
+    ),
+    "granite_docling": Recipe(processor={"image_seq_len": 1}),
+    "hunyuan_vl": Recipe(placeholder="<image_start><image><image_end>"),
+    "hy_v4_vl": Recipe(config={"text_config": {"rope_parameters": {"mrope_section": [2, 1, 1]}}}),
+    "hyperclovax_vision_v2": _WINDOWS,
     "idefics2": Recipe(pictures={"size": {"shortest_edge": 16, "longest_edge": 32}}),
     "idefics3": _IDEFICS3,
+    "inkling2": _INKLING,
+    "inkling2_loop": _INKLING,
+    "instructblip": _QUERIES,
     "internvl": _INTERNVL,
     "lighton_ocr": _PIXTRAL,
-    "llava": Recipe(processor=_ADDED_CLASS_TOKEN),
-    "llava_next": Recipe(processor=_ADDED_CLASS_TOKEN),
-    "llava_next_video": Recipe(processor=_ADDED_CLASS_TOKEN),
+    "llama4": Recipe(
+        config={
+            "vision_config": {
+                "intermediate_size": 256,
+                "vision_output_dim": 64,
+                "projector_input_dim": 64,
+                "projector_output_dim": 64,
+            }
+        },
+        tokens={"image": "<|patch|>"},
+    ),
+    "llava": Recipe(processor=_CLIP),
+    "llava_next": Recipe(processor=_CLIP),
+    "llava_next_video": Recipe(processor=_CLIP),
     "llava_onevision": Recipe(processor={"vision_feature_select_strategy": "full"}),
+    "llava_onevision1_5": Recipe(pictures=_ONE_FRAME),
+    "minimax_m3_vl": Recipe(
+        tokens={
+            "image": "]<]image[>[",
+            "video": "]<]video[>[",
+            "vision_start": "]<]start of image[>[",
+            "vision_end": "]<]end of image[>[",
+        },
+        config={"merged_hidden_size": 256},
+    ),
     "mistral3": _PIXTRAL,
     "mistral_large4": _PIXTRAL,
     "mllama": Recipe(
@@ -102,12 +220,40 @@ _RECIPES = {
             "text_config": {"cross_attention_layers": [1, 3]},
         }
     ),
+    "molmo2": _MOLMO,
+    "molmo3": _MOLMO._replace(tokens=None),
+    "muse_glimmer": _MUSE,
+    "muse_spark": Recipe(config={"out_hidden_size": 256, "text_config": {"moe_hidden_size": 64}}),
+    "ovis2": Recipe(tokens={"image": "<IMG_ATOM>"}),
+    "paligemma": Recipe(pictures={"image_seq_length": 16}),
+    "pp_chart2table": Recipe(placeholder="<imgpad>", tokens={"image": "<imgpad>"}),
     "qianfan_ocr": _INTERNVL._replace(placeholder="<image>"),
-    "qwen2_5_vl": Recipe(config=_WINDOWS),
+    "qwen2_5_omni_thinker": Recipe(like="qwen2_5_omni", config=_WINDOWS.config, placeholder=_OMNI),
+    "qwen2_5_vl": _WINDOWS,
+    "qwen3_omni_moe_thinker": Recipe(like="qwen3_omni_moe", placeholder=_OMNI),
     "qwen3_vl_moe": Recipe(like="qwen3_vl"),
+    "qwen4_exp": Recipe(
+        config={
+            "text_config": {
+                "indexer_n_heads": 2,
+                "indexer_kv_heads": 1,
+                "indexer_head_dim": 16,
+                "indexer_budget": 16,
+                "indexer_compress_ratio": 2,
+            }
+        }
+    ),
     "shieldgemma2": _GEMMA3,
     "smolvlm": _IDEFICS3,
-    "vipllava": Recipe(config={"vision_feature_layer": [-2, 1]}, processor=_ADDED_CLASS_TOKEN),
+    "step3p7": Recipe(
+        config={"vision_config": {"image_size": 112, "patch_size": 14}},
+        pictures={"size": {"height": 112, "width": 112}, "patch_size": 56},
+    ),
+    "unlimited_ocr": Recipe(
+        config={"vision_config": {"sam_config": _SAM}}, pictures=_WHOLE_PAGE, processor={"patch_size": 16}
+    ),
+    "video_llava": Recipe(processor=_CLIP),
+    "vipllava": Recipe(config={"vision_feature_layer": [-2, 1]}, processor=_CLIP),
 }
 
 
@@ -153,16 +299,27 @@ def _save(family, folder):
     return Saved(model, processor)
 
 
+def their_inputs(processor, chat, **options):
+    """What transformers makes of one conversation, whose pictures are in its messages."""
+    return processor.apply_chat_template(
+        chat, tokenize=True, return_dict=True, return_tensors="pt", **options
+    )
+
+
 def _last_logits(model, processor, image):
     chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "Hi"}]}]
-    inputs = processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
-    return model(**inputs, use_cache=False).logits[0, -1]
+    inputs = their_inputs(processor, chat)
+    return model(**inputs.to(model.dtype), use_cache=False).logits[0, -1]
 
 
 def tiny_processor(family):
     recipe = _RECIPES.get(family, Recipe())
     like = recipe.like or family
+    if like not in PROCESSOR_MAPPING_NAMES:
+        raise ValueError("transformers lists no processor for it")
     kind = getattr(transformers, PROCESSOR_MAPPING_NAMES[like])
+    if "image_processor" not in kind.get_attributes():
+        raise ValueError("its processor takes no pictures")
     tokenizer = _tokenizer(kind, recipe)
     parts = {
         name: tokenizer if "tokenizer" in name else _processor_part(name, like, recipe)
@@ -178,11 +335,11 @@ def tiny_processor(family):
 def _tokenizer(kind, recipe):
     """Bytes, the tokens that the processor's source spells out, and those that it asks a tokenizer for."""
     source = inspect.getsource(sys.modules[kind.__module__])
-    asked = set(re.findall(r"tokenizer\.(\w+)_token(?:_id)?\b", source))
-    optional = set(re.findall(r'attr\(\s*(?:self\.)?tokenizer, "(\w+)_token"', source))
+    asked = set(re.findall(r'tokenizer(?:\.|, ")(\w+)_token(?:_id)?\b', source))
+    optional = set(re.findall(r'attr\(\s*(?:self\.)?tokenizer, "(\w+)_token"(?!, None)', source))
     named = {f"{name}_token": f"<{name}>" for name in sorted(asked - optional - {"bos", "eos", "pad"})}
     named = {name: token for name, token in named.items() if not name.startswith("add_")}
-    spelt = re.findall(r'"(<[^"<>{}\s]+>|\[[A-Z_]+\])"', source)
+    spelt = re.findall(r"""["'](<[^"'<>{}\s]+>|\[[A-Z_]+\])["']""", source)
     wrappers = ["<|vision_start|>", "<|vision_end|>", *(recipe.tokens or {}).values()]
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=byte_tokenizer("llama").backend_tokenizer,
@@ -198,7 +355,7 @@ def _tokenizer(kind, recipe):
 
 def _processor_part(name, family, recipe):
     if name in ("feature_extractor", "audio_processor"):
-        return getattr(transformers, FEATURE_EXTRACTOR_MAPPING_NAMES[family])()
+        return getattr(transformers, FEATURE_EXTRACTOR_MAPPING_NAMES.get(family, "WhisperFeatureExtractor"))()
     if name == "video_processor":
         return _video_processor(family)
     backends = IMAGE_PROCESSOR_MAPPING_NAMES[family]
@@ -234,6 +391,8 @@ def tiny_config(family, processor):
     recipe = _RECIPES.get(family, Recipe())
     default = transformers.AutoConfig.for_model(family)
     settings = _merged(_config_settings(default, processor, recipe), recipe.config or {})
+    if family.endswith("_thinker"):  # Their checkpoints have this setting, and their config class lacks it.
+        settings["vision_start_token_id"] = processor.tokenizer.vision_bos_token_id
     return type(default)(**copy.deepcopy(settings))
 
 
@@ -243,11 +402,14 @@ def _config_settings(config, processor, recipe):
     settings = tiny_settings(config, special) | _smaller(defaults) | _rotary_sections(config)
     settings.pop("is_decoder", None)
     for name, value in defaults.items():
-        if name in config.sub_configs and isinstance(value, dict):
-            part = getattr(config, name)
+        if name in config.sub_configs and (value or name == "vision_config"):
+            part = getattr(config, name) or transformers.AutoConfig.for_model(f"{config.model_type}_vision")
             settings[name] = {"model_type": part.model_type, **_config_settings(part, processor, recipe)}
         elif match := re.fullmatch(r"([a-z]\w+?)(_token_id|_token_index|_id)", name):
             settings[name] = _token_id(match[1], processor, recipe)
+        elif name == "vocabulary_map":  # These families turn a picture into tokens of their vocabulary.
+            codes = {f"IMGIMG{'ABCDEFGHIJ'[n // 10]}{'ABCDEFGHIJ'[n % 10]}Z": 320 + n for n in range(64)}
+            settings[name] = processor.tokenizer.get_added_vocab() | codes
     return settings
 
 
@@ -268,13 +430,12 @@ def _rotary_sections(config):
     """How a head's rotary frequencies are divided among time, height and width."""
     rope = getattr(config, "rope_parameters", None) or {}
     is_language_model = hasattr(config, "vocab_size") and "rope_type" in rope
-    if not is_language_model or "mrope_section" not in inspect.getsource(
-        sys.modules[type(config).__module__]
-    ):
+    modeling = inspect.getfile(type(config)).replace("configuration_", "modeling_")
+    if not is_language_model or "mrope_section" not in Path(modeling).read_text():
         return {}
     if rope.get("partial_rotary_factor", 1) < 1:
         return {"rope_parameters": rope | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}}
-    return {"rope_parameters": rope | {"mrope_section": [2, 3, 3]}}
+    return {"rope_parameters": rope | {"mrope_section": [3, 3, 2]}}
 
 
 def _token_id(name, processor, recipe):
