@@ -394,6 +394,8 @@ def explain_load_errors(what: str) -> Iterator[None]:
     except Exception as error:
         if "trust_remote_code" in str(error):
             fix = "If you trust its code, use lk.Pretrained(name, trust_remote_code=True)."
+        elif isinstance(error, ImportError):
+            fix = "Install the package that it needs, and restart the kernel."
         else:
             fix = (
                 "Give a hub name such as 'HuggingFaceTB/SmolLM2-135M', a folder with a config.json, "

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.checks import require_known
+from lorakit.compat.video_processor import optional_video_processor
 from lorakit.errors import ConfigError
 from lorakit.files import read_json
 from lorakit.models.pretrained import ModelFiles, Pretrained, explain_load_errors
@@ -75,6 +76,7 @@ def _settings(processor: Any) -> dict[tuple[str, str], Any]:
     }
 
 
+@optional_video_processor()
 def _load(model: Pretrained) -> Any:
     import transformers
 
