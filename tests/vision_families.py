@@ -41,7 +41,7 @@ _SIZES = {
     2048: "max_position_embeddings",
     64: "projection_dim projector_hidden_size text_hidden_size encoder_hidden_size image_text_hidden_size "
     "alignment_intermediate_size projection_intermediate_size projection_hidden_size projection_hidden_dim "
-    "mlp_dim image_token_embed_dim vision_hidden_size num_embeddings codebook_size position_embedding_size",
+    "adapter_in_dim adapter_out_dim adapter_input_size moe_hidden_size mlp_dim image_token_embed_dim vision_hidden_size num_embeddings codebook_size position_embedding_size",
     32: "image_size img_size tile_size scale_resolution base_channels latent_channels output_channels "
     "resolution",
     16: "num_position_embeddings num_patches image_seq_length num_image_tokens resampler_head_dim",
@@ -75,7 +75,7 @@ _CLIP = {"num_additional_image_tokens": 1, "vision_feature_select_strategy": "de
 _WINDOWS = Recipe(config={"vision_config": {"window_size": 32, "fullatt_block_indexes": [1, 3]}})
 _ONE_FRAME = {"temporal_patch_size": 1}
 _SAM = {"image_size": 1024, "patch_size": 16, "num_hidden_layers": 1, "downsample_channels": [32, 64]}
-_WHOLE_PAGE = {"crop_to_patches": False, "size": {"height": 1024, "width": 1024}}
+_WHOLE_PAGE = {"tile_size": 768, "size": {"height": 1024, "width": 1024}}
 _OMNI = "<vision_bos><image><vision_eos>"
 _IDEFICS3 = Recipe(pictures={"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}})
 _GEMMA3 = Recipe(config={"mm_tokens_per_image": 4}, processor={"image_seq_length": 4})
@@ -122,7 +122,6 @@ _RECIPES = {
                 }
             }
         },
-        tokens={"image": "<|IMAGE_PAD|>", "video": "<|VIDEO_PAD|>"},
     ),
     "cosmos3_omni": Recipe(like="qwen3_vl"),
     "deepseek_ocr2": Recipe(
@@ -135,21 +134,22 @@ _RECIPES = {
     ),
     "deepseek_vl_hybrid": Recipe(pictures={"high_res_size": {"height": 32, "width": 32}}),
     "diffusion_gemma": _GEMMA4._replace(like="gemma4"),
-    "dots3_note": Recipe(
-        config={
-            "vision_config": {"adapter_in_dim": 64, "adapter_out_dim": 64, "mlp_layer_types": ["dense"] * 4}
-        }
-    ),
+    "dots3_note": Recipe(config={"vision_config": {"mlp_layer_types": ["dense"] * 4}}),
     "emu3": Recipe(
         config={"vq_config": {"channel_multiplier": [2] * 4}},
         pictures={"min_pixels": 16 * 16, "max_pixels": 32 * 32},
+        tokens={"row_end": "<|extra_200|>"},
     ),
     "ernie4_5_vl_moe": Recipe(config={"text_config": {"moe_intermediate_size": [64, 32]}}),
     "exaone4_5": _WINDOWS,
     "fast_vlm": Recipe(
         like="llava",
         config={
-            "vision_config": {"model_args": {"layers": [1] * 5, "embed_dims": [32] * 5}, "hidden_size": 64}
+            "vision_config": {
+                "architecture": "fastvit_mci3",
+                "model_args": {"layers": [1] * 5, "embed_dims": [32] * 5, "inference_mode": True},
+                "hidden_size": 64,
+            }
         },
         pictures={"size": {"shortest_edge": 128}, "crop_size": 128},
         processor={"patch_size": 64},
@@ -223,9 +223,24 @@ _RECIPES = {
     "molmo2": _MOLMO,
     "molmo3": _MOLMO._replace(tokens=None),
     "muse_glimmer": _MUSE,
-    "muse_spark": Recipe(config={"out_hidden_size": 256, "text_config": {"moe_hidden_size": 64}}),
+    "muse_spark": Recipe(config={"out_hidden_size": 256, "audio_config": {"hidden_sizes": [16] * 4}}),
+    "nemotron_h_omni": Recipe(
+        config={"vision_config": {"video_temporal_patch_size": 2, "max_img_size": 128}},
+        pictures={"min_num_patches": 4, "max_num_patches": 64},
+    ),
     "ovis2": Recipe(tokens={"image": "<IMG_ATOM>"}),
     "paligemma": Recipe(pictures={"image_seq_length": 16}),
+    "perception_lm": Recipe(
+        config={
+            "vision_config": {
+                "architecture": "vit_pe_core_large_patch14_336",
+                "model_args": {"embed_dim": 64, "img_size": [32, 32], "patch_size": 8, "depth": 2}
+                | {"num_heads": 4, "global_pool": "", "use_post_transformer_norm": False},
+            },
+            "projector_pooling_ratio": 2,
+        },
+        pictures={"max_num_tiles": 4},
+    ),
     "pp_chart2table": Recipe(placeholder="<imgpad>", tokens={"image": "<imgpad>"}),
     "qianfan_ocr": _INTERNVL._replace(placeholder="<image>"),
     "qwen2_5_omni_thinker": Recipe(like="qwen2_5_omni", config=_WINDOWS.config, placeholder=_OMNI),
@@ -246,7 +261,10 @@ _RECIPES = {
     "shieldgemma2": _GEMMA3,
     "smolvlm": _IDEFICS3,
     "step3p7": Recipe(
-        config={"vision_config": {"image_size": 112, "patch_size": 14}},
+        config={
+            "vision_config": {"image_size": 112, "patch_size": 14},
+            "text_config": {"sliding_window": 16},
+        },
         pictures={"size": {"height": 112, "width": 112}, "patch_size": 56},
     ),
     "unlimited_ocr": Recipe(
@@ -336,7 +354,7 @@ def _tokenizer(kind, recipe):
     """Bytes, the tokens that the processor's source spells out, and those that it asks a tokenizer for."""
     source = inspect.getsource(sys.modules[kind.__module__])
     asked = set(re.findall(r'tokenizer(?:\.|, ")(\w+)_token(?:_id)?\b', source))
-    optional = set(re.findall(r'attr\(\s*(?:self\.)?tokenizer, "(\w+)_token"(?!, None)', source))
+    optional = set(re.findall(r'attr\(\s*(?:self\.)?tokenizer, "(\w+)_token(?:"(?!, None)|_id")', source))
     named = {f"{name}_token": f"<{name}>" for name in sorted(asked - optional - {"bos", "eos", "pad"})}
     named = {name: token for name, token in named.items() if not name.startswith("add_")}
     spelt = re.findall(r"""["'](<[^"'<>{}\s]+>|\[[A-Z_]+\])["']""", source)
@@ -408,9 +426,15 @@ def _config_settings(config, processor, recipe):
         elif match := re.fullmatch(r"([a-z]\w+?)(_token_id|_token_index|_id)", name):
             settings[name] = _token_id(match[1], processor, recipe)
         elif name == "vocabulary_map":  # These families turn a picture into tokens of their vocabulary.
-            codes = {f"IMGIMG{'ABCDEFGHIJ'[n // 10]}{'ABCDEFGHIJ'[n % 10]}Z": 320 + n for n in range(64)}
+            codes = {_code_name(config.model_type, code): _VOCABULARY - 64 + code for code in range(64)}
             settings[name] = processor.tokenizer.get_added_vocab() | codes
     return settings
+
+
+def _code_name(family, code):
+    if family == "emu3":
+        return f"<|visual token {code:06}|>"
+    return f"IMGIMG{''.join(chr(ord('A') + int(digit)) for digit in str(code))}Z"
 
 
 def _smaller(defaults):
