@@ -29,7 +29,7 @@ def scores(model, batch, gather):
 def contrastive(gather):
     def loss(model, batch):
         table = scores(model, batch, gather)
-        return functional.cross_entropy(table, torch.arange(len(table)))
+        return functional.cross_entropy(table, torch.arange(len(table), device=table.device))
 
     def margin(model, batch):
         table = scores(model, batch, gather)
@@ -145,3 +145,10 @@ def planned_memory(kind):
 
 def test_plan_traces_a_model_that_gathers(two_ranks):
     assert two_ranks.run(planned_memory, Gathering)[0].equals(planned_memory(nn.Linear))
+
+
+@pytest.mark.gpu
+def test_in_batch_negatives_on_gpus(alone, gpu_ranks_of, tmp_path):
+    run = lk.train(contrastive(lk.gather), tmp_path / "run", ranks=gpu_ranks_of(2))
+    assert list(run.metrics.loss) == pytest.approx(list(alone.metrics.loss), rel=1e-5)
+    assert run.evals.margin.iloc[-1] == pytest.approx(alone.evals.margin.iloc[-1], rel=1e-4)
