@@ -8,6 +8,7 @@ import copy
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
@@ -16,12 +17,13 @@ from unittest.mock import patch
 def optional_video_processor() -> Iterator[None]:
     """If torchvision is missing, processors that are made in this block only store their video settings."""
     from transformers import ProcessorMixin
-    from transformers.models.auto import video_processing_auto
     from transformers.utils import is_torchvision_available
 
     if is_torchvision_available():
         yield
         return
+    # As an attribute of its package, this module is a placeholder until something has imported it.
+    video_processing_auto = import_module("transformers.models.auto.video_processing_auto")
     kind, check = stored_video_settings(), ProcessorMixin.check_argument_for_proper_class
 
     def check_other_parts(processor: Any, name: str, part: Any) -> Any:
