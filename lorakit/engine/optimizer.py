@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lorakit.compat.optimizers import step_on_local_shards
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import ConfigError, nearest
 
@@ -15,6 +16,12 @@ from lorakit.errors import ConfigError, nearest
 def make_optimizer(experiment: Experiment, parameters: Mapping[str, Tensor]) -> Optimizer:
     if not parameters:
         raise ConfigError("the model has no trainable parameter. Give it lora=, or unfreeze some.")
+    optimizer = _chosen_optimizer(experiment, parameters)
+    step_on_local_shards(optimizer)
+    return optimizer
+
+
+def _chosen_optimizer(experiment: Experiment, parameters: Mapping[str, Tensor]) -> Optimizer:
     if callable(experiment.optimizer):
         made = experiment.optimizer(list(parameters.values()))
         if not isinstance(made, Optimizer):

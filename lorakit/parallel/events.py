@@ -8,8 +8,9 @@ from typing import Any, Literal
 # "clipping":    the gradients of the model `subject` are about to be clipped; `value` is their norm.
 # "skipped":     the optimizer `subject` skips this step, because the gradients overflowed.
 # "ema_updated": the EMA `subject` was updated with the decay `value`.
-# "gathering":   the group `subject` all-gathers `value` bytes through shared memory, until "gathered".
-Event = Literal["rescaled", "clipping", "skipped", "ema_updated", "gathering", "gathered"]
+# "gathering":   the group `subject` all-gathers `value` bytes through shared memory, until "exchanged".
+# "scattering":  the same for a reduce-scatter.
+Event = Literal["rescaled", "clipping", "skipped", "ema_updated", "gathering", "scattering", "exchanged"]
 Listener = Callable[[Event, Any, float], None]
 
 _listeners: list[Listener] = []

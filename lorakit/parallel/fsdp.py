@@ -1,17 +1,12 @@
-"""FSDP2 on a model's blocks, made safe for ranks that use different adapters.
+"""FSDP2 on a model's blocks, made safe for ranks that use different adapters."""
 
-CPU ranks on one Linux machine all-gather through shared memory, which is faster than gloo's sockets.
-"""
-
-import mmap
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -19,14 +14,12 @@ from lorakit.compat.fsdp import check_fsdp2, gather_as, reduce_gradients_now, re
 from lorakit.compat.modules import parameter_slots
 from lorakit.compat.tensors import is_view, tensors_in
 from lorakit.errors import ConfigError
-from lorakit.parallel import events, process
+from lorakit.parallel import process
 from lorakit.parallel.blocks import force_backward, has_forward, skippable_modules
 from lorakit.parallel.layout import Layout
 from lorakit.parallel.model_tensors import reshard
+from lorakit.parallel.shared_memory import use_shared_memory
 from lorakit.parallel.state import parallel_state
-
-_SLOT_BYTES = 4 * 2**20
-_SMALLEST_SHARED_UNIT_BYTES = 2 * 2**20
 
 
 class FSDPReducer:
@@ -85,7 +78,7 @@ class FSDPReducer:
             for block in blocks:
                 block.register_forward_pre_hook(self._force_input, prepend=True, with_kwargs=True)
         self._shards = [parameter for parameter in model.parameters() if parameter not in ignored]
-        _gather_through_shared_memory(self._units, mesh.get_group("shard"))
+        use_shared_memory(model, self._units, mesh.get_group("shard"), layout.prefetch)
         if layout.prefetch:
             _prefetch(list(blocks), layout.prefetch)
 
@@ -299,61 +292,3 @@ def _free_bytes() -> int:
     # macOS reports only the total memory. Assume that all ranks share this machine.
     pages = "SC_AVPHYS_PAGES" if "SC_AVPHYS_PAGES" in os.sysconf_names else "SC_PHYS_PAGES"
     return os.sysconf(pages) * os.sysconf("SC_PAGE_SIZE") // process.world_size()
-
-
-def _gather_through_shared_memory(units: Sequence[Any], group: Any) -> None:
-    """Make the large units all-gather through shared memory, if all ranks of `group` can map it."""
-    large = [unit for unit in units if _bytes(unit) >= _SMALLEST_SHARED_UNIT_BYTES]
-    if (
-        large
-        and group.size() > 1
-        and process.device().type == "cpu"
-        and (memory := _open_shared_memory(group))
-    ):
-        gather = _SharedGather(memory, group.size())
-        for unit in large:
-            unit.set_custom_all_gather(gather)
-
-
-class _SharedGather:
-    """An all-gather in which each rank writes its shard to shared memory, waits, and reads the others'."""
-
-    def __init__(self, memory: mmap.mmap, ranks: int) -> None:
-        # Two sets of slots alternate, so a set is overwritten only after all ranks have read it.
-        self._slots = torch.frombuffer(memory, dtype=torch.uint8).view(2, ranks, _SLOT_BYTES)
-        self._turn = 0
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
-    ) -> None:
-        # FSDP2 has already copied this rank's shard into the output.
-        shards, me = output_tensor.view(torch.uint8).view(group.size(), -1), group.rank()
-        events.emit("gathering", group, output_tensor.nbytes)
-        for pieces in shards.split(_SLOT_BYTES, dim=1):
-            self._turn ^= 1
-            slots = self._slots[self._turn, :, : pieces.shape[1]]
-            slots[me].copy_(pieces[me])
-            dist.barrier(group)
-            pieces[:me].copy_(slots[:me])
-            pieces[me + 1 :].copy_(slots[me + 1 :])
-        events.emit("gathered", group)
-
-
-def _open_shared_memory(group: Any) -> mmap.mmap | None:
-    """Map an anonymous file of the group's first rank through /proc. A crash leaves nothing behind."""
-    is_wanted = hasattr(os, "memfd_create") and os.environ.get("LORAKIT_SHARED_MEMORY") != "0"
-    if not all(process.all_gather(is_wanted, group)):
-        return None
-    name, size, memory = f"lorakit-{os.urandom(8).hex()}", 2 * group.size() * _SLOT_BYTES, None
-    with open(os.memfd_create(name), "r+b") as mine:
-        mine.truncate(size)
-        path, name = process.all_gather((f"/proc/{os.getpid()}/fd/{mine.fileno()}", name), group)[0]
-        # On another machine that path doesn't exist, or is a different file.
-        with suppress(OSError):
-            if name in os.readlink(path):
-                with open(path, "r+b") as first:
-                    memory = mmap.mmap(first.fileno(), size)
-        return memory if all(process.all_gather(memory is not None, group)) else None

@@ -26,6 +26,7 @@ _KINDS = {
     "broadcast": "broadcast",
     "barrier": "barrier",
 }
+_SHARED_MEMORY_KINDS = {"gathering": "all-gather", "scattering": "reduce-scatter"}
 Moment = Any  # Seconds on the host's clock, or a CUDA event.
 
 
@@ -58,7 +59,7 @@ class SpanTimer:
         """Time each collective. FSDP2 names its module; tensor parallelism needs `name_layers` for that."""
         if dist.is_initialized():
             hooks.enter_context(intercept_collectives(self._time_collective))
-            hooks.enter_context(events.listen(self._time_shared_gather))
+            hooks.enter_context(events.listen(self._time_shared_memory))
         if not name_layers:
             return
         for name, module in model.named_modules():
@@ -141,14 +142,14 @@ class SpanTimer:
         self.spans.append(span)
         return span
 
-    def _time_shared_gather(self, event: events.Event, group: Any, size: float) -> None:
-        if event == "gathering":
-            self._open["gathering"] = self._collective_starts("all-gather", int(size), group)
-        elif event == "gathered":
-            self.end("gathering")
+    def _time_shared_memory(self, event: events.Event, group: Any, size: float) -> None:
+        if event in _SHARED_MEMORY_KINDS:
+            self._open["shared"] = self._collective_starts(_SHARED_MEMORY_KINDS[event], int(size), group)
+        elif event == "exchanged":
+            self.end("shared")
 
     def _time_collective(self, call: Collective) -> None:
-        if "gathering" in self._open:  # A shared-memory gather's barriers count as part of the gather.
+        if "shared" in self._open:  # These barriers are part of a collective through shared memory.
             call.start()
             return
         kind = next((kind for part, kind in _KINDS.items() if part in call.name), call.name.strip("_"))
