@@ -21,7 +21,7 @@ from lorakit.parallel import process
 from lorakit.parallel.process import choose_device, world_size
 from lorakit.ranks import forkserver, rank_state, stalls, worker
 from lorakit.ranks.job import Cancelled, Job, describe_exit
-from lorakit.ranks.rank_state import CallerState
+from lorakit.ranks.rank_state import CallerState, environment_for
 from lorakit.ranks.serialization import Serialized, serialize, warn_if_huge
 from lorakit.ranks.worker import JobRequest
 from lorakit.ranks.worker_group import JobMonitor, WorkerGroup
@@ -220,7 +220,7 @@ class _Dispatcher:
         self._thread.start()
 
     def submit(self, call: Serialized, stall_after: float) -> Job:
-        job, caller_state = Job(on_cancel=self._cancel), CallerState()
+        job, caller_state = Job(on_cancel=self._cancel), CallerState(environment_for(self.device))
         with self._changed:
             self._require_open()
             if ahead := self.jobs_ahead():
@@ -307,7 +307,7 @@ class _Dispatcher:
     def _serve(self) -> None:
         # The ranks are forked only when they are needed, since by then the server knows what to import.
         with contextlib.suppress(OSError):  # Forking them reports the error.
-            forkserver.start(os.environ)
+            forkserver.start(environment_for(self.device))
         while self._serve_next():
             pass
         if self._workers:
@@ -389,9 +389,9 @@ class _Dispatcher:
 
     def _replace_workers(self, environment: dict[str, str] | None = None) -> None:
         self._stop_workers()
-        workers, failure = None, None
+        workers, failure, environment = None, None, environment or environment_for(self.device)
         try:
-            workers = WorkerGroup(self.size, self.device, self.keep_state, environment or os.environ.copy())
+            workers = WorkerGroup(self.size, self.device, self.keep_state, environment)
         except Exception as error:
             failure = error
         with self._changed:

@@ -101,7 +101,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 class CallerState:
     """A snapshot of the caller's environment, working directory and import path."""
 
-    environment: dict[str, str] = field(default_factory=os.environ.copy)
+    environment: dict[str, str]
     directory: str = field(default_factory=os.getcwd)
     path: list[str] = field(default_factory=lambda: list(sys.path))
     arguments: list[str] = field(default_factory=lambda: list(sys.argv))
@@ -139,6 +139,19 @@ class CallerState:
                 os.environ.setdefault(f"{library}_NUM_THREADS", str(threads))
 
 
+def environment_for(device: str) -> dict[str, str]:
+    """The caller's environment. CPU ranks see no GPU, or torch's optimizers would start CUDA on the first."""
+    hides_gpus = device == "cpu" and torch.cuda.device_count() > 0
+    return dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": ""} if hides_gpus else {})
+
+
+def load_gpu_tensors_onto_cpu() -> None:
+    """On a CPU rank: receive the caller's CUDA tensors as CPU tensors."""
+    torch.serialization.register_package(
+        0, lambda storage: None, lambda storage, location: storage if location.startswith("cuda") else None
+    )
+
+
 def _threads(size: int) -> int:
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         return max(1, int(asked))
@@ -154,7 +167,9 @@ def keep_freed_memory() -> None:
 
 
 def release_memory() -> None:
-    """Return a finished job's memory to the system."""
+    """Wait for a finished job's GPU kernels, and return its memory to the system."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return_freed_memory()
     trim_heap()
 
@@ -204,4 +219,3 @@ def restoring_process_state() -> Iterator[None]:
             table.clear()
             table.update(entries)
         forget_backward_hook_kind()
-        reseed()

@@ -30,6 +30,11 @@ from lorakit.ranks.job import RemoteError
 from lorakit.ranks.rank_state import RankState
 from lorakit.ranks.serialization import Serialized, serialize
 
+_LATE_FAULT = (
+    "The GPU reported this after the job had returned. To see which line caused it, set "
+    'os.environ["CUDA_LAUNCH_BLOCKING"] = "1" and run it again.'
+)
+
 is_rank = False
 #: What this process keeps between jobs, whether lorakit or torchrun started it.
 state = RankState()
@@ -57,7 +62,10 @@ class JobRequest:
 
 @dataclass(frozen=True)
 class JobOutcome:
-    """How a job ended on one rank, and what it left behind."""
+    """How a job ended on one rank, and what it left behind.
+
+    A GPU rank sends one more message once it has cleaned up: None, or the error that its GPU reported.
+    """
 
     result: Serialized | RemoteError
     counts: dict[str, int]  # How many collectives the rank has begun in each process group.
@@ -99,11 +107,15 @@ class _Worker:
     def __init__(self, requests: Channel, folder: str) -> None:
         self.requests, self.folder = requests, folder
         self.config: WorkerConfig = requests.receive()
+        if self.config.device == "cpu":
+            rank_state.load_gpu_tensors_onto_cpu()
         self.group: Any = None
         self.previous_caller_state: rank_state.CallerState | None = None
         self.running = 0  # The number of the job in progress.
         self.interrupted = -1  # The number of the job that the caller wants interrupted.
         self.modules = set(sys.modules)
+        # It holds the job's tensors until the reply is sent: after a GPU's fault, freeing one can abort.
+        self._failure: BaseException | None = None
 
     def run_next_job(self) -> None:
         request: JobRequest = self.requests.receive()
@@ -116,20 +128,36 @@ class _Worker:
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
         serialization.record_loaded_modules(started)
-        # An open Trainer's next call needs the same memory, and a garbage collection is slower than a step.
-        releases = state.resident is None
-        if releases and self.config.device == "cuda":
-            # This comes before the reply, since another pool may use the GPU right after it.
-            rank_state.release_memory()
+        # The reply comes before the clean-up, because CUDA's calls wait behind a collective that no peer
+        # answers, and fail after a fault on the GPU.
+        self.requests.send(self._outcome(result))
+        del request, result
+        self._failure = None
+        fault = self._clean_up()
+        if self.config.device == "cuda":
+            self.requests.send(fault)
+
+    def _outcome(self, result: Serialized | RemoteError) -> JobOutcome:
         imported = sorted(sys.modules.keys() - self.modules)
         self.modules.update(imported)
-        groups = (*stalls.collective_status(), dist.get_pg_count(), self._needs_new_group())
-        self.requests.send(
-            JobOutcome(result, *groups, not state.is_empty, state.resident is not None, imported)
-        )
-        del request, result
-        if releases:
-            rank_state.release_memory()
+        try:
+            groups = (*stalls.collective_status(), dist.get_pg_count(), self._needs_new_group())
+        except RuntimeError:  # NCCL's flight recorder asks the GPU too. `_clean_up` reports the fault.
+            groups = ({}, [], dist.get_pg_count(), True)
+        return JobOutcome(result, *groups, not state.is_empty, state.resident is not None, imported)
+
+    def _clean_up(self) -> RemoteError | None:
+        """Prepare for the next job. Returns the error if one of the last job's GPU kernels has failed."""
+        try:
+            if not self.config.keep_state:
+                rank_state.reseed()
+            # An open Trainer's next call needs the same memory, and collecting garbage is slower than a step.
+            if state.resident is None:
+                rank_state.release_memory()
+        except RuntimeError as error:
+            error.add_note(_LATE_FAULT)
+            return RemoteError.of(error)
+        return None
 
     def _call(self, request: JobRequest) -> Serialized | RemoteError:
         pid = os.getpid()
@@ -149,7 +177,7 @@ class _Worker:
                 if os.getpid() != pid:  # A process that the job forked must not reply for the rank.
                     os._exit(0)
         except BaseException as error:
-            self.running = 0
+            self.running, self._failure = 0, error
             return RemoteError.of(error)
 
     def _on_interrupt(self, *_: object) -> None:

@@ -5,6 +5,7 @@ until it returns, fails or is cancelled.
 """
 
 import contextlib
+import math
 import os
 import secrets
 import shutil
@@ -95,7 +96,7 @@ class WorkerGroup:
     """Ranks that were started together, and end together."""
 
     def __init__(self, size: int, device: str, keep_state: bool, environment: dict[str, str]) -> None:
-        self.environment = environment
+        self.device, self.environment = device, environment
         self._folder = _temporary_folder()
         self.processes: list[WorkerProcess] = []
         self.jobs = 0
@@ -172,23 +173,22 @@ class JobMonitor:
         self.workers, self.job, self.stall_after = workers, job, stall_after
         self.outcomes: dict[int, JobOutcome] = {}
         self.died: dict[int, int | None] = {}
+        self._cleaning: set[int] = set()  # The GPU ranks that have replied, and are still freeing memory.
+        self._faults: dict[int, RemoteError] = {}  # What their GPUs reported meanwhile.
         self._closed_sources: set[Any] = set()
         self._positions: dict[int, tuple[Position, float]] = {}  # Each rank's position, and since when.
         self._stall_reported = False
 
     def leaves_ranks_reusable(self) -> bool:
         """After the job: whether every rank is idle and healthy, with no collective in flight."""
-        if self.died or self._busy() or any(error.breaks_rank for error in self._raised().values()):
+        if self._is_broken() or self._cleaning:
             return False
         # torch names a new group by how many came before it, so the ranks have to agree on that number.
         if len({outcome.groups_made for outcome in self.outcomes.values()}) > 1:
             return False
-        waits = [wait for outcome in self.outcomes.values() for wait in outcome.unfinished]
-        if any(stalls.is_abandoned(wait, self._counts(), overdue=False) for wait in waits):
-            return False
-        # Every rank has begun these, so they end soon, unless the calls don't match.
+        # Every rank has begun the unfinished collectives, so they end soon, unless the calls don't match.
         deadline = time.monotonic() + _DELIVERY_SECONDS
-        while waits and any(position.wait for position in self.workers.positions(1).values()):
+        while self._unfinished() and any(position.wait for position in self.workers.positions(1).values()):
             if time.monotonic() > deadline:
                 return False
             time.sleep(_POLL_SECONDS / 10)
@@ -203,6 +203,8 @@ class JobMonitor:
                 if time.monotonic() > next_check:
                     self._check_for_stall()
                     next_check = time.monotonic() + _STALL_CHECK_SECONDS
+            if not (self.job.cancelled or self._raised()):
+                self._await_clean_up()
             if self.job.cancelled:
                 if self.job.interrupted:
                     self.job.output.note(f"interrupted.\n{stalls.describe(self.where(0.5))}")
@@ -231,9 +233,27 @@ class JobMonitor:
         return [process for process in self.workers.processes if process.rank not in ended]
 
     def _raised(self) -> dict[int, RemoteError]:
-        return {
-            rank: o.result for rank, o in list(self.outcomes.items()) if isinstance(o.result, RemoteError)
-        }
+        results = {rank: outcome.result for rank, outcome in list(self.outcomes.items())}
+        return self._faults | {rank: each for rank, each in results.items() if isinstance(each, RemoteError)}
+
+    def _unfinished(self) -> list[stalls.Wait]:
+        return [wait for outcome in self.outcomes.values() for wait in outcome.unfinished]
+
+    def _is_broken(self) -> bool:
+        """Whether a rank is dead, busy or faulty, or has begun a collective that its peers never will."""
+        return (
+            bool(self.died or self._busy() or self._faults)
+            or any(error.breaks_rank for error in self._raised().values())
+            or any(stalls.is_abandoned(wait, self._counts(), overdue=False) for wait in self._unfinished())
+        )
+
+    def _await_clean_up(self) -> None:
+        """Wait until the ranks have freed their GPUs, which another pool may need at once."""
+        # Kernels that are still queued end in time, but collectives that don't match never do.
+        patience = max(self.stall_after, _DELIVERY_SECONDS) if self._unfinished() else math.inf
+        deadline = time.monotonic() + patience
+        while self._cleaning and not self._is_broken() and time.monotonic() < deadline:
+            self._listen(_POLL_SECONDS)
 
     def _counts(self) -> dict[int, dict[str, int]]:
         return {rank: outcome.counts for rank, outcome in self.outcomes.items()}
@@ -261,14 +281,24 @@ class JobMonitor:
                 self.died[process.rank] = process.exit_code
             elif source is process.requests:
                 try:
-                    self.outcomes[process.rank] = outcome = source.receive()
-                    forkserver.preload(outcome.imported)
+                    self._take(process.rank, source.receive())
                 except EOFError:  # Its exit code follows on the lifeline.
                     self._closed_sources.add(source)
             elif data := process.read(source):
                 self.job.output.relay(process.rank, process.streams[source], data)
             else:
                 self._closed_sources.add(source)
+
+    def _take(self, rank: int, message: JobOutcome | RemoteError | None) -> None:
+        if isinstance(message, JobOutcome):
+            self.outcomes[rank] = message
+            forkserver.preload(message.imported)
+            if self.workers.device == "cuda":
+                self._cleaning.add(rank)
+        else:
+            self._cleaning.remove(rank)
+            if message is not None:
+                self._faults[rank] = message
 
     def _relay(self, process: WorkerProcess) -> None:
         for stream, name in process.streams.items():
@@ -289,6 +319,7 @@ class JobMonitor:
         if self._busy() and not self.died:
             self.workers.interrupt()
             self._await_others(_UNWIND_SECONDS)
+        self._await_clean_up()
 
     def _abandoned(self, positions: dict[int, Position]) -> list[int]:
         """The ranks that wait for one that has left the job."""
