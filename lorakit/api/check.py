@@ -21,9 +21,9 @@ from lorakit.data.data import Data
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import LorakitError
 from lorakit.files import StrPath, bundled
-from lorakit.kernels.attention import varlen_works
+from lorakit.kernels.attention import varlen_obstacle
 from lorakit.lora.config import LoRA
-from lorakit.models.four_bit import bitsandbytes_kernel
+from lorakit.models.four_bit import bitsandbytes_obstacle
 from lorakit.models.pretrained import Pretrained
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
@@ -172,15 +172,16 @@ def _four_bits(experiment: Experiment, device: str, ranks: int) -> str:
 
 
 def _decoder() -> str:
-    return "bitsandbytes" if bitsandbytes_kernel("nf4", torch.bfloat16, process.device()) else "a table"
+    obstacle = bitsandbytes_obstacle("nf4", torch.bfloat16, process.device())
+    return f"a table, not by bitsandbytes: {obstacle}" if obstacle else "bitsandbytes"
 
 
 def _fast_attention() -> str:
     if process.device().type == "cpu":
         return "a CPU has none, and uses SDPA"
     with warnings.catch_warnings(action="error"):  # It warns if it runs and is wrong.
-        works = varlen_works.__wrapped__(process.device(), torch.bfloat16, 8, 2, 64, 64)
-    return "varlen_attn equals SDPA" if works else "this device has no varlen_attn, and uses SDPA"
+        obstacle = varlen_obstacle.__wrapped__(process.device(), torch.bfloat16, 8, 2, 64, 64)
+    return f"SDPA is used, not varlen_attn: {obstacle}" if obstacle else "varlen_attn equals SDPA"
 
 
 def _resume(experiment: Experiment, device: str, folder: Path) -> str:

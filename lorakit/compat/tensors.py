@@ -5,6 +5,7 @@ local tensor outside autograd. Autograd has no public callback for the end of a 
 which node is running or which saved-tensor hooks are active.
 """
 
+import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -74,6 +75,18 @@ def empty_pinned_cache() -> None:
     """Return torch's cache of pinned memory to the system. CPU builds have no such cache."""
     if hasattr(torch._C, "_host_emptyCache"):
         torch._C._host_emptyCache()
+
+
+def varlen_attention(query: Tensor, key: Tensor, *arguments: Any, **options: Any) -> Any:
+    """torch's `varlen_attn`, with grouped heads. torch 2.11 takes them as they are, and has no flag."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    takes = inspect.signature(varlen_attn).parameters
+    if "window_size" not in takes:
+        raise NotImplementedError("before torch 2.11 it takes no scale and no window")
+    if "enable_gqa" in takes:
+        options["enable_gqa"] = query.shape[1] != key.shape[1]
+    return varlen_attn(query, key, *arguments, **options)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

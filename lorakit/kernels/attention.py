@@ -16,13 +16,13 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lorakit.compat.tensors import varlen_attention
 from lorakit.kernels.lean_blocks import rebuilt_in_backward
 from lorakit.parallel.process import to_device
 
@@ -159,7 +159,7 @@ def packed_attention(
     dtype = torch.float32 if query.is_cpu else result_dtype
     query, key, value = (_cast(states, dtype) for states in (query, key, value))
     with torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False):
-        if query.is_cuda and not dropout and varlen_works(query.device, dtype, *sizes):
+        if query.is_cuda and not dropout and not varlen_obstacle(query.device, dtype, *sizes):
             return _in_one_call(packed, query, key, value, scale, window)
         attend = functools.partial(_sdpa, packed, scale, window, dropout)
         return _cast(by_stretches(packed, query, key, value, attend), result_dtype)
@@ -177,10 +177,10 @@ def by_stretches(packed: PackedRows, query: Tensor, key: Tensor, value: Tensor, 
 
 
 @functools.cache
-def varlen_works(
+def varlen_obstacle(
     device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int, value_size: int
-) -> bool:
-    """Whether `varlen_attn` runs with these sizes on this device, with SDPA's outputs and gradients."""
+) -> str | None:
+    """Why `varlen_attn` can't be used here, or None if it runs and gives SDPA's outputs and gradients."""
     rows = [np.arange(40), np.r_[:24, 50:59], np.r_[:3, 60:80], np.arange(90, 97)]
     packed = PackedRows(rows, device, share=True)
     generator = torch.Generator().manual_seed(0)
@@ -201,14 +201,14 @@ def varlen_works(
             try:
                 found = results(functools.partial(_in_one_call, packed, scale=scale, window=window), dtype)
             # The GPU or torch is too old, or the dtype is fp32.
-            except (ImportError, RuntimeError, TypeError):
-                return False
+            except (RuntimeError, TypeError) as error:
+                return str(error).partition("\n")[0] or repr(error)
             attend = functools.partial(_sdpa, packed, scale, window, 0.0)
             expected = results(functools.partial(by_stretches, packed, attend=attend), torch.float32)
             if not (found - expected).norm() <= 4 * torch.finfo(dtype).eps * expected.norm() + 1e-3:
                 warnings.warn("varlen_attn differs from SDPA on this device, so SDPA is used.", stacklevel=2)
-                return False
-    return True
+                return "its results differ from SDPA's"
+    return None
 
 
 def _common_length(one: np.ndarray, other: np.ndarray) -> int:
@@ -273,12 +273,9 @@ def _sdpa(
 def _in_one_call(
     packed: PackedRows, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
 ) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
     # If a row has more keys than queries, flash attention aligns their ends.
     query_offsets, key_offsets = packed.row_offsets
-    grouped: dict[str, Any] = {"enable_gqa": True} if query.shape[1] != key.shape[1] else {}
-    output: Any = varlen_attn(
+    return varlen_attention(
         query,
         _gathered(key, packed.row_keys),
         _gathered(value, packed.row_keys),
@@ -288,6 +285,4 @@ def _in_one_call(
         max(row.keys for row in packed.rows),
         scale=scale,
         window_size=(-1 if window is None else window - 1, 0),
-        **grouped,
     )
-    return output

@@ -6,7 +6,6 @@ the high half.
 """
 
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -52,14 +51,15 @@ def decode(codes: Tensor, scales: Tensor, kind: str, dtype: torch.dtype) -> Tens
         return codes.new_empty(shape, dtype=dtype)
     block = 2 * codes.numel() // scales.numel()
     suits_kernel = block in _KERNEL_BLOCKS and codes.numel() >= _MIN_KERNEL_BYTES
-    decoder = (suits_kernel and bitsandbytes_kernel(kind, dtype, codes.device)) or _decode_by_table
+    uses_kernel = suits_kernel and not bitsandbytes_obstacle(kind, dtype, codes.device)
+    decoder = _decode_by_bitsandbytes if uses_kernel else _decode_by_table
     blocks = codes.reshape(-1, block // 2).contiguous()
     return decoder(blocks, scales.reshape(-1).contiguous(), kind, dtype).view(shape)
 
 
 @functools.cache
-def bitsandbytes_kernel(kind: str, dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor] | None:
-    """bitsandbytes' faster decoder, if it is installed, runs on this device and gives our values."""
+def bitsandbytes_obstacle(kind: str, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Why bitsandbytes' faster decoder can't be used, or None if it runs here and gives our values."""
     codes = torch.arange(256, device=device).to(torch.uint8).view(-1, BLOCK // 2)
     scales = torch.linspace(0.01, 3, len(codes), dtype=torch.float32, device=device)
     try:
@@ -67,9 +67,9 @@ def bitsandbytes_kernel(kind: str, dtype: torch.dtype, device: torch.device) -> 
 
         values = _decode_by_bitsandbytes(codes, scales, kind, dtype)
         is_right = torch.equal(values, _decode_by_table(codes, scales, kind, dtype))
-    except Exception:  # A build for another device or torch version can raise anything.
-        return None
-    return _decode_by_bitsandbytes if is_right else None
+    except Exception as error:  # A build for another device or torch version can raise anything.
+        return f"{type(error).__name__}: {error}"
+    return None if is_right else "its values differ from the table's"
 
 
 def _decode_by_bitsandbytes(blocks: Tensor, scales: Tensor, kind: str, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,7 @@
 """Packed attention on a GPU: one call where `varlen_attn` is right, and SDPA where it is wrong or absent."""
 
 import inspect
+import sys
 from itertools import pairwise
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch.nn.attention import varlen
 
 import lorakit as lk
+from lorakit.api import check
 from lorakit.kernels import attention
 from lorakit.kernels.attention import PackedRows
 
@@ -17,11 +19,16 @@ ROWS = [np.arange(12), np.r_[:8, 20:23], np.arange(30, 35)]
 SIGNATURE = inspect.signature(varlen.varlen_attn)
 
 
-def flash_attention(calls, *, aligns_ends):
-    """What its documentation says, written out, with the installed function's arguments."""
+def without(*names):
+    return SIGNATURE.replace(parameters=[p for p in SIGNATURE.parameters.values() if p.name not in names])
+
+
+def flash_attention(calls, *, aligns_ends, signature=SIGNATURE):
+    """What its documentation says, written out, by default with the installed function's arguments."""
 
     def attend(*args, **kwargs):
-        given = SIGNATURE.bind(*args, **kwargs).arguments
+        given = signature.bind(*args, **kwargs).arguments
+        assert given.get("enable_gqa") or "enable_gqa" not in signature.parameters
         calls.append(given)
         query, key, value, query_offsets, key_offsets = list(given.values())[:5]
         (left, _), groups, outputs = given["window_size"], query.shape[1] // key.shape[1], []
@@ -35,6 +42,7 @@ def flash_attention(calls, *, aligns_ends):
             outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -1e9).softmax(-1), values))
         return torch.cat(outputs)
 
+    attend.__signature__ = signature
     return attend
 
 
@@ -47,14 +55,15 @@ def attended(device):
 
 @pytest.fixture(autouse=True)
 def untried():
-    attention.varlen_works.cache_clear()
+    attention.varlen_obstacle.cache_clear()
     yield
-    attention.varlen_works.cache_clear()
+    attention.varlen_obstacle.cache_clear()
 
 
-def test_one_call_gives_the_cpus_answer(monkeypatch):
+@pytest.mark.parametrize("signature", [SIGNATURE, without("enable_gqa")], ids=["installed", "torch 2.11"])
+def test_one_call_gives_the_cpus_answer(signature, monkeypatch):
     calls = []
-    monkeypatch.setattr(varlen, "varlen_attn", flash_attention(calls, aligns_ends=True))
+    monkeypatch.setattr(varlen, "varlen_attn", flash_attention(calls, aligns_ends=True, signature=signature))
     torch.testing.assert_close(attended("cuda"), attended("cpu"))
     calls.clear()
     attended("cuda")
@@ -65,6 +74,20 @@ def test_kernel_that_is_wrong_is_found_out_at_first_use(monkeypatch):
     monkeypatch.setattr(varlen, "varlen_attn", flash_attention([], aligns_ends=False))
     with pytest.warns(UserWarning, match="varlen_attn differs"):
         torch.testing.assert_close(attended("cuda"), attended("cpu"))
+
+
+def test_check_says_why_a_fast_path_is_off(monkeypatch):
+    def on_a_t4(*args, **kwargs):
+        raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
+
+    on_a_t4.__signature__ = SIGNATURE
+    monkeypatch.setattr(varlen, "varlen_attn", on_a_t4)
+    assert check._fast_attention().endswith(": FlashAttention only supports Ampere GPUs or newer.")
+    on_a_t4.__signature__ = without("scale", "window_size", "enable_gqa")
+    assert "before torch 2.11" in check._fast_attention()
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    monkeypatch.setattr(check, "bitsandbytes_obstacle", check.bitsandbytes_obstacle.__wrapped__)
+    assert "not by bitsandbytes: ModuleNotFoundError" in check._decoder()
 
 
 def test_sdpa_gets_ungrouped_heads_and_no_cudnn(tiny, tmp_path, monkeypatch):

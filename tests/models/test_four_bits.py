@@ -70,7 +70,7 @@ def test_values_are_bitsandbytes_own(kind, shape):
 
 
 def test_works_without_bitsandbytes(monkeypatch):
-    monkeypatch.setattr(four_bit, "bitsandbytes_kernel", lambda *_: None)
+    monkeypatch.setattr(four_bit, "bitsandbytes_obstacle", lambda *_: "absent")
     model = nn.Sequential(nn.Linear(256, 256))
     expected = four_bits.rounded(model[0].weight)
     lk.quantize(model)
