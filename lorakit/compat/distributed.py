@@ -87,7 +87,8 @@ def forget_meshes() -> None:
     """Clear DTensor's caches, which look up a mesh by its shape and could return destroyed groups."""
     from torch.distributed.tensor import _redistribute, debug
 
-    debug._clear_sharding_prop_cache()
+    debug._clear_python_sharding_prop_cache()
+    debug._clear_fast_path_sharding_prop_cache()
     _redistribute._gen_transform_infos.cache_clear()
     _redistribute.clear_redistribute_planner_cache()
 
@@ -108,7 +109,13 @@ def copy_world_timeout(mesh: Any) -> None:
     world = torch.distributed.group.WORLD
     for group in mesh.get_all_groups():
         if group is not world:
-            torch.distributed.distributed_c10d._set_pg_timeout(timeout_of(world), group)
+            set_timeout(timeout_of(world), group)
+
+
+def set_timeout(timeout: timedelta, group: Any) -> None:
+    c10d: Any = torch.distributed.distributed_c10d
+    # It is public from torch 2.14 on.
+    (c10d.set_timeout if hasattr(c10d, "set_timeout") else c10d._set_pg_timeout)(timeout, group)
 
 
 class Collective(NamedTuple):

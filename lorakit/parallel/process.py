@@ -5,11 +5,13 @@ import gc
 import os
 import secrets
 import signal
+import socket
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any, TypeVar
 
 import numpy as np
@@ -182,7 +184,12 @@ def join_torchrun(requested: str = "auto") -> None:
     device_type = choose_device(requested, int(os.environ["LOCAL_WORLD_SIZE"]))
     if device_type == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(backend_for(device_type))
+    elif requested == "cpu" and not torch.cuda.is_initialized():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Otherwise torch's optimizers would start CUDA.
+    store, *_ = next(dist.rendezvous("env://"))
+    # gloo would listen where the host name leads, which is often the loopback interface.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_to_other_ranks(store))
+    dist.init_process_group(backend_for(device_type), store=store, rank=rank(), world_size=world_size())
     atexit.register(_leave_torchrun)
 
 
@@ -207,6 +214,27 @@ def return_freed_memory() -> None:
 
 def _has_gpu() -> bool:
     return torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
+
+
+def _interface_to_other_ranks(store: dist.Store) -> str:
+    """The network interface that leads to the other machines, or loopback if there are none."""
+    import psutil
+
+    is_one_machine = world_size() == int(os.environ["LOCAL_WORLD_SIZE"])
+    address = _own_address_towards("127.0.0.1" if is_one_machine else os.environ["MASTER_ADDR"])
+    store.set(f"lorakit/address/{rank()}", address)
+    if ip_address(address).is_loopback:  # This is the master's machine, so it looks towards another.
+        others = (store.get(f"lorakit/address/{other}").decode() for other in range(world_size()))
+        address = _own_address_towards(next((o for o in others if not ip_address(o).is_loopback), address))
+    interfaces = psutil.net_if_addrs().items()
+    return next(name for name, own in interfaces if address in (each.address.split("%")[0] for each in own))
+
+
+def _own_address_towards(host: str) -> str:
+    family, kind, _, _, address = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))  # IPv4 is first.
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # This chooses a route, and sends nothing.
+        return probe.getsockname()[0]
 
 
 def _leave_torchrun() -> None:
