@@ -7,7 +7,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # The tests start hundreds of processes, and with this set each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench setup demo lab course lint test test-cpu test-gpu test-quick test-full
+.PHONY: bench setup demo lab course lint test test-cpu test-gpu test-quick test-full test-versions test-oldest test-newest
 
 setup: $(VENV)/.dev
 
@@ -62,6 +62,28 @@ QUICK := data/test_reading ema/test_ema engine/test_toml engine/test_train lora/
 
 test-quick: setup
 	$(BIN)/pytest -m "not slow and not full and not gpu" $(QUICK:%=tests/%.py)
+
+# The versions on hosted notebooks, and the latest. conda-forge has their Pythons, and CPU builds of their torch.
+CONDA ?= micromamba
+VERSIONS ?= .versions
+$(VERSIONS)/oldest/bin/python: FROM_CONDA = python=3.12 "pytorch=2.10=cpu*" numpy=2.0
+$(VERSIONS)/newest/bin/python: FROM_CONDA = python=3.13 "pytorch=2.14=cpu*"
+test-oldest: PINS = --requirement tests/versions/oldest.txt
+TEST_TOOLS := bitsandbytes datasets hypothesis nbmake openpyxl peft playwright pytest-timeout
+IN_A_NOTEBOOK := versions/test_in_a_kernel ranks/test_kernel ranks/test_magic views/test_in_jupyterlab
+
+$(VERSIONS)/%/bin/python:
+	$(CONDA) create --quiet --yes --prefix $(abspath $(VERSIONS)/$*) --override-channels --channel conda-forge pip $(FROM_CONDA)
+
+test-oldest test-newest: test-%: $(VERSIONS)/%/bin/python
+	$< -m pip install --quiet $(PINS) $(TEST_TOOLS) --editable ".[lab,diffusion]"
+	$< -m pytest -m full tests/versions/test_installing.py::test_installing_replaces_no_package
+	$< -m pytest -m "not slow and not full and not gpu" $(QUICK:%=tests/%.py)
+	$< -m pytest -m "not gpu" $(IN_A_NOTEBOOK:%=tests/%.py)
+	$< -m pytest --nbmake notebooks/04_fsdp.ipynb notebooks/11_four_bits.ipynb
+
+test-versions: test-oldest test-newest setup
+	$(BIN)/pytest -m full tests/versions/test_installing.py
 
 test-full: test
 	$(ON_TWO_WORKERS) --nbmake notebooks/recipes

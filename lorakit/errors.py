@@ -64,7 +64,9 @@ def _users_traceback(error: BaseException) -> list[str]:
         earlier = earlier.__cause__ or earlier.__context__
     frames = _outside_lorakit(error.__traceback__)
     formatter = sys.modules["IPython"].get_ipython().InteractiveTB
-    return formatter.structured_traceback(type(error), error, frames, tb_offset=0)
+    lines = formatter.structured_traceback(type(error), error, frames, tb_offset=0)
+    # IPython 7 leaves out an exception's notes.
+    return lines + [note for note in getattr(error, "__notes__", ()) if note not in "\n".join(lines)]
 
 
 def _outside_lorakit(frames: TracebackType | None) -> TracebackType | None:

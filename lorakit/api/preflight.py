@@ -31,7 +31,7 @@ from lorakit.models.sources import weight_files
 from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
 from lorakit.parallel.blocks import find_blocks
-from lorakit.parallel.layer_weights import packed_weights, require_shardable
+from lorakit.parallel.layer_weights import packed_weights
 from lorakit.parallel.layout import AXES, Layout, require_batch_fits
 from lorakit.parallel.tensor import plan_layers, split_share
 from lorakit.ranks.pool import already_on_ranks
@@ -126,20 +126,18 @@ def preflight(experiment: Experiment, ranks: int | None = None, earlier: Earlier
         raise ConfigError("samples are answers to prompts, which this task doesn't give. Leave them out.")
     if pretrained is not None:  # A user's function may do anything, so it runs only on the ranks.
         model = adapted_model(experiment, prepared.task.objective.spec)
-        prepared.notes.extend(_check_model(experiment, prepared.task, model, shard, tensor))
+        prepared.notes.extend(_check_model(experiment, prepared.task, model, tensor))
         prepared = _with_untrained_tokens(experiment, prepared, model)
     if isinstance(experiment.weight_source, str | Pretrained):
         weight_files(experiment.weight_source)
     return prepared
 
 
-def _check_model(experiment: Experiment, task: Task, model: nn.Module, shard: int, tensor: int) -> list[str]:
+def _check_model(experiment: Experiment, task: Task, model: nn.Module, tensor: int) -> list[str]:
     """Refuse the model, which is on meta, if it can't be split or loaded. Returns notes for the user."""
     layout, spec = experiment.layout, task.objective.spec
     require_gradients_reach(model)
     find_blocks(model, layout.blocks)
-    if shard > 1 or layout.cpu_offload:
-        require_shardable(model)
     notes = _tensor_notes(model, layout, tensor) if tensor > 1 else []
     if experiment.adapter:
         notes += check_adapter(model, Path(experiment.adapter).expanduser())

@@ -9,19 +9,22 @@ Gradients depend on these functions, so `check_fsdp2` runs before sharding. Each
   unit, including its norms and adapters.
 - `reduce_unused_as_zeros` patches `post_backward` if torch lacks `set_reduce_scatter_unused_params`. It also
   does so after `gather_as`, where that call's zeros would have the wrong dtype.
+- `sharding_integers` patches how torch 2.10 and 2.11 make a shard, which fails for 4-bit codes.
 
 FSDP1 has no public way to locate a parameter's shard. The functions for it serve models that users wrapped
 themselves, and can go when torch drops FSDP1.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lorakit.compat.versions import require_compatible
+from lorakit.compat.versions import release, require_compatible
 
 
 def is_fsdp_module(module: nn.Module) -> bool:
@@ -47,6 +50,24 @@ def check_fsdp2() -> None:
         (FSDPParamGroup, "finalize_backward"),
     ]
     require_compatible(all(hasattr(owner, name) for owner, name in needed), "sharding")
+
+
+@contextmanager
+def sharding_integers() -> Iterator[None]:
+    """Let `fully_shard` take integer parameters inside the block.
+
+    Before torch 2.12 it makes each shard trainable, which integers can't be, and only then copies the
+    original's `requires_grad`.
+    """
+    from torch.distributed.fsdp._fully_shard import _fsdp_param
+
+    if release("torch") < (2, 12):
+        frozen = functools.partial(nn.Parameter, requires_grad=False)
+        vars(_fsdp_param)["nn"] = SimpleNamespace(**vars(nn) | {"Parameter": frozen})
+    try:
+        yield
+    finally:
+        vars(_fsdp_param)["nn"] = nn
 
 
 def adopt_shards(module: nn.Module) -> None:

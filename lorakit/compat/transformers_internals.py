@@ -1,4 +1,4 @@
-"""Private parts of transformers and diffusers. Nothing is patched.
+"""Private parts of transformers and diffusers.
 
 A model's tensor plan, initialiser, attention function and list of fp32 weights are documented for model
 authors, but have private names and no public accessor.
@@ -76,6 +76,21 @@ def attention_name(config: Any) -> str | None:
 
 def set_attention_name(config: Any, name: str) -> None:
     config._attn_implementation = name
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide transformers' progress bars and warnings. Its public switch would change the hub's bars too."""
+    from transformers.utils import logging
+
+    verbosity, shows_bars = logging.get_verbosity(), logging._tqdm_active
+    logging._tqdm_active = False
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging._tqdm_active = shows_bars
 
 
 def is_cache(value: object) -> bool:
@@ -170,6 +185,8 @@ class ConversionRules:
         # A converter asks the model only for shapes and dtypes.
         model = SimpleNamespace(get_parameter=self._targets.__getitem__, config=self._config)
         made = converter.convert(route.name, model=model, config=self._config)
+        if isinstance(made, tuple):  # transformers 5.0 returns a log of errors too.
+            made = made[0]
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
     def _converter(self, route: Route) -> Any:

@@ -1,5 +1,6 @@
 """The versions of torch and transformers that lorakit was tested with, and what happens with others."""
 
+import functools
 import re
 import warnings
 from importlib import metadata
@@ -7,11 +8,12 @@ from importlib import metadata
 from lorakit.errors import ConfigError
 
 #: The oldest and the newest (major, minor) that the tests have run on.
-TRIED = {"torch": ((2, 11), (2, 14)), "transformers": ((5, 27), (5, 27))}
+TRIED = {"torch": ((2, 10), (2, 14)), "transformers": ((5, 0), (5, 27))}
 #: Ranks set this, because the process that started them has already warned.
 is_checked = False
 
 
+@functools.cache
 def release(package: str) -> tuple[int, ...]:
     """The installed (major, minor) version."""
     return tuple(int(number) for number in re.findall(r"\d+", metadata.version(package))[:2])

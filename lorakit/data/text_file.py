@@ -12,8 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import chardet
-
+from lorakit.compat.encodings import guess_encoding
 from lorakit.errors import DataError
 
 #: Ordinary text compresses by a factor of 3 to 20. A file is refused only if it exceeds both limits.
@@ -69,11 +68,7 @@ class TextFile:
         sample = self._sample()
         if self.given_encoding:
             return self.given_encoding
-        candidates = _UNICODE + _code_pages(sample)
-        found = chardet.detect(
-            sample, include_encodings=candidates, no_match_encoding=None, compat_names=False
-        )
-        return found["encoding"] or "utf-8"
+        return guess_encoding(sample, _UNICODE + _code_pages(sample)) or "utf-8"
 
     def encoding_note(self) -> str | None:
         """A note for the user if the encoding is only a guess, which is so for a code page."""

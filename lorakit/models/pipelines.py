@@ -2,8 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lorakit.compat.transformers_internals import quiet_transformers
 from lorakit.errors import ConfigError
 from lorakit.files import read_json
 from lorakit.models.pretrained import ModelFiles, Pretrained, explain_load_errors, from_config
@@ -78,7 +78,7 @@ class PipelineParts:
     def _load_part(self, name: str) -> Any:
         kind, device = self._class(name), process.device()
         options: dict[str, Any] = {"subfolder": self._model.inside(name), "revision": self._model.revision}
-        with explain_load_errors(f"the {name} of {self._model.name!r}"), _quiet_transformers():
+        with explain_load_errors(f"the {name} of {self._model.name!r}"), quiet_transformers():
             if not issubclass(kind, nn.Module):
                 return kind.from_pretrained(self._model.name, **options)
             # Some VAEs overflow in 16 bits. Text encoders are large, and were mostly trained in bf16.
@@ -98,7 +98,7 @@ class PipelineParts:
     def _assemble(self, parts: dict[str, Any]) -> Any:
         import diffusers
 
-        with _quiet_transformers():
+        with quiet_transformers():
             kind = getattr(diffusers, self.index["_class_name"], None)
         if kind is None:
             raise ConfigError(
@@ -132,18 +132,3 @@ class PipelineParts:
 def _has_room_for(module: nn.Module) -> bool:
     needed = sum(parameter.nbytes for parameter in module.parameters())
     return process.device().type == "cpu" or needed < _MOST_OF_FREE_MEMORY * torch.cuda.mem_get_info()[0]
-
-
-@contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    """Every rank would print loading bars, and importing a pipeline warns about parts that aren't used."""
-    from transformers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from lorakit.compat.fsdp import check_fsdp2, gather_as, reduce_gradients_now, reduce_unused_as_zeros
+from lorakit.compat.fsdp import (
+    check_fsdp2,
+    gather_as,
+    reduce_gradients_now,
+    reduce_unused_as_zeros,
+    sharding_integers,
+)
 from lorakit.compat.modules import parameter_slots
 from lorakit.compat.tensors import is_view, tensors_in
 from lorakit.errors import ConfigError
@@ -145,9 +151,14 @@ class FSDPReducer:
         offload = OffloadPolicy()
         if self._layout.cpu_offload:
             offload = CPUOffloadPolicy(pin_memory=process.device().type == "cuda")
-        fully_shard(
-            unit, mesh=mesh, reshard_after_forward=reshards, offload_policy=offload, ignored_params=ignored
-        )
+        with sharding_integers():
+            fully_shard(
+                unit,
+                mesh=mesh,
+                reshard_after_forward=reshards,
+                offload_policy=offload,
+                ignored_params=ignored,
+            )
         unit.register_forward_hook(self._reshard_if_no_backward_follows)
         unwatched |= {name: unit.get_parameter(name) for name in names}
         if reshards:

@@ -6,12 +6,9 @@ Tensor parallelism, precision and file formats use it, so they needn't know the 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lorakit.compat.versions import release
-from lorakit.errors import ConfigError
 from lorakit.parallel import shards
 from lorakit.parallel.model_tensors import load_shard
 
@@ -101,15 +98,6 @@ def packed_weights(model: nn.Module) -> dict[str, BaseWeight]:
         for path, layer in model.named_modules(remove_duplicate=False)
         for name in vars(layer).get("weight_storage", ())
     }
-
-
-def require_shardable(model: nn.Module) -> None:
-    """Refuse 4-bit weights on a torch whose FSDP2 can shard only float parameters."""
-    if packed_weights(model) and release("torch") < (2, 12):
-        raise ConfigError(
-            f"sharding or offloading 4-bit weights needs torch 2.12 or newer, and this is torch "
-            f"{torch.__version__}. Upgrade it, or use replicate= or tensor=."
-        )
 
 
 def dense_class(kind: type) -> type:

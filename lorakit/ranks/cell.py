@@ -132,7 +132,8 @@ def _execute(cell: Cell, namespace: dict[str, Any]) -> Any:
     if not isinstance(last, ast.Expr):
         return None
     value = eval(compile(ast.Expression(last.value), cell.filename, "eval"), namespace)
-    return None if _shell().displayhook.semicolon_at_end_of_expression(cell.source) else value
+    after_last = cell.source.encode().splitlines()[(last.end_lineno or 0) - 1][last.end_col_offset :]
+    return None if after_last.lstrip().startswith(b";") else value
 
 
 def report(value: Bundle | None = None, for_kernel: Any = None) -> Report:

@@ -5,7 +5,6 @@ When one rank fails, the others usually lose their connection to it. `first_caus
 
 import concurrent.futures
 import contextlib
-import contextvars
 import copy
 import re
 import signal
@@ -18,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lorakit.compat.notebooks import cell_label, writer_to_this_cell
 from lorakit.errors import LorakitError, RankError
 from lorakit.ranks.serialization import Serialized, serialize
 
@@ -92,12 +92,7 @@ class Output:
     """Writes the ranks' prints, from any thread, to the streams and the cell that submitted the job."""
 
     def __init__(self) -> None:
-        self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
-        # ipykernel keeps the current cell in a context variable, which other threads don't inherit.
-        self._context = contextvars.copy_context()
-        for stream in self._streams.values():
-            if hasattr(stream, "set_thread_parent"):
-                self._context.run(stream.set_thread_parent, stream.parent_header)  # type: ignore[union-attr]
+        self._writers = {"stdout": _writer(sys.stdout), "stderr": _writer(sys.stderr)}
         self._unfinished: dict[tuple[int, str], bytes] = {}
 
     def relay(self, rank: int, stream: str, data: bytes) -> None:
@@ -117,12 +112,15 @@ class Output:
             self.relay(rank, stream, b"\n")
 
     def _write(self, name: str, text: str) -> None:
-        stream = self._streams[name]
-        if text and stream is not None:
+        if text:
             with contextlib.suppress(OSError, ValueError):  # The stream may have been closed since.
-                self._context.copy().run(stream.write, text)
-                if not hasattr(stream, "parent_header"):  # A kernel's streams flush in batches by themselves.
-                    stream.flush()
+                self._writers[name](text)
+
+
+def _writer(stream: Any) -> Callable[[str], object]:
+    if hasattr(stream, "parent_header"):  # A kernel's streams flush in batches by themselves.
+        return writer_to_this_cell(stream)
+    return lambda text: stream is None or print(text, end="", file=stream, flush=True)
 
 
 class Cancelled(RankError, concurrent.futures.CancelledError):
@@ -218,10 +216,4 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def name_cells(text: str) -> str:
     """In a traceback, replace the temporary file names of cells with labels such as `Cell In[3]`."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-
-    def rename(match: re.Match) -> str:
-        label = shell.compile.format_code_name(match[1]) if shell else None
-        return " ".join(label) if label else match[0]
-
-    return re.sub(r'File "([^"]+)"', rename, text)
+    return re.sub(r'File "([^"]+)"', lambda match: cell_label(match[1]) or match[0], text)

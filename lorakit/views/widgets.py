@@ -41,7 +41,7 @@ _WIDGET_STYLE = """<style>
 .lk-live .lk-shortcut:disabled { opacity: 0.5 }
 .lk-live :is(.lk-stop, .lk-interrupt) { width: 70px; flex: none }
 .lk-live .widget-tab-contents { padding: 2px 6px 4px !important }
-.lk-live .lm-TabBar-tab { flex: 0 1 84px !important }
+.lk-live :is(.lm-TabBar-tab, .p-TabBar-tab) { flex: 0 1 84px !important }
 </style>"""
 # The dashboard may draw for this share of one core's time, since on a laptop the ranks need the cores.
 _DRAWING_SHARE = 0.08
@@ -114,7 +114,8 @@ class Outputs:
         styles = ipywidgets.HTML(markup.STYLE + _WIDGET_STYLE + hiding, layout={"display": "none"})
         self.box = ipywidgets.VBox([styles, *children]).add_class("lk-live").add_class(self.name)
         # Where widgets can't be shown, as on GitHub, only the static output is visible.
-        display(self.box._repr_mimebundle_() | {"text/plain": ""}, raw=True)
+        widget = {"model_id": self.box.model_id, "version_major": 2, "version_minor": 0}
+        display({"application/vnd.jupyter.widget-view+json": widget, "text/plain": ""}, raw=True)
         self._handle = DisplayHandle()
         self._is_shown = False
 
@@ -253,7 +254,9 @@ class Tabs:
         self._stop = ipywidgets.Button(description="Stop", tooltip="Finish the step, save, and stop")
         self._stop.add_class("lk-stop").on_click(self._ask_to_stop)
         top = ipywidgets.HBox([self._line, self._interrupt, self._stop], layout={"align_items": "center"})
-        book = ipywidgets.Tab([tab.box for tab in self._tabs.values()], titles=list(self._tabs))
+        book = ipywidgets.Tab([tab.box for tab in self._tabs.values()])
+        for index, name in enumerate(self._tabs):
+            book.set_title(index, name)
         self._show_progress()
         self._draw("loss")
         self._outputs = Outputs([top, self._hint, book])

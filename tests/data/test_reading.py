@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import lorakit as lk
+from lorakit.compat.versions import release
 from lorakit.data import text_file, text_rows
 from lorakit.tasks import columns
 
@@ -184,6 +185,8 @@ def test_tsv_that_reads_both_ways_asks_which(read):
     ids=lambda value: value[:6],
 )
 def test_file_in_a_windows_code_page_gives_its_text(read, encoding, text, english_rows, capsys):
+    if encoding == "cp1250" and release("chardet") < (7, 8):
+        pytest.skip("this chardet knows no Central European code page")
     content = "text,label\n" + "Where is my parcel?,a\n" * english_rows + f'"{text}",b\n'
     assert read("a.csv", content.encode(encoding))[-1]["text"] == text
     assert re.search(f"isn't Unicode.*line {english_rows + 2} has .*encoding=", capsys.readouterr().out)

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from lorakit.compat.versions import release
+
 pytestmark = pytest.mark.slow
 
 
@@ -33,7 +35,8 @@ def test_traceback_shows_the_lines_of_the_cells(kernel):
     cell = kernel.run("lk.launch(lambda: divide(lk.rank()))", check=False)
     assert cell.error == "RankError"
     assert "Rank 0 raised ZeroDivisionError" in cell.traceback
-    assert "], line 2, in divide\n    return 12 / by" in cell.traceback
+    assert ", line 2, in divide\n    return 12 / by" in cell.traceback
+    assert ("Cell In[" in cell.traceback) == (release("ipython") >= (8,))
 
 
 def test_widget_that_a_function_drags_along_is_named(kernel):
