@@ -3,7 +3,8 @@
 import copy
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,14 +13,17 @@ import torch.distributed as dist
 
 from lorakit.api.calls import counting_signals
 from lorakit.data.prepare import Prepared
+from lorakit.engine.build import precision_of
+from lorakit.engine.checkpoint import in_saved_precision
 from lorakit.engine.engine import Engine, WeightChoice
 from lorakit.engine.experiment import Experiment
 from lorakit.engine.loop import Loop
 from lorakit.engine.objective import Objective
+from lorakit.engine.overflow import despite_overflow
 from lorakit.files import writing
 from lorakit.parallel import process
 from lorakit.parallel.randomness import own_random_state
-from lorakit.planning.fit import advising_on_memory, micro_batch_size
+from lorakit.planning.fit import advising_on_memory, fitting_size, micro_batch_size
 from lorakit.ranks.rank_state import RankState, takes_rank_state
 from lorakit.recording.recorder import LoopRecorder
 from lorakit.storage.checkpoints import Checkpoint
@@ -54,10 +58,10 @@ def train_to_end(
     experiment = experiment.replace(micro_batch_size=fit_micro_batches(state, experiment, prepared, folder))
     # torchrun passes an interrupt on to its ranks. lorakit's own ranks never see one.
     stop_signals = [signal.SIGTERM, signal.SIGINT] if process.under_torchrun() else [signal.SIGTERM]
-    with counting_signals(stop_signals, raise_at=2) as received, advising_on_memory(experiment, prepared):
+    with counting_signals(stop_signals, raise_at=2) as received:
         engine, log = _open(state, experiment, prepared, folder, start, received)
-        with engine.active(), log:
-            loop = Loop(engine, folder.path, log, prepared.held_out)
+        with _advising(engine, prepared), engine.active(), log:
+            loop = _loop(engine, log, prepared, folder)
             with loop.saving_on_failure():
                 outcome = loop.run_until(engine.last_step)
     state.cache = engine.release()
@@ -79,7 +83,10 @@ def call_stored(
     with own_random_state(experiment.seed):
         engine = Engine.to_use(experiment, objective, weights, state.take_cache)
         with engine.active():
-            result = function(engine, *args, weights)
+            result = despite_overflow(
+                partial(function, engine, *args, weights),
+                partial(engine.switch_to_fp32, experiment.micro_batch_size),
+            )
     state.cache = engine.release()
     return result
 
@@ -107,9 +114,13 @@ def _open(
     start: Start,
     signals: Sequence[int] = (),
 ) -> tuple[Engine, LoopRecorder]:
-    engine = Engine.to_train(
-        experiment, prepared.task.objective, prepared.train, state.take_cache, start.checkpoint
-    )
+    resumed = in_saved_precision(experiment, start.checkpoint)
+    if precision_of(resumed) != precision_of(experiment):  # The micro-batches were fitted to the other one.
+        resumed = resumed.replace(micro_batch_size=fitting_size(resumed, prepared))
+    with advising_on_memory(prepared, lambda: (resumed, start.checkpoint is None)):
+        engine = Engine.to_train(
+            resumed, prepared.task.objective, prepared.train, state.take_cache, start.checkpoint
+        )
     engine.last_step = start.last_step
     if start.drops_held_rate:
         engine.schedule.held_rate = None
@@ -117,6 +128,14 @@ def _open(
     return engine, LoopRecorder(
         folder, engine.model, engine.optimizer, ema=engine.ema, signals=signals, **steps
     )
+
+
+def _loop(engine: Engine, log: LoopRecorder, prepared: Prepared, folder: RunFolder) -> Loop:
+    return Loop(engine, folder.path, log, prepared.held_out, partial(fitting_size, prepared=prepared))
+
+
+def _advising(engine: Engine, prepared: Prepared) -> AbstractContextManager[None]:
+    return advising_on_memory(prepared, lambda: (engine.experiment, not engine.has_overflowed))
 
 
 def parking_place(folder: RunFolder) -> Path:
@@ -137,7 +156,7 @@ class OpenLoop:
         self.has_failed, self._group = False, dist.group.WORLD
         log.__enter__()
         log.pause()
-        self.loop = Loop(engine, folder.path, log, prepared.held_out)
+        self.loop = _loop(engine, log, prepared, folder)
 
     def train(self, steps: int | None, lr: float | None) -> tuple[int, str]:
         """Returns the step that it started after, and a note for the user."""
@@ -150,12 +169,12 @@ class OpenLoop:
     def step(self, lr: float | None, make_batch: Callable[..., Any], *args: Any) -> dict[str, Any]:
         """One step on `make_batch(engine, *args)`."""
         with self._stepping(lr):
-            row = self.loop.step(make_batch(self.engine, *args))
+            row = self.loop.step(partial(make_batch, self.engine, *args))
             self.loop.evaluate_if_due()
         return row
 
     def use(self, function: Callable[..., Any], *args: Any) -> Any:
-        return function(self.engine, *args)
+        return self.loop.despite_overflow(function, self.engine, *args)
 
     def save(self) -> int:
         self.loop.save()
@@ -192,10 +211,9 @@ class OpenLoop:
 def open_loop(
     state: RankState, key: str, experiment: Experiment, prepared: Prepared, folder: RunFolder, start: Start
 ) -> None:
-    with advising_on_memory(experiment, prepared):
-        engine, log = _open(state, experiment, prepared, folder, start)
-        with engine.active():
-            state.resident = OpenLoop(key, engine, log, prepared, folder)
+    engine, log = _open(state, experiment, prepared, folder, start)
+    with _advising(engine, prepared), engine.active():
+        state.resident = OpenLoop(key, engine, log, prepared, folder)
 
 
 @takes_rank_state
@@ -211,7 +229,7 @@ def call_loop(state: RankState, key: str, method: Callable[..., Any], *args: Any
     try:
         with (
             resident.engine.active(),
-            advising_on_memory(resident.engine.experiment, resident.prepared),
+            _advising(resident.engine, resident.prepared),
             resident.loop.saving_on_failure(into=parking_place(resident.folder)),
         ):
             result = method(resident, *args)

@@ -288,6 +288,8 @@ class Run(ModelCalls):
             experiment = experiment.replace(micro_batch_size=self._folder.info().get("micro_batch_size"))
         if saved is not None:  # "auto" may have meant another precision where it trained.
             experiment = experiment.replace(precision=saved.checkpoint.state["precision"])
+        elif any(last.state.get("overflowed") for last in checkpoints(self.path)[-1:]):
+            experiment = experiment.replace(precision="fp32")
         return experiment, Task.restore(self._folder.info()["task"], experiment), saved
 
     def _model_on_ranks(self, weights: Weights) -> ModelOnRanks:

@@ -5,6 +5,7 @@ Run the work on one process and on the ranks, and once more where a mismatch may
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -16,6 +17,7 @@ from lorakit.api.jobs import for_ranks
 from lorakit.api.preflight import preflight, rank_count, with_adapters_tokenizer
 from lorakit.checks import require_count, require_number
 from lorakit.engine.experiment import Experiment
+from lorakit.engine.overflow import Fp16Overflow
 from lorakit.errors import ConfigError, RankError
 from lorakit.parallel import process
 from lorakit.parallel.gather_rows import SplitBatchError
@@ -200,7 +202,13 @@ def verify(
         device = process.choose_device(device, count)
     group = ranks if isinstance(ranks, Ranks) else warm_ranks(count, device)
     if isinstance(work, Experiment):
-        return Parity(*compare_experiment(work, group, steps or _EXPERIMENT_STEPS, tolerance))
+        steps = steps or _EXPERIMENT_STEPS
+        with suppress(Fp16Overflow):
+            return Parity(*compare_experiment(work, group, steps, tolerance))
+        comparison, notes = compare_experiment(work.replace(precision="fp32"), group, steps, tolerance)
+        return Parity(
+            comparison, [*notes, "The model overflows in fp16, so it ran in fp32, as training would."]
+        )
     return Parity(
         *compare_function(work, reference or work, args, group, steps or _FUNCTION_STEPS, tolerance)
     )

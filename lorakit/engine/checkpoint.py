@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from lorakit.compat.tensors import local_tensor
 from lorakit.engine.build import precision_of
+from lorakit.engine.experiment import Experiment
 from lorakit.errors import LorakitError, some
 from lorakit.files import write_json, write_tensors
 from lorakit.formats.peft_format import adapter_format
-from lorakit.lora.inject import injection
+from lorakit.lora.inject import injection, remember_buffers
 from lorakit.parallel import process, shards
 from lorakit.parallel.model_tensors import reshard, tensors_by_name, trainable
 from lorakit.storage.checkpoints import (
@@ -106,10 +108,18 @@ def write_state(engine: "Engine", groups: Groups, run: Path, into: Path | None) 
     write_checkpoint(into or run, engine.done, fill)
 
 
+def in_saved_precision(experiment: Experiment, checkpoint: Checkpoint | None) -> Experiment:
+    """A run keeps the precision that `"auto"` meant where it began, and stays in fp32 after an overflow."""
+    state = checkpoint.state if checkpoint else {}
+    follows = experiment.precision == "auto" or (experiment.precision == "fp16" and state.get("overflowed"))
+    return experiment.replace(precision=state["precision"]) if state and follows else experiment
+
+
 def load_checkpoint(engine: "Engine", checkpoint: Checkpoint) -> None:
     numbers = checkpoint.state
     engine.built.load(SavedWeights(checkpoint))
     engine.done = checkpoint.step
+    engine.has_overflowed = numbers.get("overflowed", False) and precision_of(engine.experiment) == "fp32"
     _restore_optimizer(engine, checkpoint.tensors("optimizer") | numbers["optimizer"])
     engine.schedule.held_rate = numbers["scheduler"].get("held_rate")
     if checkpoint.has("task"):
@@ -147,6 +157,47 @@ class AtRest:
             engine.model.get_buffer(name).data = value.clone()
 
 
+class LiveState:
+    """An engine's state without its model, to move into another engine with the same layout.
+
+    It holds this rank's shards, and copies and sends nothing.
+    """
+
+    def __init__(self, engine: "Engine") -> None:
+        reshard(engine.model)
+        weights = {name: local_tensor(each).detach() for name, each in saved_parameters(engine).items()}
+        self._tensors, self._optimizer = local_state(engine, weights), engine.optimizer.state_dict()
+        self._rest, self._last_step, self._held_rate = (
+            engine.rest,
+            engine.last_step,
+            engine.schedule.held_rate,
+        )
+        self._updates = [average.steps if average else 0 for average in (engine.ema, engine.averages)]
+        self._holds, start = engine.built.holds, engine.built.start_weights
+        self._start = start.shadow if start else None
+
+    @torch.no_grad()
+    def restore(self, engine: "Engine") -> None:
+        tensors, built = tensors_by_name(engine.model), engine.built
+        remember_buffers(engine.model)
+        for name, part in self._tensors["live"].items():
+            local_tensor(tensors[name]).copy_(part)
+        engine.optimizer.load_state_dict(self._optimizer)
+        if engine.ema:
+            engine.ema.load_state_dict({"shadow": self._tensors["ema"], "steps": self._updates[0]})
+        if engine.averages:
+            engine.averages.restore(self._tensors["averages"], self._updates[1])
+        if built.start_weights and self._start:
+            built.start_weights.shadow = self._start
+        built.holds, engine.last_step, engine.schedule.held_rate = (
+            self._holds,
+            self._last_step,
+            self._held_rate,
+        )
+        self._rest.restore(engine)
+        engine.rest = AtRest(engine)
+
+
 def set_random_states(states: Mapping[str, Tensor]) -> None:
     torch.set_rng_state(states[str(process.rank())])
     if process.device().type == "cuda":
@@ -171,6 +222,7 @@ def _numbers(engine: "Engine") -> dict[str, Any]:
         "average_steps": engine.averages.steps if engine.averages else None,
         "ranks": _ranks(engine),
         "precision": precision_of(experiment),
+        "overflowed": engine.has_overflowed,
         "base": engine.built.base_digest,
         "metadata": experiment.metadata,
     }

@@ -24,11 +24,12 @@ from lorakit.engine.batches import (
     step_indices,
 )
 from lorakit.engine.build import build_model, precision_of
-from lorakit.engine.checkpoint import AtRest, load_checkpoint, save_checkpoint, set_random_states
+from lorakit.engine.checkpoint import AtRest, LiveState, load_checkpoint, save_checkpoint, set_random_states
 from lorakit.engine.experiment import Experiment
 from lorakit.engine.model_cache import BuiltModel, StartWeights, model_for
 from lorakit.engine.objective import Examples, Objective, Summed, batch_loss, batch_metrics
 from lorakit.engine.optimizer import Schedule, make_optimizer
+from lorakit.engine.overflow import Fp16Overflow, raise_if_any_overflowed, watching_outputs
 from lorakit.errors import ConfigError
 from lorakit.lora.inject import injection, without_adapters
 from lorakit.lora.layers import AdapterDropout, seed_for
@@ -88,6 +89,8 @@ class Engine:
         self.rest = self._before = AtRest(self)
         #: Whether the parameters, the optimizer and the averages are as that step left them.
         self.is_intact = True
+        #: Whether the run left fp16 because the model overflows in it.
+        self.has_overflowed = False
 
     @classmethod
     def to_train(
@@ -129,6 +132,18 @@ class Engine:
         self.model.zero_grad()
         return None if self.built.base_key is None else self.built
 
+    def switch_to_fp32(self, micro_batch_size: int | None) -> None:
+        """Go on in a new model in fp32, whose base is loaded again. The fp16 one is freed before that."""
+        state, made_for, self.is_intact = LiveState(self), self.built.made_for, False
+        del self.built, self.model, self.trained, self.optimizer, self.schedule, self.ema, self.averages
+        process.return_freed_memory()
+        experiment = self.experiment.replace(precision="fp32", micro_batch_size=micro_batch_size)
+        self.experiment, self.has_overflowed = experiment, True  # The advice on memory needs these.
+        built = BuiltModel(experiment, self.objective, made_for)
+        Engine.__init__(self, experiment, self.objective, built, self.examples)
+        state.restore(self)
+        self.has_overflowed = True
+
     @contextmanager
     def active(self) -> Iterator[None]:
         """Select the kernels for this model, and go on with the random numbers where the last step ended."""
@@ -165,11 +180,18 @@ class Engine:
                 average.update()
         self.done, self._before = number, self.rest
         self.rest, self.is_intact = AtRest(self), True
+        if self.scaler.enabled and not result.updated:
+            try:  # A lower loss scale helps only if the forward was in range.
+                raise_if_any_overflowed(not math.isfinite(result.loss) or self.scaler.get_scale() < 1)
+            except Fp16Overflow:
+                self.rest = self._before
+                self.rest.restore(self)
+                raise
         return result
 
     def undo_skipped_step(self) -> None:
-        """Go back to before the last step, which must have made no update."""
-        self.rest = self._before
+        """Go back to before the last step, which must have made no update. A lowered loss scale stays."""
+        self._before.scaler, self.rest = self.rest.scaler, self._before
         self.rest.restore(self)
 
     def batch_of(self, examples: Examples, indices: list[int], max_rows: int | None) -> GlobalBatch:
@@ -202,6 +224,8 @@ class Engine:
         for theirs in process.all_gather(dict(sums))[:: self.layout.sizes()[2]]:  # One of each tensor group.
             for name, pair in theirs.items():
                 totals[name] += pair
+        if self.scaler.enabled and "loss" in totals:
+            raise_if_any_overflowed(not math.isfinite(totals["loss"][0]))
         means = {name: float(total / count) if count else math.nan for name, (total, count) in totals.items()}
         return objective.summarise(means) | {"examples": len(examples)}
 
@@ -226,7 +250,16 @@ class Engine:
 
     @contextmanager
     def using(self, weights: WeightChoice) -> Iterator[nn.Module]:
-        """The model with these weights. This is the one place that chooses among them."""
+        """The model with these weights. If it overflows in fp16, that is raised after the block."""
+        with (
+            self._holding(weights) as model,
+            watching_outputs(model) if self.scaler.enabled else nullcontext(),
+        ):
+            yield model
+
+    @contextmanager
+    def _holding(self, weights: WeightChoice) -> Iterator[nn.Module]:
+        """This is the one place that chooses among the weights."""
         built, is_untrained = self.built, self.built.holds == "start"
         if weights == "start" and built.start_weights is None:  # With no starting adapter, it is the base.
             if is_untrained or _differs_from_base_only_by_adapters(self.model):

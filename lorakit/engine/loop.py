@@ -1,15 +1,17 @@
 """The training loop: steps, with evaluations, checkpoints and a clean stop around them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from lorakit.engine.batches import GlobalBatch
-from lorakit.engine.engine import Engine
+from lorakit.engine.engine import Engine, StepResult
 from lorakit.engine.evaluation import Best, HeldOut, answers_to, mean_grade, sample_prompts
+from lorakit.engine.experiment import Experiment
+from lorakit.engine.overflow import Result, despite_overflow
 from lorakit.engine.rescue import Rescue
 from lorakit.errors import ConfigError, LorakitError
 from lorakit.parallel import process
@@ -54,6 +56,12 @@ class StepLog(Protocol):
     def start_step(self) -> None:
         """Start the clock for the coming step."""
 
+    def discard_step(self) -> None:
+        """Forget what was measured since `start_step`, because the step is taken again."""
+
+    def following(self, engine: Engine) -> AbstractContextManager[None]:
+        """Let go of the engine's model and optimizer, and after the block take up its new ones."""
+
     def measure_next(self) -> None:
         """Sample the coming step for the views."""
 
@@ -65,15 +73,24 @@ class Loop:
     """Takes steps, and after each does what is due: a snapshot, a checkpoint, an evaluation.
 
     `lk.train` calls `run_until` once, and a `Trainer` again and again. Every rank makes the same calls.
+    `fitting_size` gives the micro-batch size to go on with, if an overflow moves the run to fp32.
     """
 
-    def __init__(self, engine: Engine, run: Path, log: StepLog, held_out: HeldOut | None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        run: Path,
+        log: StepLog,
+        held_out: HeldOut | None,
+        fitting_size: Callable[[Experiment], int | None],
+    ) -> None:
         self.engine, self.experiment = engine, engine.experiment
         self.run, self.log, self.held_out = run, log, held_out
+        self._rescue, self._fitting_size = Rescue(engine, run), fitting_size
+        self.is_saved = True  # No step has been taken since the engine was loaded.
         self._check_goal()
         saved = process.on_first_rank(self._set_later_steps_aside)
         self.is_saved, self._saved_at = engine.done in saved, log.clock
-        self._rescue = Rescue(engine, run)
         evaluations, goal = log.rows("samples" if held_out is None else "evals"), self.experiment.goal
         self._evaluated = {row.get("weights", "live") for row in evaluations if row["step"] == engine.done}
         self.best = Best.of(goal, evaluations, among=saved) if goal else None
@@ -94,22 +111,19 @@ class Loop:
                 return "out of patience"
         return "finished"
 
-    def step(self, batch: GlobalBatch | None = None) -> dict[str, Any]:
-        """Take one step, log it and save it if that is due. Returns its metrics."""
+    def step(self, make_batch: Callable[[], GlobalBatch] | None = None) -> dict[str, Any]:
+        """Take one step, by default on the experiment's batch, log it and save it if that is due."""
         engine, experiment, step = self.engine, self.experiment, self.engine.done + 1
         if self.best and self._is_evaluation_due(step) and self._exhausts_patience(self.best.after(step, {})):
             self.log.measure_next()  # It may be the last step, which the views always show.
-        self.log.start_step()
-        result = engine.step(batch)
+        result = self.despite_overflow(self._update, make_batch)
         was_saved, self.is_saved, self._evaluated = self.is_saved, False, set()
-        if batch is not None and not result.updated:  # The caller may try other rows, so nothing is logged.
+        if make_batch and not result.updated:  # The caller may try other rows, so nothing is logged.
             self._require_finite("loss", sum_over_ranks(result.loss), was_saved)
-            if not engine.scaler.enabled:
-                self._require_finite("gradient", math.nan, was_saved)
+            self._require_finite("gradient", math.nan, was_saved)
         row = self.log(loss=result.loss, count=result.count, tokens=result.tokens, **result.metrics)
         self._require_finite("loss", row["loss"], was_saved)
-        if not engine.scaler.enabled:  # Under fp16 an overflow only skips the step.
-            self._require_finite("gradient", row["grad_norm"], was_saved)
+        self._require_finite("gradient", row["grad_norm"], was_saved)
         if engine.averages and is_snapshot_step(step, engine.last_step, experiment.ema_snapshots or 0):
             save_snapshot(self.run, engine.averages)
         if self.log.should_stop or _is_due(step, experiment.save_every, engine.last_step):
@@ -117,6 +131,10 @@ class Loop:
         elif experiment.save_minutes and self.log.clock - self._saved_at >= 60 * experiment.save_minutes:
             self.save(temporary=True)
         return row
+
+    def despite_overflow(self, function: Callable[..., Result], *args: Any) -> Result:
+        """`function(*args)`, which uses the engine. If it overflows in fp16, the run goes on in fp32."""
+        return despite_overflow(partial(function, *args), self._switch_to_fp32)
 
     def save(self, *, temporary: bool = False) -> None:
         """Write a checkpoint, unless this step has one. The next one replaces a `temporary` one."""
@@ -150,17 +168,42 @@ class Loop:
             f"at step {self.engine.done}. The best is step {self.best.step}."
         )
 
+    def _update(self, make_batch: Callable[[], GlobalBatch] | None) -> StepResult:
+        """A step whose fp16 gradients overflow is repeated with a lower loss scale, so no batch is lost."""
+        engine, batch = self.engine, make_batch() if make_batch else None
+        self.log.start_step()
+        while not (result := engine.step(batch)).updated and engine.scaler.enabled:
+            engine.undo_skipped_step()
+            self.log.discard_step()
+        return result
+
+    def _switch_to_fp32(self) -> None:
+        engine = self.engine
+        if not self.is_saved:  # The model may not fit in fp32.
+            self.save(temporary=True)
+        if process.rank() == 0:
+            where = f"after step {engine.done}" if engine.done else "from the start"
+            print(f"The model overflows in fp16, so the run goes on in fp32 {where}. No step is lost.")
+        with self.log.following(engine):
+            engine.switch_to_fp32(self._fitting_size(engine.experiment.replace(precision="fp32")))
+        self._rescue.find_parameters()
+        if engine.done:  # A resume and an export take their precision from the checkpoint.
+            engine.save(self.run)
+
     def _evaluate(self, weights: str) -> None:
         engine, held_out, step = self.engine, self.held_out, self.engine.done
         if held_out is None:
             self._sample(weights, [])
             self._evaluated.add(weights)
             return
-        metrics, answers = engine.evaluate(held_out.examples, weights, give_up=self.log.poll_stop), []
+        metrics, answers = (
+            self.despite_overflow(engine.evaluate, held_out.examples, weights, self.log.poll_stop),
+            [],
+        )
         if not metrics:
             return
         if self.experiment.grade:
-            answers = answers_to(engine, held_out, weights)
+            answers = self.despite_overflow(answers_to, engine, held_out, weights)
             metrics["grade"] = mean_grade(engine, held_out, answers)
         best = self.best.after(step, metrics) if self.best and weights == "live" else None
         # Save before logging, so that the log never names a best step that has no checkpoint.
@@ -182,7 +225,8 @@ class Loop:
         answers = graded
         if not graded or experiment.listed_samples or experiment.sample_options:
             seed = options.pop("seed", 0)
-            answers = engine.answer([each.prompt for each in prompts], options, seed, weights)
+            inputs = [each.prompt for each in prompts]
+            answers = self.despite_overflow(engine.answer, inputs, options, seed, weights)
 
         def rows() -> list[dict[str, str]]:
             return [
@@ -229,7 +273,8 @@ class Loop:
         if metric == "loss" or self.held_out is None:
             return
         examples = self.held_out.examples
-        names = list(self.engine.evaluate([examples[index] for index in range(min(2, len(examples)))]))
+        first = [examples[index] for index in range(min(2, len(examples)))]
+        names = list(self.despite_overflow(self.engine.evaluate, first))
         if self.experiment.grade:
             names.append("grade")
         if metric not in names:

@@ -33,8 +33,12 @@ class Rescue:
     def __init__(self, engine: Engine, run: Path) -> None:
         self._engine, self._run, self._folder = engine, run, run / ".rescue"
         self._rank, self._ranks, self._device = process.rank(), process.world_size(), process.device()
-        self._parameters = saved_parameters(engine)
+        self.find_parameters()
         process.on_first_rank(lambda: shutil.rmtree(self._folder, ignore_errors=True))
+
+    def find_parameters(self) -> None:
+        """Call it whenever the engine has a new model. After an error, FSDP2 may have swapped them out."""
+        self._parameters = saved_parameters(self._engine)
 
     @contextmanager
     def guarding(self, is_saved: Callable[[], bool], into: Path | None = None) -> Iterator[None]:

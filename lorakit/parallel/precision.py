@@ -40,13 +40,19 @@ _NEEDS_ONE_DTYPE = re.compile(
 )
 
 
-def resolve_precision(precision: str, *, pretrained: bool) -> str:
-    """`"auto"` means bf16 for a pretrained model on a GPU that supports it, and otherwise fp32."""
+def resolve_precision(precision: str, *, pretrained: bool, scales_loss: bool = False) -> str:
+    """`"auto"` means 16 bits for a pretrained model on a GPU, and otherwise fp32.
+
+    A GPU without bf16 gets fp16 only in a loop that `scales_loss`, since small gradients would vanish.
+    """
     require_choice("precision", precision, PRECISIONS)
     if precision != "auto":
         return precision
-    on_gpu = process.device().type == "cuda"
-    return "bf16" if pretrained and on_gpu and torch.cuda.is_bf16_supported(False) else "fp32"
+    if not pretrained or process.device().type != "cuda":
+        return "fp32"
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bf16"
+    return "fp16" if scales_loss else "fp32"
 
 
 def set_precision(model: nn.Module, precision: str) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,11 +14,15 @@ from lorakit.engine.build import adapted_model, precision_of
 from lorakit.engine.experiment import Experiment
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
+from lorakit.parallel.precision import FROZEN_DTYPE
 from lorakit.parallel.randomness import own_random_state
 from lorakit.planning.costs import USABLE, Costs, Workload, largest_micro_batch, workload
 from lorakit.views.style import size
 
-_GENERAL_ADVICE = "Try a smaller micro_batch_size or max_length, Layout(recompute=True), shard=, or 4 bits."
+_GENERAL_ADVICE = (
+    "Try a smaller micro_batch_size or max_length, Layout(recompute=True), shard=, a precision of 16 bits, "
+    "or 4 bits."
+)
 #: If a run that was predicted to fit runs out of memory, the advice aims for this share of the prediction.
 _TARGET_SHARE = 0.7
 
@@ -32,17 +36,40 @@ def micro_batch_size(experiment: Experiment, prepared: Prepared) -> int | None:
     return process.on_first_rank(lambda: _checked_size(experiment, prepared, room))
 
 
+def fitting_size(experiment: Experiment, prepared: Prepared) -> int | None:
+    """The micro-batch size, lowered if the plan says that it doesn't fit the GPU. Call it on every rank.
+
+    A user's loss may depend on which examples it sees together, so it keeps its size.
+    """
+    given, layout = experiment.micro_batch_size, experiment.layout.resolved()
+    if process.device().type == "cpu" or experiment.loss is not None:
+        return given
+    room = min(process.all_gather(_available_bytes()))
+
+    def lowered() -> int | None:
+        work = _workload(experiment, prepared)
+        if work is None or Costs(work, layout).peak() <= room:
+            return given
+        return largest_micro_batch(work, layout, room) or 1
+
+    return process.on_first_rank(lowered)
+
+
 @contextmanager
-def advising_on_memory(experiment: Experiment, prepared: Prepared) -> Iterator[None]:
-    """Add settings that would fit to an out-of-memory error. This needs no other rank."""
+def advising_on_memory(prepared: Prepared, in_use: Callable[[], tuple[Experiment, bool]]) -> Iterator[None]:
+    """Add settings that would fit to an out-of-memory error. This needs no other rank.
+
+    `in_use` gives the experiment as it is by then, and whether it could run in a lower precision.
+    """
     try:
         yield
     except torch.OutOfMemoryError as error:
+        experiment, may_narrow = in_use()
         advice, room = _GENERAL_ADVICE, _available_bytes()
         if work := _workload(experiment, prepared):
             peak = Costs(work, experiment.layout.resolved()).peak()
             target = _TARGET_SHARE * peak if peak <= room else room
-            advice = _what_fits(experiment, prepared, work, target)
+            advice = _what_fits(experiment, prepared, work, target, may_narrow)
         raise torch.OutOfMemoryError(f"{error}\n\n{advice}").with_traceback(error.__traceback__) from None
 
 
@@ -67,10 +94,12 @@ def _checked_size(experiment: Experiment, prepared: Prepared, room: float) -> in
     return work.micro_batch_size
 
 
-def _what_fits(experiment: Experiment, prepared: Prepared, work: Workload, room: float) -> str:
+def _what_fits(
+    experiment: Experiment, prepared: Prepared, work: Workload, room: float, may_narrow: bool = True
+) -> str:
     """Return advice that combines remedies, cheapest first, until at least one example at a time fits."""
     layout, changes = experiment.layout.resolved(), []
-    for change, changed_layout, changed_work in _remedies(experiment, prepared, work, layout):
+    for change, changed_layout, changed_work in _remedies(experiment, prepared, work, layout, may_narrow):
         changes += [change] if change else []
         if rows := largest_micro_batch(changed_work, changed_layout, room):
             return f"By the plan it fits with {', '.join([*changes, f'micro_batch_size={rows}'])}."
@@ -78,7 +107,7 @@ def _what_fits(experiment: Experiment, prepared: Prepared, work: Workload, room:
 
 
 def _remedies(
-    experiment: Experiment, prepared: Prepared, work: Workload, layout: Layout
+    experiment: Experiment, prepared: Prepared, work: Workload, layout: Layout, may_narrow: bool
 ) -> Iterator[tuple[str, Layout, Workload]]:
     yield "", layout, work
     if not layout.recompute:
@@ -86,6 +115,10 @@ def _remedies(
     if layout.replicate != 1 or not layout.reshard:
         layout = replace(layout, replicate=1, shard=layout.data_size(), reshard=True)
         yield f"shard={layout.shard} with replicate=1 and reshard=True", layout, work
+    narrow = precision_of(experiment.replace(precision="auto"))
+    if may_narrow and FROZEN_DTYPE[narrow].itemsize < FROZEN_DTYPE[precision_of(experiment)].itemsize:
+        experiment = experiment.replace(precision=narrow)
+        yield f'precision="{narrow}"', layout, (work := _workload(experiment, prepared) or work)
     base = experiment.pretrained
     if base and not base.quantize and experiment.lora is not None:
         work = _workload(experiment.replace(model=base.changed(quantize="nf4")), prepared) or work

@@ -77,7 +77,17 @@ def _step_flops(costs: Costs) -> float:
 
 
 #: Memory in GB, as the makers state it.
-_GPUS = {"T4": 16, "L4": 24, "A10": 24, "A100-40GB": 40, "L40S": 48, "A100": 80, "H100": 80, "H200": 141}
+_GPUS_WITHOUT_BF16 = {"T4": 16, "V100": 16, "V100-32GB": 32}
+_GPUS = {
+    **_GPUS_WITHOUT_BF16,
+    "L4": 24,
+    "A10": 24,
+    "A100-40GB": 40,
+    "L40S": 48,
+    "A100": 80,
+    "H100": 80,
+    "H200": 141,
+}
 
 
 def plan(
@@ -111,7 +121,7 @@ def plan(
     - `length`: tokens in an example, 2,048 or the model's limit by default. For a model that doesn't read
       tokens, `example` is its input for a batch of one: a tensor, a tuple or a dict of arguments.
     - `resolution` and `frames` are as in an `lk.Data`, for a diffusers pipeline. Its `length` is a caption's.
-    - `precision`, `optimizer` and `ema` are as in an `Experiment`; `"auto"` is bf16 for transformers' models.
+    - `precision`, `optimizer` and `ema` are as in an `Experiment` on that GPU.
     - `tflops` and `bandwidth` add a step's `.seconds`: a rank's TFLOP/s, and the GB/s that it sends. A pair
       gives the GB/s inside a machine and between machines.
 
@@ -132,7 +142,8 @@ def plan(
     module = _meta_model(model, lora)
     example = _pipeline_forward(model, length, resolution, frames) if example is None else example
     if precision == "auto":
-        precision = "fp32" if callable(model) else "bf16"
+        narrow = "fp16" if gpu_name in _GPUS_WITHOUT_BF16 else "bf16"
+        precision = "fp32" if callable(model) else narrow
     work, remark = workload(
         module,
         layout,

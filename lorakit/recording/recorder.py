@@ -260,9 +260,32 @@ class Recorder:
 class LoopRecorder(Recorder):
     """The recorder of lorakit's own loop. It also logs sample answers, reads evaluations back, and pauses."""
 
+    _is_paused = False
+
     def start_step(self) -> None:
         step = self._step_hooks.step
         step.began, step.has_forward = time.perf_counter(), True
+
+    def discard_step(self) -> None:
+        if self._step_hooks.end_step().is_captured:
+            self._step_hooks.capture(activations=self._sample_is_due)
+
+    @contextmanager
+    def following(self, engine: Any) -> Iterator[None]:
+        was_paused = self._is_paused
+        self.pause()
+        del self._step_hooks, self._optimizer
+        self._unsampled = None
+        yield
+        self._step_hooks, self._optimizer = (
+            StepHooks(engine.model, engine.optimizer, engine.ema),
+            engine.optimizer,
+        )
+        self._sample_is_due = self._step_hooks.step.is_captured = (
+            True  # The views show the new model's sizes.
+        )
+        if not was_paused:
+            self.resume()
 
     def samples(self, step: int, rows: Sequence[Mapping[str, str]]) -> None:
         for row in rows:
@@ -274,10 +297,11 @@ class LoopRecorder(Recorder):
     def pause(self) -> None:
         """Remove all hooks, so that other work on these ranks isn't measured."""
         self._hooks.close()
+        self._is_paused = True
 
     def resume(self) -> None:
         """Continue after a `pause`, and clear any earlier request to stop."""
-        self.stop_requested = False
+        self.stop_requested = self._is_paused = False
         self._step_hooks.attach(self._hooks)
         if self._step_hooks.step.is_captured:
             self._step_hooks.capture(activations=self._sample_is_due)

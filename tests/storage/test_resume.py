@@ -67,7 +67,7 @@ def test_resume_equals_the_uninterrupted_run(changes, train, tmp_path):
     assert [row["step"] for row in seen] == [8, 9, 10, 11, 12]
     if experiment.precision == "fp16":
         state = json.loads((whole.path / "checkpoints/step-00000007/state.json").read_text())
-        assert state["scaler"]["scale"] < 2**16 and 0 < state["ema_steps"] < 7
+        assert state["scaler"]["scale"] < 2**16 and state["ema_steps"] == 7  # No step is skipped.
 
 
 @pytest.mark.parametrize(

@@ -171,10 +171,16 @@ def _free_and_total(device=None):
     return total - machine_held(_index(device)), total
 
 
+def _capability(device=None):
+    return tuple(map(int, os.environ.get("PRETEND_GPU_CAPABILITY", "8.0").split(".")))
+
+
 def _properties(device=None):
     _start()
-    total = _number("total_memory")
-    return SimpleNamespace(name="Pretend GPU", major=8, minor=0, total_memory=total, multi_processor_count=1)
+    total, (major, minor) = _number("total_memory"), _capability()
+    return SimpleNamespace(
+        name="Pretend GPU", major=major, minor=minor, total_memory=total, multi_processor_count=1
+    )
 
 
 _CUDA = {
@@ -187,7 +193,7 @@ _CUDA = {
     "set_device": _set_device,
     "device": _on_device,
     "get_device_properties": _properties,
-    "get_device_capability": lambda *_: (8, 0),
+    "get_device_capability": _capability,
     "get_device_name": lambda *_: "Pretend GPU",
     "Event": Event,
     "Stream": Stream,
