@@ -6,7 +6,9 @@ removed without its handle, and there is no hook for casts such as `model.to(dty
 
 import copy
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -56,6 +58,42 @@ def child_slots(module: nn.Module) -> dict[str, Any]:
 def drop_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
     for key in [key for key, held in module._forward_pre_hooks.items() if held is hook]:
         del module._forward_pre_hooks[key]
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return [hook for table in tables for hook in table.values()]
+
+
+@contextmanager
+def keeping_hooks(module: nn.Module, keep: Callable[[Any], bool]) -> Iterator[tuple[list[Any], list[Any]]]:
+    """Inside the block a call runs only the hooks to `keep`. Yields the other pre-hooks and forward hooks.
+
+    The kept hooks are numbered by position, since `torch.compile` tells modules apart by their hooks' ids.
+    """
+    before, after, always = tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._forward_hooks_always_called,
+    )
+    kept = [dict(enumerate(key for key in table if keep(table[key]))) for table in (before, after)]
+    module._forward_pre_hooks = OrderedDict((number, before[key]) for number, key in kept[0].items())
+    module._forward_hooks = OrderedDict((number, after[key]) for number, key in kept[1].items())
+    module._forward_hooks_always_called = OrderedDict(
+        (number, True) for number, key in kept[1].items() if key in always
+    )
+    try:
+        yield (
+            [hook for hook in before.values() if not keep(hook)],
+            [hook for hook in after.values() if not keep(hook)],
+        )
+    finally:
+        module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called = tables
 
 
 def convolve_as(layer: Any, x: Tensor, weight: Tensor) -> Tensor:

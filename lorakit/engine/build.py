@@ -54,7 +54,7 @@ def build_model(
 ) -> nn.Module:
     """The model before its first step, on the ranks or, without `parallel`, whole in this process.
 
-    The stages, in order: adapt, quantise, fast paths, tensor parallel, recompute, data parallel, load.
+    The stages: adapt, quantise, fast paths, tensor parallel, compile, recompute, data parallel, load.
 
     `base` holds this rank's parts of frozen weights that are already in memory, and is emptied. `made_for` is
     the format of a checkpoint that will be loaded into the model. Without `with_adapter`, the values of a
@@ -64,8 +64,8 @@ def build_model(
     if parallel:
         if spec.fast_paths:
             spec.fast_paths(model)
-        # Precision, tensor parallel, recompute and data parallel.
-        apply_layout(model, experiment.layout, precision_of(experiment))
+        # Precision, tensor parallel, compile, recompute and data parallel.
+        apply_layout(model, experiment.layout, precision_of(experiment), compile=experiment.compile)
     else:
         is_on_meta = any(parameter.is_meta for parameter in model.parameters())
         set_precision(model if is_on_meta else model.to(process.device()), precision_of(experiment))

@@ -55,6 +55,7 @@ class Experiment(Settings):
     - `schedule`: `"constant"`, `"linear"` or `"cosine"`, after `warmup` steps, or that share of the run.
       `lr_scales` multiplies the rate of parameters whose names hold a pattern: `{"lora_B": 16}` is LoRA+.
     - `precision`: `"auto"`, `"fp32"`, `"bf16"`, `"fp16"` or `"bf16-mixed"`.
+    - `compile`: whether training runs each block through `torch.compile`.
     - `eval_every`, `save_every`: steps between evaluations and checkpoints. Both also happen at the end.
       `keep` is how many checkpoints stay. After `save_minutes` without one, a checkpoint is written that the
       next one replaces.
@@ -106,6 +107,7 @@ class Experiment(Settings):
     grade: str | Callable[[str, dict[str, Any]], float] | None = None
     beta: float = 0.1
     timesteps: str = "auto"
+    compile: bool = False
 
     def __post_init__(self) -> None:
         plain_numbers(self)
@@ -205,7 +207,8 @@ class Experiment(Settings):
         require_choice("schedule", self.schedule, ("constant", "linear", "cosine"))
         require_choice("precision", self.precision, PRECISIONS)
         require_choice("timesteps", self.timesteps, ("auto", "uniform", "logit-normal"))
-        require_choice("shuffle", self.shuffle, (True, False))
+        for flag in ("shuffle", "compile"):
+            require_choice(flag, getattr(self, flag), (True, False))
 
     def _check_numbers(self) -> None:
         for name in _OPTIONAL_COUNTS:

@@ -104,5 +104,5 @@ def _base_key(experiment: Experiment) -> Any:
 
 def _model_key(experiment: Experiment, objective: Objective) -> Any:
     adapter = experiment.adapter and adapter_digests(experiment.adapter)
-    settings = (experiment.lora, experiment.layout, experiment.seed)
+    settings = (experiment.lora, experiment.layout, experiment.seed, experiment.compile)
     return settings, adapter, objective.spec, objective.needs_start_weights, dist.group.WORLD

@@ -39,8 +39,10 @@ from lorakit.parallel.tensor import CopyToTensorGroup
 Finish = Callable[[Tensor], Tensor] | None
 # The most (tokens, logits) in a tile. A tile should fit a CPU's cache, while a GPU prefers large kernels.
 CPU_TILE, GPU_TILE = (1024, 1 << 20), (2048, 1 << 24)
+_ALIGNMENT = 128  # Tensor cores need widths that are multiples of 8, and work in tiles of up to this size.
 _LOWEST = -1e30  # Used instead of minus infinity, which gives NaN when subtracted from itself.
 _ELEMENTWISE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float", "to", "contiguous"}
+_FEW_LOGITS = 1 << 20  # Up to this many logits are computed whole, which takes fewer kernels.
 # Any other kind of head runs on chunks of this many logits, with at least this many tokens.
 _CPU_CHUNK, _GPU_CHUNK, _FEWEST_TOKENS = 1 << 21, 1 << 25, 16
 # The logits in one slice. It should fit a CPU's cache, while a GPU prefers a few large kernels.
@@ -256,6 +258,9 @@ def _logprobs(logits: Tensor, labels: Tensor) -> Tensor:
 def _in_tiles(logits: "DeferredLogits", hidden: Tensor, labels: Tensor) -> Tensor:
     call, group = logits.call, None
     assert call.weight is not None
+    is_small = len(hidden) * logits.shape[-1] <= _FEW_LOGITS
+    if is_small and len(call.weight) == logits.shape[-1] and hidden.dtype == call.weight.dtype:
+        return _logprobs(logits.finish(functional.linear(hidden, call.weight, call.bias)), labels)
     if len(call.weight) != logits.shape[-1]:
         group = call.tensor_group()
         hidden = CopyToTensorGroup.apply(hidden, group)
@@ -364,8 +369,12 @@ def _tiles(hidden: Tensor, weight: Tensor) -> tuple[list[slice], list[slice]]:
 
 
 def _even_slices(length: int, most: int) -> list[slice]:
-    count = -(-length // most)
-    return [slice(length * index // count, length * (index + 1) // count) for index in range(count)]
+    """Slices of about one size, at most `most`. They start at multiples of `_ALIGNMENT` if they can."""
+    step = _ALIGNMENT if most >= _ALIGNMENT else 1
+    steps = -(-length // step)
+    count = -(-steps // (most // step))
+    edges = [min(step * -(-steps * index // count), length) for index in range(1, count + 1)]
+    return [slice(start, stop) for start, stop in zip([0, *edges], edges, strict=False)]
 
 
 def _part(parameter: Tensor | None, block: slice, like: Tensor) -> Any:

@@ -10,7 +10,7 @@ stays as it is.
 
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -20,7 +20,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lorakit.compat.modules import child_slots, parameter_slots, shallow_copy
-from lorakit.compat.tensors import can_nest_saved_tensor_hooks, current_saved_tensor_hooks, version_of
+from lorakit.compat.tensors import (
+    can_nest_saved_tensor_hooks,
+    current_saved_tensor_hooks,
+    version_of,
+)
 from lorakit.parallel.blocks import find_blocks
 from lorakit.parallel.state import add_fast_path, is_wrapped, state_of, wrap_forward
 
@@ -34,12 +38,22 @@ def make_lean(model: nn.Module) -> None:
     """Give the model's blocks, and the norms and MLPs in them, forwards that save less for backward."""
     if "lean blocks" in state_of(model).fast_paths or not can_nest_saved_tensor_hooks():
         return
-    add_fast_path(model, "lean blocks")
+    mlps = []
     for block in find_blocks(model):
         for module in block.modules():
-            if "forward" not in vars(module) and (lean := _lean_norm(module) or _lean_mlp(module)):
+            if "forward" in vars(module):
+                continue
+            if lean := _lean_mlp(module):
+                mlps.append(module)
+            if lean := lean or _lean_norm(module):
                 wrap_forward(module, "fast paths", partial(_instead_of_stock, lean, module))
         wrap_forward(block, "fast paths", partial(_forward_rebuilding, block))
+    add_fast_path(model, "lean blocks", mlps)
+
+
+def known_mlps(model: nn.Module) -> list[nn.Module]:
+    """The MLPs that `make_lean` has recognised. Each treats every token by itself."""
+    return state_of(model).fast_paths.get("lean blocks", [])
 
 
 @contextmanager
@@ -64,6 +78,28 @@ def rebuildable(tensor: Tensor, make: Callable[..., Tensor], *inputs: Tensor) ->
     if _savers and type(tensor) is Tensor:
         _savers[-1].rebuildable[id(tensor.untyped_storage())] = (tensor, version_of(tensor), make, inputs)
     return tensor
+
+
+def saved_once(tensor: Tensor) -> Loader:
+    """Save a tensor through the active saved-tensor hooks. Backward may load it any number of times."""
+    return _Recipe(Tensor.detach, [_Saver(current_saved_tensor_hooks()).save(tensor)])
+
+
+def differentiable_gradients(
+    plain: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], gradients: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """A fast path's backward under `create_graph=True`: that of its `plain` twin, by autograd."""
+    # Views keep autograd from also following the paths that lead from one input to another.
+    inputs = [each.view_as(each) for each in inputs]
+    reached = {
+        output: each for output, each in zip(plain(*inputs), gradients, strict=True) if each is not None
+    }
+    wanted = [each for each in inputs if each.requires_grad and reached]
+    found = wanted and torch.autograd.grad(
+        list(reached), wanted, list(reached.values()), create_graph=True, allow_unused=True
+    )
+    by_input = dict(zip(wanted, found, strict=True))
+    return [by_input.get(each) for each in inputs]
 
 
 class _Saver:
@@ -165,9 +201,14 @@ def _rms_norm(
     weight = norm.weight
     if more or named or weight.requires_grad or weight.dtype != x.dtype or x.dtype == torch.float64:
         return type(norm).forward(norm, x, *more, **named)
+    if form is _scaled_after_rounding and _has_fused_rms_norm(x):
+        return rebuilt_in_backward(
+            lambda x, weight: weight * functional.rms_norm(x, weight.shape, None, eps), x, weight
+        )
+    inverse = _inverse_rms(x.detach(), eps)
     needs_graph = x.requires_grad and torch.is_grad_enabled()
-    output = _FrozenRMSNorm.apply(x, weight, eps, form) if needs_graph else form(x, weight, eps)
-    return rebuildable(output, partial(form, eps=eps), x, weight)
+    output = _FrozenRMSNorm.apply(x, inverse, weight, eps, form) if needs_graph else form(x, inverse, weight)
+    return rebuildable(output, form, x, inverse, weight)
 
 
 def _layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
@@ -182,34 +223,57 @@ def _layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
 
 
 class _FrozenRMSNorm(torch.autograd.Function):
-    """An RMS norm that saves only its input for backward. The stock norms save an fp32 copy."""
+    """An RMS norm that saves its input as it is. The stock norms save an fp32 copy."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, form: Callable[..., Tensor]) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.eps, ctx.form = eps, form
-        return form(x, weight, eps)
+    def forward(
+        ctx: Any, x: Tensor, inverse: Tensor, weight: Tensor, eps: float, form: Callable[..., Tensor]
+    ) -> Tensor:
+        ctx.save_for_backward(x, inverse)
+        ctx.weight, ctx.eps, ctx.form = weight, eps, form
+        return form(x, inverse, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        x, weight = ctx.saved_tensors
-        gain = 1 + weight.float() if ctx.form is _scaled_around_one else weight.float()
-        squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square()
-        variance, scaled = squares / x.shape[-1] + ctx.eps, gradient * gain
-        along_x = (scaled * x).mean(-1, keepdim=True) / variance
-        return (scaled.addcmul(x, along_x, value=-1) * variance.rsqrt()).to(x.dtype), None, None, None
+        x, inverse = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            (x_grad,) = differentiable_gradients(
+                lambda x: [ctx.form(x, _inverse_rms(x, ctx.eps), ctx.weight)], [x], [gradient]
+            )
+            return x_grad, None, None, None, None
+        scaled = (gradient * inverse).mul_(
+            1 + ctx.weight.float() if ctx.form is _scaled_around_one else ctx.weight
+        )
+        along_x = (scaled * x).mean(-1, keepdim=True).mul_(inverse.square())
+        return torch.addcmul(scaled, x, along_x, value=-1, out=torch.empty_like(x)), None, None, None, None
 
 
-def _scaled_after_rounding(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return weight * functional.rms_norm(x, weight.shape, None, eps)
+def _has_fused_rms_norm(x: Tensor) -> bool:
+    """Whether `rms_norm` and its backward are one kernel each, and save only the input."""
+    return x.is_cuda and torch.backends.cuda.is_built()
 
 
-def _scaled_before_rounding(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x, weight.shape, weight, eps)
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return x.float().square().mean(-1, keepdim=True).add_(eps).rsqrt_()
 
 
-def _scaled_around_one(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x.float(), weight.shape, 1 + weight.float(), eps).to(x.dtype)
+def _rounded_product(first: Tensor, second: Tensor, like: Tensor) -> Tensor:
+    """The product in the dtype of `like`. Without autograd, a GPU needs no fp32 copy of it."""
+    if first.requires_grad and torch.is_grad_enabled():
+        return (first * second).to(like.dtype)
+    return torch.mul(first, second, out=torch.empty_like(like))
+
+
+def _scaled_after_rounding(x: Tensor, inverse: Tensor, weight: Tensor) -> Tensor:
+    return _rounded_product(x, inverse, x).mul_(weight)
+
+
+def _scaled_before_rounding(x: Tensor, inverse: Tensor, weight: Tensor) -> Tensor:
+    return _rounded_product(x * inverse, weight, x)
+
+
+def _scaled_around_one(x: Tensor, inverse: Tensor, weight: Tensor) -> Tensor:
+    return _rounded_product(x * inverse, 1 + weight.float(), x)
 
 
 #: The RMS norms of Llama, OLMo and Gemma.

@@ -1,8 +1,10 @@
 """Which models can take packed rows, and how those rows reach attention through transformers."""
 
+import ast
 import re
 import sys
-from functools import partial
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +13,9 @@ from torch import Tensor, nn
 from lorakit.compat.transformers_internals import attention_name, set_attention_name
 from lorakit.compat.versions import require_compatible
 from lorakit.kernels.attention import PackedRows, Stretch, by_stretches, packed_attention
+from lorakit.kernels.attention_operator import attend, attention_handle
+from lorakit.lora.layers import shadowed
+from lorakit.parallel.compile import graph_argument
 from lorakit.parallel.process import to_device
 from lorakit.parallel.state import add_fast_path, state_of
 
@@ -34,6 +39,9 @@ PACKABLE = frozenset(
 #: Multimodal families whose picture tokens are like any others: causal, and with one position each.
 PACKABLE_WITH_PICTURES = frozenset("idefics3 llava smolvlm".split())  # noqa: SIM905
 _NOISE = re.compile(r"(?!summary_|classifier_).*(drop|jitter|noise).*")
+#: The options that attention reads. A compiled graph passes them to its operator as text.
+_OPTIONS = ("scaling", "dropout", "sliding_window", "softcap")
+_parsed = cache(ast.literal_eval)
 
 
 def enable_packing(model: Any) -> None:
@@ -101,18 +109,40 @@ def _attention(
         require_compatible(not is_packed, "packing", "transformers")
         return _plain_attention(plain, module, query, key, value, attention_mask, **options)
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-    states = (query, key, value)
-    window = options.get("sliding_window")
+    if isinstance(packed, Tensor):  # The block is compiled.
+        own = dict(module.named_parameters(recurse=False))
+        read = {name: options.get(name) for name in _OPTIONS if name in options}
+        settings = repr((plain, type(module).__name__, list(own), read))
+        states = [query.to(value.dtype), key.to(value.dtype), value, *own.values()]
+        return attend(packed, states, settings, bool(options.get("dropout")))[None], None
+    return _attend_packed(plain, module, packed, (query, key, value), options)[None], None
+
+
+@graph_argument.register
+def _as_handle(packed: PackedRows, block: nn.Module) -> Tensor:
+    def function(settings: str, *states: Tensor) -> Tensor:
+        plain, kind, names, options = _parsed(settings)
+        module = next(module for module in block.modules() if type(module).__name__ == kind)
+        with shadowed(module, dict(zip(names, states[3:], strict=True))):
+            return _attend_packed(plain, module, packed, states[:3], options)
+
+    return attention_handle(function, packed.device)
+
+
+def _attend_packed(
+    plain: str, module: Any, packed: PackedRows, states: Sequence[Tensor], options: dict[str, Any]
+) -> Tensor:
+    (query, key, value), window = states, options.get("sliding_window")
     if plain == "sdpa":
         scale, dropout = options.get("scaling"), options.get("dropout", 0.0)
-        return packed_attention(packed, *states, scale=scale, window=window, dropout=dropout)[None], None
+        return packed_attention(packed, query, key, value, scale=scale, window=window, dropout=dropout)
 
-    def attend(stretch: Stretch, *parts: Tensor) -> Tensor:
+    def attend_stretch(stretch: Stretch, *parts: Tensor) -> Tensor:
         # Only the family's own function applies its softcapping or attention sinks.
         mask = packed.mask(stretch, window, query.dtype)[None, None]
         return _plain_attention(plain, module, *parts, mask, **options)[0].transpose(1, 2)
 
-    return by_stretches(packed, *states, attend=attend)[None], None
+    return by_stretches(packed, query, key, value, attend_stretch)
 
 
 def _plain_attention(

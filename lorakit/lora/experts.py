@@ -49,15 +49,19 @@ class AdaptedParameters(Adapted):
         # back.
         parameters = {name: tensor for name, tensor in parameter_slots(self).items() if tensor is not None}
 
-        def run(*args: Any) -> Any:
-            with shadowed(self, parameters):
-                weights = {
-                    name: self._updated(name, base_weight(self, name).dense(), parameters)
-                    for name in self.lora_weights
-                }
-                with shadowed(self, weights):
-                    return self.base_forward(*args, **kwargs)
+        def updated_weights() -> dict[str, Tensor]:
+            return {
+                name: self._updated(name, base_weight(self, name).dense(), parameters)
+                for name in self.lora_weights
+            }
 
+        def run(*args: Any) -> Any:
+            with shadowed(self, parameters), shadowed(self, updated_weights()):
+                return self.base_forward(*args, **kwargs)
+
+        if torch.compiler.is_compiling():  # A graph can recompute the weights alone.
+            with shadowed(self, checkpoint(updated_weights, use_reentrant=False)):
+                return self.base_forward(*args, **kwargs)
         has_experts = any(len(base_weight(self, name).shape) == 3 for name in self.lora_weights)
         if has_experts and torch.is_grad_enabled():
             return checkpoint(run, *args, use_reentrant=False)

@@ -154,7 +154,7 @@ class LowRank(Adapted):
 
     def project(self, x: Tensor) -> Tensor:
         """The base layer's output without its bias."""
-        return functional.linear(x, self.matrix(base_weight(self).dense()))
+        return functional.linear(x, self.matrix(base_weight(self).dense()).to(x.dtype))
 
     def update(self, x: Tensor) -> Tensor:
         """The adapter's term, `scale B A x`."""
@@ -190,7 +190,12 @@ class LowRank(Adapted):
 class AdaptedLinear(LowRank):
     """nn.Linear, and subclasses with a forward of their own."""
 
+    #: A fast path, set while the layer's parent runs. It returns the output, or None if it doesn't apply.
+    lora_shortcut: Callable[["AdaptedLinear", Tensor], Tensor | None] | None = None
+
     def adapted_forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.lora_shortcut is not None and (output := self.lora_shortcut(self, input)) is not None:
+            return output
         if self.base_class is not nn.Linear or self.lora_magnitude is not None or input.is_nested:
             return super().adapted_forward(input, *args, **kwargs)
         rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from lorakit.compat.modules import COMPILED_MODULE_NAME, buffer_slots, convolve_as, parameter_slots
 from lorakit.compat.tensors import is_dtensor, map_tensors, tensors_in
 from lorakit.lora.layers import Adapted, adapted_layers, shadowed
+from lorakit.parallel.compile import is_compiled
 from lorakit.parallel.layer_weights import base_weight
 from lorakit.parallel.state import state_of, update_state
 
@@ -71,6 +72,8 @@ class ReadWatch:
         if torch.compiler.is_compiling() or model.training in self.watched_modes or self.is_running():
             return
         self.stop()
+        if torch.is_grad_enabled() and is_compiled(model):  # Only its forwards without gradients are eager.
+            return
         # Changing the classes would make torch compile the whole model twice.
         if any(COMPILED_MODULE_NAME in name for name, _ in model.named_modules()):
             self.watched_modes.add(model.training)

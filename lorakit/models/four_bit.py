@@ -49,6 +49,8 @@ def decode(codes: Tensor, scales: Tensor, kind: str, dtype: torch.dtype) -> Tens
     shape = (*codes.shape[:-1], 2 * codes.shape[-1])
     if codes.is_meta or not codes.numel():
         return codes.new_empty(shape, dtype=dtype)
+    if torch.compiler.is_compiling():
+        return _decode_in_graph(codes, scales, kind).to(dtype).view(shape)
     block = 2 * codes.numel() // scales.numel()
     suits_kernel = block in _KERNEL_BLOCKS and codes.numel() >= _MIN_KERNEL_BYTES
     uses_kernel = suits_kernel and not bitsandbytes_obstacle(kind, dtype, codes.device)
@@ -80,6 +82,13 @@ def _decode_by_bitsandbytes(blocks: Tensor, scales: Tensor, kind: str, dtype: to
 def _decode_by_table(blocks: Tensor, scales: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
     values = _pairs(kind, blocks.device).index_select(0, blocks.flatten().int()).view(torch.float32)
     return values.view(len(blocks), -1).mul_(scales[:, None]).to(dtype)
+
+
+def _decode_in_graph(codes: Tensor, scales: Tensor, kind: str) -> Tensor:
+    """The compiler makes one kernel of this, and repeats it in backward instead of saving its result."""
+    shifts = 4 - 4 * torch.arange(2, dtype=torch.int32, device=codes.device)
+    indices = (codes.int()[..., None] >> shifts) & 15
+    return _levels(kind, codes.device)[indices].view(*scales.shape, -1) * scales[..., None]
 
 
 def _levels(kind: str, device: torch.device) -> Tensor:

@@ -253,9 +253,8 @@ class FourBitWeight(BaseWeight):
         return f"{self.name}_codes", f"{self.name}_scales"
 
     @property
-    def parts(self) -> tuple[Tensor, Tensor]:
-        codes, scales = (getattr(self.layer, name) for name in self.names)
-        return codes, scales
+    def decoder(self) -> Callable[..., Tensor]:
+        return self.format.values
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -410,8 +409,8 @@ class FourBitExperts(FourBitLayer):
     """Fused experts run their own forward on decoded weights. It is recomputed, so they aren't saved."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.four_bit_formats.keys().isdisjoint(vars(self)):
-            # An adapter has already decoded the weights, and does its own recomputation.
+        if torch.compiler.is_compiling() or not self.four_bit_formats.keys().isdisjoint(vars(self)):
+            # The compiler does its own recomputation, as does an adapter that has decoded the weights.
             return super().forward(*args, **kwargs)
         # Capture the parameters now, because hooks restore the sharded ones before backward.
         run = functools.partial(self._decoded_forward, dict(parameter_slots(self)))

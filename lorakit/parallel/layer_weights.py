@@ -3,7 +3,7 @@
 Tensor parallelism, precision and file formats use it, so they needn't know the kinds of layer or adapter.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
@@ -43,14 +43,22 @@ class BaseWeight:
         return (self.name,)
 
     @property
+    def parts(self) -> tuple[Tensor, ...]:
+        return tuple(getattr(self.layer, name) for name in self.names)
+
+    @property
+    def decoder(self) -> Callable[..., Tensor]:
+        """A function of the `parts` and a dtype, which gives the float weight of a linear layer."""
+        return Tensor.to
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(getattr(self.layer, self.name).shape)
 
     @property
     def nbytes(self) -> int:
         """The stored size of the whole weight."""
-        stored = (getattr(self.layer, name) for name in self.names)
-        return sum(tensor.numel() * tensor.element_size() for tensor in stored)
+        return sum(tensor.numel() * tensor.element_size() for tensor in self.parts)
 
     @property
     def transposed(self) -> bool:

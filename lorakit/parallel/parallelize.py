@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from lorakit.checks import require_choice
 from lorakit.compat.tensors import is_dtensor, map_tensors
 from lorakit.errors import ConfigError
 from lorakit.parallel import process, shards
 from lorakit.parallel.blocks import find_blocks, recompute
+from lorakit.parallel.compile import compile_blocks
 from lorakit.parallel.ddp import DDPReducer, broadcast_from_first_rank
 from lorakit.parallel.fsdp import FSDPReducer
 from lorakit.parallel.gather_rows import note_parallelized
@@ -32,14 +34,18 @@ from lorakit.parallel.tensor import plan_layers, split_layers
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def parallelize(model: Model, layout: Layout, *, precision: str | None = None, device: str = "auto") -> Model:
+def parallelize(
+    model: Model, layout: Layout, *, precision: str | None = None, device: str = "auto", compile: bool = False
+) -> Model:
     """Spread `model` over the ranks as `layout` says, in place, and return it. Call it on every rank.
 
     There is no wrapper: names, `.config` and `.generate` stay as they are. The model may be on meta. Any
     values that it already has are taken from rank 0. `precision` is `"fp32"`, `"bf16"`, `"fp16"`,
     `"bf16-mixed"` or `"auto"`, and None leaves the dtypes alone. `device="cpu"` keeps a single process off
-    its GPU; ranks use the device that they were started on. Make the optimizer afterwards.
+    its GPU; ranks use the device that they were started on. `compile=True` compiles each block's training
+    forward and backward with `torch.compile`. Make the optimizer afterwards.
     """
+    require_choice("compile", compile, (True, False))
     layout = layout.resolved()
     process.join_torchrun(device)
     if dist.is_initialized() and device in ("cpu", "cuda") and device != process.device().type:
@@ -49,7 +55,7 @@ def parallelize(model: Model, layout: Layout, *, precision: str | None = None, d
         )
     original_parameters = set(model.parameters())
     with process.using_device(device):
-        apply_layout(model, layout, precision)
+        apply_layout(model, layout, precision, compile=compile)
     # These two catch mistakes in the user's own loop: an optimizer made too early, and missing weights.
     mark_stale(original_parameters - set(model.parameters()), "replaced")
     refuse_meta_forward(model)
@@ -57,8 +63,8 @@ def parallelize(model: Model, layout: Layout, *, precision: str | None = None, d
     return model
 
 
-def apply_layout(model: nn.Module, layout: Layout, precision: str | None) -> None:
-    """The parallel stages of the build, in order: precision, tensor parallel, recompute, data parallel."""
+def apply_layout(model: nn.Module, layout: Layout, precision: str | None, *, compile: bool = False) -> None:
+    """The stages of the build from precision on: tensor parallel, compile, recompute, data parallel."""
     layout = layout.resolved()
     if is_distributed(model):
         raise ConfigError("this model is already parallelized. Build it again to use another layout.")
@@ -76,6 +82,8 @@ def apply_layout(model: nn.Module, layout: Layout, precision: str | None) -> Non
     _synchronize_ranks(model, layout)
     split_dims = split_layers(model, blocks, styles, layout.mesh()["tensor"]) if styles else {}
     replicated = _distribute_parameters(model, layout, split_dims)
+    if compile:
+        compile_blocks(model, blocks)
     if layout.recompute:
         for block in blocks or [model]:
             recompute(block, offload=layout.offload_activations)

@@ -1,7 +1,7 @@
 """The record of what lorakit has done to a model, and the only code that replaces a module's `forward`."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from lorakit.parallel.precision import ForwardParameters
 
 #: The stages of the build that wrap a `forward`, from the innermost to the outermost.
-Stage = Literal["autocast", "fast paths", "tensor parallel", "recompute"]
+Stage = Literal["compile", "no cache", "autocast", "fast paths", "tensor parallel", "recompute"]
 #: Called as `wrapper(inner_forward, *args, **kwargs)`.
 Wrapper = Callable[..., Any]
 
@@ -131,6 +131,18 @@ def wrap_forward(module: nn.Module, stage: Stage, wrapper: Wrapper) -> None:
 
 def is_wrapped(module: nn.Module, stage: Stage) -> bool:
     return stage in dict(_unwrapped(module)[1])
+
+
+@contextmanager
+def own_forward(module: nn.Module) -> Iterator[None]:
+    """Inside the block, a module whose `forward` was replaced runs without lorakit's wrappers."""
+    own, wrapped = _unwrapped(module)[0], vars(module).pop("forward")
+    try:
+        if module.forward != own:  # Someone else had replaced it before.
+            vars(module)["forward"] = own
+        yield
+    finally:
+        vars(module)["forward"] = wrapped
 
 
 def _unwrapped(module: nn.Module) -> tuple[Any, ...]:

@@ -192,7 +192,8 @@ class SplitLayer:
             x = (x - self.columns.start).masked_fill(self._on_other_ranks, 0)
         elif self.style.whole:
             x = self._shared.copy_to_group(x, self.group)[..., self.columns]
-        elif layer.training and self.width % self.group.size():
+        elif layer.training and self.width % self.group.size() and not torch.compiler.is_compiling():
+            # A compiled graph draws seeds for its dropout, and as many on every rank.
             _broadcast_random_state(self.group, x.device)
         return (x, *args[1:])
 
@@ -219,23 +220,29 @@ class SharedInput:
     """
 
     def __init__(self, parent: nn.Module) -> None:
-        self._copies: dict[tuple[Tensor, int, bool], Tensor] | None = None
+        #: Each input, with its version and whether autocast was on, and its copy.
+        self._copies: list[tuple[Tensor, tuple[int, bool], Tensor]] | None = None
         parent.register_forward_pre_hook(self._begin)
         parent.register_forward_hook(self._end, always_call=True)
 
     def copy_to_group(self, x: Tensor, group: Any) -> Tensor:
         if not (x.requires_grad and torch.is_grad_enabled()):
             return x
-        copies = {} if self._copies is None else self._copies
         is_autocast = torch.is_autocast_enabled(x.device.type)
-        if (key := (x, version_of(x), is_autocast)) not in copies:
-            # Cast before the copy. Autocast would cast after it, and the gradient would be sent in fp32.
-            cast = x.to(torch.get_autocast_dtype(x.device.type)) if is_autocast else x
-            copies[key] = CopyToTensorGroup.apply(cast, group)
-        return copies[key]
+        # In a graph, the copy is a view that follows any change to the input.
+        state = (0 if torch.compiler.is_compiling() else version_of(x), is_autocast)
+        for source, its_state, copy in self._copies or ():
+            if source is x and its_state == state:
+                return copy
+        # Cast before the copy. Autocast would cast after it, and the gradient would be sent in fp32.
+        cast = x.to(torch.get_autocast_dtype(x.device.type)) if is_autocast else x
+        copy = CopyToTensorGroup.apply(cast, group)
+        if self._copies is not None:
+            self._copies.append((x, state, copy))
+        return copy
 
     def _begin(self, *_: Any) -> None:
-        self._copies = {}
+        self._copies = []
 
     def _end(self, *_: Any) -> None:
         self._copies = None

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lorakit.compat.distributed import Collective, fsdp_caller, intercept_collectives
 from lorakit.compat.tensors import after_backward, next_node_number, running_node_number
 from lorakit.parallel import events
+from lorakit.parallel.compile import modules_inside_graphs
 from lorakit.parallel.model_tensors import bare_name, nested_tensors
 
 # A collective's kind, by the first of these substrings that occurs in the name of its c10d operator.
@@ -62,7 +63,10 @@ class SpanTimer:
             hooks.enter_context(events.listen(self._time_shared_memory))
         if not name_layers:
             return
+        compiled = modules_inside_graphs(model)  # A compiled block's collectives count as the block's.
         for name, module in model.named_modules():
+            if module in compiled:
+                continue
             hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), prepend=True))
             hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
 

@@ -40,6 +40,7 @@ POLICY: dict[str, tuple[str, ...]] = {
         ("timesteps, data.caption_dropout",                 ("warn",   "allow",  "allow",  "refuse")),
         ("beta, best, patience, optimizer code",            ("warn",   "allow",  "allow",  "refuse")),
         ("steps, epochs, layout, data.train, metadata",     ("allow",  "allow",  "allow",  "allow")),
+        ("compile",                                         ("allow",  "allow",  "allow",  "allow")),
         ("eval_every, save_every, save_minutes, keep",      ("allow",  "allow",  "allow",  "allow")),
         ("other settings, lora.seed, unrecorded code",      ("allow",  "allow",  "allow",  "refuse")),
         ("base config",                                     ("refuse", "refuse", "refuse", "refuse")),

@@ -32,6 +32,7 @@ HEADS = {
 def small_parts(monkeypatch):
     monkeypatch.setattr(head, "CPU_TILE", (16, 16 * 50))
     monkeypatch.setattr(head, "_CPU_CHUNK", 1)
+    monkeypatch.setattr(head, "_FEW_LOGITS", 0)
 
 
 class LargestTensor(TorchDispatchMode):
@@ -176,7 +177,7 @@ def test_parallel_head_gives_one_process_answer(two_ranks, family, kind, layout,
 
         TASK.spec.fast_paths(model)
         lk.parallelize(model, lk.Layout(**layout), precision=precision)
-        with patch.object(head, "_CPU_CHUNK", 1):
+        with patch.multiple(head, _CPU_CHUNK=1, _FEW_LOGITS=0):
             found = weighted_backward(token_logprobs(model, TASK.collate(by_rank[lk.rank()])))
         lk.sync_gradients(model)
         return found, [shards.full_tensor(p.grad) for p in model.parameters() if p.requires_grad]
@@ -189,3 +190,13 @@ def test_parallel_head_gives_one_process_answer(two_ranks, family, kind, layout,
         assert (
             torch.cat([each.flatten() for each in gradients]) - gradient
         ).norm() <= tolerance * gradient.norm()
+
+
+@pytest.mark.parametrize(("tokens", "vocabulary"), [(1, 50), (2098, 128_256), (4096, 151_936), (777, 50_257)])
+def test_tiles_cover_the_logits_and_start_at_multiples_of_128(tokens, vocabulary):
+    chunks, blocks = head._tiles(torch.empty(tokens, 1, device="meta"), torch.empty(vocabulary, 1))
+    for parts, length in [(chunks, tokens), (blocks, vocabulary)]:
+        assert [part.start for part in parts] + [length] == [0] + [part.stop for part in parts]
+        assert all(part.start % 128 == 0 and part.start < part.stop for part in parts)
+    tokens, logits = (max(part.stop - part.start for part in parts) for parts in (chunks, blocks))
+    assert tokens <= head.GPU_TILE[0] and tokens * logits <= head.GPU_TILE[1]
