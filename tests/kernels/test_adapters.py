@@ -28,7 +28,9 @@ def assert_near(found, expected, tolerance):
 def group_sizes(monkeypatch):
     sizes, apply = [], adapters._Products.apply
     monkeypatch.setattr(
-        adapters._Products, "apply", lambda x, bases, *factors: sizes.append(len(bases)) or apply(x, bases, *factors)
+        adapters._Products,
+        "apply",
+        lambda x, bases, *factors: sizes.append(len(bases)) or apply(x, bases, *factors),
     )
     return sizes
 
@@ -36,7 +38,13 @@ def group_sizes(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "dtype", "lora", "quantize", "groups"),
     [
-        ("llama", torch.float32, {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {"v_proj": 9}}, False, [3, 1, 2, 1]),
+        (
+            "llama",
+            torch.float32,
+            {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {"v_proj": 9}},
+            False,
+            [3, 1, 2, 1],
+        ),
         ("qwen2", torch.bfloat16, {"alpha": 8}, False, [3, 1, 2, 1]),
         ("qwen2", torch.float32, {"targets": ["q_proj", "v_proj", "up_proj"]}, True, [2, 1]),
         ("phi3", torch.float32, {}, False, [1, 1, 1, 1]),
@@ -44,7 +52,9 @@ def group_sizes(monkeypatch):
     ],
 )
 def test_fused_adapters_give_the_plain_gradients(family, dtype, lora, quantize, groups, group_sizes):
-    model, oracle = (with_adapters(each.to(dtype), **lora) for each in family_model(family, num_hidden_layers=2))
+    model, oracle = (
+        with_adapters(each.to(dtype), **lora) for each in family_model(family, num_hidden_layers=2)
+    )
     fuse_adapters(model)
     for each in (model, oracle):
         if quantize:
@@ -108,7 +118,9 @@ def recomputed_step(family, tokens, layout, **lora):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3"])
 def test_mlp_in_slices_gives_the_whole_ones_gradients(family):
-    (found, widest, flops), (expected, whole, whole_flops) = (recomputed_step(family, n, {}) for n in (16, 4096))
+    (found, widest, flops), (expected, whole, whole_flops) = (
+        recomputed_step(family, n, {}) for n in (16, 4096)
+    )
     assert widest <= 16 < whole
     assert_near(found, expected, 1e-5)
     assert flops == whole_flops or family == "gemma3_text"  # Gemma has a norm after its MLP.
