@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from lorakit.kernels.padding import Batch
 from lorakit.lora.layers import seed_for
 from lorakit.parallel import process
 from lorakit.parallel.fsdp import staying_gathered
+from lorakit.parallel.layout import split_evenly
 from lorakit.parallel.randomness import own_random_state
 from lorakit.parallel.state import parallel_state
 
@@ -24,20 +26,28 @@ Result = TypeVar("Result")
 INFERENCE_BATCH_SIZE = 32
 
 
-def batches_by_length(sequences: list[list[int]], size: int) -> list[list[int]]:
-    """The sequences' indices, batched with others of similar length so that little is padding."""
+def require_tokens(sequences: list[list[int]]) -> None:
     if [] in sequences:
         raise DataError(
             f"the text at index {sequences.index([])} is empty. Give the model something to read."
         )
+
+
+def batches_by_length(sequences: list[list[int]], size: int) -> list[list[int]]:
+    """The sequences' indices, batched with others of similar length so that little is padding."""
+    require_tokens(sequences)
     order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
     return [order[start : start + size] for start in range(0, len(order), size)]
 
 
-def to_model(batch: Batch, model: nn.Module) -> Batch:
-    """The batch on the device where the model computes; offloaded parameters are stored on another."""
+def device_of(model: nn.Module) -> torch.device:
+    """Where the model computes. Offloaded parameters are stored on another device."""
     parameter = next(model.parameters())
-    place = process.device() if is_dtensor(parameter) else parameter.device
+    return process.device() if is_dtensor(parameter) else parameter.device
+
+
+def to_model(batch: Batch, model: nn.Module) -> Batch:
+    place = device_of(model)
     return {name: tensor.to(place) for name, tensor in batch.items()}
 
 
@@ -55,6 +65,19 @@ def balanced_batches(model: nn.Module, sequences: list[list[int]], new_tokens: i
     lengths = [len(sequence) + new_tokens for sequence in sequences]
     turns = (batches[start : start + ranks] for start in range(0, len(batches), ranks))
     return [batch for turn in turns for batch in _with_equal_tokens(turn, lengths)]
+
+
+def even_shares(model: nn.Module, sequences: list[list[int]]) -> list[list[int]]:
+    """The sequences' indices, in one batch for each data rank. Each has long and short ones, longest first.
+
+    Equal sequences are neighbours, and few of them are parted, so that a rank can compute them once.
+    """
+    ranks = _data_ranks(model)[1]
+    order = sorted(range(len(sequences)), key=lambda index: (-len(sequences[index]), sequences[index]))
+    groups = [list(group) for _, group in groupby(order, sequences.__getitem__)]
+    dealt = [index for rank in range(ranks) for group in groups[rank::ranks] for index in group]
+    shares = (split_evenly(dealt, ranks, rank) for rank in range(ranks))
+    return [sorted(share, key=lambda index: -len(sequences[index])) for share in shares if share]
 
 
 def _with_equal_tokens(batches: list[list[int]], lengths: list[int]) -> list[list[int]]:

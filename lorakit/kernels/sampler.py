@@ -1,88 +1,86 @@
-"""New tokens for a batch of prompts, through transformers' `generate`."""
+"""A sampler for many answers of uneven length, from a decoder that takes packed rows.
 
+An answer leaves the batch when it ends, and a waiting one takes its place in the same forward that writes
+the others' next tokens. A prompt is computed once for all its answers.
+"""
+
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lorakit.compat.transformers_internals import cache_keyword
+from lorakit.errors import LorakitError
+from lorakit.kernels.answer_cache import answer_cache
+from lorakit.kernels.generate import stop_string_test
 from lorakit.kernels.head import balances_routers
-from lorakit.kernels.inference import to_model
+from lorakit.kernels.inference import device_of
 from lorakit.kernels.packing import takes_packed
-from lorakit.kernels.padding import IGNORE, padded_inputs
+from lorakit.kernels.padding import pad
+from lorakit.kernels.picking import Answer, pick, stop_tokens
 
-
-def continuations(model: Any, prompts: list[list[int]], options: dict[str, Any]) -> list[list[int]]:
-    """Each prompt's new tokens, from a decoder or an encoder-decoder. `IGNORE` follows a stop string."""
-    pad_id = options["pad_token_id"]
-    if model.config.is_encoder_decoder:
-        return _new_tokens(
-            _decoded(model, to_model(padded_inputs(prompts, pad_id), model), options), 1, options
-        )
-    if balances_routers(model):  # The routers' loss can't be computed for one new token at a time.
-        options = {**options, "output_router_logits": False}
-    inputs = to_model(padded_inputs(prompts, pad_id, left=True), model)
-    return _new_tokens(model.generate(**inputs, **options), inputs["input_ids"].shape[1], options)
-
-
-def rollouts(
-    model: Any, prompts: list[list[int]], n: int, options: dict[str, Any]
-) -> tuple[list[list[int]], list[list[float]]]:
-    """A decoder's new tokens for `n` answers to each prompt, and each token's log-probability."""
-    recorder = _LogprobRecorder()
-    options = options | {"stopping_criteria": [*options.get("stopping_criteria", ()), recorder]}
-    if n > 1 and takes_packed(model) and min(map(len, prompts)) > 1 and options["use_cache"]:
-        options[cache_keyword(model)] = _shared_prompt_cache(model, prompts, n, options["pad_token_id"])
-    with model.register_forward_hook(recorder.note_logits):
-        tokens = continuations(model, [prompt for prompt in prompts for _ in range(n)], options)
-    return tokens, torch.cat(recorder.logprobs, 1).tolist()
-
-
-def _new_tokens(sequences: Tensor, start: int, options: dict[str, Any]) -> list[list[int]]:
-    if not options.get("stop_strings"):
-        return sequences[:, start:].tolist()
-    from transformers import StopStringCriteria
-
-    # `generate` pads a row that has stopped, and nothing tells that padding from tokens that were picked.
-    has_stopped: Any = StopStringCriteria(options["tokenizer"], options["stop_strings"])
-    ends = torch.stack(
-        [has_stopped(sequences[:, :end], None) for end in range(start + 1, sequences.shape[1] + 1)], 1
-    )
-    rows = zip(sequences[:, start:].tolist(), ends.tolist(), strict=True)
-    return [[*row[: stops.index(True) + 1], IGNORE] if any(stops) else row for row, stops in rows]
-
-
-def _decoded(model: Any, inputs: dict[str, Tensor], options: dict[str, Any]) -> Tensor:
-    from transformers.modeling_outputs import BaseModelOutput
-
-    # `generate` would call the encoder by itself, but a sharded model gathers its weights at the root.
-    start = torch.full_like(inputs["input_ids"][:, :1], options["pad_token_id"])
-    encoded = model(**inputs, decoder_input_ids=start, use_cache=False).encoder_last_hidden_state
-    outputs = BaseModelOutput(last_hidden_state=encoded)
-    return model.generate(encoder_outputs=outputs, attention_mask=inputs["attention_mask"], **options)
-
-
-def _shared_prompt_cache(model: Any, prompts: list[list[int]], n: int, pad_id: int) -> Any:
-    """The keys and values of all but each prompt's last token, computed once and repeated `n` times."""
-    inputs = to_model(padded_inputs([prompt[:-1] for prompt in prompts], pad_id, left=True), model)
-    positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
-    cache = model(**inputs, position_ids=positions, use_cache=True, logits_to_keep=1)[cache_keyword(model)]
-    cache.batch_repeat_interleave(n)
-    return cache
-
-
-class _LogprobRecorder:
-    """Keeps each new token's log-probability under the model's own logits, before any temperature.
-
-    `generate` shows a stopping criterion each token that it has picked, so this is one that never stops.
+#: The options of transformers' `generate` that the sampler takes.
+OPTIONS = frozenset(
     """
+    do_sample temperature top_k top_p min_p repetition_penalty max_new_tokens min_new_tokens eos_token_id
+    pad_token_id stop_strings tokenizer use_cache synced_gpus
+    """.split()  # noqa: SIM905
+)
+#: Once a forward has this many tokens of new prompts, the others wait for the next one.
+_PROMPT_TOKENS = 4096
 
-    def __init__(self) -> None:
-        self.logprobs: list[Tensor] = []
 
-    def note_logits(self, model: nn.Module, args: Any, output: Any) -> None:
-        self._latest = output.logits[:, -1].float().log_softmax(-1)
+def can_sample(model: Any, answers: Sequence[Answer], options: Mapping[str, Any]) -> bool:
+    if not (takes_packed(model) and options["use_cache"] and options.keys() <= OPTIONS):
+        return False
+    # LongRoPE changes all its frequencies once a batch is longer than this, which cached keys would miss.
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    limit = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
+    return all(len(answer.prompt) + answer.room <= limit for answer in answers)
 
-    def __call__(self, tokens: Tensor, scores: Any, **_: Any) -> Tensor:
-        self.logprobs.append(self._latest.gather(1, tokens[:, -1:]))
-        return torch.zeros(len(tokens), dtype=torch.bool, device=tokens.device)
+
+def sample_answers(model: Any, answers: Sequence[Answer], options: Mapping[str, Any], slots: int) -> None:
+    """Write the answers in this order, up to `slots` at a time. Those to one prompt should be neighbours."""
+    waiting, batch = deque(answers), list[Answer]()
+    stops, has_stop_string = set(stop_tokens(options)), stop_string_test(options)
+    longest = max(len(answer.prompt) + answer.room for answer in answers)
+    # The routers' loss can't be computed without a mask of padding.
+    more = {"output_router_logits": False} if balances_routers(model) else {}
+    with answer_cache(model, min(slots, len(answers)), longest, device_of(model)) as cache:
+        while batch := _refilled(batch, waiting, slots):
+            logits = model(**cache.arguments(batch), **more).logits[0, -len(batch) :].float()
+            for answer, (token, logprob) in zip(batch, _next_tokens(logits, batch, options), strict=True):
+                answer.tokens.append(token)
+                answer.logprobs.append(logprob)
+                answer.finished = token in stops
+            if has_stop_string is not None:
+                width = has_stop_string.maximum_token_len
+                ends = [(each.prompt[-width:] + each.tokens[-width:])[-width:] for each in batch]
+                stopped = has_stop_string(pad(ends, options["pad_token_id"], left=True), None).tolist()
+                for answer, has_stopped in zip(batch, stopped, strict=True):
+                    answer.finished |= has_stopped
+
+
+def _next_tokens(logits: Tensor, batch: list[Answer], options: Mapping[str, Any]) -> list[tuple[int, float]]:
+    """Each answer's token and its log-probability. This is the only time that the host waits for a GPU."""
+    tokens = pick(logits, batch, options)
+    found = torch.cat([tokens.double(), logits.log_softmax(1).gather(1, tokens).double()], 1).tolist()
+    if options["do_sample"] and any(math.isnan(logprob) for _, logprob in found):
+        raise LorakitError("the model's logits are NaN, so it can't sample. Try a wider precision.")
+    return [(int(token), logprob) for token, logprob in found]
+
+
+def _refilled(batch: list[Answer], waiting: deque[Answer], slots: int) -> list[Answer]:
+    """The next batch. An answer keeps its place, unless the batch shrinks below that."""
+    going, new, tokens = sum(not answer.is_over for answer in batch), list[Answer](), 0
+    while waiting and going + len(new) < slots:
+        if not new or waiting[0].prompt != new[-1].prompt:
+            if tokens >= _PROMPT_TOKENS:
+                break
+            tokens += len(waiting[0].prompt)
+        new.append(waiting.popleft())
+    size = going + len(new)
+    others = deque([*new, *(answer for answer in batch[size:] if not answer.is_over)])
+    return [others.popleft() if answer.is_over else answer for answer in batch[:size]] + list(others)

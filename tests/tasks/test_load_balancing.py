@@ -74,18 +74,25 @@ def test_ranks_that_end_apart_or_get_no_row_answer_as_one_process(two_ranks, ser
 
 
 @pytest.mark.parametrize("layout", ["ddp", "gathered", "too large"])
-def test_each_data_rank_answers_its_share(two_ranks, served, layout):
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [
+        ({}, [[5, 5], [5, 5]]),
+        # `generate` pads. With a line break and two new tokens, six rows of up to 8 tokens equal four of 12.
+        ({"no_repeat_ngram_size": 9}, [[6, 6], [4, 4]]),
+    ],
+)
+def test_each_data_rank_answers_its_share(two_ranks, served, layout, options, shares):
     serve = served("llama")
 
     def work():
         (model, task), rows = serve(layout), []
-        model.lm_head.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+        model.lm_head.register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[:-1].numel()))
         with free_memory(layout):
-            generate(model, task, PROMPTS * 2, 0, {"max_new_tokens": 2})
+            generate(model, task, PROMPTS * 2, 0, {"max_new_tokens": 2, **options})
         return rows
 
-    # With a line break and two new tokens, six rows of up to 8 tokens are as much as four of up to 12.
-    assert two_ranks.run(work) == [[6, 6], [4, 4]]
+    assert two_ranks.run(work) == shares
 
 
 @pytest.mark.parametrize("layout", ["gathered", "too large"])

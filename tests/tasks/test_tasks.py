@@ -287,9 +287,13 @@ def test_routers_auxiliary_loss_counts_when_the_config_asks(tiny, build, asked):
 def test_answer_shows_the_special_tokens_that_were_trained(tiny, monkeypatch, skip, expected):
     rows = [{"q": "<|im_end|>", "a": "<|im_start|>"}]
     task = restored(prepare(lk.Data(rows, **PROMPTS), model=tiny("llama")).task, tiny("llama"))
-    written = task.encoder.text.encode(["<s><|im_start|>a<|im_end|></s>b"])
-    monkeypatch.setattr(generating, "continuations", lambda *_: written)
-    assert task.objective.answer(torch.nn.Identity(), ["Hi"], skip_special_tokens=skip) == [expected]
+    written = task.encoder.text.encode(["<s><|im_start|>a<|im_end|></s>"])[0]
+
+    def generate_batch(model, inputs, answers, options):
+        answers[0].tokens = written
+
+    monkeypatch.setattr(generating, "generate_batch", generate_batch)
+    assert task.objective.answer(torch.nn.Linear(1, 1), ["Hi"], skip_special_tokens=skip) == [expected]
 
 
 def test_prompt_near_the_end_of_the_context_does_not_shorten_the_answers_beside_it(tiny, build):

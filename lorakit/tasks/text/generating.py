@@ -1,35 +1,54 @@
 """What the tasks that write text have in common: prompts, stop tokens, options and decoding."""
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
+from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 
-from lorakit.checks import require_choice, require_count
+from lorakit.checks import require_choice, require_count, require_number, require_optional_counts
 from lorakit.engine.evaluation import EvalPrompt
 from lorakit.errors import ConfigError
+from lorakit.kernels.generate import generate_batch, searches_beams
 from lorakit.kernels.inference import (
     INFERENCE_BATCH_SIZE,
     balanced_batches,
     batch_size_for_all,
     batches_by_length,
+    even_shares,
     on_data_ranks,
+    require_tokens,
+    to_model,
 )
-from lorakit.kernels.padding import IGNORE
-from lorakit.kernels.sampler import continuations
+from lorakit.kernels.padding import IGNORE, Batch, padded_inputs
+from lorakit.kernels.picking import Answer, stop_tokens
+from lorakit.kernels.sampler import can_sample, sample_answers
+from lorakit.lora.layers import seed_for
+from lorakit.lora.merge import merged_copies
 from lorakit.models.pretrained import generation_config
 from lorakit.tasks.encoder import Example
 from lorakit.tasks.text.base import TextEncoder, TextObjective
 
 DEFAULT_NEW_TOKENS = 128
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_RANGES = {"temperature": (0, inf), "top_p": (0, 1), "min_p": (0, 1), "repetition_penalty": (1e-6, inf)}
+
+
+class Rollout(NamedTuple):
+    response: str
+    #: They include the stop token, if the response `finished`.
+    token_ids: list[int]
+    logprobs: list[float]
+    finished: bool
 
 
 class GeneratingEncoder(TextEncoder):
@@ -109,7 +128,7 @@ class GeneratingEncoder(TextEncoder):
             raise ConfigError("generate gives one string a prompt. For several samples, repeat the prompt.")
         options = {
             # transformers would ignore a temperature without do_sample.
-            "do_sample": given.get("temperature") != 0 and any(given.get(name) for name in _SAMPLING),
+            "do_sample": any(given.get(name) for name in _SAMPLING),
             "max_new_tokens": DEFAULT_NEW_TOKENS,
             "use_cache": True,
             "synced_gpus": False,  # `on_data_ranks` keeps the ranks in step where they have to be.
@@ -121,15 +140,21 @@ class GeneratingEncoder(TextEncoder):
         if "max_length" in options:
             raise ConfigError("max_length counts a batch's padding too. Use max_new_tokens.")
         require_count("max_new_tokens", options["max_new_tokens"])
+        for name in options.keys() & ("top_k", "min_new_tokens"):
+            require_count(name, options[name], 0)
+        for name in options.keys() & _RANGES:
+            require_number(name, options[name], _RANGES[name][0])
+            if options[name] > _RANGES[name][1]:
+                raise ConfigError(f"{name} is a probability, so it can't be {options[name]}. Use 0 to 1.")
+            options[name] = float(options[name])  # transformers refuses whole numbers.
+        if options.get("temperature") == 0:
+            options["do_sample"] = False
         return options
 
-    def decode_answer(
-        self, tokens: list[int], options: Mapping[str, Any], hidden: set[int]
-    ) -> tuple[str, int]:
-        """The text up to the first stop token or past a stop string, and how many tokens that is."""
-        stops = [IGNORE, *np.atleast_1d(options["eos_token_id"]).tolist()]
-        end = next((at for at, token in enumerate(tokens) if token in stops), len(tokens))
-        return self.text.tokenizer.decode([token for token in tokens[:end] if token not in hidden]), end
+    def decode_answer(self, answer: Answer, options: Mapping[str, Any], hidden: set[int]) -> str:
+        """The answer's text, with its stop string but without its stop token."""
+        unseen = hidden.union(stop_tokens(options))
+        return self.text.tokenizer.decode([token for token in answer.tokens if token not in unseen])
 
     def _add_stops(self, settings: Any) -> bool:
         """Make a generation config stop wherever `generate` does. Returns whether it had to change."""
@@ -148,40 +173,87 @@ class GeneratingObjective(TextObjective):
         self.spec = replace(self.spec, untrained_tokens=tuple(encoder.untrained_tokens or ()))
 
     def answer(self, model: nn.Module, inputs: Sequence[Any], **options: Any) -> list[str]:
-        encoder, batch_size = self.encoder, options.pop("batch_size", None)
-        if batch_size is not None:
-            require_count("batch_size", batch_size)
-        hidden = encoder.hidden_tokens(options.pop("skip_special_tokens", None))
-        prompts = encoder.encode_prompts(inputs, options)
-        options = encoder.generation_options(options)
-        if options["do_sample"]:  # Samples depend on their batch, so that must be the same in every layout.
-            batches = batches_by_length(prompts, batch_size or INFERENCE_BATCH_SIZE)
-        elif batch_size:
-            batches = batches_by_length(prompts, batch_size_for_all(model, len(prompts), batch_size))
+        return [rollout.response for rollout in self.rollouts(model, inputs, options)]
+
+    def rollouts(
+        self,
+        model: nn.Module,
+        inputs: Sequence[Any],
+        given: dict[str, Any],
+        n: int = 1,
+        verb: str = "generate",
+    ) -> list[Rollout]:
+        """`n` answers to the first prompt, then to the second. Every rank calls it, and gets all."""
+        encoder, batch_size = self.encoder, given.pop("batch_size", None)
+        require_optional_counts(batch_size=batch_size)
+        hidden = encoder.hidden_tokens(given.pop("skip_special_tokens", None))
+        prompts = encoder.encode_prompts(inputs, given)
+        require_tokens(prompts)
+        options = encoder.generation_options(given)
+        answers = self._blank_answers(prompts, n, options)
+        is_text = not any(map(_other_arrays, prompts))
+        uses_sampler = is_text and can_sample(model, answers, options)
+
+        def write(indices: list[int]) -> list[Rollout]:
+            batch = [answers[index] for index in indices]
+            with explaining_options(verb):
+                if uses_sampler:
+                    sample_answers(model, batch, options, batch_size or INFERENCE_BATCH_SIZE)
+                else:
+                    inputs = to_model(self.prompt_batch([answer.prompt for answer in batch]), model)
+                    generate_batch(model, inputs, batch, options)
+            return [
+                Rollout(
+                    encoder.decode_answer(each, options, hidden), each.tokens, each.logprobs, each.finished
+                )
+                for each in batch
+            ]
+
+        if uses_sampler:
+            batches = even_shares(model, [answer.prompt for answer in answers])
         else:
-            batches = balanced_batches(model, prompts, options["max_new_tokens"])
+            batches = _padded_batches(model, answers, options, batch_size)
+        with merged_copies(model):
+            return on_data_ranks(model, batches, write)
 
-        def answer_batch(indices: list[int]) -> list[str]:
-            batch = [prompts[index] for index in indices]
-            with explaining_options("generate"):
-                new_tokens = continuations(model, batch, self.within_context(batch[0], options))
-            return [encoder.decode_answer(tokens, options, hidden)[0] for tokens in new_tokens]
-
-        return on_data_ranks(model, self.split_by_room(batches, prompts, options), answer_batch)
-
-    def split_by_room(
-        self, batches: list[list[int]], prompts: list[list[int]], options: dict[str, Any]
-    ) -> list[list[int]]:
-        """A batch has one limit on new tokens, so a prompt that leaves less room is answered apart."""
-
-        def room(index: int) -> int:
-            return self.within_context(prompts[index], options)["max_new_tokens"]
-
-        return [list(part) for batch in batches for _, part in groupby(batch, room)]
+    def prompt_batch(self, prompts: list[list[int]]) -> Batch:
+        """The model's inputs for transformers' `generate`."""
+        return padded_inputs(prompts, self.pad_id, left=not self.encoder.text.config.is_encoder_decoder)
 
     def within_context(self, prompt: list[int], options: dict[str, Any]) -> dict[str, Any]:
         """The options, with no more new tokens than the model has room for after this prompt."""
         return options
+
+    def _blank_answers(self, prompts: list[list[int]], n: int, options: dict[str, Any]) -> list[Answer]:
+        """An answer's seed follows torch's seed, its prompt, and how many answers to that came before it."""
+        answers, earlier = [], Counter[int]()
+        for prompt in prompts:
+            room = self.within_context(prompt, options)["max_new_tokens"]
+            seed = seed_for(torch.initial_seed(), list(prompt), _other_arrays(prompt))
+            answers += [Answer(prompt, room, seed_for(seed, earlier[seed] + number)) for number in range(n)]
+            earlier[seed] += n
+        return answers
+
+
+def _other_arrays(prompt: list[int]) -> list[bytes]:
+    """What a prompt has beside its tokens, such as pictures. They are in its `arrays`, as in an example."""
+    arrays = getattr(prompt, "arrays", {})
+    return [each.tobytes() for name, each in arrays.items() if len(each) and not name.startswith("_")]
+
+
+def _padded_batches(
+    model: nn.Module, answers: list[Answer], options: dict[str, Any], batch_size: int | None
+) -> list[list[int]]:
+    """The answers' indices, in batches for `generate`."""
+    prompts = [answer.prompt for answer in answers]
+    if options["do_sample"] and searches_beams(options):
+        batch_size = 1
+    if batch_size:
+        batches = batches_by_length(prompts, batch_size_for_all(model, len(prompts), batch_size))
+    else:
+        batches = balanced_batches(model, prompts, options["max_new_tokens"])
+    # A batch has one limit on new tokens, so a prompt that leaves less room is answered apart.
+    return [list(part) for batch in batches for _, part in groupby(batch, lambda index: answers[index].room)]
 
 
 @contextmanager

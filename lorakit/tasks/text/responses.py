@@ -4,13 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lorakit.checks import require_count
 from lorakit.engine.batches import GlobalBatch, MicroBatch, load_batch, micro_batches
 from lorakit.engine.engine import Engine, WeightChoice
 from lorakit.engine.objective import Objective, Summed
@@ -18,11 +17,9 @@ from lorakit.errors import ConfigError, DataError
 from lorakit.kernels.inference import (
     INFERENCE_BATCH_SIZE,
     batch_size_for_all,
-    batches_by_length,
     on_data_ranks,
 )
 from lorakit.kernels.padding import IGNORE, Batch
-from lorakit.kernels.sampler import rollouts
 from lorakit.parallel import process
 from lorakit.parallel.layout import Layout
 from lorakit.parallel.process import on_host, to_device
@@ -30,7 +27,7 @@ from lorakit.tasks.columns import as_python
 from lorakit.tasks.encoder import Example
 from lorakit.tasks.text.base import TextObjective
 from lorakit.tasks.text.causal import DecoderObjective, token_logprobs
-from lorakit.tasks.text.generating import GeneratingEncoder, explaining_options
+from lorakit.tasks.text.generating import GeneratingEncoder, Rollout
 
 _WHOLE_DISTRIBUTION = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 _NOT_FOR_SAMPLING = {"num_beams": "n=", "num_return_sequences": "n="}
@@ -50,14 +47,6 @@ def policy_gradient(logprobs: Tensor, row: Mapping[str, Any]) -> Tensor:
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage).sum()
 
 
-class Rollout(NamedTuple):
-    response: str
-    #: They include the stop token, if the response `finished`.
-    token_ids: list[int]
-    logprobs: list[float]
-    finished: bool
-
-
 def require_decoder(objective: Objective, what: str) -> DecoderObjective:
     if not isinstance(objective, DecoderObjective):
         raise ConfigError(f"{what} needs a decoder that trains on text, prompts, messages or preferences.")
@@ -69,32 +58,13 @@ def sample(
 ) -> list[Rollout]:
     """`n` answers to the first prompt, then to the second. Every rank calls it, and gets all."""
     objective = require_decoder(engine.objective, "sample")
-    encoder = objective.encoder
     if refused := sorted(given.keys() & _NOT_FOR_SAMPLING):
         raise ConfigError(f"sample doesn't take {refused[0]}. Use {_NOT_FOR_SAMPLING[refused[0]]}.")
     given = {name: value for name, value in given.items() if value is not None}
-    require_count("batch_size", batch_size := given.pop("batch_size", 2 * INFERENCE_BATCH_SIZE))
-    hidden = encoder.hidden_tokens(given.pop("skip_special_tokens", None))
     is_greedy = given.get("temperature") == 0 or given.get("do_sample") is False
-    prompts = encoder.encode_prompts(inputs, given)
-    options = encoder.generation_options(given if is_greedy else _WHOLE_DISTRIBUTION | given)
-
-    def rollout(tokens: list[int], logprobs: list[float]) -> Rollout:
-        text, end = encoder.decode_answer(tokens, options, hidden)
-        written = [token for token in tokens[: end + 1] if token != IGNORE]
-        return Rollout(text, written, logprobs[: len(written)], end < len(tokens))
-
-    def sample_batch(indices: list[int]) -> list[list[Rollout]]:
-        batch = [prompts[index] for index in indices]
-        with explaining_options("sample"):
-            tokens, logprobs = rollouts(model, batch, n, objective.within_context(batch[0], options))
-        found = list(map(rollout, tokens, logprobs))
-        return [found[start : start + n] for start in range(0, len(found), n)]
-
+    options = {"batch_size": 2 * INFERENCE_BATCH_SIZE} | ({} if is_greedy else _WHOLE_DISTRIBUTION) | given
     with engine.inference(weights, seed=seed) as model:
-        batches = batches_by_length(prompts, batch_size_for_all(model, len(prompts), max(batch_size // n, 1)))
-        batches = objective.split_by_room(batches, prompts, options)
-        return [each for group in on_data_ranks(model, batches, sample_batch) for each in group]
+        return objective.rollouts(model, inputs, options, n, "sample")
 
 
 def logprobs(engine: Engine, examples: list[Example], weights: WeightChoice) -> list[list[float]]:
