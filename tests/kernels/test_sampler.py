@@ -3,9 +3,10 @@
 import pytest
 import torch
 import transformers
+from causal_families import ALL
 from packed_families import TASK, family_model, with_adapters
 from prepared_data import prepare, with_fast_paths
-from test_packing import FAMILIES
+from tiers import only_in_full
 
 import lorakit as lk
 from lorakit.kernels import picking, sampler
@@ -16,6 +17,7 @@ from lorakit.lora.merge import merged_copies
 from lorakit.parallel import fsdp
 from lorakit.parallel.randomness import own_random_state
 
+COMMON = ("llama", "mistral", "gpt2", "gpt_oss", "deepseek_v3", "gemma4_text")
 #: So many tokens end an answer that they end at different times.
 GREEDY = {"do_sample": False, "use_cache": True, "pad_token_id": 1, "eos_token_id": list(range(5, 30))}
 PROMPTS = ["a", "a longer one", "a", "b" * 40, "a longer two"]
@@ -58,7 +60,7 @@ def assert_as_generate(model, oracle, answers, options, slots=3):
         torch.testing.assert_close(torch.tensor(answer.logprobs), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", [each for each in FAMILIES if each.values[0] in PACKABLE])
+@pytest.mark.parametrize("family", [*COMMON, *only_in_full(*sorted(PACKABLE.intersection(ALL) - {*COMMON}))])
 def test_family_writes_what_generate_writes(family):
     model, oracle = (with_adapters(each, exclude=["out_proj"]) for each in family_model(family))
     TASK.spec.fast_paths(model)
@@ -66,6 +68,7 @@ def test_family_writes_what_generate_writes(family):
 
 
 @pytest.mark.parametrize("options", [{"repetition_penalty": 1.5}, {"min_new_tokens": 3}], ids=str)
+@pytest.mark.filterwarnings("ignore:Unfeasible length")
 def test_options_mean_what_they_do_in_generate(options, monkeypatch):
     monkeypatch.setattr(sampler, "_PROMPT_TOKENS", 5)
     model, oracle = family_model("llama")
@@ -147,7 +150,12 @@ def sampled(task, model, prompts=PROMPTS, n=2, seed=0, **options):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("llama", {}), ("llama", {"typical_p": 0.9}), ("llama", {"num_beams": 2}), ("t5", {})],
+    [
+        ("llama", {}),
+        ("llama", {"typical_p": 0.9}),
+        ("llama", {"num_beams": 2, "temperature": 20}),
+        ("t5", {}),
+    ],
 )
 def test_samples_follow_the_seed_and_the_prompt_and_not_their_neighbours(served, family, options):
     task, model = served(family)()
