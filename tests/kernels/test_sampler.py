@@ -45,6 +45,8 @@ def assert_as_generate(model, oracle, answers, options, slots=3):
     assert sampler.can_sample(model, answers, options)
     with merged_copies(model):
         sampler.sample_answers(model.eval(), answers, options, slots)
+    # In transformers, Dory's own cache fails with a narrow window.
+    options = options | {"use_cache": oracle.config.model_type != "dory"}
     for answer in answers:
         prompt, asked = (
             torch.tensor([answer.prompt]),
@@ -153,7 +155,7 @@ def sampled(task, model, prompts=PROMPTS, n=2, seed=0, **options):
     [
         ("llama", {}),
         ("llama", {"typical_p": 0.9}),
-        ("llama", {"num_beams": 2, "temperature": 20}),
+        ("llama", {"num_beams": 2, "eos_token_id": 2}),
         ("t5", {}),
     ],
 )
