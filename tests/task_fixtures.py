@@ -1,6 +1,7 @@
 """Fixtures for the tests of tasks and of data."""
 
 import functools
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from tiny_models import tiny_model
 
 import lorakit as lk
 from lorakit.engine.build import configure
+from lorakit.parallel import fsdp
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +17,19 @@ def cache_folder(tmp_path, monkeypatch):
     """An empty cache for each test."""
     monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache" / "data"
+
+
+@pytest.fixture
+def never_gathered(two_ranks):
+    """Two ranks that have no room to keep a whole model gathered."""
+
+    def leave_no_room():
+        fsdp.no_room = patch.object(fsdp, "_free_bytes", lambda: 0)
+        fsdp.no_room.start()
+
+    two_ranks.run(leave_no_room)
+    yield
+    two_ranks.run(lambda: vars(fsdp).pop("no_room").stop())
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ from lorakit.storage.cache import cache_folder, mark_used, trim_cache
 from lorakit.tasks.chat.messages import default_columns
 from lorakit.tasks.columns import Row, Template
 from lorakit.tasks.encoder import Encoded, Encoder, Example, RowStatus
-from lorakit.tasks.table import cell_readers
+from lorakit.tasks.table import CONSTANT_ROLES, cell_readers
 
 #: Raise it when the same rows would be read, encoded or stored differently.
 FORMAT = 7
@@ -59,6 +59,8 @@ def encode_every_row(encoder: Encoder, source: Source) -> list[Example]:
             raise DataError(
                 f"row {number} has nothing to learn within {encoder.max_length} tokens. Leave it out."
             )
+        if row.status == RowStatus.TOO_LONG:
+            raise DataError(f"row {number} is too long for the model: {row.remarks[-1]}. Leave it out.")
         if row.status > RowStatus.CUT:
             raise DataError(f"row {number} is empty. Leave it out.")
     if cut := sum(row.status == RowStatus.CUT for row in rows):
@@ -91,10 +93,12 @@ def by_role(roles: dict[str, str]) -> Callable[[Mapping[str, Any]], dict[str, An
         for role, spec in roles.items()
         if spec
     }
+    constants = {role: roles[role] for role in CONSTANT_ROLES if roles.get(role)}
     unnamed = {role: _cell(*columns) for role, columns in default_columns(roles).items()}
 
     def values_of(cells: Mapping[str, Any]) -> dict[str, Any]:
         found = {role: value for role, fill in unnamed.items() if (value := fill(cells))}
+        found |= {role: spec for role, spec in constants.items() if spec not in cells}
         return {role: fill(cells) for role, fill in fillers.items()} | found if cells else {}
 
     return values_of
@@ -162,7 +166,7 @@ class RowReport:
             "tokens": int(used.tokens.sum()),
             "empty": len(self._with(RowStatus.EMPTY, RowStatus.BLANK)),
             "cut": len(self._with(RowStatus.CUT)),
-            "unlabelled": len(self._with(RowStatus.UNLABELLED)),
+            "unlabelled": len(self._with(RowStatus.UNLABELLED, RowStatus.TOO_LONG)),
         }
 
     def notes(self) -> list[str]:
@@ -171,12 +175,13 @@ class RowReport:
             "left out as empty": self._with(RowStatus.EMPTY, RowStatus.BLANK),
             f"cut at {limit} tokens": self._with(RowStatus.CUT),
             f"left out for having no labelled token within {limit}": self._with(RowStatus.UNLABELLED),
+            "left out as too long for the model": self._with(RowStatus.TOO_LONG),
         }
         notes = [self._note(event, rows) for event, rows in events.items() if len(rows)]
         return self.source.notes(self.store.footer["file_notes"]) + notes + self._remarks()
 
     def _remarks(self) -> list[str]:
-        rows = self._with(RowStatus.WHOLE, RowStatus.CUT, RowStatus.UNLABELLED)
+        rows = self._with(RowStatus.WHOLE, RowStatus.CUT, RowStatus.UNLABELLED, RowStatus.TOO_LONG)
         kinds, having = self.store.rows["remarks"][rows], defaultdict(list)
         for kind in np.unique(kinds).tolist():
             for remark in self.store.footer["remarks"][kind]:

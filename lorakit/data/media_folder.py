@@ -1,4 +1,4 @@
-"""Rows from a folder of pictures or clips, with their captions and the columns of a metadata table."""
+"""Rows from a folder of pictures, videos or sounds, with their captions and a metadata table's columns."""
 
 import glob
 import os
@@ -40,6 +40,8 @@ class MediaRows:
         folders = {
             folder for file in files for folder in file.absolute().parents if folder.is_relative_to(root)
         }
+        # A stray file beside the subfolders belongs to none of their classes.
+        self._unlabelled = root if len(folders) > 1 else None
         self._metadata: dict[str, dict[str, Any]] = {}
         self._texts: dict[str, Path] = {}
         for folder in sorted({root.parent, *folders}):
@@ -57,7 +59,8 @@ class MediaRows:
         file = file.absolute()
         text = self._texts.get(_key(file.with_suffix(""))) or self._texts.get(_key(file))
         lines = TextFile(text, self._encoding).lines() if text else ()
-        own = {"caption": " ".join(line.strip() for line in lines).strip(), "label": file.parent.name}
+        label = "" if file.parent == self._unlabelled else file.parent.name
+        own = {"caption": " ".join(line.strip() for line in lines).strip(), "label": label}
         listed = {name: cell for name, cell in self._metadata.get(_key(file), {}).items() if cell != ""}
         return self._columns | own | listed | {self._kind: file}
 

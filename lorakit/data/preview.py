@@ -46,7 +46,7 @@ class Preview:
         for example in map(_shortened, self.examples):
             pictures = [b64encode(each.jpeg).decode() for each in example if isinstance(each, Picture)]
             parts += [
-                f'<img alt="the crop" style="{_PICTURE_STYLE}" src="data:image/jpeg;base64,{each}">'
+                f'<img alt="the picture" style="{_PICTURE_STYLE}" src="data:image/jpeg;base64,{each}">'
                 for each in pictures
             ]
             spans = "".join(
@@ -60,8 +60,6 @@ class Preview:
 
     def _summary(self, marking: str) -> str:
         train = self.counts["train"]
-        if not train["tokens"]:
-            return f"The first {len(self.examples)} of {train['examples']:,} training examples."
         tokens = f" ({train['tokens']:,} tokens in all). Tokens that carry loss {marking}"
         shown = f"The first {len(self.examples)} of {train['examples']:,} training examples"
         return f"{shown}{tokens if train['tokens'] else ''}."

@@ -49,7 +49,7 @@ class Source:
     quoted: bool | None = None
     #: For a training source, the resolved paths of the held-out files.
     held_out: set[Path] | None = None
-    #: "image" or "video", if a column holds such files. A folder of those then has a row for each.
+    #: "image", "video" or "audio", if a column holds such files. A folder of those then has a row for each.
     media: str | None = None
     #: Notes from reading so far. Each is a file's index and a sentence that follows the file's name.
     file_notes: set[tuple[int, str]] = field(default_factory=set)
@@ -82,6 +82,8 @@ class Source:
         """The locations of the rows `numbers`, which are the first few of `count` rows."""
         found = [self._locate(number) for number in numbers]
         more = f" and {count - len(numbers)} more" if count > len(numbers) else ""
+        if self._is_media(found[0][0]):
+            return ", ".join(os.path.basename(name) for name, _, _ in found) + more
         if len(self.files.paths) > 1:
             return ", ".join(f"{os.path.basename(name)} {unit} {line}" for name, unit, line in found) + more
         return f"{found[0][1]}{'s' if count > 1 else ''} {', '.join(str(line) for *_, line in found)}{more}"
@@ -122,6 +124,10 @@ class Source:
         names = {
             path: os.path.relpath(path.parent if self._is_media(path) else path, root) for path in found.paths
         }
+        is_split = [_TRAINING.search(name) or _HELD_OUT.search(name) for name in names.values()]
+        if self._is_media(found.paths[0]) and "label" in self.columns.required and not all(is_split):
+            # The innermost folders are classes, which may well be called "train" and "test tube".
+            names = {path: os.path.dirname(name) for path, name in names.items()}
         left_out = {path for path in names if path.resolve() in held_out}
         others = [path for path in names if path not in left_out and not _TRAINING.search(names[path])]
         tests = [path for path in others if _HELD_OUT.search(names[path])]
@@ -129,12 +135,14 @@ class Source:
             if any(map(_TRAINING.search, names.values())):
                 left_out.update(tests)
             else:
-                listed = some(names[path] for path in tests)
+                listed = some(dict.fromkeys(names[path] for path in tests))
                 notes.append(f"{self.name} includes {listed}. To hold that out, name it in eval=.")
         if len(left_out) == len(names):
             raise DataError(f"every file of {self.name} is held out. Name other files in eval=.")
         if left_out:
-            listed = some(name for path, name in names.items() if path in left_out)
+            listed = some(
+                dict.fromkeys(name or path.name for path, name in names.items() if path in left_out)
+            )
             notes.append(f"These held-out files of {self.name} aren't trained on: {listed}.")
         return FileSet([path for path in found.paths if path not in left_out], notes)
 

@@ -69,6 +69,9 @@ def dataset_rows(dataset: Any, columns: RequiredColumns, name: str) -> Iterator[
     keys = columns.keys_among(dataset.column_names, name)
     # A dataset decodes every column that it has, so drop the others first.
     rows = dataset.select_columns(keys).with_format(None)
+    for key in keys:
+        if type(feature := rows.features[key]).__name__ == "Audio":  # Decoding it would need torchcodec.
+            rows = rows.cast_column(key, type(feature)(decode=False))
     labels = columns.label_keys_among(dataset.column_names, name)
     return _arrow_rows(rows, dataset.features.arrow_schema, keys, labels)
 

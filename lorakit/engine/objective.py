@@ -40,6 +40,8 @@ class ModelSpec:
     text_config: Mapping[str, Any] = field(default_factory=dict)
     #: Children of the model with these names are a new head, which trains whole.
     head: tuple[str, ...] = ()
+    #: Whether that head starts from new values even if the checkpoint has one of its size.
+    replaces_head: bool = False
     #: Whether a multimodal model gets adapters on its decoder alone.
     decoder_only: bool = False
     #: Whether the model on the ranks has its checkpoint's generation settings, for a call of its `generate`.
@@ -111,6 +113,10 @@ class Objective(ABC):
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
         """An evaluation's results, from the mean of each of the `metrics` over all examples."""
         return means
+
+    def answer_metrics(self, model: nn.Module, examples: Examples) -> dict[str, float]:
+        """More results, which compare the model's answers with all the examples. Every rank gets the same."""
+        return {}
 
     def answer(self, model: nn.Module, inputs: Sequence[Any], **options: Any) -> list[Any]:
         """The result of `generate` or `predict` for each input.

@@ -118,6 +118,7 @@ def on_data_ranks(
     with torch.no_grad(), staying_gathered(model) as is_whole:
         # Only a decoder has a dummy forward that matches another rank's real one.
         is_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", None) is False
+        is_decoder &= getattr(model, "main_input_name", "input_ids") == "input_ids"
         if ranks == 1 or not (is_whole or is_decoder):
             return [result for _, result in sorted(results_of(range(len(batches))).items())]
         outcome: dict[int, Result] | LorakitError

@@ -16,6 +16,7 @@ class LoRA(Settings):
 
     `targets` and `exclude` work as in PEFT: a list matches whole names or dotted suffixes, a string is a
     regex for the whole name, and `"all-linear"` is every linear layer except a transformers model's head.
+    In a transformers model with no other linear layer, such as a ResNet, it is the ungrouped convolutions.
     `alpha` defaults to `rank`. `rank_pattern` and `alpha_pattern` give other values to the layers whose names
     end in a regex. `rslora` scales by `alpha / sqrt(rank)`, `dora` also learns each output's magnitude, and
     `also_train` names modules that are trained in full. `experts` says whether to adapt the fused experts of

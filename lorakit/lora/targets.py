@@ -8,7 +8,7 @@ from torch import nn
 from lorakit.errors import ConfigError, nearest, some
 from lorakit.lora.config import AdapterPlan, ends_like, matches, suffixes
 from lorakit.lora.experts import fused_experts
-from lorakit.lora.layers import AdaptedConv1D, AdaptedLinear, kind_of
+from lorakit.lora.layers import AdaptedConv1D, AdaptedConvolution, AdaptedLinear, kind_of
 from lorakit.lora.weight_use import uses_weight_plainly
 from lorakit.parallel.layer_weights import base_weight
 from lorakit.parallel.model_tensors import bare_path, paths_by_bare_name
@@ -77,6 +77,11 @@ class Targets:
         head = model.get_output_embeddings()
         if head is None:
             head = getattr(model, "score", getattr(model, "classifier", None))
+        heads = [head, *(self._modules[path] for path in self.whole)]
+        in_heads = {inner for each in heads if each is not None for inner in each.modules()}
+        if in_heads.issuperset(self._modules[path] for path in linear):  # as in a ResNet
+            convolutions = (path for path in adaptable if kind_of(self._modules[path]) is AdaptedConvolution)
+            linear = [path for path in convolutions if self._modules[path].groups == 1]
         is_mamba = model.config.model_type in _MAMBAS
         examples = {type(self._modules[path]): self._modules[path] for path in linear}
         plain = {kind for kind, layer in examples.items() if uses_weight_plainly(layer)}

@@ -1,9 +1,9 @@
-"""A head on a whole text, which predicts a label, a list of labels, or a score."""
+"""A head that predicts a label, a list of labels or a score, and the tasks that put one on a text."""
 
 import math
 import re
 import unicodedata
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -13,12 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from lorakit.engine.objective import ModelSpec, Summed
+from lorakit.engine.engine import Engine
+from lorakit.engine.objective import Examples, ModelSpec, Objective, Summed
 from lorakit.errors import ConfigError, DataError, nearest, some
 from lorakit.kernels.inference import balanced_batches, on_data_ranks, to_model
 from lorakit.kernels.padding import Batch, padded_inputs
+from lorakit.models.pretrained import Pretrained
+from lorakit.models.tokenizer import model_text
 from lorakit.tasks.columns import ClassName, Label, Row, as_labels, as_score, written_labels
-from lorakit.tasks.encoder import Encoded, Example, RowStatus, Token
+from lorakit.tasks.encoder import Encoded, Encoder, Example, RowStatus, Token
 from lorakit.tasks.text.base import TextEncoder, TextObjective
 
 MAX_LABELS = 50_000
@@ -33,10 +36,17 @@ _FORMS = ("multi_label", "named", "flags")
 _MOMENTS = ("x", "y", "xx", "yy", "xy")
 
 
-class HeadEncoder(TextEncoder):
-    """Its examples are a text's `input_ids`, and the `labels` to predict for it."""
+class HeadEncoder(Encoder):
+    """Its examples are a model's inputs, and the `labels` to predict for them."""
 
     answers = "predict"
+    model: Pretrained
+
+    @abstractmethod
+    def encode_inputs(self, rows: list[dict[str, Any]]) -> list[Encoded]: ...
+
+    @abstractmethod
+    def show_inputs(self, example: Example) -> list[Token]: ...
 
     @abstractmethod
     def encode_labels(self, row: Mapping[str, Any]) -> np.ndarray: ...
@@ -44,33 +54,45 @@ class HeadEncoder(TextEncoder):
     @abstractmethod
     def show_labels(self, labels: np.ndarray) -> str: ...
 
-    def check_model(self) -> None:
-        if not self.text.supports(_AUTO_CLASS):
-            raise ConfigError(f"transformers has no classifier for {self.model.name}. Pick another model.")
+    @abstractmethod
+    def head(self) -> "Head": ...
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
         labels = [self.encode_labels(row) for row in rows]
-        texts = self.text.encode_within([row["text"] for row in rows], self.max_length)
         return [
-            self.example(ids, cut=cut, labels=each) if ids else Encoded([], RowStatus.EMPTY)
-            for each, (ids, cut) in zip(labels, texts, strict=True)
+            inputs._replace(examples=[example | {"labels": each} for example in inputs.examples])
+            for each, inputs in zip(labels, self.encode_inputs(rows), strict=True)
         ]
 
     def show(self, example: Example) -> list[Token]:
         answer = Token(self.show_labels(example["labels"]), True)
-        return [*self.pieces(example["input_ids"]), Token(" → ", False), answer]
+        return [*self.show_inputs(example), Token(" → ", False), answer]
 
 
-class Classification(HeadEncoder):
+class TextHeadEncoder(HeadEncoder, TextEncoder):
+    def check_model(self) -> None:
+        if not self.text.supports(_AUTO_CLASS):
+            raise ConfigError(f"transformers has no classifier for {self.model.name}. Pick another model.")
+
+    def encode_inputs(self, rows: list[dict[str, Any]]) -> list[Encoded]:
+        texts = self.text.encode_within([row["text"] for row in rows], self.max_length)
+        return [self.example(ids, cut=cut) if ids else Encoded([], RowStatus.EMPTY) for ids, cut in texts]
+
+    def show_inputs(self, example: Example) -> list[Token]:
+        return self.pieces(example["input_ids"])
+
+    def objective(self) -> "TextHeadObjective":
+        return TextHeadObjective(self)
+
+
+class ClassEncoder(HeadEncoder):
     """Labels are numbered as the model or a `ClassLabel` column numbers them, and otherwise in sorted order.
 
     If any training row has a list of labels, the model predicts yes or no for each label separately. So it
     does if the rows have flags, such as `[1, 0, 1]`, and then the labels are the flags' positions.
     """
 
-    kind = "classification"
-    takes = (("text", "label"),)
-    readers: ClassVar = {"label": as_labels}
+    readers: ClassVar[Mapping[str, Any]] = {"label": as_labels}
     labels: Sequence[Label] = ()
     multi_label = False
     #: Whether the labels are a `ClassLabel` column's names, for which a row may also give the number.
@@ -123,7 +145,7 @@ class Classification(HeadEncoder):
                 f"the column {column!r} holds {len(found):,} different labels, and classification takes "
                 f"2 to {MAX_LABELS:,}. Check that label= names the right column, or use score= for numbers."
             )
-        names = [str(name) for _, name in sorted((self.text.config.id2label or {}).items())]
+        names = self.model_labels()
         if sorted(names) != sorted(found):
             are_numbers = all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in found)
             names = sorted(sorted(found), key=int) if are_numbers else sorted(found)
@@ -136,6 +158,10 @@ class Classification(HeadEncoder):
         self.multi_label, self.named, self.flags = (description.get(name, False) for name in _FORMS)
         self._number_labels()
 
+    def model_labels(self) -> list[str]:
+        """The labels that the checkpoint's config names, in their order."""
+        return [str(name) for _, name in sorted((model_text(self.model).config.id2label or {}).items())]
+
     def notes(self) -> list[str]:
         if not _look_like_scores(names := list(map(str, self.labels))):
             return []
@@ -145,7 +171,7 @@ class Classification(HeadEncoder):
         ]
 
     def is_filled(self, row: Mapping[str, Any]) -> bool:
-        return row["text"] != "" and row["label"] != ""  # An empty list says that no label applies.
+        return "" not in row.values()  # An empty list says that no label applies.
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
         if self.multi_label:
@@ -168,8 +194,8 @@ class Classification(HeadEncoder):
     def show_labels(self, labels: np.ndarray) -> str:
         return ", ".join(str(self.labels[number]) for number in labels) or "no label"
 
-    def objective(self) -> "HeadObjective":
-        return (MultiLabelObjective if self.multi_label else SingleLabelObjective)(self, self.labels)
+    def head(self) -> "Head":
+        return (MultiLabelHead if self.multi_label else SingleLabelHead)(self.labels)
 
     def _number_labels(self) -> None:
         self._numbers = {str(label): number for number, label in enumerate(self.labels)}
@@ -198,7 +224,12 @@ class Classification(HeadEncoder):
         )
 
 
-class Regression(HeadEncoder):
+class Classification(ClassEncoder, TextHeadEncoder):
+    kind = "classification"
+    takes = (("text", "label"),)
+
+
+class Regression(TextHeadEncoder):
     kind = "regression"
     takes = (("text", "score"),)
     readers: ClassVar = {"score": as_score}
@@ -209,44 +240,46 @@ class Regression(HeadEncoder):
     def show_labels(self, labels: np.ndarray) -> str:
         return str(labels[0])
 
-    def objective(self) -> "HeadObjective":
-        return RegressionObjective(self, ["score"])
+    def head(self) -> "Head":
+        return RegressionHead(["score"])
 
 
-class HeadObjective(TextObjective):
-    """The model gives one logit for each of `names`. A subclass says what the logits mean."""
+class HeadObjective(Objective):
+    """A subclass collates the model's inputs, and its `head` says what the logits mean."""
 
-    #: transformers' name for the kind of head.
-    problem_type: ClassVar[str]
+    head: "Head"
 
-    def __init__(self, encoder: HeadEncoder, names: Sequence[Label]) -> None:
-        super().__init__(encoder)
-        self.names = names
-        config = {
-            "id2label": dict(enumerate(map(str, names))),
-            "label2id": {str(name): number for number, name in enumerate(names)},
-            "problem_type": self.problem_type,
-        }
-        # A decoder classifies at its last token that isn't padding.
-        self.spec = ModelSpec(_AUTO_CLASS, config, {"pad_token_id": self.pad_id}, _HEADS, decoder_only=True)
-
-    @abstractmethod
-    def sums(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        """What an evaluation measures beside the loss, summed over the batch."""
-
-    @abstractmethod
-    def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def predictions(self, logits: Tensor) -> list[Any]: ...
+    def prepare(self, engine: Engine, examples: Examples, indices: Sequence[int], *, training: bool) -> None:
+        # A batch norm keeps its statistics, since those of a micro-batch depend on the layout.
+        for module in engine.model.modules():
+            if getattr(module, "track_running_stats", False):
+                module.eval()
 
     def loss(self, model: nn.Module, batch: Batch) -> Summed:
-        return self.summed_loss(_logits(model, batch), batch["labels"]), len(batch["labels"])
+        return self.head.summed_loss(_logits(model, batch), batch["labels"]), len(batch["labels"])
 
     def metrics(self, model: nn.Module, batch: Batch) -> dict[str, Summed]:
         logits, labels = _logits(model, batch), batch["labels"]
-        sums = {"loss": self.summed_loss(logits, labels)} | self.sums(logits, labels)
+        sums = {"loss": self.head.summed_loss(logits, labels)} | self.head.sums(logits, labels)
         return {name: (total, len(labels)) for name, total in sums.items()}
+
+    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+        return self.head.summarise(means)
+
+    def predict(self, model: nn.Module, inputs: Batch) -> list[Any]:
+        return self.head.predictions(_logits(model, to_model(inputs, model)))
+
+
+class TextHeadObjective(HeadObjective, TextObjective):
+    def __init__(self, encoder: TextHeadEncoder) -> None:
+        super().__init__(encoder)
+        self.head = encoder.head()
+        # A decoder classifies at its last token that isn't padding.
+        padding = {"pad_token_id": self.pad_id}
+        self.spec = ModelSpec(_AUTO_CLASS, self.head.config(), padding, _HEADS, decoder_only=True)
+
+    def collate_labels(self, examples: list[Example]) -> Tensor:
+        return self.head.collate([example["labels"] for example in examples])
 
     def answer(self, model: nn.Module, inputs: Sequence[Any], **options: Any) -> list[Any]:
         encoder = self.encoder
@@ -254,17 +287,50 @@ class HeadObjective(TextObjective):
         encoded = [ids for ids, _ in encoder.text.encode_within(texts, encoder.max_length)]
 
         def predict_batch(indices: list[int]) -> list[Any]:
-            batch = padded_inputs([encoded[index] for index in indices], self.pad_id)
-            return self.predictions(_logits(model, to_model(batch, model)))
+            return self.predict(model, padded_inputs([encoded[index] for index in indices], self.pad_id))
 
         return on_data_ranks(model, balanced_batches(model, encoded), predict_batch)
 
 
-class SingleLabelObjective(HeadObjective):
+class Head(ABC):
+    """The model gives one logit for each of `names`. A subclass says what the logits mean."""
+
+    #: transformers' name for the kind of head.
+    problem_type: ClassVar[str]
+
+    def __init__(self, names: Sequence[Label]) -> None:
+        self.names = names
+
+    def config(self) -> dict[str, Any]:
+        """The settings with which transformers builds this head."""
+        return {
+            "id2label": dict(enumerate(map(str, self.names))),
+            "label2id": {str(name): number for number, name in enumerate(self.names)},
+            "problem_type": self.problem_type,
+        }
+
+    @abstractmethod
+    def collate(self, labels: list[np.ndarray]) -> Tensor: ...
+
+    @abstractmethod
+    def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def sums(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """What an evaluation measures beside the loss, summed over the batch."""
+
+    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+        return means
+
+    @abstractmethod
+    def predictions(self, logits: Tensor) -> list[Any]: ...
+
+
+class SingleLabelHead(Head):
     problem_type = "single_label_classification"
 
-    def collate_labels(self, examples: list[Example]) -> Tensor:
-        return super().collate_labels(examples)[:, 0]
+    def collate(self, labels: list[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.concatenate(labels)).long()
 
     def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return cross_entropy(logits, labels, reduction="sum")
@@ -276,13 +342,13 @@ class SingleLabelObjective(HeadObjective):
         return [self.names[number] for number in logits.argmax(-1).tolist()]
 
 
-class MultiLabelObjective(HeadObjective):
+class MultiLabelHead(Head):
     problem_type = "multi_label_classification"
 
-    def collate_labels(self, examples: list[Example]) -> Tensor:
-        flags = torch.zeros(len(examples), len(self.names))
-        for row, example in zip(flags, examples, strict=True):
-            row[example["labels"].tolist()] = 1
+    def collate(self, labels: list[np.ndarray]) -> Tensor:
+        flags = torch.zeros(len(labels), len(self.names))
+        for row, numbers in zip(flags, labels, strict=True):
+            row[numbers.tolist()] = 1
         return flags
 
     def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -307,11 +373,11 @@ class MultiLabelObjective(HeadObjective):
         ]
 
 
-class RegressionObjective(HeadObjective):
+class RegressionHead(Head):
     problem_type = "regression"
 
-    def collate_labels(self, examples: list[Example]) -> Tensor:
-        return torch.from_numpy(np.concatenate([example["labels"] for example in examples]))
+    def collate(self, labels: list[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.concatenate(labels))
 
     def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return (logits[:, 0] - labels).square().sum()
@@ -335,9 +401,8 @@ class RegressionObjective(HeadObjective):
 def _logits(model: nn.Module, batch: Batch) -> Tensor:
     # A cache would be filled twice by a block that is recomputed.
     options = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
-    return model(
-        input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], **options
-    ).logits.float()
+    inputs = {name: tensor for name, tensor in batch.items() if name != "labels"}
+    return model(**inputs, **options).logits.float()
 
 
 def _look_like_scores(names: Collection[str]) -> bool:

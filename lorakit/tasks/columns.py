@@ -263,7 +263,8 @@ class RequiredColumns:
         ]
         found.sort(key=lambda entry: entry[0] not in self.required)
         used = {key for _, key, _ in found}
-        selection = _Selection(found, [key for key in keys if key not in used and self.accounts_for_others])
+        wants_others = self.accounts_for_others or self.keeps_others
+        selection = _Selection(found, [key for key in keys if key not in used and wants_others])
         self.seen.update(columns)
         if len(self._selections) < _KEPT_SELECTIONS:
             self._selections[keys] = selection

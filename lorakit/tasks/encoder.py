@@ -27,6 +27,8 @@ class RowStatus(IntEnum):
     UNLABELLED = 2
     EMPTY = 3
     BLANK = 4
+    #: The model can't take all of it, and a part would teach something false.
+    TOO_LONG = 5
 
 
 class Encoded(NamedTuple):

@@ -14,6 +14,8 @@ from lorakit.tasks.classification import Classification, Regression
 from lorakit.tasks.custom import CustomObjective
 from lorakit.tasks.diffusion.encoder import Diffusion
 from lorakit.tasks.encoder import Encoder
+from lorakit.tasks.picture_classes import PictureClassification
+from lorakit.tasks.speech import Speech
 from lorakit.tasks.text.base import TextEncoder
 from lorakit.tasks.text.causal import LanguageModelling
 from lorakit.tasks.text.preference import Preference
@@ -31,6 +33,8 @@ TASKS: list[type[Encoder]] = [
     Preference,
     Prompts,
     Diffusion,
+    PictureClassification,
+    Speech,
 ]
 #: If a row has no column of the name given for one of these roles, that name itself is the row's value.
 CONSTANT_ROLES = ("language",)

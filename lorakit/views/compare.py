@@ -24,7 +24,7 @@ _HEADINGS = {
     "peak_bytes": "peak memory",
 }
 #: The direction of each metric that lorakit itself defines. Only `best=` gives one to a user's metric.
-_DIRECTIONS = {"loss": "min"} | dict.fromkeys(("accuracy", "f1", "pearson", "margin"), "max")
+_DIRECTIONS = {"loss": "min", "wer": "min"} | dict.fromkeys(("accuracy", "f1", "pearson", "margin"), "max")
 
 
 class RunComparison(View):

@@ -68,7 +68,7 @@ class Curves(View):
         ):
             alt = f"{heading}, by step. The last is {style.number(values.iloc[-1])}."
             panels.append(Panel(heading, alt, partial(self._draw_small, values), 1.15))
-        wanted = ("grade", "accuracy", *(self._best[:1] if self._best else ()))
+        wanted = ("grade", "accuracy", "wer", *(self._best[:1] if self._best else ()))
         for metric in (name for name in eval_metrics([self._evals]) if name in wanted and name != "loss"):
             key = held_out_key(self._evals, metric) + self._best_key(metric)
             alt = describe_held_out(self._evals, metric)

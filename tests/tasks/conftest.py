@@ -1,1 +1,1 @@
-from task_fixtures import build, cache_folder, tiny  # noqa: F401
+from task_fixtures import build, cache_folder, never_gathered, tiny  # noqa: F401

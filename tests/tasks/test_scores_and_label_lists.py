@@ -81,7 +81,7 @@ def test_names_and_flags_in_any_spelling_give_the_same_targets(form, write, tiny
     data = labelled(map(write, cells))
     prepared = prepare(data, model=tiny("bert"))
     expected = [["xyz".index(label) for label in tags] for tags in TAGS]
-    assert prepared.task.objective.names == (list("xyz") if form == "names" else [0, 1, 2])
+    assert prepared.task.objective.head.names == (list("xyz") if form == "names" else [0, 1, 2])
     assert prepared.task.encoder.multi_label and targets(prepared.train) == expected
     assert targets(eval_examples(restored(prepared.task, tiny("bert")), data)) == expected
 
