@@ -272,7 +272,9 @@ def load_options(experiment: Experiment, spec: ModelSpec, model: Any) -> LoadOpt
         advice += " Otherwise name the checkpoint's own class in lk.Pretrained(..., model_class=)."
     else:
         advice += " Otherwise pass weights= a dict with the model's names."
-    return LoadOptions(optional=optional, vocabulary=vocabulary, advice=advice)
+    replaced = spec.head if spec.replaces_head and experiment.weights is None else ()
+    drop_head = (lambda key: None if key.partition(".")[0] in replaced else key) if replaced else None
+    return LoadOptions(drop_head, optional=optional, vocabulary=vocabulary, advice=advice)
 
 
 def load_notes(experiment: Experiment, spec: ModelSpec, model: Any, report: LoadReport) -> list[str]:

@@ -220,6 +220,7 @@ class Engine:
                     measured = self._measure(model, examples, indices, max_rows := None)
                 for name, summed in measured:
                     sums[name] += summed
+            of_answers = objective.answer_metrics(model, examples)
         totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         for theirs in process.all_gather(dict(sums))[:: self.layout.sizes()[2]]:  # One of each tensor group.
             for name, pair in theirs.items():
@@ -227,7 +228,7 @@ class Engine:
         if self.scaler.enabled and "loss" in totals:
             raise_if_any_overflowed(not math.isfinite(totals["loss"][0]))
         means = {name: float(total / count) if count else math.nan for name, (total, count) in totals.items()}
-        return objective.summarise(means) | {"examples": len(examples)}
+        return objective.summarise(means) | of_answers | {"examples": len(examples)}
 
     def answer(
         self, inputs: Sequence[Any], options: Mapping[str, Any], seed: int = 0, weights: WeightChoice = "live"

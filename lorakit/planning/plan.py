@@ -21,6 +21,7 @@ from lorakit.lora.config import LoRA
 from lorakit.lora.layers import factor_names
 from lorakit.models.pipelines import PipelineParts, pipeline_index
 from lorakit.models.pretrained import Pretrained, from_config
+from lorakit.models.processor import has_processor
 from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
 from lorakit.parallel.layout import AXES, Layout, require_batch_fits
@@ -36,6 +37,8 @@ from lorakit.planning.costs import (
     workload,
 )
 from lorakit.tasks.diffusion.encoder import Diffusion
+from lorakit.tasks.picture_classes import picture_forward
+from lorakit.tasks.speech import speech_forward
 from lorakit.views.memory import PLANNED_KINDS, Plan
 
 
@@ -119,7 +122,8 @@ def plan(
     - `batch_size` is global, one example per rank by default. `micro_batch_size` is per rank, or `"auto"`
       for the largest that fits.
     - `length`: tokens in an example, 2,048 or the model's limit by default. For a model that doesn't read
-      tokens, `example` is its input for a batch of one: a tensor, a tuple or a dict of arguments.
+      tokens, `example` is its input for a batch of one: a tensor, a tuple or a dict of arguments. Whisper
+      and a picture classifier need none.
     - `resolution` and `frames` are as in an `lk.Data`, for a diffusers pipeline. Its `length` is a caption's.
     - `precision`, `optimizer` and `ema` are as in an `Experiment` on that GPU.
     - `tflops` and `bandwidth` add a step's `.seconds`: a rank's TFLOP/s, and the GB/s that it sends. A pair
@@ -141,6 +145,7 @@ def plan(
     require_optional_counts(resolution=resolution, frames=frames)
     module = _meta_model(model, lora)
     example = _pipeline_forward(model, length, resolution, frames) if example is None else example
+    example = _media_forward(model, module, length) if example is None else example
     if precision == "auto":
         narrow = "fp16" if gpu_name in _GPUS_WITHOUT_BF16 else "bf16"
         precision = "fp32" if callable(model) else narrow
@@ -236,6 +241,17 @@ def _pipeline_forward(model: Any, length: int | None, resolution: int | None, fr
     encoder = Diffusion(model, {role: role for role in roles}, length, options=options)
     encoder.check_model()
     return encoder.objective().meta_forward
+
+
+def _media_forward(model: Any, module: nn.Module, length: int | None) -> Any:
+    """Return a function that calls a picture classifier or Whisper on one example, or else None."""
+    model = Pretrained(model) if isinstance(model, str | os.PathLike) else model
+    if not isinstance(model, Pretrained):
+        return None
+    kind = type(module).__name__
+    if "ForImageClassification" in kind and has_processor(model):
+        return partial(picture_forward, model)
+    return partial(speech_forward, length) if kind == "WhisperForConditionalGeneration" else None
 
 
 def _on_meta(config: Any) -> nn.Module:
