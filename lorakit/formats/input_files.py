@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from lorakit.errors import ConfigError
 from lorakit.models.pretrained import ModelFiles, Pretrained
 from lorakit.models.processor import PROCESSOR_FILES, has_processor, has_tokenizer, save_processor_settings
 from lorakit.models.tokenizer import model_text
@@ -21,7 +22,10 @@ def write_input_files(base: Pretrained, folder: Path, *, has_encoder: bool) -> N
         return
     needs_tokenizer = has_processor(base) or not has_encoder
     if needs_tokenizer and not (folder / "tokenizer_config.json").exists() and has_tokenizer(base):
-        text.tokenizer.save_pretrained(folder)
+        try:
+            text.tokenizer.save_pretrained(folder)
+        except ConfigError as error:  # The run didn't need it, and it may need a package that is missing.
+            print(f"The export goes without a tokenizer, since {error}")
         copy_sentencepiece_file(base, folder)
     if base.processor_options:
         save_processor_settings(base, folder)

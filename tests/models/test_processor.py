@@ -1,6 +1,7 @@
 """A model's processor and class, and the exports of runs with their own loss, as transformers opens them."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -186,3 +187,11 @@ def test_starting_adapter_that_is_one_file_is_hashed(tiny, tmp_path):
     assert [each.subject for each in identity(b"other").differences_from(info)] == ["starting adapter"]
     info["made_from"]["adapter"] = {}  # A run that has no digest of it.
     assert identity(b"other").differences_from(info) == []
+
+
+def test_export_says_so_if_a_tokenizer_that_the_run_never_used_is_broken(vit, train, tmp_path, capsys):
+    base = shutil.copytree(vit, tmp_path / "base")
+    (base / "tokenizer_config.json").write_text("{")
+    folder = train(on_pictures(base)).export(tmp_path / "adapter")
+    assert (folder / "preprocessor_config.json").exists()
+    assert "goes without a tokenizer" in capsys.readouterr().out
