@@ -1,5 +1,6 @@
-"""What a step keeps and costs: 4-bit bases, activations, logits, and a trainer's call."""
+"""What a step keeps and costs: 4-bit bases, activations, long rows, logits, and a trainer's call."""
 
+import os
 import statistics
 import tempfile
 import time
@@ -13,6 +14,7 @@ from contenders import MODEL, RANKS, ours, ratios, spread
 import lorakit as lk
 
 TOKENS = 2048
+LONG_ROW = int(os.environ.get("LONG_ROW", 32_000))
 
 
 def four_bits(options):
@@ -57,6 +59,31 @@ def activations(options):
         "vectors kept for backward, a token and block",
         f"{(kept[3] - kept[2]) / (256 * config.hidden_size * 4):.1f}",
     )
+
+
+def long_row(options):
+    """Llama 3 8B's depth and MLP at 1/128 of its width, with one head, since attention takes all the time."""
+    if options.device != "cuda":
+        return
+    sizes = {"hidden_size": 32, "intermediate_size": 112, "head_dim": 32, "num_hidden_layers": 32}
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": LONG_ROW}
+    config = transformers.AutoConfig.from_pretrained(lk.bundled("tiny-decoder"), **sizes)
+    data = lk.Data([{"q": "1", "a": "1 2 " * LONG_ROW}], prompt="q", response="a", max_length=LONG_ROW)
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        base = lk.Pretrained(folder, tokenizer=lk.bundled("tiny-decoder"))
+        for option in ("recompute", "offload_activations"):
+            layout, lora = lk.Layout(**{"recompute": True, option: True}), lk.LoRA(1)
+            experiment = lk.Experiment(base, data, lora=lora, layout=layout, precision="fp32", steps=1)
+            run = lk.train(experiment, Path(folder, option), device="cuda", quiet=True)
+            held = run.memory().data.groupby("kind").bytes.max()
+            peak = held["peak"] - held.drop(["peak", "activations"]).sum()
+            plan = lk.plan(base, lora, layout, length=LONG_ROW, precision="fp32").data
+            planned = plan.query("place == 'gpu' and kind in ('activations', 'scratch')").bytes.sum()
+            yield (
+                f"a row of {run.metrics.tokens[0]:,} tokens with `{option}`: the GPU's peak beyond the state",
+                f"{peak / 1e6:.1f} MB, planned as {planned / 1e6:.1f} MB",
+            )
 
 
 def vocabulary(options):
@@ -105,7 +132,7 @@ if __name__ == "__main__":
     parts, options.only = options.only, None
     measures = [
         each
-        for each in (four_bits, activations, vocabulary, trainer_call)
+        for each in (four_bits, activations, long_row, vocabulary, trainer_call)
         if not parts or each.__name__ in parts
     ]
     contenders.print_table(["what", "measured"], [row for measure in measures for row in measure(options)])

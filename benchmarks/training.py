@@ -1,10 +1,11 @@
-"""How soon a second run starts, what loading a large model costs, and how a run grows with its size."""
+"""How soon a second run starts, what loading and AdamW cost, and how a run grows with its size."""
 
 import argparse
 import statistics
 import subprocess
 import sys
 import tempfile
+import timeit
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import lorakit as lk
+from lorakit.compat.optimizers import step_on_local_shards
 
 TWO_RUNS = """
 import sys, tempfile, time, lorakit as lk
@@ -55,7 +57,7 @@ def load_large(file: Path) -> tuple[int, int]:
     return idle, memory("VmHWM") + (torch.cuda.max_memory_allocated() if lk.device().type == "cuda" else 0)
 
 
-def loading(device: str) -> None:
+def loading(device: str, rounds: int) -> None:
     tensor = 4 * WIDTH**2
     with tempfile.TemporaryDirectory() as folder, lk.Ranks(2, device=device) as ranks:
         file = Path(folder, "model.safetensors")
@@ -66,6 +68,32 @@ def loading(device: str) -> None:
         f"Loading {tensor * LAYERS / 1e9:.1f} GB takes a rank {above_idle / 1e9:.3f} GB above idle: "
         f"{above_idle / budget:.2f}x its shard plus the largest tensor."
     )
+
+
+def time_adamw(layout: lk.Layout, on_shards: bool, rounds: int) -> float:
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(lk.bundled("tiny-decoder"))
+    lk.inject(model, lk.LoRA())
+    lk.parallelize(model, layout)
+    optimizer = torch.optim.AdamW((p for p in model.parameters() if p.requires_grad), fused=True)
+    if on_shards:
+        step_on_local_shards(optimizer)
+    model(torch.tensor([[5]])).logits.sum().backward()
+    return min(timeit.repeat(optimizer.step, number=20, repeat=5 * rounds)) / 20
+
+
+def adamw(device: str, rounds: int) -> None:
+    cases = {
+        "plain tensors": (lk.Layout(replicate=2), False),
+        "DTensors": (lk.Layout(shard=2), False),
+        "their local shards, as the trainer takes it": (lk.Layout(shard=2), True),
+    }
+    with lk.Ranks(2, device=device) as ranks:
+        rows = [
+            [name, f"{ranks.run(time_adamw, *case, rounds)[0] * 1e3:.2f} ms"] for name, case in cases.items()
+        ]
+    print_table(["a step of AdamW for the bundled model, on", "the host's time"], rows)
 
 
 def growth(device: str, rounds: int) -> None:
@@ -102,7 +130,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="*", help="the functions to run")
     options = parser.parse_args()
-    second_run(options.device, options.rounds)
-    loading(options.device)
-    growth(options.device, options.rounds)
+    for measure in (second_run, loading, adamw, growth):
+        if not options.only or measure.__name__ in options.only:
+            measure(options.device, options.rounds)

@@ -1,6 +1,6 @@
 """What recording costs, and how fast a long run opens and answers its controls.
 
-python benchmarks/views.py [--steps 10] [--rounds 3] [--model NAME] [--device cpu]
+python benchmarks/views.py [--steps 10] [--rounds 3] [--model NAME] [--device cpu] [--only-recording]
 """
 
 import argparse
@@ -67,11 +67,12 @@ def time_loops(path, name, steps, rounds):
     def recorder(**options):
         return lk.record(path, model, optimizer, ema=ema, overwrite=True, **options)
 
-    loop(1, nullcontext(dict))
+    loop(2, recorder())  # The heap grows in the first steps, which would count against one loop only.
+    # The plain loop is in the middle, so that a machine whose speed drifts treats the other two alike.
     return [
         {
-            "plain": loop(steps, nullcontext(dict)),
             "recorded": loop(steps, recorder()),
+            "plain": loop(steps, nullcontext(dict)),
             "planned": loop(steps, recorder(steps=steps)),
         }
         for _ in range(rounds)
@@ -146,13 +147,15 @@ def main():
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--only-recording", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         short = RunFolder(Path(scratch, "short"))
         with lk.Ranks(2, device=options.device) as ranks:
             rounds = ranks.run(time_loops, short.path, options.model, options.steps, options.rounds)[0]
-        rows = [*recording_rows(rounds, options.steps), *opening_rows(lengthen(short, Path(scratch, "long")))]
-    rows += dashboard_rows(options.device)
+        rows = list(recording_rows(rounds, options.steps))
+        if not options.only_recording:
+            rows += [*opening_rows(lengthen(short, Path(scratch, "long"))), *dashboard_rows(options.device)]
     print(f"| {options.model} | measured | limit |\n| --- | --- | --- |")
     for row in rows:
         print(f"| {' | '.join(row)} |")

@@ -121,14 +121,14 @@ def gather(parts: Sequence[tuple[LocalShard, Tensor]]) -> list[Tensor]:
     }
     if not sizes:
         return wholes
-    # Exactly one rank writes each part into a buffer of zeros, so summing the bytes is exact for any dtype.
+    # Exactly one rank writes each part into a buffer of zeros, so summing the bits is exact for any dtype.
     buffer = torch.zeros(sum(sizes.values()), dtype=torch.uint8, device=process.device())
     for index, space in zip(sizes, buffer.split(list(sizes.values())), strict=True):
         shard, part = parts[index]
         wholes[index] = space.view(part.dtype)[: math.prod(shard.shape)].view(shard.shape)
         if shard.is_first_copy:
             shard.cut(wholes[index]).copy_(part)
-    dist.all_reduce(buffer)
+    dist.all_reduce(buffer.view(torch.int64))  # gloo adds one element at a time, so wide ones are quicker.
     return wholes
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorakit.compat.tensors import is_dtensor, local_tensor
+from lorakit.compat.tensors import foreach, is_dtensor, local_tensor
 from lorakit.lora.layers import factor_pairs
 from lorakit.parallel import shards
 from lorakit.parallel.model_tensors import ModelTensor
@@ -67,26 +67,28 @@ class GradientProbe:
 
     def measure(self, gradients: StepGradients) -> dict[str, Any]:
         """Return this rank's statistics of a step. All ranks call it."""
-        parts = {
-            each: gradients.synced[each] if each in gradients.synced else torch.zeros_like(each.local).float()
+        if not self.watched:
+            return {}
+        synced = [
+            gradients.synced[each] if each in gradients.synced else torch.zeros_like(each.local).float()
             for each in self.watched
-        }
-        gathered = shards.gather([(each.shard, part) for each, part in parts.items()])
-        wholes = dict(zip(parts, gathered, strict=True))
+        ]
+        gathered = gather([(each.shard, part) for each, part in zip(self.watched, synced, strict=True)])
         numbers, values, is_part = [], [], []
-        for each in self.watched:
-            whole, part = wholes[each].to(self._device), parts[each].to(self._device)
-            own, region = gradients.own.get(each), _own_region(each, gradients.own.get(each))
-            own = torch.zeros_like(whole) if own is None else own * gradients.scale
-            norms = [torch.linalg.vector_norm(tensor.float()) for tensor in (own, whole, whole[region], part)]
-            numbers.append(torch.stack([*norms, (own * whole[region]).sum(), part.float().sum()]))
-            values.append(
-                torch.stack([_spaced_values(own, whole, region), _spaced_values(whole, whole, ...)])
-            )
+        for each, whole, part in zip(self.watched, gathered, synced, strict=True):
+            whole, part = whole.to(self._device), part.to(self._device)
+            own = gradients.own[each] * gradients.scale if each in gradients.own else torch.zeros_like(whole)
             is_part.append(own.shape != whole.shape)
+            matching, placed = whole, own
+            if is_part[-1]:
+                region = _own_region(each)
+                matching, placed = whole[region], torch.full_like(whole, math.nan)
+                placed[region] = own
+            numbers += [*foreach("norm", [own, whole, matching, part]), (own * matching).sum(), part.sum()]
+            values += [_spaced_values(placed), _spaced_values(whole)]
         return {
-            "numbers": torch.stack(numbers).tolist() if numbers else [],
-            "values": torch.stack(values).cpu().numpy() if values else None,
+            "numbers": torch.stack(numbers).view(len(synced), -1).tolist(),
+            "values": torch.stack(values).view(len(synced), 2, -1).cpu().numpy(),
             "has_own": [each in gradients.own for each in self.watched],
             "is_part": is_part,
             "regions": [str(each.shard.region) for each in self.watched],
@@ -176,21 +178,18 @@ def _layers_holding(
     return layers
 
 
-def _own_region(parameter: ModelTensor, own: Tensor | None) -> Region:
-    """Return the region that a rank's own gradient covers: the whole tensor, or its tensor-parallel slice."""
-    tensor = parameter.tensor
+def _own_region(parameter: ModelTensor) -> Region:
+    """Return the tensor-parallel slice that a rank's own gradient covers."""
+    tensor: Any = parameter.tensor
     spans = [slice(0, size) for size in tensor.shape]
-    if own is not None and own.shape != tensor.shape and is_dtensor(tensor):
-        mesh, dim = tensor.device_mesh, getattr(tensor.placements[-1], "dim", 0)
-        spans[dim] = shards.chunk(spans[dim], mesh.size(-1), mesh.get_local_rank(mesh.ndim - 1))
+    mesh, dim = tensor.device_mesh, getattr(tensor.placements[-1], "dim", 0)
+    spans[dim] = shards.chunk(spans[dim], mesh.size(-1), mesh.get_local_rank(mesh.ndim - 1))
     return tuple(spans)
 
 
-def _spaced_values(part: Tensor, whole: Tensor, region: Any) -> Tensor:
-    if part.shape != whole.shape:
-        part, placed = torch.full_like(whole, math.nan), part
-        part[region] = placed
-    picked = part.flatten()[:: max(1, whole.numel() // _VALUES_KEPT)][:_VALUES_KEPT].float()
+def _spaced_values(whole: Tensor) -> Tensor:
+    stride = max(1, whole.numel() // _VALUES_KEPT)
+    picked = whole.flatten()[: stride * _VALUES_KEPT : stride].clone()  # A view would keep `whole` alive.
     if len(picked) == _VALUES_KEPT:
         return picked
     return nn.functional.pad(picked, (0, _VALUES_KEPT - len(picked)), value=math.nan)
@@ -226,7 +225,7 @@ def distances(trainable: list[ModelTensor], ema: Any) -> dict[str, list[float]]:
     for each in trainable:
         if (shadow := shadow_of(each, ema)) is not None:
             live = each.local.to(shadow)
-            norms[each.name] = torch.stack([(live - shadow).norm(), live.norm()])
+            norms[each.name] = torch.stack(foreach("norm", [live - shadow, live]))
     return {name: pair.tolist() for name, pair in zip(norms, to_host(list(norms.values())), strict=True)}
 
 
