@@ -93,6 +93,6 @@ test-full: test
 
 bench: setup
 	$(BIN)/pip install --quiet torch==$(TORCH) lightning
-	for name in launch throughput sharing memory training ema views data diffusion; do \
+	for name in launch throughput sharing rewards memory training ema views data diffusion; do \
 		$(BIN)/python benchmarks/$$name.py --device $(DEVICE) || exit; \
 	done

@@ -117,8 +117,22 @@ def with_peft(name):
     ).train()
 
 
+def trl_settings(options):
+    """Recomputation is off, which is faster."""
+    return {
+        "max_steps": options.steps,
+        "activation_checkpointing": False,
+        "ddp_find_unused_parameters": False,
+        "use_cpu": options.device == "cpu",
+        "bf16": False,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+
+
 def train_with_trl(folder, options, kind, name, rows, batch_size, micro_batches=1):
-    """`kind` is "SFT" or "DPO". Recomputation is off, which is faster. Packing would need flash attention."""
+    """`kind` is "SFT" or "DPO". Packing would need flash attention."""
     import datasets
     import trl
 
@@ -126,18 +140,11 @@ def train_with_trl(folder, options, kind, name, rows, batch_size, micro_batches=
     model = with_peft(name)
     settings = getattr(trl, f"{kind}Config")(
         folder,
-        max_steps=options.steps,
         per_device_train_batch_size=batch_size // RANKS // micro_batches,
         gradient_accumulation_steps=micro_batches,
         train_sampling_strategy="sequential",
-        activation_checkpointing=False,
-        ddp_find_unused_parameters=False,
         max_length=None,
-        use_cpu=options.device == "cpu",
-        bf16=False,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
+        **trl_settings(options),
     )
     optimizer = timed_optimizer(
         folder, [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -172,3 +179,15 @@ def ratios(above, below, field="seconds"):
 def print_table(header, rows):
     for cells in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_against_peers(rows, options):
+    """A row named "work in peer" is compared with the one named "work". `--only work` measures both."""
+    chosen = {name: row for name, row in rows.items() if name.partition(" in ")[0] in (options.only or rows)}
+    results, table = take_turns(chosen, argparse.Namespace(**vars(options) | {"only": None})), []
+    for name, theirs in results.items():
+        work, _, other = name.partition(" in ")
+        if other:
+            seconds = (spread((each.seconds for each in side), "{:.1f}") for side in (results[work], theirs))
+            table.append([work, other, *seconds, ratios(theirs, results[work])])
+    print_table(["work", "against", "seconds", "its seconds", "lorakit's speed"], table)

@@ -1,11 +1,11 @@
-"""Work that is done once or shared: a common system prompt, a pair's prompt, and answers on two ranks."""
+"""Work that is done once or shared: a common system prompt, and answers on two ranks."""
 
 import tempfile
 import time
 
 import contenders
 import pandas as pd
-from contenders import MODEL, RANKS, Result, ours, peer, ratios, spread, train_with_trl
+from contenders import MODEL, RANKS, Result, ours, peer, train_with_trl
 
 import lorakit as lk
 
@@ -39,33 +39,18 @@ def answering(layout, data, options):
 def main():
     options, both = contenders.arguments(__doc__, steps=2), lk.Layout(replicate=RANKS)
     chats, chat_model = intents_as_chats(options.data), f"{MODEL}-Instruct"
-    pairs = pd.read_json(options.data / "qa_preferences/train.jsonl", lines=True)
     # The first step isn't timed, so it may as well be short.
     chats[:16] = [row | {"prompt": row["prompt"][1:]} for row in chats[:16]]
-    pairs[:4] = pairs[:4].map(lambda text: text[:20])
-    their_pairs = pairs.assign(prompt=pairs.prompt + "\n").to_dict("records")
     problems = lk.Data(options.data / "gsm8k/test.jsonl", prompt="question", response="answer")
     chat_data = lk.Data(chats, prompt="prompt", response="completion")
-    pair_data = lk.Data(pairs, prompt="prompt", chosen="chosen", rejected="rejected")
-    results = contenders.take_turns(
-        {
-            "chats": lambda: ours(chat_model, chat_data, both, options, batch_size=16),
-            # Two rows at a time: eight take TRL more than 11 GB a rank.
-            "chats in TRL": lambda: peer(train_with_trl, options, "SFT", chat_model, chats, 16, 4),
-            "pairs": lambda: ours(MODEL, pair_data, both, options, batch_size=4),
-            "pairs in TRL": lambda: peer(train_with_trl, options, "DPO", MODEL, their_pairs, 4),
-            "answers": lambda: answering(lk.Layout(shard=RANKS), problems, options),
-            "answers in one rank": lambda: answering(lk.Layout(), problems, options),
-        },
-        options,
-    )
-    table = []
-    for name, theirs in results.items():
-        work, _, other = name.partition(" in ")
-        if other:
-            seconds = (spread((each.seconds for each in side), "{:.1f}") for side in (results[work], theirs))
-            table.append([work, other, *seconds, ratios(theirs, results[work])])
-    contenders.print_table(["work", "against", "seconds", "its seconds", "lorakit's speed"], table)
+    rows = {
+        "chats": lambda: ours(chat_model, chat_data, both, options, batch_size=16),
+        # Two rows at a time: eight take TRL more than 11 GB a rank.
+        "chats in TRL": lambda: peer(train_with_trl, options, "SFT", chat_model, chats, 16, 4),
+        "answers": lambda: answering(lk.Layout(shard=RANKS), problems, options),
+        "answers in one rank": lambda: answering(lk.Layout(), problems, options),
+    }
+    contenders.print_against_peers(rows, options)
 
 
 if __name__ == "__main__":

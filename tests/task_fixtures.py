@@ -9,7 +9,7 @@ from tiny_models import tiny_model
 
 import lorakit as lk
 from lorakit.engine.build import configure
-from lorakit.parallel import fsdp
+from lorakit.parallel import process
 
 
 @pytest.fixture(autouse=True)
@@ -24,12 +24,12 @@ def never_gathered(two_ranks):
     """Two ranks that have no room to keep a whole model gathered."""
 
     def leave_no_room():
-        fsdp.no_room = patch.object(fsdp, "_free_bytes", lambda: 0)
-        fsdp.no_room.start()
+        process.no_room = patch.object(process, "free_bytes", lambda: 0)
+        process.no_room.start()
 
     two_ranks.run(leave_no_room)
     yield
-    two_ranks.run(lambda: vars(fsdp).pop("no_room").stop())
+    two_ranks.run(lambda: vars(process).pop("no_room").stop())
 
 
 @pytest.fixture(scope="session")

@@ -98,11 +98,6 @@ def is_cache(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
 
 
-def cache_keyword(model: nn.Module) -> str:
-    """The name of the key-value cache in this model's arguments and outputs."""
-    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
-
-
 def own_initialisers(module: nn.Module) -> list[Callable[[], object]]:
     """The methods that initialise a module's parameters, including private ones such as attention's."""
     reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))

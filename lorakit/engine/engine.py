@@ -26,18 +26,18 @@ from lorakit.engine.batches import (
 from lorakit.engine.build import build_model, precision_of
 from lorakit.engine.checkpoint import AtRest, LiveState, load_checkpoint, save_checkpoint, set_random_states
 from lorakit.engine.experiment import Experiment
-from lorakit.engine.model_cache import BuiltModel, StartWeights, model_for
+from lorakit.engine.model_cache import BuiltModel, StartWeights, differs_from_base_only_by_adapters, model_for
 from lorakit.engine.objective import Examples, Objective, Summed, batch_loss, batch_metrics
 from lorakit.engine.optimizer import Schedule, make_optimizer
 from lorakit.engine.overflow import Fp16Overflow, raise_if_any_overflowed, watching_outputs
 from lorakit.errors import ConfigError
-from lorakit.lora.inject import injection, without_adapters
+from lorakit.lora.inject import without_adapters
 from lorakit.lora.layers import AdapterDropout, seed_for
 from lorakit.parallel import process
 from lorakit.parallel.fsdp import explaining_freed_weights, staying_gathered
 from lorakit.parallel.gather_rows import SplitBatchError, gathering
 from lorakit.parallel.gradients import GradScaler, clip_gradients, no_sync, sync_gradients
-from lorakit.parallel.model_tensors import frozen, reshard, tensors_by_name, trainable
+from lorakit.parallel.model_tensors import reshard, tensors_by_name, trainable
 from lorakit.parallel.randomness import own_random_state
 from lorakit.parallel.shards import add_up
 from lorakit.storage.checkpoints import Checkpoint, SavedWeights
@@ -240,14 +240,14 @@ class Engine:
     @contextmanager
     def inference(self, weights: WeightChoice = "live", *, seed: int = 0) -> Iterator[nn.Module]:
         """The model with these weights, in eval mode and without gradients. Training is left undisturbed."""
-        with self.using(weights) as model:
-            modes = {module: module.training for module in model.modules()}
-            try:
-                with torch.no_grad(), own_random_state(seed), staying_gathered(model.eval()):
-                    yield model
-            finally:
-                for module, training in modes.items():
-                    module.training = training
+        with (
+            self.using(weights) as model,
+            _in_eval_mode(model),
+            torch.no_grad(),
+            own_random_state(seed),
+            staying_gathered(model),
+        ):
+            yield model
 
     @contextmanager
     def using(self, weights: WeightChoice) -> Iterator[nn.Module]:
@@ -263,12 +263,14 @@ class Engine:
         """This is the one place that chooses among the weights."""
         built, is_untrained = self.built, self.built.holds == "start"
         if weights == "start" and built.start_weights is None:  # With no starting adapter, it is the base.
-            if is_untrained or _differs_from_base_only_by_adapters(self.model):
-                weights = "base"
-            else:  # A loss may ask at every step, so the second model is built only once.
-                start = StartWeights(self.model, self.experiment)
-                start.shadow = StartWeights(self._second_base(), self.experiment).shadow
-                built.start_weights = start
+            if is_untrained or differs_from_base_only_by_adapters(self.model):
+                with _in_eval_mode(self.model), self._holding("base") as model:
+                    yield model
+                return
+            # A loss may ask at every step, so the second model is built only once.
+            start = StartWeights(self.model, self.experiment)
+            start.shadow = StartWeights(self._second_base(), self.experiment).shadow
+            built.start_weights = start
         if isinstance(weights, SavedWeights):
             built.load(weights)
             yield self.model
@@ -284,7 +286,7 @@ class Engine:
                     yield self.model
             finally:
                 self.is_intact = True
-        elif _differs_from_base_only_by_adapters(self.model):
+        elif differs_from_base_only_by_adapters(self.model):
             with without_adapters(self.model):
                 yield self.model
         else:
@@ -373,9 +375,15 @@ class Engine:
         return result
 
 
-def _differs_from_base_only_by_adapters(model: nn.Module) -> bool:
-    injected = injection(model)
-    return injected is not None and not injected.whole and not injected.loaded & frozen(model).keys()
+@contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def _in_training_mode(model: nn.Module) -> nn.Module:

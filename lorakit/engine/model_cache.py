@@ -46,7 +46,8 @@ class BuiltModel:
         #: Which weights the model has: "start", those of a checkpoint, or None after a step.
         self.holds: Any = "start"
         self.start_weights = None
-        if objective.needs_start_weights or experiment.adapter:  # Its files may change while the run goes on.
+        is_needed = objective.needs_start_weights and not differs_from_base_only_by_adapters(self.model)
+        if is_needed or experiment.adapter:  # An adapter's files may change while the run goes on.
             self.start_weights = StartWeights(self.model, experiment)
 
     def load(self, weights: SavedWeights) -> None:
@@ -60,6 +61,11 @@ class BuiltModel:
         injected = injection(self.model)
         replaced = injected.loaded if injected else ()
         return {name: local_tensor(each) for name, each in frozen(self.model).items() if name not in replaced}
+
+
+def differs_from_base_only_by_adapters(model: nn.Module) -> bool:
+    injected = injection(model)
+    return injected is not None and not injected.whole and not injected.loaded & frozen(model).keys()
 
 
 def model_for(

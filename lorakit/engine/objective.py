@@ -89,7 +89,7 @@ class Objective(ABC):
     user = UserFunctions()
     #: Whether the base model's own dropout is on during a step.
     base_dropout = True
-    #: Whether `prepare` uses the model with `weights="start"`. The engine then keeps a copy of those.
+    #: Whether `prepare` uses the model with `weights="start"`. The engine then keeps those at hand.
     needs_start_weights = False
     #: Whether the length of the sequences changes from batch to batch.
     varies_in_length = False

@@ -17,7 +17,7 @@ from lorakit.lora.inject import injected_root, injection
 from lorakit.lora.layers import Adapted, LowRank, adapted_layers, remove_adapter, shadowed
 from lorakit.lora.weight_use import uses_weight_plainly
 from lorakit.parallel import process, shards
-from lorakit.parallel.fsdp import _free_bytes, staying_gathered
+from lorakit.parallel.fsdp import staying_gathered
 from lorakit.parallel.layer_weights import base_weight, dense_class
 from lorakit.parallel.model_tensors import parameter_owners, reshard
 from lorakit.parallel.state import is_distributed, mark_stale, parallel_state, state_of, update_state
@@ -136,8 +136,8 @@ def _copies_fit(model: nn.Module, layers: list[nn.Module]) -> bool:
     itemsize = 2 if any(each.is_floating_point() and each.itemsize == 2 for each in model.parameters()) else 4
     size = itemsize * sum(math.prod(base_weight(layer).shape) for layer in layers)
     if state is None:
-        return 3 * size < _free_bytes()
-    return all(process.all_gather(3 * size / state.layout.sizes()[2] < _free_bytes()))
+        return 3 * size < process.free_bytes()
+    return all(process.all_gather(3 * size / state.layout.sizes()[2] < process.free_bytes()))
 
 
 def _forward_with_new_copy(layer: Any, x: Tensor) -> Tensor:

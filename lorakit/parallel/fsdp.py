@@ -1,6 +1,5 @@
 """FSDP2 on a model's blocks, made safe for ranks that use different adapters."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -250,7 +249,7 @@ def staying_gathered(model: nn.Module) -> Iterator[bool]:
     if reducer.root_stays_gathered:
         yield False
         return
-    fits = all(process.all_gather(4 * _bytes(model) < _free_bytes()))
+    fits = all(process.all_gather(4 * _bytes(model) < process.free_bytes()))
     reducer.stay_gathered(True, only_root=not fits)
     try:
         yield fits
@@ -295,11 +294,3 @@ def _prefetch(blocks: list[Any], ahead: int) -> None:
 
 def _bytes(unit: nn.Module) -> int:
     return sum(parameter.numel() * parameter.element_size() for parameter in unit.parameters())
-
-
-def _free_bytes() -> int:
-    if process.device().type == "cuda":
-        return torch.cuda.mem_get_info()[0]
-    # macOS reports only the total memory. Assume that all ranks share this machine.
-    pages = "SC_AVPHYS_PAGES" if "SC_AVPHYS_PAGES" in os.sysconf_names else "SC_PHYS_PAGES"
-    return os.sysconf(pages) * os.sysconf("SC_PAGE_SIZE") // process.world_size()

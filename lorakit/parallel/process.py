@@ -204,6 +204,15 @@ def note_failure() -> None:
     _has_failed = True
 
 
+def free_bytes() -> int:
+    """The memory that this rank could still use, with what torch or the system holds only as a cache."""
+    import psutil
+
+    if device().type == "cuda":
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return psutil.virtual_memory().available // world_size()  # All ranks may share this machine.
+
+
 def return_freed_memory() -> None:
     """Hand the GPU memory and pinned memory of dropped models back to the system."""
     gc.collect()  # Hooks tie a model into reference cycles.

@@ -12,9 +12,8 @@ import lorakit as lk
 from lorakit.kernels import picking, sampler
 from lorakit.kernels.packing import PACKABLE
 from lorakit.kernels.picking import Answer
-from lorakit.lora import merge
 from lorakit.lora.merge import merged_copies
-from lorakit.parallel import fsdp
+from lorakit.parallel import process
 from lorakit.parallel.randomness import own_random_state
 
 COMMON = ("llama", "mistral", "gpt2", "gpt_oss", "deepseek_v3", "gemma4_text")
@@ -192,7 +191,7 @@ def test_samples_are_the_same_in_every_layout_with_or_without_copies(two_ranks, 
 
         task, model = serve(layout)
         with_copies = sampled(task, model, batch_size=3)
-        with patch.object(fsdp, "_free_bytes", lambda: 0), patch.object(merge, "_free_bytes", lambda: 0):
+        with patch.object(process, "free_bytes", lambda: 0):
             return with_copies, sampled(task, model, batch_size=3)
 
     expected = sampled(*serve(fast=False))

@@ -6,7 +6,7 @@ import torch
 from prepared_data import prepare, with_fast_paths
 
 import lorakit as lk
-from lorakit.parallel import fsdp
+from lorakit.parallel import process
 from lorakit.parallel.randomness import own_random_state
 
 ROWS = [{"q": "abcdefghij"[:size], "a": "xyz" * (size % 3 + 1)} for size in (9, 2, 5, 1, 7)]
@@ -26,7 +26,7 @@ def generate(model, task, prompts, seed, options):
 
 
 def free_memory(layout):
-    return patch.object(fsdp, "_free_bytes", lambda: 0) if "too large" in layout else nullcontext()
+    return patch.object(process, "free_bytes", lambda: 0) if "too large" in layout else nullcontext()
 
 
 @pytest.fixture
