@@ -23,6 +23,7 @@ from lorakit.ranks.serialization import Serialized, serialize
 
 _THIS_PACKAGE = str(Path(__file__).parent)
 _LOST_CONNECTION = re.compile(r"Connection (closed|reset) by|Broken pipe|ncclRemoteError|gloo/transport/tcp")
+_GLOO_CONNECTED = "[Gloo] Rank "  # torch 2.10 prints such a line for every new process group.
 _LINE = re.compile(r"[^\r\n]*(?:\r?\n|\r)")
 
 
@@ -102,7 +103,8 @@ class Output:
         if data[end:]:
             self._unfinished[rank, stream] = data[end:]
         lines = _LINE.findall(data[:end].decode(errors="replace"))
-        self._write(stream, "".join(f"[rank {rank}] {line}" for line in lines if line != "\r"))
+        shown = (line for line in lines if line != "\r" and not line.startswith(_GLOO_CONNECTED))
+        self._write(stream, "".join(f"[rank {rank}] {line}" for line in shown))
 
     def note(self, text: str) -> None:
         self._write("stderr", f"lorakit: {text}\n")

@@ -124,6 +124,8 @@ def test_sharded_files_stream_into_a_sharded_tied_llama(context, two_ranks, tmp_
     def job():
         with context():
             model = llama()
+        if context is not lk.empty_model and transformers.__version__.startswith("5.0."):
+            model.tie_weights()  # That version ties nothing in a model that is built on the meta device.
         lk.parallelize(model, lk.Layout(shard=2))
         lk.load_weights(model, tmp_path)
         assert model.lm_head.weight is model.model.embed_tokens.weight

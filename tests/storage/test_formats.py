@@ -70,6 +70,8 @@ def text_run(tmp_path, monkeypatch):
 def test_text_run_of_each_release_evaluates_exports_and_resumes_as_it_did(
     commit, name, text_run, train, capsys
 ):
+    if name == "multimodal":
+        pytest.importorskip("transformers.models.qwen3_5")
     run, experiment, expected = text_run(commit, name)
     assert run.evaluate() == pytest.approx(expected["evaluation"], abs=1e-4)
     assert "data has changed" not in capsys.readouterr().out

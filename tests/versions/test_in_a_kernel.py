@@ -1,10 +1,13 @@
 """What a hosted notebook's user does first. `make test-versions` runs it on the oldest and newest sets."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
 from real_kernel import Kernel
+
+import lorakit as lk
 
 pytestmark = [pytest.mark.slow, pytest.mark.full]
 README = Path(__file__).parents[2] / "README.md"
@@ -69,6 +72,9 @@ run = lk.train(exp)
         timeout=300,
     )
     assert kernel.value("lk.verify(exp).ok", timeout=300)
-    held = kernel.run("run.shards().data").text
+    # Each rank holds half of a layer's rows, in a byte for every two weights.
+    held = kernel.value("run.shards().data.query('name.str.contains(\"0.mlp.up_proj.weight_codes\")').bytes.tolist()")
+    config = json.loads((lk.bundled("tiny-decoder") / "config.json").read_text())
+    assert held == [config["intermediate_size"] * config["hidden_size"] // 4] * 2
     first, *_, last = kernel.value("run.metrics.loss.tolist()")
-    assert last < first and held
+    assert last < first

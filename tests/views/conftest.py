@@ -12,6 +12,8 @@ import time
 import nbformat
 import pytest
 
+from lorakit.compat.versions import release
+
 PATIENCE = 180_000  # Milliseconds. Tests wait for what they expect, and fail only if it never comes.
 SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -81,7 +83,7 @@ class Cell:
         return self
 
     def tab(self, name):
-        self.live.locator(".lm-TabBar-tab", has_text=name).click()
+        self.live.locator(".lm-TabBar-tab, .p-TabBar-tab", has_text=name).click()
 
     def outputs(self):
         self._lab.until(f"{self._model}.executionCount !== null")
@@ -102,8 +104,10 @@ def jupyter_server(tmp_path_factory):
     places = {f"JUPYTER_{kind.upper()}_DIR": str(home / kind) for kind in ("config", "data", "runtime")}
     options = (
         f"--no-browser --allow-root --ip=127.0.0.1 --port=0 --IdentityProvider.token={token} "
-        "--LabApp.expose_app_in_browser=True --LabApp.extension_manager=readonly"
+        "--LabApp.expose_app_in_browser=True"
     )
+    if release("jupyterlab") >= (4,):
+        options += " --LabApp.extension_manager=readonly"
     with open(home / "log", "w") as log:
         command = [sys.executable, "-m", "jupyterlab", *options.split()]
         environment = os.environ | places | {"IPYTHONDIR": str(home / "ipython")}
