@@ -1,5 +1,6 @@
 """Tiny random models of pictures and of speech, with their processors, and files for them to read."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -45,8 +46,9 @@ def tiny_vision_model(family: str, folder: Path, **settings) -> Path:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         getattr(transformers, class_name)(config).save_pretrained(folder)
-    processor = '{"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}'
-    (folder / "preprocessor_config.json").write_text(processor)
+    # The real ViT's file doesn't name its class.
+    kind = {} if family == "vit" else {"image_processor_type": "ViTImageProcessor"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(kind | {"size": SIDE}))
     return folder
 
 

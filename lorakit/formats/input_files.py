@@ -27,7 +27,7 @@ def write_input_files(base: Pretrained, folder: Path, *, has_encoder: bool) -> N
         except ConfigError as error:  # The run didn't need it, and it may need a package that is missing.
             print(f"The export goes without a tokenizer, since {error}")
         copy_sentencepiece_file(base, folder)
-    if base.processor_options:
+    if base.processor_options or _names_no_class(base):
         save_processor_settings(base, folder)
     else:  # Copying needs none of the packages that the processor may need, such as torchvision.
         _copy(base, PROCESSOR_FILES, folder)
@@ -44,6 +44,13 @@ def write_input_files(base: Pretrained, folder: Path, *, has_encoder: bool) -> N
 def copy_sentencepiece_file(base: Pretrained, folder: Path) -> None:
     """transformers doesn't save this file again, and converters such as llama.cpp's read it."""
     _copy(Pretrained(base.tokenizer) if base.tokenizer else base, ["tokenizer.model"], folder)
+
+
+def _names_no_class(base: Pretrained) -> bool:
+    """Such a processor, like ViT's, is known only by the model's config.json, which an adapter lacks."""
+    file = ModelFiles(base).find(PROCESSOR_FILES[0])
+    classes = {"image_processor_type", "feature_extractor_type", "processor_class", "auto_map"}
+    return file is not None and not classes & json.loads(file.read_bytes()).keys()
 
 
 def _has_new_template(base: Pretrained, folder: Path) -> bool:

@@ -313,10 +313,10 @@ class SpeechObjective(TextObjective):
             heard, languages = self._listen(model, [encoder.clip_of(inputs[at], language) for at in indices])
             asked = {"language": [names[token] for token in languages]} if names else {}
             with explaining_options("generate"):
-                tokens = model.generate(
-                    encoder_outputs=heard, force_unique_generate_call=True, **asked, **options
-                )
-            texts = encoder.text.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+                tokens = model.generate(**heard, **asked, force_unique_generate_call=True, **options)
+            texts = encoder.text.tokenizer.batch_decode(
+                tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
             return [" ".join(text.split()) for text in texts]
 
         return on_data_ranks(model, _batches(len(inputs), size), transcribe)
@@ -338,21 +338,22 @@ class SpeechObjective(TextObjective):
         options = {"sampling_rate": extractor.sampling_rate, "return_attention_mask": True}
         return dict(extractor(clips, return_tensors="pt", **options))
 
-    def _listen(self, model: Any, clips: list[Clip]) -> tuple[Any, list[int]]:
-        """The encoder's output, and each clip's language: its own, or the run's, or else the likeliest."""
+    def _listen(self, model: Any, clips: list[Clip]) -> tuple[dict[str, Any], list[int]]:
+        """The inputs of `generate`, and each clip's language: its own, the run's, or else the likeliest."""
         from transformers.modeling_outputs import BaseModelOutput
 
         # `generate` would call the encoder by itself, but a sharded model gathers its weights at the root.
         start = torch.full((len(clips), 1), model.config.decoder_start_token_id)
-        inputs = self._features([clip.file for clip in clips]) | {"decoder_input_ids": start}
-        output = model(**to_model(inputs, model), use_cache=False)
+        inputs = to_model(self._features([clip.file for clip in clips]) | {"decoder_input_ids": start}, model)
+        output = model(**inputs, use_cache=False)
         tokens = list(self.encoder.language_tokens.values())
         likeliest = [tokens[at] for at in output.logits[:, 0, tokens].argmax(-1).tolist()] if tokens else []
         languages = [
             next(each for each in (clip.language, self.encoder.only_language, found) if each != UNKNOWN)
             for clip, found in zip(clips, likeliest, strict=False)
         ]
-        return BaseModelOutput(last_hidden_state=output.encoder_last_hidden_state), languages
+        encoded = BaseModelOutput(last_hidden_state=output.encoder_last_hidden_state)
+        return {"encoder_outputs": encoded, "attention_mask": inputs["attention_mask"]}, languages
 
 
 def speech_forward(length: int | None, model: Any) -> Any:
