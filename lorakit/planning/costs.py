@@ -272,8 +272,9 @@ class Costs:
                     moved = segment.offloaded_bytes if layout.offload_activations else 0
                     kept += rows * max(0, segment.input_bytes - moved)
                     offloaded += rows * moved
-            # A block's backward needs about as much as its activations, and twice that with recomputation.
-            in_block = max(inside, default=0) * (2 if layout.recompute else 1) + work.decoded_bytes
+                inside = [s.recomputed(rows, self.tensor, self.uses_fsdp) for s in work.trace.blocks]
+            # Without recomputation, a block's backward needs about as much as its activations.
+            in_block = max(inside, default=0) + work.decoded_bytes
             if work.trace.head is None:
                 scratch += in_block + rows * work.trace.output_bytes  # The loss keeps the logits.
             else:  # The head's tiles are gone by the time that backward reaches a block.

@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 from lorakit.compat.tensors import map_tensors, tensors_in
 from lorakit.kernels import enable_fast_paths
 from lorakit.kernels.head import GPU_TILE, DeferredLogits, call_with_deferred_logits
+from lorakit.kernels.lean_blocks import known_mlps
+from lorakit.kernels.sliced_mlp import slice_count
 from lorakit.parallel.blocks import is_worth_offloading
 from lorakit.parallel.model_tensors import allow_meta_forward
 from lorakit.parallel.precision import compute_dtypes
@@ -57,10 +59,20 @@ class Segment:
     casts: int = 0
     #: The part of `casts` that FSDP2 avoids, because it gathers those weights in the compute dtype.
     gathered_casts: int = 0
+    #: The parts of `whole` and `split` that MLPs with a sliced form save, and the tokens that those take.
+    mlp_whole: int = 0
+    mlp_split: int = 0
+    mlp_tokens: int = 1
 
     def kept(self, rows: int, tensor: int, fsdp: bool) -> int:
         casts = self.casts - self.gathered_casts if fsdp else self.casts
         return rows * (self.whole + self.split // tensor) + casts // tensor
+
+    def recomputed(self, rows: int, tensor: int, fsdp: bool) -> int:
+        """Return the bytes that the block needs while it is recomputed and runs backward."""
+        mlp = rows * (self.mlp_whole + self.mlp_split // tensor)
+        # Gradients double the activations. A recomputed MLP isn't lean, which doubles its share again.
+        return 2 * (self.kept(rows, tensor, fsdp) - mlp) + 4 * mlp // slice_count(rows * self.mlp_tokens)
 
 
 @dataclass
@@ -75,7 +87,7 @@ class TiledHead:
     def peak(self, rows: int, tensor: int) -> int:
         """Return the bytes of two copies of the hidden states, their fp32 gradient, and two tiles."""
         tokens = rows * self.tokens
-        tile = min(tokens * self.vocabulary // tensor, GPU_TILE[1])
+        tile = min(min(tokens, GPU_TILE[0]) * self.vocabulary // tensor, GPU_TILE[1])
         return tokens * self.width * (2 * self.element + 4) + 2 * tile * 4
 
 
@@ -109,6 +121,9 @@ def trace(
         for block in blocks:
             hooks.enter_context(block.register_forward_pre_hook(tracer.enter_block, with_kwargs=True))
             hooks.enter_context(block.register_forward_hook(tracer.leave_block))
+        for mlp in known_mlps(model):
+            hooks.enter_context(mlp.register_forward_pre_hook(tracer.enter_mlp))
+            hooks.enter_context(mlp.register_forward_hook(tracer.leave_mlp))
         for layer, style in styles.items():
             hooks.enter_context(layer.register_forward_pre_hook(partial(tracer.enter_layer, style)))
             hooks.enter_context(layer.register_forward_hook(partial(tracer.leave_layer, style)))
@@ -148,7 +163,7 @@ class _Tracer(TorchFunctionMode):
         self._casts: dict[int, tuple[Any, Tensor]] = {}  # Each cast's storage and its source parameter.
         self._whole: dict[int, Any] = {}
         self._block_inputs: dict[int, Tensor] = {}
-        self._is_split = False
+        self._is_split = self._is_in_mlp = False
         self._saves_before: dict[nn.Module, int] = {}
 
     def __torch_function__(
@@ -193,8 +208,10 @@ class _Tracer(TorchFunctionMode):
             segment.gathered_casts += storage.nbytes() if self._casts[key][1] in self._gathered_dtypes else 0
         elif self._is_split and key not in self._whole:
             segment.split += storage.nbytes()
+            segment.mlp_split += storage.nbytes() if self._is_in_mlp else 0
         else:
             segment.whole += storage.nbytes()
+            segment.mlp_whole += storage.nbytes() if self._is_in_mlp else 0
 
     def note_head(self, output: Any) -> Tensor:
         logits = output.logits
@@ -219,6 +236,12 @@ class _Tracer(TorchFunctionMode):
         segment = self._open.pop()
         segment.has_backward = any(t.requires_grad for t in (*tensors_in(output), *block.parameters()))
         self.found.blocks.append(segment)
+
+    def enter_mlp(self, mlp: nn.Module, args: Any) -> None:
+        self._is_in_mlp = True
+
+    def leave_mlp(self, mlp: nn.Module, args: Any, output: Tensor) -> None:
+        self._is_in_mlp, self._open[-1].mlp_tokens = False, output.shape[:-1].numel()
 
     def enter_layer(self, style: TensorStyle, layer: nn.Module, args: Any) -> None:
         self._saves_before[layer] = self._open[-1].saves
