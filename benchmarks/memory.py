@@ -1,6 +1,5 @@
 """What a step keeps and costs: 4-bit bases, activations, long rows, logits, and a trainer's call."""
 
-import os
 import statistics
 import tempfile
 import time
@@ -13,8 +12,7 @@ from contenders import MODEL, RANKS, ours, ratios, spread
 
 import lorakit as lk
 
-TOKENS = 2048
-LONG_ROW = int(os.environ.get("LONG_ROW", 32_000))
+TOKENS, LONG_ROW = 2048, 32_000
 
 
 def four_bits(options):
@@ -62,10 +60,10 @@ def activations(options):
 
 
 def long_row(options):
-    """Llama 3 8B's depth and MLP at 1/128 of its width, with one head, since attention takes all the time."""
+    """Eight blocks with Llama 3's proportions, so narrow that the pretend GPU needs a minute for a step."""
     if options.device != "cuda":
         return
-    sizes = {"hidden_size": 32, "intermediate_size": 112, "head_dim": 32, "num_hidden_layers": 32}
+    sizes = {"hidden_size": 32, "intermediate_size": 112, "head_dim": 32, "num_hidden_layers": 8}
     sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": LONG_ROW}
     config = transformers.AutoConfig.from_pretrained(lk.bundled("tiny-decoder"), **sizes)
     data = lk.Data([{"q": "1", "a": "1 2 " * LONG_ROW}], prompt="q", response="a", max_length=LONG_ROW)

@@ -3,9 +3,13 @@
 import pytest
 import torch
 import toy
+from prepared_data import engine_of
+from tiny_models import tiny_model
 from torch import nn
 
 import lorakit as lk
+from lorakit.api.preflight import preflight
+from lorakit.kernels import sliced_mlp
 
 pytestmark = pytest.mark.gpu
 TOKENS, WIDTH, DEPTH = 256, 16, 6
@@ -72,3 +76,23 @@ def test_plan_moves_as_many_bytes_to_the_host():
     on_host = offloaded.data.query("place == 'host'")
     assert on_host[["kind", "bytes"]].values.tolist() == [["activations", (DEPTH - 1) * INPUT_BYTES]]
     assert kept.peak - offloaded.peak == (DEPTH - 1) * INPUT_BYTES
+
+
+def test_plan_follows_the_peak_of_a_row_whose_mlps_run_in_slices(pretend, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 128, "intermediate_size": 448, "head_dim": 32, "num_hidden_layers": 3}
+    model, lora = tiny_model("llama", tmp_path, **sizes), lk.LoRA(1)
+    layout = lk.Layout(recompute=True, offload_activations=True)
+    data = lk.Data([{"text": "a" * (TOKENS - 2)}], text="text")
+    experiment = lk.Experiment(model, data, layout=layout, lora=lora, precision="fp32", steps=2)
+    engine, peaks = engine_of(experiment, preflight(experiment, 1)), []
+    for slices in (1, 8):
+        monkeypatch.setattr(sliced_mlp, "SLICE_TOKENS", TOKENS // slices)
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        with engine.active():
+            engine.step()
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+        plan = lk.plan(model, lora, layout, length=TOKENS, precision="fp32").data
+        planned = plan.query("place == 'gpu' and kind in ('activations', 'scratch')").bytes.sum()
+        assert planned == pytest.approx(peaks[-1], rel=0.15)
+    assert peaks[1] < peaks[0] / 2

@@ -51,3 +51,8 @@ def test_blocks_that_share_keys_and_values_are_recomputed_exactly(tmp_path, prec
         return toy.gradients(model)
 
     toy.assert_equal(gradients(lk.Layout(recompute=True)), gradients(lk.Layout()))
+
+
+@pytest.mark.gpu
+def test_verify_passes_with_offloading_on_gpus(gpu_ranks_of):
+    assert lk.verify(toy_experiment(layout=OFFLOADED), ranks=gpu_ranks_of(2), steps=2).ok
