@@ -1,9 +1,11 @@
 """A run's weights as one whole model, and as files that other programs load."""
 
+import re
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,8 +23,10 @@ from lorakit.files import read_tensors, write_tensors, writing
 from lorakit.formats.export_folder import MANIFEST, replacing_export
 from lorakit.formats.input_files import write_input_files
 from lorakit.formats.kohya import single_file
-from lorakit.formats.model_card import loads_lora, write_model_card
+from lorakit.formats.loading_code import BaseBuild, loading_code, loads_lora
+from lorakit.formats.model_card import base_source, write_model_card
 from lorakit.formats.peft_format import (
+    CONFIG_FILE,
     PREFIX,
     AdapterFormat,
     adapter_format,
@@ -31,8 +35,9 @@ from lorakit.formats.peft_format import (
 )
 from lorakit.lora.merge import MAX_LOST, lost_in_merge, lost_in_rounding, merge
 from lorakit.models.pipelines import PipelineParts, pipeline_index
-from lorakit.models.pretrained import Pretrained, generation_config
+from lorakit.models.pretrained import ModelFiles, Pretrained, generation_config, is_multimodal
 from lorakit.models.sources import StoredFourBit, weight_files
+from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
 from lorakit.parallel.layer_weights import packed_weights
 from lorakit.parallel.model_tensors import tensors_by_name, trainable
@@ -48,6 +53,8 @@ from lorakit.tasks.table import Task
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
+#: Settings of a config that don't change what a server computes.
+_ONLY_FOR_TRAINING = re.compile("drop|use_cache|attn_implementation|output_|loss")
 _SMALL_BYTES = 1 << 16
 _SHARD_SIZE = "2GB"
 
@@ -93,10 +100,19 @@ def export_adapter(
     tensors: Mapping[str, Tensor],
     folder: Path,
     base: Pretrained | None,
-    encoder: Encoder | None,
-    pipeline: str | None,
-) -> None:
-    """Write the adapter, with the files that make the model's inputs."""
+    task: Task | None,
+    info: Mapping[str, Any],
+) -> list[str]:
+    """Write the adapter, with the files that make the model's inputs. Returns what its user should know."""
+    encoder, pipeline, source = (
+        task.encoder if task else None,
+        info["task"].get("pipeline"),
+        base_source(info),
+    )
+    if "revision" in source:  # Otherwise PEFT would load the adapter on whatever the main branch has by then.
+        pinned = {"base_model_name_or_path": source["name"], "revision": source["revision"]}
+        form = replace(form, config=form.config | pinned)
+    notes = [*form.caveats(), *_serving_notes(form, base, task)]
     whole = [key.removeprefix(PREFIX) for key in form.keys.values() if ".lora_" not in key]
     if whole and loads_lora(pipeline):
         raise ConfigError(
@@ -108,15 +124,33 @@ def export_adapter(
     def write() -> None:
         require_safe_adapter_folder(folder)
         with replacing_export(folder) as draft:
-            form.write(draft, tensors)
+            form.write(draft, tensors, uniform=True)
             if encoder is not None:
                 encoder.export(draft, whole_model=False)
             if base is not None:
                 write_input_files(base, draft, has_encoder=encoder is not None)
-        for caveat in form.caveats():
-            print(caveat)
+        for note in notes:
+            print(note)
 
     process.on_first_rank(write)
+    return notes
+
+
+def _serving_notes(form: AdapterFormat, base: Pretrained | None, task: Task | None) -> list[str]:
+    config = model_text(base).config if base else None
+    is_decoder = form.config["task_type"] == "CAUSAL_LM" or (
+        task and task.encoder and task.encoder.answers == "generate" and is_multimodal(config)
+    )
+    if not is_decoder:
+        return []
+    obstacles = form.obstacles_to_serving(is_tied=bool(getattr(config, "tie_word_embeddings", False)))
+    if changed := [name for name in (base.config if base else ()) if not _ONLY_FOR_TRAINING.search(name)]:
+        obstacles.append(f"a base with a changed config ({some(changed)})")
+    note = (
+        f"vLLM or llama.cpp can't take this adapter as it is, since it has {' and '.join(obstacles)}. "
+        "To serve it with those or with Ollama, export it with merge=True."
+    )
+    return [note] if obstacles else []
 
 
 def export_file(
@@ -245,11 +279,10 @@ def _require_room_for_model(experiment: Experiment, folder: Path) -> None:
 
 def _copy_pipeline(base: Pretrained, folder: Path) -> str:
     """Copy all of a pipeline's files except the denoiser's. Returns the name of the denoiser's folder."""
-    from diffusers import DiffusionPipeline
-
-    parts, source = PipelineParts(base), Path(base.name)
-    if not source.is_dir():
-        source = Path(DiffusionPipeline.download(base.name, revision=base.revision))
+    parts, source = PipelineParts(base), ModelFiles(base).folder()
+    parts.download(parts.names)
+    if not all((source / name).is_dir() for name in parts.names if name not in ("scheduler", parts.denoiser)):
+        ModelFiles(base).raise_if_unreachable()
     others = [part for part in source.iterdir() if part.name in parts.index and part.name != parts.denoiser]
     # The oldest pipelines keep their scheduler's settings beside the index.
     files = [source / "model_index.json", source / "scheduler_config.json"]
@@ -275,9 +308,30 @@ def _write_model(model: Any, encoder: Encoder | None, folder: Path) -> None:
         encoder.export(folder, whole_model=True)
 
 
-def write_card(folder: Path, run: RunFolder, saved: SavedWeights | None, *, is_adapter: bool) -> None:
-    info = run.info()
-    write_model_card(folder, info, flattened(info["experiment"]), _results(run, saved), is_adapter=is_adapter)
+def write_card(
+    folder: Path,
+    run: RunFolder,
+    saved: SavedWeights | None,
+    base: Pretrained | None,
+    task: Task | None,
+    notes: Sequence[str],
+) -> None:
+    info, results, build = run.info(), _results(run, saved), None
+    is_adapter = (folder / CONFIG_FILE).exists()
+    if base is not None and task is not None:
+        spec, dtype = task.objective.spec, FROZEN_DTYPE[results.get("precision", "fp32")]
+        build = BaseBuild(
+            base,
+            base_source(info),
+            spec.auto_class,
+            str(dtype),
+            spec.config,
+            spec.text_config,
+            has_new_head=bool(spec.head),
+            has_other_weights=info["experiment"]["weights"] is not None,
+        )
+    code, settings = loading_code(folder, build, is_adapter=is_adapter), flattened(info["experiment"])
+    write_model_card(folder, info, settings, results, code, is_adapter=is_adapter, notes=notes)
 
 
 def _results(run: RunFolder, saved: SavedWeights | None) -> dict[str, Any]:

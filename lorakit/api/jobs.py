@@ -21,6 +21,7 @@ from lorakit.engine.loop import Loop
 from lorakit.engine.objective import Objective
 from lorakit.engine.overflow import despite_overflow
 from lorakit.files import writing
+from lorakit.models.hub import Snapshots
 from lorakit.parallel import process
 from lorakit.parallel.randomness import own_random_state
 from lorakit.planning.fit import advising_on_memory, fitting_size, micro_batch_size
@@ -44,9 +45,9 @@ class Start(NamedTuple):
 
 
 def for_ranks(experiment: Experiment) -> Experiment:
-    """The experiment without its data, which the ranks get as examples."""
+    """The experiment with the paths of the hub's files. The ranks get its data separately, as examples."""
     light = copy.copy(experiment)
-    vars(light)["data"] = ()
+    vars(light).update(data=(), snapshots=Snapshots())
     return light
 
 

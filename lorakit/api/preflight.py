@@ -24,7 +24,8 @@ from lorakit.errors import ConfigError, some
 from lorakit.formats.peft_files import check_adapter
 from lorakit.formats.peft_format import read_adapter
 from lorakit.models.loading import TensorMatcher, dry_run
-from lorakit.models.pretrained import Pretrained, require_gradients_reach
+from lorakit.models.pipelines import PipelineParts
+from lorakit.models.pretrained import ModelFiles, Pretrained, require_gradients_reach
 from lorakit.models.processor import options_saved_in
 from lorakit.models.quantize import dense_notes
 from lorakit.models.sources import weight_files
@@ -128,9 +129,20 @@ def preflight(experiment: Experiment, ranks: int | None = None, earlier: Earlier
         model = adapted_model(experiment, prepared.task.objective.spec)
         prepared.notes.extend(_check_model(experiment, prepared.task, model, tensor))
         prepared = _with_untrained_tokens(experiment, prepared, model)
+    download_for_ranks(experiment, prepared.task)
+    return prepared
+
+
+def download_for_ranks(experiment: Experiment, task: Task) -> None:
+    """Download all that the ranks will read, since they may lack the token, and would each ask the hub."""
     if isinstance(experiment.weight_source, str | Pretrained):
         weight_files(experiment.weight_source)
-    return prepared
+    if base := experiment.pretrained:
+        for source in (base, base.tokenizer_source):
+            ModelFiles(source).folder()
+        if "pipeline" in task.describe():
+            parts = PipelineParts(base)
+            parts.download(["scheduler", *parts.vae, *parts.text])
 
 
 def _check_model(experiment: Experiment, task: Task, model: nn.Module, tensor: int) -> list[str]:

@@ -24,7 +24,6 @@ from lorakit.storage.checkpoints import SavedWeights, Weights, checkpoint_at, ch
 from lorakit.storage.folder import RunFolder
 from lorakit.storage.identity import RunIdentity, Use, texts
 from lorakit.storage.settings import flattened, from_plain, is_placeholder
-from lorakit.tasks.encoder import Encoder
 from lorakit.tasks.table import Task
 
 _RUNS_THE_MODEL = ("model", "loss", "metrics", "weights", "data.collate")
@@ -90,9 +89,7 @@ def layout_here(layout: Layout, trained_on: int, ranks: Ranks | None, device: st
     return replace(layout, replicate=1, shard="auto", tensor=1)
 
 
-def base_and_encoder(
-    folder: RunFolder, experiment: Experiment | None
-) -> tuple[Pretrained | None, Encoder | None]:
+def base_and_task(folder: RunFolder, experiment: Experiment | None) -> tuple[Pretrained | None, Task | None]:
     """An adapter can be exported without its base, and then goes without a tokenizer."""
     info = folder.info()
     if is_placeholder(info["experiment"]["model"]) and info["task"]["kind"] == "own":
@@ -104,7 +101,7 @@ def base_and_encoder(
         experiment = as_trained(info, experiment)
         if base := experiment.pretrained:
             model_text(base)  # This raises if the base is gone.
-        return base, Task.restore(info["task"], experiment).encoder
+        return base, Task.restore(info["task"], experiment)
     except ConfigError as error:
         print(f"The adapter goes without a tokenizer and stop tokens, since {error}")
         return None, None

@@ -1,7 +1,9 @@
 """A run folder, opened: its metrics, its views and its trained model."""
 
 import copy
+import inspect
 import signal
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -23,15 +25,17 @@ from lorakit.api.export import (
     write_card,
 )
 from lorakit.api.jobs import call_stored, for_ranks, wait_for_turn
-from lorakit.api.preflight import rank_count
+from lorakit.api.preflight import download_for_ranks, rank_count
 from lorakit.api.supervisor import in_callback
-from lorakit.checks import require_choice, require_count
+from lorakit.checks import require_choice, require_count, require_known
 from lorakit.ema.posthoc import PostHoc
 from lorakit.engine.engine import Engine, WeightChoice
 from lorakit.engine.evaluation import HeldOut
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import ConfigError, brief_interrupt
 from lorakit.files import StrPath
+from lorakit.formats.hub_upload import require_login, upload
+from lorakit.formats.model_card import base_source
 from lorakit.formats.spectra import spectra
 from lorakit.parallel import process
 from lorakit.parallel.model_tensors import trainable
@@ -228,23 +232,36 @@ class Run(ModelCalls):
         if is_adapter and dtype is not None:
             raise ConfigError("dtype= is for a whole model, and an adapter stays fp32. Pass merge=True too.")
         if format != "peft":
-            experiment, task, saved = self._reopen(weights)
-            return export_file(experiment, task, saved and replace(saved, rank=rank), path, format, start)
-        pipeline = info.get("task", {}).get("pipeline")
+            experiment, restored, saved = self._reopen(weights)
+            return export_file(experiment, restored, saved and replace(saved, rank=rank), path, format, start)
+        notes = []
         if is_adapter and (saved := self._saved(weights)):
             saved = replace(saved, rank=rank)
-            sources = reopen.base_and_encoder(self._folder, self._experiment and self._experiment_here())
-            export_adapter(*saved.as_adapter(), path, *sources, pipeline)
+            base, task = reopen.base_and_task(self._folder, self._experiment and self._experiment_here())
+            notes = export_adapter(*saved.as_adapter(), path, base, task, info)
         else:
             experiment, task, saved = self._reopen(weights)
-            saved = saved and replace(saved, rank=rank)
+            base, saved = experiment.pretrained, saved and replace(saved, rank=rank)
             if is_adapter:
-                adapter = untrained_adapter(experiment, task, start)
-                export_adapter(*adapter, path, experiment.pretrained, task.encoder, pipeline)
+                notes = export_adapter(*untrained_adapter(experiment, task, start), path, base, task, info)
             else:
                 export_model(experiment, task, saved, path, dtype, start)
-        process.on_first_rank(lambda: write_card(path, self._folder, saved, is_adapter=is_adapter))
+        process.on_first_rank(lambda: write_card(path, self._folder, saved, base, task, notes))
         return path
+
+    def push_to_hub(self, repo: str, private: bool = True, **export_options: Any) -> str:
+        """Upload what `export` writes with these options to a repository on the hub, and return its URL.
+
+        The repository is made if it doesn't exist. An earlier export in it is replaced, and other files stay.
+        No uploaded file has a local path or, but for a classifier's labels, text from the training data.
+        """
+        require_choice("private", private, (True, False))
+        require_known("push_to_hub", export_options, list(inspect.signature(self.export).parameters)[1:])
+        process.on_first_rank(lambda: require_login(repo))
+        with tempfile.TemporaryDirectory(prefix="lorakit-") as folder:
+            self.export(folder, **export_options)
+            base = base_source(self._folder.info())["name"]
+            return process.on_first_rank(lambda: upload(Path(folder), repo, private=private, base=base))
 
     def updates(self, weights: Weights = "live") -> "View":
         """Where the adapters changed the model, and how much of their rank they use. It loads the model."""
@@ -303,6 +320,7 @@ class Run(ModelCalls):
             print("The ranks are busy. This waits for them, and then uses the run's latest checkpoint.")
             ranks.run(wait_for_turn)
         experiment, task, saved = self._reopen(weights)
+        download_for_ranks(experiment, task)
 
         def call(function: Callable[..., Any], *args: Any) -> Any:
             model = (for_ranks(experiment), task.objective, saved or weights)

@@ -17,6 +17,7 @@ from lorakit.data.prepare import Prepared
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import CheckpointError, ConfigError
 from lorakit.files import StrPath
+from lorakit.formats.model_card import lineage_in
 from lorakit.ranks.job import Job
 from lorakit.storage.checkpoints import last_good
 from lorakit.storage.folder import RunFolder
@@ -95,6 +96,10 @@ def _run_info(experiment: Experiment, prepared: Prepared, identity: RunIdentity)
         "data_version": 1 if prepared.earlier else 2,
         "lora_from_adapter": experiment.takes_lora_from_adapter,
         "model_revision": base and hub_revision(base),
+        "lineage": {
+            "base": lineage_in(base.name if base else None),
+            "adapter": lineage_in(experiment.adapter),
+        },
         "task": prepared.task.describe(),
         "versions": {"lorakit": lorakit.__version__, "python": platform.python_version(), **libraries},
     }

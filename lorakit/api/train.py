@@ -17,6 +17,7 @@ from lorakit.data.prepare import EarlierTask, Prepared
 from lorakit.engine.experiment import Experiment
 from lorakit.errors import ConfigError, brief_interrupt
 from lorakit.files import StrPath
+from lorakit.models.hub import Snapshots
 from lorakit.parallel import process
 from lorakit.ranks import worker
 from lorakit.ranks.pool import Ranks, already_on_ranks, warm_ranks
@@ -95,8 +96,9 @@ def _train_in_place(exp: Experiment, earlier: EarlierTask, supervisor: Superviso
     process.join_torchrun(device)
     keep_freed_memory()
 
-    def fill_caches() -> None:
+    def fill_caches() -> Snapshots:
         preflight(exp, earlier=earlier)
+        return Snapshots()
 
     process.on_first_rank(fill_caches)  # The others then find the download and the tokens there.
     with process.waiting_for_all_ranks():  # A machine that shares no disk with rank 0 downloads for itself.

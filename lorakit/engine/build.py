@@ -97,7 +97,9 @@ def adapted_model(
 
 
 def precision_of(experiment: Experiment) -> str:
-    return resolve_precision(experiment.precision, pretrained=experiment.pretrained is not None)
+    return resolve_precision(
+        experiment.precision, pretrained=experiment.pretrained is not None, scales_loss=True
+    )
 
 
 def stored_weights(experiment: Experiment) -> Any:

@@ -12,7 +12,7 @@ from lorakit.files import read_json, sha256, write_json, writing
 MANIFEST = ".lorakit-export.json"
 _WEIGHTS = ("adapter_model.*", "*model*.safetensors", "*model*.index.json", "pytorch_*")
 #: The files that transformers, PEFT or diffusers would load together with the new export.
-_LOADED = (
+LOADED = (
     *_WEIGHTS, "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.*",
     "added_tokens.json", "special_tokens_map.json", "generation_config.json", "*processor_config.json",
 )  # fmt: skip
@@ -45,7 +45,7 @@ def _leftovers(folder: Path, written: set[str]) -> list[Path]:
     if (folder / MANIFEST).exists():
         earlier = read_json(folder / MANIFEST)
     elif any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
-        earlier = {file.name: None for pattern in _LOADED for file in folder.glob(pattern)}
+        earlier = {file.name: None for pattern in LOADED for file in folder.glob(pattern)}
     left = [
         name
         for name in sorted(earlier.keys() - written)

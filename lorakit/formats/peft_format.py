@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lorakit.compat.modules import WRAPPED_MODULE_NAMES, child_slots, own_tensors
 from lorakit.errors import CheckpointError, ConfigError, some
 from lorakit.files import read_json, read_tensors, write_json, write_tensors
+from lorakit.formats.uniform_lora import FactorPair, make_uniform, undo_uniform
 from lorakit.lora.config import LoRA, matches
 from lorakit.lora.experts import AdaptedParameters, fused_experts
 from lorakit.lora.inject import Injection, changed_buffers, injection
@@ -75,6 +76,7 @@ _ACCEPTED = {
 _PEFT_TASKS = {"ForSequenceClassification": "SEQ_CLS", "ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}
 #: The first PEFT version that lays out expert adapters as lorakit does.
 _EXPERTS_VERSION = (0, 19)
+_MOST_RANK_IN_VLLM = 512
 
 _MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin", "diffusion_pytorch_model*", "model_index.json")
 
@@ -109,12 +111,17 @@ class AdapterFormat:
     #: Version 1 stored no buffers that changed in training, and its "all-linear" left out only the head.
     version: int = 1
 
-    def write(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    def write(self, folder: Path, tensors: Mapping[str, Tensor], *, uniform: bool = False) -> None:
+        """With `uniform`, all layers get one rank and one scale, and keep their updates."""
         keyed = {key: tensors[name] for name, key in self.keys.items()}
         keyed |= {key: tensors[name].clone() for key, name in self.twins.items()}
-        metadata = {READ_ELSEWHERE: " ".join(self.read_elsewhere)} if self.read_elsewhere else {}
+        config, metadata = self.config, dict[str, str]()
+        if uniform:
+            config, keyed, metadata = make_uniform(config, keyed, self._pairs())
+        if self.read_elsewhere:
+            metadata[READ_ELSEWHERE] = " ".join(self.read_elsewhere)
         write_tensors(folder / WEIGHTS_FILE, keyed, metadata)
-        write_json(folder / CONFIG_FILE, self.config)
+        write_json(folder / CONFIG_FILE, config)
         if part := self.diffusers_part:
             alphas = {"lora_alpha": self.config["r"], "alpha_pattern": self.config["rank_pattern"]}
             config = self.config | alphas | {"use_rslora": False}
@@ -149,6 +156,31 @@ class AdapterFormat:
             "Load this adapter with lk.load_adapter, or merge it."
         ]
 
+    def obstacles_to_serving(self, *, is_tied: bool) -> list[str]:
+        """What a decoder's adapter has that vLLM or llama.cpp's converter refuses."""
+        config, keys = self.config, [key.removeprefix(PREFIX) for key in self.keys.values()]
+        whole = [key for key in keys if ".lora_" not in key and "token_adapter" not in key]
+        found = {
+            "rows for new tokens": config.get("trainable_token_indices"),
+            "DoRA's magnitudes": config["use_dora"],
+            f"whole tensors ({some(whole, 2)})": whole,
+            "adapters on fused experts": config.get("target_parameters"),
+            "an adapter on a tied head": is_tied and any("lm_head.lora_" in key for key in keys),
+            f"a rank above {_MOST_RANK_IN_VLLM}": max(pair.rank for pair in self._pairs())
+            > _MOST_RANK_IN_VLLM,
+        }
+        return [obstacle for obstacle, is_there in found.items() if is_there]
+
+    def _pairs(self) -> list[FactorPair]:
+        lora, stems = lora_of(self.config), [name[:-1] for name in self.keys if name.endswith("lora_A")]
+        layers = [bare_path(stem[: -len(".lora_")]) for stem in stems]
+        return [
+            FactorPair(
+                self.keys[f"{stem}A"], self.keys[f"{stem}B"], lora.rank_for(name), lora.scale_for(name)
+            )
+            for stem, name in zip(stems, layers, strict=True)
+        ]
+
 
 def read_adapter(path: Path) -> StoredAdapter:
     """Read a PEFT folder, a diffusers folder, or a single file from diffusers, kohya or ComfyUI."""
@@ -163,9 +195,7 @@ def read_adapter(path: Path) -> StoredAdapter:
 
 def read_lora(folder: Path) -> LoRA:
     """The LoRA that an adapter's folder describes."""
-    _refuse_other_tools(folder)
-    is_peft = (folder / CONFIG_FILE).exists()
-    return lora_of(read_json(folder / CONFIG_FILE) if is_peft else read_adapter(folder).config, folder)
+    return lora_of(read_adapter(folder).config, folder)
 
 
 def lora_of(config: Mapping[str, Any], source: object = "the adapter") -> LoRA:
@@ -344,8 +374,8 @@ def _read_peft(folder: Path) -> StoredAdapter:
         for key, value in tensors.items()
         if not (_WRAPPER_COPY.search(key) and _WRAPPER_COPY.sub(".", key) in tensors)
     }
-    read_elsewhere = metadata.get(READ_ELSEWHERE, "").split()
-    return StoredAdapter(folder, read_json(folder / CONFIG_FILE), tensors, read_elsewhere)
+    config, tensors = undo_uniform(read_json(folder / CONFIG_FILE), tensors, metadata)
+    return StoredAdapter(folder, config, tensors, metadata.get(READ_ELSEWHERE, "").split())
 
 
 def _read_diffusers(file: Path) -> StoredAdapter:

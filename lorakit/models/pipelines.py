@@ -14,7 +14,8 @@ from torch import nn
 from lorakit.compat.transformers_internals import quiet_transformers
 from lorakit.errors import ConfigError
 from lorakit.files import read_json
-from lorakit.models.pretrained import ModelFiles, Pretrained, explain_load_errors, from_config
+from lorakit.models.pretrained import ModelFiles, Pretrained, from_config
+from lorakit.models.sources import stored_in
 from lorakit.models.tokenizer import model_text
 from lorakit.parallel import process
 
@@ -37,6 +38,7 @@ class PipelineParts:
         self._classes = {
             name: entry for name, entry in self.index.items() if isinstance(entry, list) and entry[0]
         }
+        self.names = list(self._classes)
         self.denoiser = "transformer" if "transformer" in self._classes else "unet"
         self.text = [name for name in self._classes if name.startswith(_TEXT_PARTS)]
         self.vae = ["vae"] if "vae" in self._classes else []
@@ -71,21 +73,29 @@ class PipelineParts:
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
 
+    def download(self, names: Collection[str]) -> None:
+        """Download the files of these parts, if the pipeline is on the hub and they aren't cached."""
+        files = ModelFiles(self._model)
+        for name in names:
+            files.folder(name)
+            stored_in(files, f"{name}/")
+
     def text_device(self, pipeline: Any) -> torch.device:
         """Where `load` put the pipeline's text encoders."""
         return getattr(pipeline, next(name for name in self.text if name.startswith("text_encoder"))).device
 
     def _load_part(self, name: str) -> Any:
         kind, device = self._class(name), process.device()
-        options: dict[str, Any] = {"subfolder": self._model.inside(name), "revision": self._model.revision}
-        with explain_load_errors(f"the {name} of {self._model.name!r}"), quiet_transformers():
+        files = ModelFiles(self._model)
+        self.download([name])
+        with files.explaining(f"the {name} of {self._model.name!r}"), quiet_transformers():
             if not issubclass(kind, nn.Module):
-                return kind.from_pretrained(self._model.name, **options)
+                return kind.from_pretrained(files.root / name)
             # Some VAEs overflow in 16 bits. Text encoders are large, and were mostly trained in bf16.
             is_narrow = name != "vae" and device.type == "cuda" and torch.cuda.is_bf16_supported(False)
             keyword = "torch_dtype" if self._classes[name][0] == "diffusers" else "dtype"
-            options[keyword] = torch.bfloat16 if is_narrow else torch.float32
-            return kind.from_pretrained(self._model.name, **options).eval()
+            dtype = torch.bfloat16 if is_narrow else torch.float32
+            return kind.from_pretrained(files.root / name, **{keyword: dtype}).eval()
 
     def stamp(self, names: Collection[str]) -> Any:
         """JSON that changes with the files of these parts: a hub commit, or their sizes and times."""

@@ -21,12 +21,18 @@ from lorakit.compat.transformers_internals import (
 )
 from lorakit.errors import CheckpointError, ConfigError, nearest, some
 from lorakit.files import StrPath, read_json
+from lorakit.models import hub
 from lorakit.models.four_bit import LEVELS
 
 #: Where a pipeline keeps its denoiser. The oldest pipelines have no folders.
 DENOISER_FOLDERS = ("transformer/", "unet/", "")
-#: Each hub file's local path by model, revision and name, or None. This saves each job a round trip.
-_hub_files: dict[tuple[str, str | None, str], Path | None] = {}
+#: The small files that a config, a tokenizer or a processor may read, and the folders that they may be in.
+_SETTINGS_FILES = re.compile(
+    r"([^/]*(token|template|processor)[^/]*/)?"
+    r"([^/]*\.(json|jinja|py|model|spm|tiktoken|codes)|[^/]*(vocab|merges|token|dict)[^/]*)"
+    r"(?<!\.safetensors)(?<!\.bin)(?<!\.pt)(?<!\.pth)(?<!\.ckpt)(?<!\.onnx)"
+)
+_CONFIG_FILES = re.compile(r"config(\.[\d.]+)?\.json|[^/]*\.py")
 
 
 @dataclass(frozen=True, init=False)
@@ -98,6 +104,12 @@ class Pretrained(Settings):
         """Whether the model may have more rows for tokens than its checkpoint has."""
         return bool(self.add_tokens) or "vocab_size" in self.config
 
+    @property
+    def tokenizer_source(self) -> "Pretrained":
+        return (
+            Pretrained(self.tokenizer, trust_remote_code=self.trust_remote_code) if self.tokenizer else self
+        )
+
     def inside(self, name: str = "") -> str:
         """The path in the repository of one of the model's files or folders."""
         return "/".join(filter(None, (self.subfolder, name)))
@@ -108,23 +120,9 @@ class Pretrained(Settings):
         return Pretrained(**fields, **config)
 
     def load_config(self) -> Any:
-        from transformers import AutoConfig
-
-        if os.path.isdir(self.name) and (config := self._diffusers_config()):
+        if config := self._diffusers_config():
             return config
-        try:
-            with explain_load_errors(f"the model {self.name!r}"):
-                config = AutoConfig.from_pretrained(
-                    self.name,
-                    subfolder=self.inside(),
-                    revision=self.revision,
-                    trust_remote_code=self.trust_remote_code,
-                )
-        except ConfigError as error:
-            with suppress(ConfigError):
-                if config := self._diffusers_config():
-                    return config
-            raise error
+        config = ModelFiles(self).config()
         for key, value in self.config.items():
             self._change(config, key, value)
         if self.add_tokens:
@@ -136,15 +134,23 @@ class Pretrained(Settings):
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        own = (self.name, self.inside(), self.revision)
-        source, subfolder, revision = (self.tokenizer, "", None) if self.tokenizer else own
-        with explain_load_errors(f"a tokenizer from {source!r}"):
+        source = self.tokenizer_source
+        files, config = ModelFiles(source), None
+        # transformers corrects the tokenizers of some hub models, which it knows by their config's name.
+        if files.is_on_hub and files.find("config.json"):
+            with suppress(ConfigError):
+                config = files.config()
+        with files.explaining(f"a tokenizer from {source.name!r}"):
             tokenizer = AutoTokenizer.from_pretrained(
-                source, subfolder=subfolder, revision=revision, trust_remote_code=self.trust_remote_code
+                files.folder(), config=config, trust_remote_code=self.trust_remote_code
             )
         # Given a folder with no tokenizer files, transformers makes an empty tokenizer.
-        if Path(source).is_dir() and len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise ConfigError(f"{source} has no tokenizer. Name one with lk.Pretrained(..., tokenizer=).")
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            files.raise_if_unreachable()
+            raise ConfigError(
+                f"{source.name} has no tokenizer. Name one with lk.Pretrained(..., tokenizer=)."
+            )
+        tokenizer.name_or_path = source.name
         if self.add_tokens:
             words = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
             if ordinary := [repr(token) for token in self.add_tokens if token in words]:
@@ -186,6 +192,7 @@ class Pretrained(Settings):
             settings = next(map(read_json, filter(None, candidates)), {})
             pipeline = read_json(index) if index else None
         if pipeline and not settings:
+            files.raise_if_unreachable()
             raise ConfigError(
                 f"the {pipeline['_class_name']} in {self.name} has no transformer or unet to train."
             )
@@ -207,40 +214,21 @@ class Pretrained(Settings):
 class ModelFiles:
     """Finds one model's files in its folder, or downloads them from the hub.
 
-    If the hub is unreachable, `find` falls back on the local cache, which may have all that is needed. So the
-    failure is raised only by `require` and `raise_if_unreachable`, and the next `ModelFiles` tries the hub
-    again.
+    If the hub is unreachable, the local cache may have all that is needed. So that failure is raised only
+    once something is missing.
     """
 
     def __init__(self, model: Pretrained) -> None:
         self._model = model
-        self._failure: BaseException | None = None
-        self._is_offline = False
+        self._snapshot = None if os.path.exists(model.name) else hub.snapshot(model.name, model.revision)
+        self.is_on_hub = self._snapshot is not None
+        #: The model's folder. That of a hub model has only the files that were asked for.
+        self.root = self._snapshot.folder / model.inside() if self._snapshot else Path(model.name)
 
     def find(self, name: str) -> Path | None:
-        if (folder := Path(self._model.name)).is_dir():
-            return folder / name if (folder / name).is_file() else None
-        name = self._model.inside(name)
-        key = (self._model.name, self._model.revision, name)
-        if key in _hub_files and ((known := _hub_files[key]) is None or known.exists()):
-            return known
-        from huggingface_hub import errors, hf_hub_download
-
-        with explain_load_errors(f"the weights of {self._model.name!r}"):
-            try:
-                file = hf_hub_download(key[0], name, revision=key[1], local_files_only=self._is_offline)
-            except errors.RemoteEntryNotFoundError:
-                file = None
-            except errors.LocalEntryNotFoundError as error:
-                response = getattr(error.__cause__, "response", None)
-                # Some mirrors report a missing file as a plain 404.
-                if response is None or response.status_code != 404:
-                    self._failure = self._failure or error.__cause__ or error
-                    self._is_offline = response is None
-                    return None
-                file = None
-        _hub_files[key] = None if file is None else Path(file)
-        return _hub_files[key]
+        if self._snapshot:
+            return self._snapshot.find(self._model.inside(name))
+        return self.root / name if (self.root / name).is_file() else None
 
     def require(self, name: str) -> Path:
         if file := self.find(name):
@@ -248,13 +236,43 @@ class ModelFiles:
         self.raise_if_unreachable()
         raise CheckpointError(f"{self._model.name} lacks {name}, which its index lists. Download it again.")
 
+    def folder(self, part: str = "", wanted: re.Pattern[str] = _SETTINGS_FILES) -> Path:
+        """The folder of the model or of a pipeline's `part`, with all its files but the weights."""
+        if self._snapshot:
+            start = f"{inside}/" if (inside := self._model.inside(part)) else ""
+            for file in sorted(self._snapshot.files):
+                if file.startswith(start) and wanted.fullmatch(file.removeprefix(start)):
+                    self._snapshot.find(file)
+        return self.root / part
+
+    def config(self) -> Any:
+        """The model's transformers config, as it is stored."""
+        from transformers import AutoConfig
+
+        model = self._model
+        with self.explaining(f"the model {model.name!r}"):
+            config = AutoConfig.from_pretrained(
+                self.folder(wanted=_CONFIG_FILES) if self.is_on_hub else model.name,
+                trust_remote_code=model.trust_remote_code,
+            )
+        if not (model.trust_remote_code and hasattr(config, "auto_map")):  # Its code is found by this name.
+            config.name_or_path = model.name
+        return config
+
     def raise_if_unreachable(self) -> None:
-        if self._failure is not None:
-            reason = str(self._failure).strip().partition("\n")[0].rstrip(".")
-            raise ConfigError(
-                f"can't reach the hub for the weights of {self._model.name!r}, which aren't on this machine: "
-                f"{reason}. Check the connection and try again, or give a folder that has them."
-            ) from self._failure
+        if self._snapshot:
+            self._snapshot.raise_if_failed()
+
+    @contextmanager
+    def explaining(self, what: str) -> Iterator[None]:
+        """Like `explain_load_errors`, but if only the cache was read, that is given as the cause."""
+        with explain_load_errors(what):
+            try:
+                yield
+            except Exception as error:
+                if "trust_remote_code" not in str(error):
+                    self.raise_if_unreachable()
+                raise
 
 
 def generation_config(model: Pretrained) -> Any:
@@ -397,10 +415,7 @@ def explain_load_errors(what: str) -> Iterator[None]:
         elif isinstance(error, ImportError):
             fix = "Install the package that it needs, and restart the kernel."
         else:
-            fix = (
-                "Give a hub name such as 'HuggingFaceTB/SmolLM2-135M', a folder with a config.json, "
-                "or lk.bundled('tiny-decoder')."
-            )
+            fix = hub.NAME_A_MODEL
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
         raise ConfigError(f"can't load {what}: {reason}. {fix}") from error
 

@@ -10,7 +10,7 @@ from lorakit.checks import require_known
 from lorakit.compat.video_processor import optional_video_processor
 from lorakit.errors import ConfigError
 from lorakit.files import read_json
-from lorakit.models.pretrained import ModelFiles, Pretrained, explain_load_errors
+from lorakit.models.pretrained import ModelFiles, Pretrained
 from lorakit.models.tokenizer import cached
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -87,19 +87,14 @@ def _load(model: Pretrained) -> Any:
             f"{model.name} has no processor for pictures or sound, since it has no {PROCESSOR_FILES[0]}. "
             + ("Leave processor_options out." if model.processor_options else "Pick a model that has one.")
         )
-    with explain_load_errors(f"the processor of {model.name!r}"):
+    with files.explaining(f"the processor of {model.name!r}"):
         if has_tokenizer(model.changed(tokenizer=None)):
             kind: Any = transformers.AutoProcessor
         elif {"sampling_rate", "feature_extractor"} & read_json(file).keys():
             kind = transformers.AutoFeatureExtractor
         else:
             kind = transformers.AutoImageProcessor
-        processor = kind.from_pretrained(
-            model.name,
-            subfolder=model.inside(),
-            revision=model.revision or "main",
-            trust_remote_code=model.trust_remote_code,
-        )
+        processor = kind.from_pretrained(files.folder(), trust_remote_code=model.trust_remote_code)
     try:
         return _with_options(processor, model)
     except (TypeError, ValueError) as error:

@@ -56,19 +56,24 @@ def weight_files(source: StrPath | Pretrained) -> list[Path]:
     if not path.is_dir() and (path.is_absolute() or path.suffix in (".safetensors", ".bin", ".pt", ".pth")):
         raise ConfigError(f"there are no weights at {path}: it doesn't exist. Check the path.")
     files = ModelFiles(source)
-    in_pipeline = (
-        f"{folder}{name}" for folder in DENOISER_FOLDERS[:2] for name in _WEIGHT_FILES if "diffusion" in name
-    )
-    for name in (*_WEIGHT_FILES, *in_pipeline):
-        if file := files.find(name):
+    by_folder = (stored_in(files, folder) for folder in ("", *DENOISER_FOLDERS[:2]))
+    found = next(filter(None, by_folder), None) or sorted(path.glob("*.safetensors"))
+    if not found:
+        files.raise_if_unreachable()
+        raise ConfigError(f"{source.name} has no weights: none of {', '.join(_WEIGHT_FILES)} is there.")
+    return found
+
+
+def stored_in(files: ModelFiles, folder: str = "") -> list[Path]:
+    """The weights in one of a repository's folders, in the best format that it has, or none."""
+    for name in _WEIGHT_FILES:
+        if file := files.find(folder + name):
             return [file]
-        if index := files.find(f"{name}.index.json"):
-            parts = sorted(set(read_json(index)["weight_map"].values()))
-            return [files.require(str(Path(name).with_name(part))) for part in parts]
-    if loose := sorted(path.glob("*.safetensors")):
-        return loose
-    files.raise_if_unreachable()
-    raise ConfigError(f"{source.name} has no weights: none of {', '.join(_WEIGHT_FILES)} is there.")
+        if index := files.find(f"{folder}{name}.index.json"):
+            return [
+                files.require(folder + part) for part in sorted(set(read_json(index)["weight_map"].values()))
+            ]
+    return []
 
 
 def _open_file(file: Path) -> Mapping[str, Any]:

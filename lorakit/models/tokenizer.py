@@ -1,14 +1,12 @@
 """A pretrained model's config and tokenizer, loaded once in each process, with helpers for encoding text."""
 
 import hashlib
-import os
 import re
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
-from lorakit.models.pretrained import Pretrained, generation_config
+from lorakit.models.pretrained import ModelFiles, Pretrained, generation_config
 
 Loaded = TypeVar("Loaded")
 
@@ -164,9 +162,9 @@ def model_text(model: Pretrained) -> ModelText:
 
 def cached(load: Callable[[Pretrained], Loaded], model: Pretrained) -> Loaded:
     """The last result of `load(model)`. It is loaded again if a file in the model's folder has changed."""
-    folders = [
-        Path(name).absolute() for name in (model.name, model.tokenizer) if name and os.path.isdir(name)
-    ]
+    sources = [ModelFiles(source) for source in (model, model.tokenizer_source)]
+    folders = dict.fromkeys(source.root.absolute() for source in sources if not source.is_on_hub)
+    commits = [source.root for source in sources if source.is_on_hub]
     files = [
         file
         for folder in folders
@@ -174,7 +172,10 @@ def cached(load: Callable[[Pretrained], Loaded], model: Pretrained) -> Loaded:
         for file in sorted(folder.glob(pattern))
         if file.is_file()
     ]
-    key = load, repr((model, [(file, file.stat().st_mtime_ns, file.stat().st_size) for file in files]))
+    key = (
+        load,
+        repr((model, commits, [(file, file.stat().st_mtime_ns, file.stat().st_size) for file in files])),
+    )
     _cache[key] = _cache.pop(key) if key in _cache else load(model)
     if len(_cache) > _CACHE_SIZE:
         del _cache[next(iter(_cache))]

@@ -250,7 +250,7 @@ def trained(base, out, **settings):
 def run_card(folder, base):
     """The pipeline that the model card's code makes."""
     code = re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
-    code = code.replace(f'"{base.name}"', repr(str(base))).replace("path/to/this/folder", str(folder))
+    code = code.replace(f'"path/to/{base.name}"', repr(str(base))).replace("path/to/this/folder", str(folder))
     exec(code, names := {})
     return names["pipeline"]
 

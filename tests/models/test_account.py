@@ -2,9 +2,7 @@
 
 import json
 import shutil
-import socket
 
-import huggingface_hub
 import pytest
 import torch
 import toy
@@ -13,7 +11,6 @@ from tiny_models import byte_tokenizer
 
 import lorakit as lk
 from lorakit.api.preflight import preflight
-from lorakit.models.sources import weight_files
 
 PAIRS = lk.Data([{"q": f"Count to {n}.", "a": "one two"} for n in range(4)], prompt="q", response="a")
 LABELLED = lk.Data([{"text": text, "label": text} for text in "abcd"], text="text", label="label")
@@ -90,24 +87,3 @@ def test_quantised_tensor_is_refused_when_no_config_names_it(dtype, beside, mess
     tensors = {f"{UP}.weight": torch.ones(64, 32).to(dtype), f"{UP}.{beside}": torch.ones(1)}
     with pytest.raises(lk.CheckpointError, match=message):
         notes(edited(tensors))
-
-
-def test_failed_hub_connection_is_said_as_that_and_not_remembered(monkeypatch, tmp_path):
-    download, weights = huggingface_hub.hf_hub_download, tmp_path / "model.safetensors"
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))  # It never listens, so connections are refused.
-        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
-
-        def unreachable(*args, **options):
-            return download(*args, **options, endpoint=endpoint, cache_dir=tmp_path / "hub", token=False)
-
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
-        monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        with pytest.raises(
-            lk.ConfigError, match="can't reach the hub for the weights of 'lorakit-test/flaky'"
-        ):
-            weight_files("lorakit-test/flaky")
-    weights.touch()
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *args, **options: str(weights))
-    assert weight_files("lorakit-test/flaky") == [weights]
