@@ -187,8 +187,8 @@ def _custom_task(experiment: Experiment, data: "Data") -> Task:
     if data.roles and data.collate is None:
         raise ConfigError(
             f"{model.name} can't train on {' with '.join(f'{role}=' for role in data.roles)}. "
-            "Pictures need a diffusers pipeline, and text needs a language model. Pick another model, or "
-            "pass loss=fn(model, batch)."
+            "Pictures need a diffusers pipeline, or label= for a classifier. Text needs a language model, "
+            "and audio needs Whisper. Pick another model, or pass loss=fn(model, batch)."
         )
     if data.collate is not None:
         raise ConfigError(

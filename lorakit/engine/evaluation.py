@@ -5,6 +5,7 @@ import math
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +49,9 @@ def sample_prompts(
 
 
 def _as_text(prompt: Any) -> str:
-    return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str)
+    return (
+        str(prompt) if isinstance(prompt, str | Path) else json.dumps(prompt, ensure_ascii=False, default=str)
+    )
 
 
 def evaluate_and_grade(engine: Engine, held_out: HeldOut, weights: WeightChoice) -> dict[str, float]:
