@@ -70,20 +70,20 @@ $(VERSIONS)/oldest/bin/python: FROM_CONDA = python=3.12 "pytorch=2.10=cpu*" nump
 $(VERSIONS)/newest/bin/python: FROM_CONDA = python=3.13 "pytorch=2.14=cpu*"
 test-oldest: PINS = --requirement tests/versions/oldest.txt
 TEST_TOOLS := bitsandbytes datasets hypothesis nbmake openpyxl peft playwright pytest-timeout
-IN_A_NOTEBOOK := versions/test_in_a_kernel ranks/test_kernel ranks/test_magic views/test_in_jupyterlab
+IN_A_NOTEBOOK := ranks/test_kernel ranks/test_magic views/test_in_jupyterlab
 
 $(VERSIONS)/%/bin/python:
 	$(CONDA) create --quiet --yes --prefix $(abspath $(VERSIONS)/$*) --override-channels --channel conda-forge pip $(FROM_CONDA)
 
 test-oldest test-newest: test-%: $(VERSIONS)/%/bin/python
 	$< -m pip install --quiet $(PINS) $(TEST_TOOLS) --editable ".[lab,diffusion]"
-	$< -m pytest -m full tests/versions/test_installing.py::test_installing_replaces_no_package
 	$< -m pytest -m "not slow and not full and not gpu" $(QUICK:%=tests/%.py)
-	$< -m pytest -m "not gpu" $(IN_A_NOTEBOOK:%=tests/%.py)
+	$< -m pytest $(IN_A_NOTEBOOK:%=tests/%.py)
+	$< -m pytest -m full tests/versions -k "not outside_the_checkout"
 	$< -m pytest --nbmake notebooks/04_fsdp.ipynb notebooks/11_four_bits.ipynb
 
 test-versions: test-oldest test-newest setup
-	$(BIN)/pytest -m full tests/versions/test_installing.py
+	$(BIN)/pytest -m full tests/versions -k outside_the_checkout
 
 test-full: test
 	$(ON_TWO_WORKERS) --nbmake notebooks/recipes

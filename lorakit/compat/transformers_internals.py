@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lorakit.compat.versions import release
+
 
 def own_tensor_plan(model: nn.Module) -> Mapping[str, str] | None:
     return getattr(model, "_tp_plan", None)
@@ -68,6 +70,32 @@ def built_by(auto_class: str, config: Any) -> Any:
 def from_config_in_fp32(kind: Any, config: Any) -> nn.Module:
     """What an auto class's `from_config` does once it has picked `kind`."""
     return kind._from_config(config, dtype=torch.float32)
+
+
+def mended(model: Any) -> nn.Module:
+    """Make a model that transformers 5.0 has just built behave as it does in later versions."""
+    if release("transformers") >= (5, 27):
+        return model
+    if torch.get_default_device().type == "meta":
+        model.tie_weights()  # It ties nothing on that device.
+    for module in model.modules():
+        if type(module).__name__ == "Gemma3Model":
+            module.register_forward_pre_hook(_with_token_types, with_kwargs=True)
+    return model
+
+
+def _with_token_types(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """Gemma 3 refuses to train without being told which tokens are pictures, even on text alone."""
+    if module.training and kwargs.get("token_type_ids") is None and kwargs.get("input_ids") is not None:
+        kwargs = kwargs | {"token_type_ids": torch.zeros_like(kwargs["input_ids"])}
+    return args, kwargs
+
+
+def families_that_cannot_pack() -> set[str]:
+    """Those whose packed rows give the padded answer in transformers 5.27, but aren't known to before it."""
+    wrong_in_5_0 = {"codegen", "ctrl", "diffllama", "fuyu", "gpt2", "gpt_bigcode", "gptj"}
+    untried_in_5_0 = {"exaone4", "jetmoe", "phi", "phi4_multimodal"}
+    return wrong_in_5_0 | untried_in_5_0 if release("transformers") < (5, 27) else set()
 
 
 def attention_name(config: Any) -> str | None:

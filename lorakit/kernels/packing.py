@@ -10,7 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorakit.compat.transformers_internals import attention_name, set_attention_name
+from lorakit.compat.transformers_internals import (
+    attention_name,
+    families_that_cannot_pack,
+    set_attention_name,
+)
 from lorakit.compat.versions import require_compatible
 from lorakit.kernels.attention import PackedRows, Stretch, by_stretches, packed_attention
 from lorakit.kernels.attention_operator import attend, attention_handle
@@ -36,6 +40,7 @@ PACKABLE = frozenset(
     vaultgemma youtu
     """.split()  # noqa: SIM905
 )
+PACKABLE -= families_that_cannot_pack()
 #: Multimodal families whose picture tokens are like any others: causal, and with one position each.
 PACKABLE_WITH_PICTURES = frozenset("idefics3 llava smolvlm".split())  # noqa: SIM905
 _NOISE = re.compile(r"(?!summary_|classifier_).*(drop|jitter|noise).*")

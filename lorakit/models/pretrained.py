@@ -17,6 +17,7 @@ from lorakit.compat.transformers_internals import (
     auto_class_builds,
     built_by,
     from_config_in_fp32,
+    mended,
     set_attention_name,
 )
 from lorakit.errors import CheckpointError, ConfigError, nearest, some
@@ -327,7 +328,7 @@ def from_config(config: Any, class_name: str, *, trust_remote_code: bool = False
         return _diffusers_model(config.diffusers)
     kind = getattr(transformers, class_name, None)
     if class_name.startswith("AutoModel") and kind is not None:
-        return kind.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32)
+        return mended(kind.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32))
     if not _is_model_class(kind):
         known = (name for name in dir(transformers) if "For" in name or name.endswith("Model"))
         raise ConfigError(
@@ -340,7 +341,7 @@ def from_config(config: Any, class_name: str, *, trust_remote_code: bool = False
             f"{class_name} can't be built from this model's {type(config).__name__}. "
             f"The checkpoint names {', '.join(config.architectures or ['no class'])}."
         )
-    return from_config_in_fp32(kind, fitting[0])
+    return mended(from_config_in_fp32(kind, fitting[0]))
 
 
 def is_multimodal(config: Any) -> bool:

@@ -61,6 +61,9 @@ _UNSPLIT = {
     "packed_colwise",
     "packed_rowwise",
 }
+# transformers 5.0 has these for experts.
+_UNSPLIT |= {"ep_router", "gather", "grouped_gemm"}
+_UNSPLIT |= {"local", "local_colwise", "local_packed_rowwise", "local_rowwise"}
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads", "num_heads", "n_heads", "n_kv_heads", "heads")
 
 

@@ -98,7 +98,8 @@ def test_each_packable_name_is_a_family_that_is_tried():
 )
 def test_recomputed_blocks_give_the_padded_answer(family, attention):
     model, oracle = map(with_adapters, family_model(family))
-    model.set_attn_implementation(attention)
+    for each in (model, oracle):
+        each.set_attn_implementation(attention)
     for block in find_blocks(model):
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     TASK.spec.fast_paths(model)

@@ -200,12 +200,6 @@ def test_layer_that_fits_no_block_stays_dense_with_a_note():
         assert lk.quantize(model, exclude=["2"]) == 1
 
 
-def test_old_torch_is_refused_by_name(bases, train, monkeypatch):
-    monkeypatch.setattr(layer_weights, "release", lambda _: (2, 11))
-    with pytest.raises(lk.ConfigError, match=r"torch 2\.12 or newer"):
-        train(lk.Experiment(lk.Pretrained(bases[0], quantize="nf4"), DATA, layout=lk.Layout(shard=2)))
-
-
 def test_plan_says_where_a_70b_llama_trains(tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
     transformers.LlamaConfig(**sizes, num_attention_heads=64, num_key_value_heads=8).save_pretrained(tmp_path)

@@ -73,7 +73,9 @@ run = lk.train(exp)
     )
     assert kernel.value("lk.verify(exp).ok", timeout=300)
     # Each rank holds half of a layer's rows, in a byte for every two weights.
-    held = kernel.value("run.shards().data.query('name.str.contains(\"0.mlp.up_proj.weight_codes\")').bytes.tolist()")
+    held = kernel.value(
+        "run.shards().data.query('name.str.contains(\"0.mlp.up_proj.weight_codes\")').bytes.tolist()"
+    )
     config = json.loads((lk.bundled("tiny-decoder") / "config.json").read_text())
     assert held == [config["intermediate_size"] * config["hidden_size"] // 4] * 2
     first, *_, last = kernel.value("run.metrics.loss.tolist()")
