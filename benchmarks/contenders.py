@@ -56,6 +56,26 @@ def peak_bytes():
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
+def matmul_rate(size=1536, dtype=torch.float32):
+    """This rank's FLOP/s on a large square matmul, while the other ranks do the same."""
+    square, times = torch.randn(size, size, device=lk.device(), dtype=dtype), []
+    dist.barrier()
+    for _ in range(12):
+        began = clock()
+        square @ square
+        times.append(clock() - began)
+    return 2 * size**3 / statistics.median(times)
+
+
+def needed_flops(config, length, labelled):
+    """The matmul FLOPs of training a Llama's adapters on one row, with logits only where it has labels."""
+    width, shared = config.hidden_size, config.num_key_value_heads * config.head_dim
+    shapes = [(width, width)] * 2 + [(width, shared)] * 2 + [(width, config.intermediate_size)] * 3
+    # A frozen weight needs its forward and its input's gradient; an adapter its own gradient too.
+    per_token = sum(4 * a * b + 6 * RANK * (a + b) for a, b in shapes) + 6 * length * width
+    return config.num_hidden_layers * length * per_token + 4 * labelled * width * config.vocab_size
+
+
 def timed_optimizer(folder, parameters):
     def note(*_):
         with Path(folder, f"steps-{dist.get_rank()}").open("a") as stream:

@@ -1,4 +1,7 @@
-"""Tokens a second and peak memory of a SmolLM2-135M fine-tune on GSM8K, beside TRL and PEFT."""
+"""Tokens a second and peak memory of a SmolLM2-135M fine-tune on GSM8K, beside TRL and PEFT.
+
+It prints four tables, and `--only` chooses among them: ddp, fsdp2, compiled and allocator.
+"""
 
 import statistics
 from functools import partial
@@ -6,7 +9,7 @@ from functools import partial
 import contenders
 import torch
 import torch.distributed as dist
-from contenders import ALLOCATOR, MODEL, RANK, RANKS, clock, ours, peer, ratios, spread, train_with_trl
+from contenders import ALLOCATOR, MODEL, RANKS, ours, peer, ratios, spread, train_with_trl
 
 import lorakit as lk
 
@@ -42,17 +45,6 @@ def train_with_peft(folder, options, sharded, rows):
         optimizer.zero_grad()
 
 
-def matmul_rate():
-    """This rank's FLOP/s on a large square matmul, while the other rank does the same."""
-    square, times = torch.randn(1536, 1536, device=lk.device()), []
-    dist.barrier()
-    for _ in range(12):
-        began = clock()
-        square @ square
-        times.append(clock() - began)
-    return 2 * 1536**3 / statistics.median(times)
-
-
 def useful_work(rows):
     """These rows' tokens, and the matmul FLOPs that they need: none for padding or unlabelled logits."""
     import transformers
@@ -61,21 +53,11 @@ def useful_work(rows):
         transformers.AutoTokenizer.from_pretrained(MODEL),
         transformers.AutoConfig.from_pretrained(MODEL),
     )
-    width, inner, shared = (
-        config.hidden_size,
-        config.intermediate_size,
-        config.num_key_value_heads * config.head_dim,
-    )
-    shapes = [(width, width)] * 2 + [(width, shared)] * 2 + [(width, inner)] * 3
-    # A frozen weight needs its forward and its input's gradient; an adapter its own gradient too.
-    per_token = sum(4 * a * b + 6 * RANK * (a + b) for a, b in shapes)
     tokens = total = 0
     for row in rows:
         prompt, response = map(len, tokenizer([row["prompt"], row["completion"]])["input_ids"])
-        length = prompt + response + 1
-        total += config.num_hidden_layers * length * (per_token + 6 * length * width)
-        total += 4 * (response + 1) * width * config.vocab_size
-        tokens += length
+        total += contenders.needed_flops(config, prompt + response + 1, response + 1)
+        tokens += prompt + response + 1
     return tokens, total
 
 
@@ -86,24 +68,42 @@ def main():
     rows = [{"prompt": question + "\n", "completion": answer} for question, answer in pairs]
     trl = partial(peer, train_with_trl, options, "SFT", MODEL, rows, BATCH)
     peft = partial(peer, train_with_peft, options)
-    results = contenders.take_turns(
-        {
-            "lorakit DDP": lambda: ours(MODEL, data, lk.Layout(replicate=RANKS), options, batch_size=BATCH),
-            "TRL": trl,
-            "PEFT DDP": lambda: peft(False, rows),
-            "lorakit FSDP2": lambda: ours(MODEL, data, lk.Layout(shard=RANKS), options, batch_size=BATCH),
-            "PEFT FSDP2": lambda: peft(True, rows),
-            "TRL, our allocator setting": lambda: trl(environment=ALLOCATOR),
-            "PEFT DDP, our allocator setting": lambda: peft(False, rows, environment=ALLOCATOR),
-            "matmul": lambda: sum(lk.launch(matmul_rate, ranks=RANKS, device=options.device)),
-        },
-        options,
+    ddp, fsdp2 = (
+        partial(ours, MODEL, data, lk.Layout(**{axis: RANKS}), options, batch_size=BATCH)
+        for axis in ("replicate", "shard")
     )
-    rates, (tokens, flops) = results.pop("matmul"), useful_work(rows[BATCH:])
+    tables = {
+        "ddp": {"TRL": trl, "PEFT DDP": partial(peft, False, rows)},
+        "fsdp2": {"lorakit FSDP2": fsdp2, "PEFT FSDP2": partial(peft, True, rows)},
+        "compiled": {
+            "lorakit DDP, compiled": partial(ddp, compile=True),
+            "lorakit FSDP2, compiled": partial(fsdp2, compile=True),
+        },
+        "allocator": {
+            "TRL, our allocator setting": partial(trl, environment=ALLOCATOR),
+            "PEFT DDP, our allocator setting": partial(peft, False, rows, environment=ALLOCATOR),
+        },
+    }
+    chosen, options.only = options.only or tables, None
+    if unknown := set(chosen) - set(tables):
+        raise SystemExit(f"There is no table {unknown.pop()!r}. The tables are {', '.join(tables)}.")
+    for name in chosen:
+        compare({"lorakit DDP": ddp} | tables[name], options, *useful_work(rows[BATCH:]))
+
+
+def compare(runs, options, tokens, flops):
+    """Print a table. PEFT's FSDP2 is compared with lorakit's, and every other row with lorakit's DDP."""
+
+    def rate_of_both_ranks():
+        with lk.Ranks(RANKS, device=options.device) as ranks:
+            return sum(ranks.run(contenders.matmul_rate))
+
+    results = contenders.take_turns(runs | {"matmul": rate_of_both_ranks}, options)
+    rates = results.pop("matmul")
     print(f"\nThe two ranks' matmul rate is {spread((rate / 1e9 for rate in rates), '{:.0f}')} GFLOP/s.\n")
     table = []
     for name, rounds in results.items():
-        us = results["lorakit FSDP2" if "FSDP2" in name else "lorakit DDP"]
+        us = results["lorakit FSDP2" if name == "PEFT FSDP2" else "lorakit DDP"]
         share = statistics.median(
             flops / each.seconds / rate for each, rate in zip(rounds, rates, strict=True)
         )

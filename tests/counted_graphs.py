@@ -1,14 +1,13 @@
 """A backend for `compile=True` that needs no C++ compiler, and counts its graphs."""
 
-import warnings
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
 
 from lorakit.parallel import compile as compiling
 
-graphs = []
+graphs, _open = [], ExitStack()
 
 
 def backend(graph, inputs):
@@ -18,19 +17,24 @@ def backend(graph, inputs):
 
 @contextmanager
 def counting():
-    """Yields the graphs that the block compiles. A block that has to run eagerly is an error."""
-    graphs.clear()
-    with mock.patch.object(compiling, "BACKEND", backend), warnings.catch_warnings():
-        warnings.filterwarnings("error", ".* can't be compiled")
+    count_from_now_on()
+    try:
         yield graphs
+    finally:
+        stop_counting()
+
+
+def _refuse(block, reason):
+    raise AssertionError(f"{type(block).__name__} ran eagerly: {reason}")
 
 
 def count_from_now_on():
-    """For the later jobs of warm ranks, until `stop_counting`."""
+    """Until `stop_counting`, also in the later jobs of warm ranks. A block that runs eagerly is an error."""
+    _open.enter_context(mock.patch.object(compiling, "BACKEND", backend))
+    _open.enter_context(mock.patch.object(compiling, "_warn_of_eager", _refuse))
     graphs.clear()
-    compiling.BACKEND = backend
 
 
 def stop_counting():
-    compiling.BACKEND = "inductor"
+    _open.close()
     return len(graphs)
