@@ -7,7 +7,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # The tests start hundreds of processes, and with this set each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench setup demo lab course lint test test-cpu test-gpu test-quick test-full test-versions test-oldest test-newest
+.PHONY: bench bench-gpu setup demo lab course lint test test-cpu test-gpu test-quick test-full test-versions test-oldest test-newest
 
 setup: $(VENV)/.dev
 
@@ -96,3 +96,7 @@ bench: setup
 	for name in launch throughput sharing rewards memory training ema views data diffusion; do \
 		$(BIN)/python benchmarks/$$name.py --device $(DEVICE) || exit; \
 	done
+
+# On a real GPU if there is one, and otherwise at a small size on a pretend one.
+bench-gpu: setup
+	$(WITH_GPUS) 1 $(BIN)/python benchmarks/gpu.py

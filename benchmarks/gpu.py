@@ -25,7 +25,7 @@ import lorakit as lk
 IS_PRETEND = "PRETEND_GPU_SHIM" in os.environ
 #: By name: the width, the MLP's width, the blocks, the heads, the key heads, the vocabulary, a row's tokens.
 SHAPES = {"1B": (2048, 8192, 16, 32, 8, 128_256, 4096), "8B": (4096, 14_336, 32, 32, 8, 128_256, 4096)}
-SMALL_SHAPES = {"small": (64, 128, 8, 4, 2, 512, 128)}
+SMALL_SHAPES = {"small": (128, 256, 8, 4, 2, 512, 128)}
 WARM_STEPS, TIMED_STEPS, TIMED_SECONDS = 2, 7, 5
 #: The share of the time limit that the check may take, and the seconds that are left for ending the ranks.
 CHECK_SHARE, LAST_SECONDS = 0.4, 20

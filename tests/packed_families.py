@@ -3,6 +3,7 @@
 import copy
 import warnings
 import weakref
+from unittest import mock
 
 import torch
 import transformers
@@ -10,6 +11,7 @@ from causal_families import tiny_config
 from torch.nn.functional import cross_entropy, pad
 
 import lorakit as lk
+from lorakit import kernels
 from lorakit.tasks.text.causal import DecoderObjective, token_logprobs
 
 TASK = object.__new__(DecoderObjective)
@@ -30,6 +32,12 @@ _STRICTER = {
     "logits_scaling": 2.0,
     "logit_scale": 0.5,
 }
+
+
+def enable_every_fast_path(model):
+    """Also those that a model as small as this would go without."""
+    with mock.patch.object(kernels, "_SMALLEST_MODEL", 0):
+        kernels.enable_fast_paths(model)
 
 
 def branching_rows(scale=1):

@@ -5,6 +5,7 @@ first of them is called. Their A factors are stacked, so they share one matmul i
 All their factors are cast at once, and each scale and each sum of gradients is part of an `addmm`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -108,23 +109,23 @@ class _Products(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bases: list[_Base], *factors: Tensor) -> tuple[Tensor, ...]:
-        ranks, rows = (
-            [len(each) for each in factors[: len(bases)]],
-            x.flatten(0, -2) if x.ndim > 1 else x[None],
-        )
+        *batch, width = x.shape
+        downs, ups = factors[: len(bases)], list(factors[len(bases) :])
+        rows = x.reshape(math.prod(batch), width)
+        ranks = [each.shape[0] for each in downs]
+        shapes = [(sum(ranks), width), *(each.shape for each in ups)]
         if all(each.dtype == x.dtype for each in factors):
-            down = torch.cat(factors[: len(bases)]) if len(bases) > 1 else factors[0]
-            ups = list(factors[len(bases) :])
+            down = torch.cat(downs) if len(downs) > 1 else downs[0]
         else:
-            down, *ups = _matrices(torch.cat([each.flatten() for each in factors]).to(x.dtype), factors)
+            down, *ups = _matrices(torch.cat([each.flatten() for each in factors]).to(x.dtype), shapes)
         hidden, outputs = functional.linear(rows, down), []
-        for base, part, up in zip(bases, hidden.split(ranks, 1), ups, strict=True):
+        for base, part, up in zip(bases, _split(hidden, ranks, 1), ups, strict=True):
             output = functional.linear(rows, base.matrix(*base.stored, x.dtype), base.bias)
             output.addmm_(part, up.T, alpha=base.scale)
-            outputs.append(reshape_new(output, (*x.shape[:-1], len(up))))
+            outputs.append(reshape_new(output, (*batch, up.shape[0])))
         ctx.set_materialize_grads(False)  # A layer that was never called gets no gradient.
         ctx.save_for_backward(x, hidden, down, *ups)
-        ctx.bases, ctx.factors, ctx.ranks = bases, factors, ranks
+        ctx.bases, ctx.factors, ctx.ranks, ctx.shapes = bases, factors, ranks, shapes
         return tuple(outputs)
 
     @staticmethod
@@ -134,39 +135,42 @@ class _Products(torch.autograd.Function):
             plain = partial(_plain_products, ctx.bases)
             x_grad, *factor_grads = differentiable_gradients(plain, (x, *ctx.factors), gradients)
             return x_grad, None, *factor_grads
-        flat = hidden.new_empty(sum(each.numel() for each in ctx.factors))
-        (down_grad, *up_grads), hidden_grad, x_grad = (
-            _matrices(flat, ctx.factors),
-            torch.empty_like(hidden),
-            None,
-        )
-        parts = (hidden.split(ctx.ranks, 1), hidden_grad.split(ctx.ranks, 1))
+        flat = hidden.new_empty(sum(rows * columns for rows, columns in ctx.shapes))
+        down_grad, *up_grads = _matrices(flat, ctx.shapes)
+        tokens, hidden_grad, x_grad = hidden.shape[0], torch.empty_like(hidden), None
+        parts = (_split(hidden, ctx.ranks, 1), _split(hidden_grad, ctx.ranks, 1))
         for base, gradient, up, up_grad, part, part_grad in zip(
             ctx.bases, gradients, ups, up_grads, *parts, strict=True
         ):
             if gradient is None:
                 part_grad.zero_()
                 continue
-            gradient = gradient.reshape(len(hidden), len(up))
+            gradient = gradient.reshape(tokens, up.shape[0])
             part_grad.addmm_(gradient, up, beta=0, alpha=base.scale)
             up_grad.addmm_(gradient.T, part, beta=0, alpha=base.scale)
             if ctx.needs_input_grad[0]:
                 weight = base.matrix(*base.stored, x.dtype)
-                x_grad = gradient @ weight if x_grad is None else x_grad.addmm_(gradient, weight)
-        down_grad.addmm_(hidden_grad.T, x.reshape(len(hidden), x.shape[-1]), beta=0)
+                x_grad = gradient.mm(weight) if x_grad is None else x_grad.addmm_(gradient, weight)
+        down_grad.addmm_(hidden_grad.T, x.reshape(tokens, x.shape[-1]), beta=0)
         if x_grad is not None:
-            x_grad = x_grad.addmm_(hidden_grad, down).view(x.shape)
-        down_grad, *up_grads = _matrices(flat.to(ctx.factors[0].dtype), ctx.factors)
-        found = zip((*down_grad.split(ctx.ranks), *up_grads), 2 * gradients, strict=True)
+            x_grad = reshape_new(x_grad.addmm_(hidden_grad, down), x.shape)
+        if flat.dtype != ctx.factors[0].dtype:
+            down_grad, *up_grads = _matrices(flat.to(ctx.factors[0].dtype), ctx.shapes)
+        found = zip((*_split(down_grad, ctx.ranks, 0), *up_grads), 2 * gradients, strict=True)
         return x_grad, None, *(None if gradient is None else each for each, gradient in found)
 
 
-def _matrices(flat: Tensor, factors: Sequence[Tensor]) -> list[Tensor]:
-    """Views of a buffer that holds all the factors: the stacked As, and then each B."""
-    downs, ups = factors[: len(factors) // 2], factors[len(factors) // 2 :]
-    shapes = [(sum(len(each) for each in downs), downs[0].shape[1]), *(each.shape for each in ups)]
-    parts = flat.split([rows * columns for rows, columns in shapes])
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+def _matrices(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Views of the matrices that lie one after another in a buffer."""
+    matrices, start = [], 0
+    for rows, columns in shapes:
+        matrices.append(flat.as_strided((rows, columns), (columns, 1), start))
+        start += rows * columns
+    return matrices
+
+
+def _split(matrix: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
+    return matrix.split_with_sizes(sizes, dim) if len(sizes) > 1 else [matrix]
 
 
 def _plain_products(bases: list[_Base], x: Tensor, *factors: Tensor) -> list[Tensor]:

@@ -38,22 +38,23 @@ def make_lean(model: nn.Module) -> None:
     """Give the model's blocks, and the norms and MLPs in them, forwards that save less for backward."""
     if "lean blocks" in state_of(model).fast_paths or not can_nest_saved_tensor_hooks():
         return
-    mlps = []
+    add_fast_path(model, "lean blocks")
+    mlps = set(known_mlps(model))
     for block in find_blocks(model):
         for module in block.modules():
-            if "forward" in vars(module):
-                continue
-            if lean := _lean_mlp(module):
-                mlps.append(module)
-            if lean := lean or _lean_norm(module):
+            if "forward" not in vars(module) and (
+                lean := (_lean_mlp if module in mlps else _lean_norm)(module)
+            ):
                 wrap_forward(module, "fast paths", partial(_instead_of_stock, lean, module))
         wrap_forward(block, "fast paths", partial(_forward_rebuilding, block))
-    add_fast_path(model, "lean blocks", mlps)
 
 
 def known_mlps(model: nn.Module) -> list[nn.Module]:
-    """The MLPs that `make_lean` has recognised. Each treats every token by itself."""
-    return state_of(model).fast_paths.get("lean blocks", [])
+    """The MLPs in the model's blocks that have a known form. Each treats every token by itself."""
+    if "known MLPs" not in state_of(model).fast_paths:
+        modules = (module for block in find_blocks(model) for module in block.modules())
+        add_fast_path(model, "known MLPs", (m for m in modules if "forward" not in vars(m) and _lean_mlp(m)))
+    return state_of(model).fast_paths["known MLPs"]
 
 
 @contextmanager

@@ -26,7 +26,7 @@ SLICE_TOKENS = 4096
 
 
 def slice_mlps(model: nn.Module) -> None:
-    """Slice the MLPs that `make_lean` has recognised, under recomputation and without gradients."""
+    """Slice the MLPs that have a known form, under recomputation and without gradients."""
     if "sliced MLPs" in state_of(model).fast_paths:
         return
     add_fast_path(model, "sliced MLPs")

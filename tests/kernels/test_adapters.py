@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-from packed_families import TASK, branching_rows, family_model, weighted_backward, with_adapters
+from packed_families import (
+    TASK,
+    branching_rows,
+    enable_every_fast_path,
+    family_model,
+    weighted_backward,
+    with_adapters,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 import lorakit as lk
@@ -88,7 +95,7 @@ def test_sibling_that_is_not_called_as_expected_still_gets_its_own_result(change
 
 def test_all_fast_paths_can_be_differentiated_twice():
     model, oracle = map(with_adapters, family_model("llama", num_hidden_layers=2))
-    TASK.spec.fast_paths(model)
+    enable_every_fast_path(model)
     for each in (model, oracle):
         each.set_attn_implementation("eager")
         embedded = each.get_input_embeddings()(TOKENS[:1, :9]).requires_grad_()
@@ -99,7 +106,7 @@ def test_all_fast_paths_can_be_differentiated_twice():
 
 def recomputed_step(family, tokens, layout, **lora):
     model = with_adapters(family_model(family, num_hidden_layers=2)[0], **lora)
-    TASK.spec.fast_paths(model)
+    enable_every_fast_path(model)
     lk.parallelize(model, lk.Layout(recompute=True, **layout))
     widest, stock = [], sliced_mlp.SLICE_TOKENS
     model.model.layers[0].mlp.down_proj.register_forward_pre_hook(lambda _, x: widest.append(x[0].shape[-2]))
@@ -126,7 +133,9 @@ def test_mlp_in_slices_gives_the_whole_ones_gradients(family):
     assert flops == whole_flops or family == "gemma3_text"  # Gemma has a norm after its MLP.
 
 
-@pytest.mark.parametrize("layout", [{"shard": 2}, {"tensor": 2}], ids=str)
+@pytest.mark.parametrize(
+    "layout", [{"shard": 2}, {"tensor": 2}, {"shard": 2, "adapters": "replicated"}], ids=str
+)
 def test_mlp_in_slices_on_two_ranks(two_ranks, layout):
     found, widest, _ = two_ranks.run(recomputed_step, "llama", 16, layout)[0]
     assert widest <= 16
@@ -136,7 +145,7 @@ def test_mlp_in_slices_on_two_ranks(two_ranks, layout):
 def test_slices_repeat_their_dropout_in_backward(monkeypatch):
     monkeypatch.setattr(sliced_mlp, "SLICE_TOKENS", 16)
     model, oracle = (with_adapters(each, dropout=0.5) for each in family_model("llama", num_hidden_layers=2))
-    TASK.spec.fast_paths(model)
+    enable_every_fast_path(model)
     lk.parallelize(model, lk.Layout(recompute=True))
     for block in oracle.model.layers:
         block.mlp.forward = lambda x, stock=block.mlp.forward: torch.cat(

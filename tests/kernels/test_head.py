@@ -4,6 +4,7 @@ from packed_families import (
     TASK,
     assert_same_logprobs_and_gradients,
     branching_rows,
+    enable_every_fast_path,
     family_model,
     plain_logprobs,
     weighted_backward,
@@ -175,7 +176,7 @@ def test_parallel_head_gives_one_process_answer(two_ranks, family, kind, layout,
     def work():
         from unittest.mock import patch
 
-        TASK.spec.fast_paths(model)
+        enable_every_fast_path(model)
         lk.parallelize(model, lk.Layout(**layout), precision=precision)
         with patch.multiple(head, _CPU_CHUNK=1, _FEW_LOGITS=0):
             found = weighted_backward(token_logprobs(model, TASK.collate(by_rank[lk.rank()])))

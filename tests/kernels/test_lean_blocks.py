@@ -6,6 +6,7 @@ import torch
 from packed_families import TASK, family_model, saved_bytes, with_adapters
 from torch import nn
 
+from lorakit.kernels import lean_blocks
 from lorakit.kernels.lean_blocks import make_lean, rebuilding, rebuilt_in_backward
 from lorakit.tasks.text.causal import token_logprobs
 
@@ -59,6 +60,22 @@ def test_block_of_smollm2s_shape_keeps_about_ten_vectors_a_token(dtype, most):
 
     # In bf16 a CPU keeps attention's output in fp32.
     assert 9.5 < (kept(3) - kept(2)) / (TOKENS.numel() * 144 * dtype.itemsize) < most
+
+
+@pytest.mark.parametrize(("layers", "is_lean"), [(15, False), (16, True)])
+def test_small_model_keeps_its_stock_norms_and_attention(layers, is_lean, monkeypatch):
+    monkeypatch.undo()
+    model = with_adapters(family_model("llama", num_hidden_layers=layers)[0])
+    TASK.spec.fast_paths(model)
+    assert ("LlamaRMSNorm" in lean_modules(model)) == ("LlamaAttention" in lean_modules(model)) == is_lean
+
+
+def test_norm_that_a_gpu_runs_as_one_kernel_gives_the_stock_gradients(monkeypatch):
+    monkeypatch.setattr(lean_blocks, "_has_fused_rms_norm", lambda x: True)
+    model, oracle = map(with_adapters, family_model("llama"))
+    make_lean(model)
+    assert "LlamaRMSNorm" in lean_modules(model)
+    torch.testing.assert_close(gradients(model), gradients(oracle))
 
 
 def test_what_is_rebuilt_is_really_freed():

@@ -8,7 +8,15 @@ import pytest
 import torch
 import toy
 from counted_graphs import count_from_now_on, counting, stop_counting
-from packed_families import TASK, branching_rows, family_model, saved_bytes, weighted_backward, with_adapters
+from packed_families import (
+    TASK,
+    branching_rows,
+    enable_every_fast_path,
+    family_model,
+    saved_bytes,
+    weighted_backward,
+    with_adapters,
+)
 from PIL import Image
 from tiers import only_in_full
 from tiny_models import tiny_model
@@ -49,7 +57,7 @@ def compiled_and_eager(family, lora, *, quantize=False, recompute=False, precisi
     for model, is_compiled in zip(models, (True, False), strict=True):
         if quantize:
             lk.quantize(model)
-        TASK.spec.fast_paths(model)
+        enable_every_fast_path(model)
         lk.parallelize(model, lk.Layout(recompute=recompute), precision=precision, compile=is_compiled)
     return models
 
