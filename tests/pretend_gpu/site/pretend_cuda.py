@@ -114,6 +114,10 @@ class Stream:
     def __init__(self, *args, **kwargs):
         pass
 
+    @property
+    def device(self):
+        return torch.device("cuda", _shim.get_device())
+
     def record_event(self, event=None):
         event = event or Event()
         event.record()
