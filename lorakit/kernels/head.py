@@ -42,7 +42,7 @@ CPU_TILE, GPU_TILE = (1024, 1 << 20), (2048, 1 << 24)
 _ALIGNMENT = 128  # Tensor cores need widths that are multiples of 8, and work in tiles of up to this size.
 _LOWEST = -1e30  # Used instead of minus infinity, which gives NaN when subtracted from itself.
 _ELEMENTWISE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float", "to", "contiguous"}
-_FEW_LOGITS = 1 << 20  # Up to this many logits are computed whole, which takes fewer kernels.
+FEW_LOGITS = 1 << 20  # Up to this many logits are computed whole, which takes fewer kernels.
 # Any other kind of head runs on chunks of this many logits, with at least this many tokens.
 _CPU_CHUNK, _GPU_CHUNK, _FEWEST_TOKENS = 1 << 21, 1 << 25, 16
 # The logits in one slice. It should fit a CPU's cache, while a GPU prefers a few large kernels.
@@ -258,7 +258,7 @@ def _logprobs(logits: Tensor, labels: Tensor) -> Tensor:
 def _in_tiles(logits: "DeferredLogits", hidden: Tensor, labels: Tensor) -> Tensor:
     call, group = logits.call, None
     assert call.weight is not None
-    is_small = len(hidden) * logits.shape[-1] <= _FEW_LOGITS
+    is_small = len(hidden) * logits.shape[-1] <= FEW_LOGITS
     if is_small and len(call.weight) == logits.shape[-1] and hidden.dtype == call.weight.dtype:
         return _logprobs(logits.finish(functional.linear(hidden, call.weight, call.bias)), labels)
     if len(call.weight) != logits.shape[-1]:

@@ -277,8 +277,10 @@ class Costs:
             in_block = max(inside, default=0) + work.decoded_bytes
             if work.trace.head is None:
                 scratch += in_block + rows * work.trace.output_bytes  # The loss keeps the logits.
-            else:  # The head's tiles are gone by the time that backward reaches a block.
-                scratch += max(in_block, work.trace.head.peak(rows, self.tensor))
+            else:  # The head's tiles or logits are gone by the time that backward reaches a block.
+                logits = work.trace.head.kept(rows, self.tensor)
+                kept += logits
+                scratch += max(in_block, work.trace.head.peak(rows, self.tensor), logits) - logits
         if self.ranks > self.tensor:
             scratch += self._unmanaged_gradients()  # DDP's buckets, or the one flat all-reduce.
         if self.shard > 1 or layout.cpu_offload:

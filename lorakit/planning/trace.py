@@ -13,12 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from lorakit.compat.tensors import map_tensors, tensors_in
 from lorakit.kernels import enable_fast_paths
-from lorakit.kernels.head import GPU_TILE, DeferredLogits, call_with_deferred_logits
+from lorakit.kernels.head import FEW_LOGITS, GPU_TILE, DeferredLogits, call_with_deferred_logits
 from lorakit.kernels.lean_blocks import known_mlps
 from lorakit.kernels.sliced_mlp import slice_count
 from lorakit.parallel.blocks import is_worth_offloading
 from lorakit.parallel.model_tensors import allow_meta_forward
 from lorakit.parallel.precision import compute_dtypes
+from lorakit.parallel.state import is_wrapped
 from lorakit.parallel.tensor import TensorStyle
 
 # Matrix products by name, and which argument is the left factor.
@@ -63,6 +64,8 @@ class Segment:
     mlp_whole: int = 0
     mlp_split: int = 0
     mlp_tokens: int = 1
+    #: Whether it is a decoder's block that is too small to be made lean, and so saves about twice as much.
+    is_stock_decoder: bool = False
 
     def kept(self, rows: int, tensor: int, fsdp: bool) -> int:
         casts = self.casts - self.gathered_casts if fsdp else self.casts
@@ -72,7 +75,8 @@ class Segment:
         """Return the bytes that the block needs while it is recomputed and runs backward."""
         mlp = rows * (self.mlp_whole + self.mlp_split // tensor)
         # Gradients double the activations. A recomputed MLP isn't lean, which doubles its share again.
-        return 2 * (self.kept(rows, tensor, fsdp) - mlp) + 4 * mlp // slice_count(rows * self.mlp_tokens)
+        needed = 2 * (self.kept(rows, tensor, fsdp) - mlp) + 4 * mlp // slice_count(rows * self.mlp_tokens)
+        return needed // 2 if self.is_stock_decoder else needed
 
 
 @dataclass
@@ -83,6 +87,11 @@ class TiledHead:
     width: int
     vocabulary: int
     element: int
+
+    def kept(self, rows: int, tensor: int) -> int:
+        """Return the bytes of the fp32 logits that backward keeps if they are too few to be tiled."""
+        logits = rows * self.tokens * self.vocabulary
+        return 4 * logits if logits <= FEW_LOGITS and tensor == 1 else 0
 
     def peak(self, rows: int, tensor: int) -> int:
         """Return the bytes of two copies of the hidden states, their fp32 gradient, and two tiles."""
@@ -238,7 +247,8 @@ class _Tracer(TorchFunctionMode):
         self.found.blocks.append(segment)
 
     def enter_mlp(self, mlp: nn.Module, args: Any) -> None:
-        self._is_in_mlp = True
+        self._is_in_mlp, segment = True, self._open[-1]
+        segment.is_stock_decoder = not is_wrapped(segment.block or mlp, "fast paths")
 
     def leave_mlp(self, mlp: nn.Module, args: Any, output: Tensor) -> None:
         self._is_in_mlp, self._open[-1].mlp_tokens = False, output.shape[:-1].numel()

@@ -78,8 +78,9 @@ def test_plan_moves_as_many_bytes_to_the_host():
     assert kept.peak - offloaded.peak == (DEPTH - 1) * INPUT_BYTES
 
 
-def test_plan_follows_the_peak_of_a_row_whose_mlps_run_in_slices(pretend, tmp_path, monkeypatch):
-    sizes = {"hidden_size": 128, "intermediate_size": 448, "head_dim": 32, "num_hidden_layers": 3}
+@pytest.mark.parametrize("depth", [3, 8], ids=["stock", "lean"])
+def test_plan_follows_the_peak_of_a_row_whose_mlps_run_in_slices(depth, pretend, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 128, "intermediate_size": 448, "head_dim": 32, "num_hidden_layers": depth}
     model, lora = tiny_model("llama", tmp_path, **sizes), lk.LoRA(1)
     layout = lk.Layout(recompute=True, offload_activations=True)
     data = lk.Data([{"text": "a" * (TOKENS - 2)}], text="text")

@@ -33,7 +33,7 @@ HEADS = {
 def small_parts(monkeypatch):
     monkeypatch.setattr(head, "CPU_TILE", (16, 16 * 50))
     monkeypatch.setattr(head, "_CPU_CHUNK", 1)
-    monkeypatch.setattr(head, "_FEW_LOGITS", 0)
+    monkeypatch.setattr(head, "FEW_LOGITS", 0)
 
 
 class LargestTensor(TorchDispatchMode):
@@ -178,7 +178,7 @@ def test_parallel_head_gives_one_process_answer(two_ranks, family, kind, layout,
 
         enable_every_fast_path(model)
         lk.parallelize(model, lk.Layout(**layout), precision=precision)
-        with patch.multiple(head, _CPU_CHUNK=1, _FEW_LOGITS=0):
+        with patch.multiple(head, _CPU_CHUNK=1, FEW_LOGITS=0):
             found = weighted_backward(token_logprobs(model, TASK.collate(by_rank[lk.rank()])))
         lk.sync_gradients(model)
         return found, [shards.full_tensor(p.grad) for p in model.parameters() if p.requires_grad]

@@ -230,6 +230,11 @@ def _resize(storage, size):
     return storage
 
 
+def _clone(storage):
+    """`copy.deepcopy` clones a tensor's storage."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
+
+
 def _init_with_gloo(backend=None, *args, **kwargs):
     return _init_process_group(backend and backend.replace("nccl", "gloo"), *args, **kwargs)
 
@@ -255,4 +260,5 @@ torch.nn.functional.scaled_dot_product_attention = _attend
 vars(torch.cuda).update(_CUDA)
 torch.accelerator.current_stream = lambda *_: _stream
 torch.UntypedStorage.resize_ = _resize
+torch.UntypedStorage.clone = _clone
 dist.init_process_group = _init_with_gloo
