@@ -76,7 +76,7 @@ $(VERSIONS)/%/bin/python:
 	$(CONDA) create --quiet --yes --prefix $(abspath $(VERSIONS)/$*) --override-channels --channel conda-forge pip $(FROM_CONDA)
 
 test-oldest test-newest: test-%: $(VERSIONS)/%/bin/python
-	$< -m pip install --quiet $(PINS) $(TEST_TOOLS) --editable ".[lab,diffusion]"
+	$< -m pip install --quiet $(PINS) $(TEST_TOOLS) --editable ".[lab,audio,diffusion]"
 	$< -m pytest -m "not slow and not full and not gpu" $(QUICK:%=tests/%.py)
 	$< -m pytest $(IN_A_NOTEBOOK:%=tests/%.py)
 	$< -m pytest -m full tests/versions -k "not outside_the_checkout"

@@ -17,6 +17,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from lorakit.compat.versions import release
 from lorakit.errors import DataError
 from lorakit.files import known_sha256, replacing
 from lorakit.storage.cache import cache_folder, mark_used
@@ -165,7 +166,9 @@ def read_sound(path: Path, rate: int, most: int) -> np.ndarray:
     """The mean of a sound's channels, at this sample rate. Decoding stops once it is past `most` samples."""
     av = extra_package("av", "reading sound needs PyAV", "audio")
     resampler, parts, count = av.AudioResampler("flt", rate=rate), [], 0
-    with _reading(path), av.open(str(path.absolute()), metadata_errors="ignore") as file:
+    # Before PyAV 19, which has no such option, a tag that isn't UTF-8 is an error by default.
+    lenient = {"metadata_errors": "ignore"} if release("av") < (19, 0) else {}
+    with _reading(path), av.open(str(path.absolute()), **lenient) as file:
         frames = chain(file.decode(audio=0), [None]) if file.streams.audio else ()  # None flushes.
         for frame in chain.from_iterable(map(resampler.resample, frames)):
             parts.append(frame.to_ndarray().reshape(frame.samples, -1).mean(1))

@@ -11,7 +11,7 @@ import pytest
 
 pytestmark = [pytest.mark.slow, pytest.mark.full, pytest.mark.timeout(1800)]
 ROOT = Path(__file__).parents[2]
-EXTRAS = "[lab,diffusion]"
+EXTRAS = "[lab,audio,diffusion]"
 
 
 def run(*command, cwd=None):
@@ -49,7 +49,7 @@ def test_demo_runs_outside_the_checkout(elsewhere, source, extras, tmp_path):
     run(pip, "install", f"lorakit{extras} @ {url}")
     assert str(elsewhere) in run(python, "-c", "import lorakit; print(lorakit.__file__)", cwd=tmp_path)
     installed = {each["name"] for each in json.loads(run(pip, "list", "--format=json"))}
-    optional = {"av", "diffusers", "jupyterlab"}
+    optional = {"av", "diffusers", "jiwer", "jupyterlab"}
     assert installed & optional == (optional if extras else set())
 
     printed = run(lorakit, "demo", "--out", "run", cwd=tmp_path)
