@@ -41,7 +41,8 @@ _SIZES = {
     2048: "max_position_embeddings",
     64: "projection_dim projector_hidden_size text_hidden_size encoder_hidden_size image_text_hidden_size "
     "alignment_intermediate_size projection_intermediate_size projection_hidden_size projection_hidden_dim "
-    "adapter_in_dim adapter_out_dim adapter_input_size moe_hidden_size mlp_dim image_token_embed_dim vision_hidden_size num_embeddings codebook_size position_embedding_size",
+    "adapter_in_dim adapter_out_dim adapter_input_size moe_hidden_size mlp_dim image_token_embed_dim "
+    "vision_hidden_size num_embeddings codebook_size position_embedding_size",
     32: "image_size img_size tile_size scale_resolution base_channels latent_channels output_channels "
     "resolution",
     16: "num_position_embeddings num_patches image_seq_length num_image_tokens resampler_head_dim",
@@ -134,7 +135,13 @@ _RECIPES = {
     ),
     "deepseek_vl_hybrid": Recipe(pictures={"high_res_size": {"height": 32, "width": 32}}),
     "diffusion_gemma": _GEMMA4._replace(like="gemma4"),
-    "dots3_note": Recipe(config={"vision_config": {"mlp_layer_types": ["dense"] * 4}}),
+    "dots3_note": Recipe(
+        config={
+            "vision_config": {"mlp_layer_types": ["dense"] * 4},
+            "text_config": {"per_layer_config": {}, "head_dim": 16},
+        },
+        pictures=_ONE_FRAME,
+    ),
     "emu3": Recipe(
         config={"vq_config": {"channel_multiplier": [2] * 4}},
         pictures={"min_pixels": 16 * 16, "max_pixels": 32 * 32},
