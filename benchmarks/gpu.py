@@ -104,7 +104,7 @@ def peft_model(model, case, dtype):
             del module.weight
     model.is_loaded_in_4bit = case.four_bits
     if case.recompute:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     settings = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear")
     model = peft.get_peft_model(model, settings).to(lk.device())
 

@@ -64,7 +64,7 @@ class Segment:
     mlp_whole: int = 0
     mlp_split: int = 0
     mlp_tokens: int = 1
-    #: Whether it is a decoder's block that is too small to be made lean, and so saves about twice as much.
+    #: Whether it is a decoder's block that is too small to be made lean.
     is_stock_decoder: bool = False
 
     def kept(self, rows: int, tensor: int, fsdp: bool) -> int:
@@ -75,8 +75,10 @@ class Segment:
         """Return the bytes that the block needs while it is recomputed and runs backward."""
         mlp = rows * (self.mlp_whole + self.mlp_split // tensor)
         # Gradients double the activations. A recomputed MLP isn't lean, which doubles its share again.
-        needed = 2 * (self.kept(rows, tensor, fsdp) - mlp) + 4 * mlp // slice_count(rows * self.mlp_tokens)
-        return needed // 2 if self.is_stock_decoder else needed
+        # A stock block's trace already includes what a lean one would rebuild.
+        of_rest, of_mlp = (1.5, 2) if self.is_stock_decoder else (2, 4)
+        rest = self.kept(rows, tensor, fsdp) - mlp
+        return int(of_rest * rest) + of_mlp * mlp // slice_count(rows * self.mlp_tokens)
 
 
 @dataclass
