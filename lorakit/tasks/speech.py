@@ -234,7 +234,7 @@ class Speech(TextEncoder):
             remark = f"the clip is longer than {self.extractor.chunk_length} seconds"
             return Encoded([], RowStatus.TOO_LONG, (remark,))
         # A transcript that is cut has no end token, since the speech goes on.
-        ids, most = [*prefix, *tokens, self.text.end_id], self.max_length + 1
+        ids, most = [*prefix, *tokens, *self.text.end_ids[:1]], self.max_length + 1
         others = row["audio"].reference() | {"transcript": np.frombuffer(text.encode(), np.uint8)}
         return self.example(ids[:most], cut=len(ids) > most, **others)
 
