@@ -122,11 +122,10 @@ def _lineage(info: Mapping[str, Any], base: str, step: int) -> list[str]:
         )
         entries = [*entries, f"Training began from the adapter {_cell(PurePath(adapter).name)}{digest}."]
     what = "all its weights" if info["experiment"]["lora"] is None else "a LoRA adapter"
-    examples, data = info["data"]["counts"]["train"]["examples"], info["data"]["fingerprint"][:12]
     return [
         *entries,
-        f"{run} trained {what} up to step {step} with lorakit {info['versions']['lorakit']}, on {examples:,} "
-        f"examples whose digest begins {data}.",
+        f"{run} trained {what} up to step {step} with lorakit {info['versions']['lorakit']}, on data whose "
+        f"digest begins {info['data']['fingerprint'][:12]}.",
     ]
 
 

@@ -1,8 +1,11 @@
 """Downloads from a mock hub: who asks it, what is pinned, and what happens when it refuses or is gone."""
 
 import json
+import os
 import shutil
 import socket
+import subprocess
+import sys
 import time
 
 import mock_hub
@@ -222,3 +225,55 @@ def test_ranks_load_a_processor_and_another_repositorys_tokenizer(hub, ranks, sh
     text = lk.Experiment(lk.Pretrained(NAME, tokenizer="org/tokenizer"), PAIRS, **shared)
     lk.train(text, tmp_path / "text", ranks=ranks).generate("Count", max_new_tokens=1)
     assert requests_of_ranks(hub) == []
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own_llama"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+@pytest.mark.full
+def test_ranks_run_a_gated_models_own_code(hub, ranks, sharded, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "home/modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    folder = shutil.copytree(sharded, tmp_path / "own")
+    (folder / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    changes = {"model_type": "own_llama", "architectures": ["OwnModel"], "auto_map": classes}
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
+    )
+    hub.publish("org/own", folder, gated=True)
+    base = lk.Pretrained("org/own", trust_remote_code=True)
+    run = lk.train(
+        lk.Experiment(base, PAIRS, layout=lk.Layout(shard=2), steps=1, batch_size=2),
+        tmp_path / "run",
+        ranks=ranks,
+    )
+    assert requests_of_ranks(hub) == []
+    exported = run.export(tmp_path / "adapter")
+    assert json.loads((exported / "adapter_config.json").read_text())["base_model_name_or_path"] == "org/own"
+    toy.assert_matches(run_card(exported)["model"](TOKENS).logits, run.model()(TOKENS).logits, 1e-5)
+
+
+@pytest.mark.full
+def test_under_torchrun_only_the_first_rank_asks_and_uploads(hub, tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        "import lorakit as lk\n"
+        "data = lk.Data([{'text': 'One, two.'}] * 2, text='text')\n"
+        f"exp = lk.Experiment({NAME!r}, data, layout=lk.Layout(shard=2), steps=1, batch_size=2)\n"
+        "lk.train(exp, 'run', device='cpu').push_to_hub('me/tuned')\n"
+    )
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    environment = os.environ | hub.environment(tmp_path / "home") | {"HF_TOKEN": TOKEN}
+    subprocess.run([*launch, "--local-addr=127.0.0.1", script], check=True, cwd=tmp_path, env=environment)
+    paths = [path for _, path, _ in hub.requests]
+    assert paths.count(f"/api/models/{NAME}/revision/main") == paths.count("/api/repos/create") == 1
+    config = json.loads(hub.repositories["me/tuned"].files["adapter_config.json"])
+    assert config["revision"] == hub.repositories[NAME].head
