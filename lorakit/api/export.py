@@ -139,7 +139,7 @@ def export_adapter(
 def _serving_notes(form: AdapterFormat, base: Pretrained | None, task: Task | None) -> list[str]:
     config = model_text(base).config if base else None
     is_decoder = form.config["task_type"] == "CAUSAL_LM" or (
-        task and task.encoder and task.encoder.answers == "generate" and is_multimodal(config)
+        base and task and task.encoder and task.encoder.answers == "generate" and is_multimodal(config)
     )
     if not is_decoder:
         return []
