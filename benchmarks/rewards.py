@@ -17,10 +17,17 @@ import lorakit as lk
 CHAT_MODEL, DDP = f"{MODEL}-Instruct", lk.Layout(replicate=RANKS)
 #: A round of GRPO has this many questions, answers to each, and tokens in an answer at most.
 QUESTIONS, ANSWERS, TOKENS = 2, 8, 64
-#: One prompt in eight gets a long answer.
+COUNTRIES = """
+    Argentina Austria Belgium Bulgaria Canada Chile China Colombia Croatia Cuba Denmark Ecuador Egypt Estonia
+    Ethiopia Finland France Germany Ghana Greece Hungary Iceland India Indonesia Iran Iraq Ireland Italy
+    Jamaica Japan Jordan Kenya Latvia Lebanon Libya Lithuania Malaysia Mexico Mongolia Morocco Nepal Nigeria
+    Norway Pakistan Paraguay Peru Poland Portugal Romania Russia Senegal Serbia Slovakia Spain Sweden Syria
+    Thailand Tunisia Turkey Uganda Ukraine Uruguay Venezuela Vietnam
+""".split()  # noqa: SIM905
+#: The prompts are about equally long, and one in eight asks for a long answer.
 UNEVEN = [
-    f"Write a story about {number} cats." if number % 8 == 0 else f"What is {number} + {number % 7}?"
-    for number in range(10, 74)
+    f"What is the capital of {country}?" if number % 8 else f"Write a story set in {country}."
+    for number, country in enumerate(COUNTRIES)
 ]
 
 

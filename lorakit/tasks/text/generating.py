@@ -147,8 +147,8 @@ class GeneratingEncoder(TextEncoder):
             if options[name] > _RANGES[name][1]:
                 raise ConfigError(f"{name} is a probability, so it can't be {options[name]}. Use 0 to 1.")
             options[name] = float(options[name])  # transformers refuses whole numbers.
-        if options.get("temperature") == 0:
-            options["do_sample"] = False
+        if options.get("temperature") == 0:  # transformers would warn of settings that it doesn't use.
+            return {name: options[name] for name in options.keys() - _SAMPLING} | {"do_sample": False}
         return options
 
     def decode_answer(self, answer: Answer, options: Mapping[str, Any], hidden: set[int]) -> str:
