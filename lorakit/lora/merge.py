@@ -1,32 +1,25 @@
-"""Merging adapters into the base weights, for good or into temporary copies."""
+"""Merging adapters into the base weights."""
 
-import math
 import random
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from lorakit.compat.modules import parameter_slots
 from lorakit.errors import ConfigError
 from lorakit.lora.inject import injected_root, injection
-from lorakit.lora.layers import Adapted, LowRank, adapted_layers, remove_adapter, shadowed
+from lorakit.lora.layers import Adapted, LowRank, adapted_layers, remove_adapter
 from lorakit.lora.weight_use import uses_weight_plainly
-from lorakit.parallel import process, shards
-from lorakit.parallel.fsdp import staying_gathered
-from lorakit.parallel.layer_weights import base_weight, dense_class
+from lorakit.parallel import shards
+from lorakit.parallel.layer_weights import base_weight
 from lorakit.parallel.model_tensors import parameter_owners, reshard
-from lorakit.parallel.state import is_distributed, mark_stale, parallel_state, state_of, update_state
+from lorakit.parallel.state import is_distributed, mark_stale, state_of, update_state
 
 Model = TypeVar("Model", bound=nn.Module)
 #: The share of an update that rounding may take away, and how many weights it is measured on.
 MAX_LOST, _MEASURED_WEIGHTS = 0.05, 24
-#: The same for a layer's temporary copy, whose samples are trained on as if the adapter had made them.
-_MAX_LOST_IN_COPY, _MEASURED_ROWS = 0.01, 64
 
 
 def merge(model: Model) -> Model:
@@ -76,24 +69,6 @@ def merge(model: Model) -> Model:
     return model
 
 
-@contextmanager
-def merged_copies(model: nn.Module) -> Iterator[None]:
-    """For many forwards without gradients: each linear layer multiplies by one float matrix.
-
-    That is a copy of its weight, decoded from 4 bits and with its adapter added, so the model's own weights
-    don't change. Nothing is copied if memory is short. Call it on every rank.
-    """
-    layers = [layer for layer in model.modules() if _gains_from_copy(layer)]
-    with ExitStack() as stack:
-        if stack.enter_context(staying_gathered(model)) and _copies_fit(model, layers):
-            for layer in layers:
-                replaced = {"forward": partial(_forward_with_new_copy, layer)}
-                if isinstance(layer, Adapted):
-                    replaced["base_forward"] = partial(Adapted.base_forward, layer)
-                stack.enter_context(shadowed(layer, replaced))
-        yield
-
-
 def lost_in_merge(model: nn.Module, dtype: torch.dtype | None = None) -> float:
     """`lost_in_rounding` for the adapters, in `dtype` or their base weights' own. Call it on every rank."""
     weights = [(layer, name) for layer in adapted_layers(model).values() for name in layer.lora_weights]
@@ -118,51 +93,6 @@ def lost_in_rounding(changes: Iterable[tuple[Tensor, Tensor, torch.dtype]]) -> f
         if update.norm() > 1e-6 * after.norm():  # An untrained DoRA adapter differs by fp32's own rounding.
             shares.append(1 - ((kept * update).sum() / update.square().sum()).item())
     return sum(shares) / max(len(shares), 1)
-
-
-def _gains_from_copy(layer: nn.Module) -> bool:
-    kind = dense_class(layer.base_class if isinstance(layer, Adapted) else type(layer))
-    if not (kind is nn.Linear or kind.__name__ == "Conv1D") or "forward" in vars(layer):
-        return False
-    if not isinstance(layer, Adapted) or not layer.lora_on:
-        return base_weight(layer).names != ("weight",)
-    # If a tensor group splits DoRA's inputs, its ranks would have to agree on whether they merge.
-    return isinstance(layer, LowRank) and not (layer.is_dora and layer.lora_all_reduce)
-
-
-def _copies_fit(model: nn.Module, layers: list[nn.Module]) -> bool:
-    """Most of the free memory is left for keys and values. All ranks get the same answer."""
-    state = parallel_state(model)
-    itemsize = 2 if any(each.is_floating_point() and each.itemsize == 2 for each in model.parameters()) else 4
-    size = itemsize * sum(math.prod(base_weight(layer).shape) for layer in layers)
-    if state is None:
-        return 3 * size < process.free_bytes()
-    return all(process.all_gather(3 * size / state.layout.sizes()[2] < process.free_bytes()))
-
-
-def _forward_with_new_copy(layer: Any, x: Tensor) -> Tensor:
-    """Only inside a forward are a layer's parameters this rank's plain tensors, so the copy is made here."""
-    device, weight = x.device.type, base_weight(layer)
-    dense = weight.dense()
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dense.dtype
-    matrix, attributes = dense.T if weight.transposed else dense, vars(layer)
-
-    def product_with(matrix: Tensor) -> Callable[[Tensor], Tensor]:
-        return lambda x: functional.linear(x, matrix, layer.bias)
-
-    if not isinstance(layer, LowRank) or not layer.lora_on:
-        attributes["forward"] = product_with(matrix.to(dtype))
-        return layer.forward(x)
-    with torch.autocast(device, enabled=False):
-        merged = layer.updated(dense, layer.lora_A, layer.lora_B)
-    if layer.lora_magnitude is not None:
-        merged *= layer.lora_magnitude.view(-1, 1) / merged.norm(dim=1, keepdim=True)
-    sample = (matrix[:_MEASURED_ROWS], merged[:_MEASURED_ROWS], dtype)
-    if dtype.itemsize >= 4 or lost_in_rounding([sample]) <= _MAX_LOST_IN_COPY:
-        attributes["forward"] = product_with(merged.to(dtype))
-    else:  # The adapter stays apart, and 4 bits are still decoded only once.
-        attributes |= {"forward": layer.adapted_forward, "base_forward": product_with(matrix)}
-    return layer.forward(x)
 
 
 def _require_mergeable(path: str, layer: Adapted) -> None:

@@ -12,7 +12,7 @@ import lorakit as lk
 from lorakit.kernels import picking, sampler
 from lorakit.kernels.packing import PACKABLE
 from lorakit.kernels.picking import Answer
-from lorakit.lora.merge import merged_copies
+from lorakit.kernels.weight_copies import weight_copies
 from lorakit.parallel import process
 from lorakit.parallel.randomness import own_random_state
 
@@ -42,7 +42,7 @@ def uneven_answers():
 @torch.no_grad()
 def assert_as_generate(model, oracle, answers, options, slots=3):
     assert sampler.can_sample(model, answers, options)
-    with merged_copies(model):
+    with weight_copies(model, few_rows=True):
         sampler.sample_answers(model.eval(), answers, options, slots)
     # In transformers, Dory's own cache fails with a narrow window.
     options = options | {"use_cache": oracle.config.model_type != "dory"}
@@ -216,7 +216,7 @@ def test_copy_is_merged_unless_that_rounds_the_update_away(dtype, size, matmuls,
         {name: each.clone() for name, each in model.state_dict().items()},
     )
     expected = model(x)
-    with merged_copies(model):
+    with weight_copies(model):
         model(x)
         with torch.profiler.profile() as profile:
             found = model(x)
@@ -225,6 +225,17 @@ def test_copy_is_merged_unless_that_rounds_the_update_away(dtype, size, matmuls,
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5 if dtype == torch.float32 else 0.03)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(model(x), expected) and "forward" not in vars(model[0])
+
+
+@pytest.mark.parametrize("shape", [(1,), (2, 4), (1, 65)], ids=str)
+@torch.no_grad()
+def test_panels_give_the_plain_product(shape):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(*sizes) for sizes in [(24, 48), (48, 32), (32, 20)]))
+    model, x = with_adapters(model, exclude=["1"]), torch.randn(*shape, 24)
+    with weight_copies(model, few_rows=True):
+        found = model(x)
+    torch.testing.assert_close(found, model(x))
 
 
 @pytest.mark.parametrize(

@@ -32,8 +32,8 @@ from lorakit.kernels.inference import (
 from lorakit.kernels.padding import IGNORE, Batch, padded_inputs
 from lorakit.kernels.picking import Answer, stop_tokens
 from lorakit.kernels.sampler import can_sample, sample_answers
+from lorakit.kernels.weight_copies import FEW_ROWS, weight_copies
 from lorakit.lora.layers import seed_for
-from lorakit.lora.merge import merged_copies
 from lorakit.models.pretrained import generation_config
 from lorakit.tasks.encoder import Example
 from lorakit.tasks.text.base import TextEncoder, TextObjective
@@ -193,12 +193,13 @@ class GeneratingObjective(TextObjective):
         answers = self._blank_answers(prompts, n, options)
         is_text = not any(map(_other_arrays, prompts))
         uses_sampler = is_text and can_sample(model, answers, options)
+        slots = batch_size or INFERENCE_BATCH_SIZE
 
         def write(indices: list[int]) -> list[Rollout]:
             batch = [answers[index] for index in indices]
             with explaining_options(verb):
                 if uses_sampler:
-                    sample_answers(model, batch, options, batch_size or INFERENCE_BATCH_SIZE)
+                    sample_answers(model, batch, options, slots)
                 else:
                     inputs = to_model(self.prompt_batch([answer.prompt for answer in batch]), model)
                     generate_batch(model, inputs, batch, options)
@@ -213,7 +214,8 @@ class GeneratingObjective(TextObjective):
             batches = even_shares(model, [answer.prompt for answer in answers])
         else:
             batches = _padded_batches(model, answers, options, batch_size)
-        with merged_copies(model):
+        rows = min(slots, max(map(len, batches), default=0))
+        with weight_copies(model, few_rows=uses_sampler and rows <= FEW_ROWS):
             return on_data_ranks(model, batches, write)
 
     def prompt_batch(self, prompts: list[list[int]]) -> Batch:
