@@ -23,7 +23,7 @@ from lorakit.parallel.state import wrap_forward
 
 # diffusers' DiT calls this part of its first block from outside the block, so it must be a block itself.
 _CALLED_FROM_OUTSIDE = {"CombinedTimestepLabelEmbeddings"}
-_TOWER = re.compile("vision|visual|image|audio")
+_TOWER = re.compile("vision|visual|image|audio|vq_config|vqmodel")
 
 
 def find_blocks(model: nn.Module, chosen: Sequence[str | type] | None = None) -> list[nn.Module]:
