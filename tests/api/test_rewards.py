@@ -112,3 +112,19 @@ def test_loss_that_is_nan_takes_no_step_and_leaves_no_trace(precision, tiny, tra
         assert trainer.run.metrics.step.tolist() == [1]
         trainer.train()
     toy.assert_equal(trainer.run.adapter(), train(experiment).adapter())
+
+
+@pytest.mark.parametrize("precision", ["bf16", *only_in_full("bf16-mixed", "fp16")])
+def test_samples_have_the_logprobs_of_the_weights_that_drew_them(precision, first, tiny, tmp_path):
+    settings = SETTINGS | {"adapter": str(first[1]), "precision": precision, "ema": 0.5, "lr": 0.05}
+    with lk.Trainer(
+        lk.Experiment(tiny("llama"), PAIRS, **settings), tmp_path / "run", device="cpu"
+    ) as trainer:
+        trainer.train(2)
+        before, answers = trainer.evaluate(), set()
+        for weights in ("live", "ema", "start", "base"):
+            rows = trainer.sample(["a", "bb", "ccc"], n=2, seed=0, max_new_tokens=5, weights=weights)
+            for sampled, exact in zip(rows.logprobs, trainer.logprobs(rows, weights), strict=True):
+                assert sampled == pytest.approx(exact, abs=0.02)
+            answers.add(sum(rows.logprobs.map(sum)))
+        assert len(answers) == 4 and trainer.evaluate() == before
