@@ -1,4 +1,4 @@
-"""Private parts of `torch.compile`: its errors, two settings and the mark for a size that varies.
+"""Private parts of `torch.compile`: its errors, its memory budget and the mark for a size that varies.
 
 Nothing is patched. Dynamo is slow to import, so each function imports it when it is called.
 """
@@ -27,12 +27,11 @@ def let_sizes_vary(tensor: Tensor) -> None:
 def saving_little() -> AbstractContextManager[None]:
     """Graphs compiled inside the block compute cheap activations again in backward, as lean blocks do.
 
-    Any memory budget below 1 has that effect. Backward also leaves the saved tensors intact, so that
-    `retain_graph=True` works.
+    Any memory budget below 1 has that effect.
     """
     from torch._functorch import config
 
-    return config.patch(activation_memory_budget=0.99, donated_buffer=False)  # type: ignore[attr-defined]
+    return config.patch(activation_memory_budget=0.99)  # type: ignore[attr-defined]
 
 
 @contextmanager

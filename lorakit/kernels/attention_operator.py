@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lorakit.compat.compiler import autograd_inside_operator
+from lorakit.kernels.lean_blocks import rebuilding
 from lorakit.parallel.randomness import random_state, set_random_state
 
 
@@ -37,7 +38,9 @@ def attention_handle(function: Callable[..., Tensor], device: torch.device) -> T
 def attend(handle: Tensor, states: list[Tensor], settings: str, has_dropout: bool) -> Tensor:
     """`states` begins with the query, key and value, each of the shape (tokens, heads, size)."""
     attention = vars(handle.untyped_storage())["attention"]
-    with _same_dropout(attention, has_dropout):
+    # The first call tests a kernel's gradients. And the graph may reuse the output's memory for
+    # another tensor, so an inner `rebuilding` keeps the block from learning how to rebuild the output.
+    with autograd_inside_operator(), torch.no_grad(), rebuilding(), _same_dropout(attention, has_dropout):
         return attention.function(settings, *states).contiguous()
 
 

@@ -105,9 +105,9 @@ def test_run_compiles_once_and_equals_the_eager_run(layout, compiled_run, train,
             {"recompute": True, "quantize": True, "precision": "bf16"},
             1,
         ),
-        ("gemma3_text", {}, {}, 2),  # Its blocks have two kinds of attention.
+        ("gemma3_text", {}, {}, 1),
         ("gpt2", {}, {"precision": "bf16-mixed"}, 1),  # Its attention has dropout.
-        ("gpt_oss", {}, {"num_hidden_layers": 2}, 2),
+        ("gpt_oss", {}, {"num_hidden_layers": 2}, 2),  # It has experts, and two kinds of attention.
         ("falcon", {}, {}, 1),  # It takes padded rows.
     ],
 )
@@ -143,9 +143,9 @@ def test_inductor_gives_the_eager_results():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("name", "count"), [("flux", 2), ("sd", 5)])
+@pytest.mark.parametrize(("name", "ranks", "count"), [("flux", 2, 2), ("sd", 1, 6)])
 def test_diffusion_compiles_each_kind_of_block_once(
-    name, count, tiny_pipelines, compiled_run, train, tmp_path
+    name, ranks, count, tiny_pipelines, compiled_run, train, tmp_path
 ):
     (tmp_path / "pictures").mkdir()
     for number, size in enumerate([(40, 40), (40, 90)] * 4):
@@ -154,10 +154,10 @@ def test_diffusion_compiles_each_kind_of_block_once(
     data = lk.Data(
         tmp_path / "pictures", image="image", caption="caption", default_caption="a", resolution=32
     )
-    settings = {"layout": lk.Layout(shard=2), "steps": 2, "batch_size": 4, "optimizer": "sgd", "lr": 0.5}
+    settings = {"layout": lk.Layout(shard=ranks), "steps": 2, "batch_size": 4, "optimizer": "sgd", "lr": 0.5}
     experiment = lk.Experiment(tiny_pipelines(name), data, **settings)
     run, graphs = compiled_run(experiment)
-    assert 0 < max(graphs) <= count
+    assert graphs == [count] * ranks
     toy.assert_matches(run.adapter(), train(experiment).adapter(), 1e-5)
 
 
@@ -193,9 +193,7 @@ def test_own_loop_compiles_unless_it_asks_for_a_cache():
         )
         assert not graphs
         for each in (model, oracle):
-            loss = each(tokens, labels=tokens).loss
-            loss.backward(retain_graph=True)
-            loss.backward()
+            each(tokens, labels=tokens).loss.backward()
         assert len(graphs) == 1
     toy.assert_matches(toy.gradients(model), toy.gradients(oracle), 1e-5)
 
