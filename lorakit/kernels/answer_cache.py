@@ -54,6 +54,9 @@ class AnswerCache:
         self._states: list[Tensor] = []
         self._answers: Sequence[Answer] = ()
         self._length = self._capacity = 0
+        #: The new prompts of this forward, and where in its row the cache's new entries come from.
+        self._prompts: PackedRows | None = None
+        self._sources: Tensor | None = None
 
     def arguments(self, answers: Sequence[Answer]) -> dict[str, Any]:
         """The model's arguments for the next token of these answers, which take the slots in this order."""
