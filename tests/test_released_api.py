@@ -21,7 +21,7 @@ MEMBERS = {
     "Layout": "mesh data_rank data_size",
     "Ranks": "run submit pids where restart close",
     "Run": "path status metrics evals wait stop adapter model evaluate generate predict export report "
-    "shards gradients drift timeline memory ema_widths samples checkpoints at updates dashboard",
+    "shards gradients drift timeline memory ema_widths samples checkpoints at updates dashboard push_to_hub",
     "Trainer": "train step sample logprobs evaluate generate predict save rewind close",
 }
 MADE_BY_LORAKIT = {"Parity"}
@@ -102,4 +102,8 @@ if __name__ == "__main__":
     test_every_released_call_and_flag_is_still_taken()
     test_every_released_default_is_still_the_same()
     write(RELEASED, offered())
-    write(DEFAULTS, offered(defaults, flag_defaults))
+    # A default that has changed on purpose stays recorded as it was released.
+    before = json.loads(DEFAULTS.read_text())
+    write(
+        DEFAULTS, {name: now | before.get(name, {}) for name, now in offered(defaults, flag_defaults).items()}
+    )
