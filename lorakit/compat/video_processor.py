@@ -46,10 +46,10 @@ def stored_video_settings() -> Any:
         fps = num_frames = None  # SmolVLM reads these for every chat.
 
         def __init__(self, **settings: Any) -> None:
-            vars(self).update(settings)
+            self.__dict__.update(settings)
 
         def to_dict(self) -> dict[str, Any]:
-            return copy.deepcopy(vars(self))
+            return copy.deepcopy(self.__dict__)
 
         def preprocess(self, *videos: Any, **options: Any) -> Any:
             raise ImportError("transformers needs torchvision to read videos: pip install torchvision")
