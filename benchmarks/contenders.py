@@ -154,10 +154,16 @@ def trl_settings(options):
 def train_with_trl(folder, options, kind, name, rows, batch_size, micro_batches=1):
     """`kind` is "SFT" or "DPO". Packing would need flash attention."""
     import datasets
+
+    dataset = datasets.Dataset.from_list(rows[: options.steps * batch_size])
+    run_trl(folder, options, kind, with_peft(name), dataset, batch_size, micro_batches)
+
+
+def run_trl(folder, options, kind, model, dataset, batch_size, micro_batches=1, **more):
+    import datasets
     import trl
 
     datasets.disable_progress_bars()
-    model = with_peft(name)
     settings = getattr(trl, f"{kind}Config")(
         folder,
         per_device_train_batch_size=batch_size // RANKS // micro_batches,
@@ -169,9 +175,8 @@ def train_with_trl(folder, options, kind, name, rows, batch_size, micro_batches=
     optimizer = timed_optimizer(
         folder, [parameter for parameter in model.parameters() if parameter.requires_grad]
     )
-    dataset = datasets.Dataset.from_list(rows[: options.steps * batch_size])
     trainer = getattr(trl, f"{kind}Trainer")(
-        model, args=settings, train_dataset=dataset, optimizers=(optimizer, None)
+        model, args=settings, train_dataset=dataset, optimizers=(optimizer, None), **more
     )
     trainer.log = lambda *_, **__: None
     trainer.train()

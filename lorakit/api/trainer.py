@@ -145,8 +145,8 @@ class Trainer(ModelCalls):
         """`n` answers to each prompt: `prompt, group, response, token_ids, logprobs, finished`.
 
         It samples from the whole distribution unless `options` say otherwise. `logprobs` are the model's, at
-        temperature 1. With no `seed`, each call draws anew, and a rewind repeats the draws. With `system=`
-        or `tools=` there is also a column `prompt_options`, by which `step` and `logprobs` write the prompt.
+        temperature 1. With no `seed`, each call draws anew, and a rewind repeats the draws. With `system=`,
+        `tools=` or `image=`, a column `prompt_options` tells `step` and `logprobs` how to write the prompt.
         """
         responses.require_decoder(self._prepared.task.objective, "sample")
         require_count("n", n)
@@ -162,7 +162,7 @@ class Trainer(ModelCalls):
         groups = [group for group in range(len(prompts)) for _ in range(n)]
         rows = [(prompts[group], group, *rollout) for group, rollout in zip(groups, found, strict=True)]
         frame = pd.DataFrame(rows, columns=["prompt", "group", *responses.Rollout._fields])
-        shared = {name: options[name] for name in responses.PROMPT_OPTIONS if options.get(name)}
+        shared = {name: options[name] for name in responses.PROMPT_OPTIONS if options.get(name) is not None}
         return frame.assign(prompt_options=[shared] * len(frame)) if shared else frame
 
     def logprobs(self, rows: Any, weights: str = "live") -> list[list[float]]:

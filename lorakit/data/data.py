@@ -17,7 +17,8 @@ from lorakit.data.split import held_out_rows
 from lorakit.errors import ConfigError, DataError
 from lorakit.files import FileList, StrPath
 from lorakit.models.pretrained import Pretrained
-from lorakit.tasks.chat.messages import default_columns
+from lorakit.tasks.chat.messages import default_columns, picture_columns
+from lorakit.tasks.chat.pictures import as_pictures_if_any
 from lorakit.tasks.columns import RequiredColumns, Template, as_text
 from lorakit.tasks.media import SUFFIXES
 from lorakit.tasks.table import CONSTANT_ROLES, TASKS, Columns, cell_readers, optional_roles, tasks_taking
@@ -58,7 +59,8 @@ class Data(Columns, Settings):
     - none: any map-style dataset for your own `loss=`, batched by `collate`.
 
     `tools=`, `system=` and `history=` name columns of a chat's tools, system prompt and earlier turns.
-    Columns of those names are used unless you pass `""`. `template_options` go to the chat template.
+    `image=` names the column of its pictures, each cell with one or a list. Columns of those names, and
+    `images`, are used unless you pass `""`. `template_options` go to the chat template.
 
     `text`, `prompt`, `response` and `system` may be templates over several columns: `"{title}: {body}"`.
     Examples are cut at `max_length` tokens, or at the model's limit, but language modelling covers a longer
@@ -119,7 +121,7 @@ class Data(Columns, Settings):
         wanted = RequiredColumns(accounts_for_others=bool(self.prompt or self.messages or self.chosen))
         readers = cell_readers(self.roles)
         for role, spec in self.roles.items():
-            columns = wanted.optional if role in optional_roles() else wanted.required
+            columns = wanted.optional if role in optional_roles(self.roles) else wanted.required
             if spec and role in CONSTANT_ROLES:
                 wanted.unnamed[spec] = as_text
             elif spec and role in readers:
@@ -129,8 +131,20 @@ class Data(Columns, Settings):
         for role, names in default_columns(self.roles).items():
             read = cell_readers({role: role}).get(role, as_text)
             wanted.unnamed.update(dict.fromkeys(names, read))
-        media = next((role for role in SUFFIXES if role in self.roles), None)
-        return Source(origin, wanted, title, self.encoding, self.delimiter, self.quoted, media=media)
+        media = next((role for role in SUFFIXES if self.roles.get(role)), None)
+        if pictures := picture_columns(self.roles):
+            wanted.unnamed.update(dict.fromkeys(() if media else pictures, as_pictures_if_any))
+            media = "image"
+        return Source(
+            origin,
+            wanted,
+            title,
+            self.encoding,
+            self.delimiter,
+            self.quoted,
+            media=media,
+            is_chat=bool(pictures),
+        )
 
     @property
     def task_options(self) -> dict[str, Any]:
@@ -186,7 +200,9 @@ class Data(Columns, Settings):
 
     def _check_columns(self) -> None:
         for role, spec in self.roles.items():
-            if not isinstance(spec, str) or not (spec.strip() or (spec == "" and role in optional_roles())):
+            if not isinstance(spec, str) or not (
+                spec.strip() or (spec == "" and role in optional_roles(self.roles))
+            ):
                 raise ConfigError(f"{role} must be a column's name, not {spec!r}.")
         if self.roles:
             tasks_taking(self.roles)

@@ -16,13 +16,13 @@ from lorakit.data.store import SUFFIX, Store, StoredExamples, write_store
 from lorakit.errors import ConfigError, DataError
 from lorakit.models.processor import processor_digest
 from lorakit.storage.cache import cache_folder, mark_used, trim_cache
-from lorakit.tasks.chat.messages import default_columns
+from lorakit.tasks.chat.messages import default_columns, picture_columns
 from lorakit.tasks.columns import Row, Template
 from lorakit.tasks.encoder import Encoded, Encoder, Example, RowStatus
 from lorakit.tasks.table import CONSTANT_ROLES, cell_readers
 
 #: Raise it when the same rows would be read, encoded or stored differently.
-FORMAT = 7
+FORMAT = 8
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 500_000
 _MOST_REMARKS = 20
 
@@ -32,7 +32,7 @@ def encode_source(encoder: Encoder, source: Source, roles: dict[str, str], *, tr
     made_by = [encoder.describe(), encoder.cache_key()]
     if encoder.model and encoder.model.processor_options:
         made_by.append(processor_digest(encoder.model))
-    key = json.dumps([FORMAT, *made_by, roles, training, source.digest()])
+    key = json.dumps([FORMAT, *made_by, roles, training, source.digest(with_media=encoder.reads_media)])
     path = cache_folder() / (hashlib.sha256(key.encode()).hexdigest()[:32] + SUFFIX)
     try:
         store = Store(path)
@@ -95,6 +95,8 @@ def by_role(roles: dict[str, str]) -> Callable[[Mapping[str, Any]], dict[str, An
     }
     constants = {role: roles[role] for role in CONSTANT_ROLES if roles.get(role)}
     unnamed = {role: _cell(*columns) for role, columns in default_columns(roles).items()}
+    if "image" not in roles:
+        unnamed["image"] = _cell(*picture_columns(roles))
 
     def values_of(cells: Mapping[str, Any]) -> dict[str, Any]:
         found = {role: value for role, fill in unnamed.items() if (value := fill(cells))}

@@ -13,7 +13,7 @@ from lorakit.storage.folder import RunFolder
 from lorakit.tasks.columns import Row, as_text, find_column, plain
 from lorakit.tasks.media import SUFFIXES
 
-_TABLES = ("metadata.jsonl", "metadata.csv")
+TABLES = ("metadata.jsonl", "metadata.csv")
 
 
 def media_files(name: str, kind: str) -> list[Path]:
@@ -45,7 +45,7 @@ class MediaRows:
         self._metadata: dict[str, dict[str, Any]] = {}
         self._texts: dict[str, Path] = {}
         for folder in sorted({root.parent, *folders}):
-            for table in filter(Path.is_file, (folder / name for name in _TABLES)):
+            for table in filter(Path.is_file, (folder / name for name in TABLES)):
                 # A table beside the folder may describe it, or something else altogether.
                 if folder in folders or _lists_files(read(table)):
                     self._add_table(table, read(table), is_inside=folder in folders)

@@ -97,7 +97,7 @@ def prepare_held_out(
     if encoder is None:
         train, held_out = _datasets(data, notes, earlier)
         return HeldOut(_limited(data, train) if held_out is None else held_out), notes
-    needed = [role for role in encoder.roles if role not in optional_roles()]
+    needed = [role for role in encoder.roles if role not in optional_roles(encoder.roles)]
     if data.roles.keys() - {*encoder.optional, *encoder.roles} or not data.roles.keys() >= set(needed):
         raise ConfigError(f"this run needs data with {' and '.join(f'{role}=' for role in needed)}.")
     if data.template_options and data.template_options != encoder.template_options:

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lorakit.data.media_folder import MediaRows, media_files
+from lorakit.data.media_folder import TABLES, MediaRows, media_files
 from lorakit.data.table_rows import dataset_rows, frame_rows, parquet_rows, workbook_rows
 from lorakit.data.text_file import TextFile
 from lorakit.data.text_rows import delimited_rows, json_rows, line_rows
@@ -20,7 +20,7 @@ from lorakit.errors import DataError, nearest, some
 from lorakit.files import FileList, known_sha256
 from lorakit.tasks.columns import RequiredColumns, Row, as_text, plain
 from lorakit.tasks.media import SUFFIXES as MEDIA_SUFFIXES
-from lorakit.tasks.media import MediaFile
+from lorakit.tasks.media import MediaFile, map_files
 
 JSON, TEXT = (".json", ".jsonl", ".ndjson"), (".txt", ".text", ".md")
 BINARY = (".parquet", ".xlsx", ".xlsm")
@@ -51,6 +51,8 @@ class Source:
     held_out: set[Path] | None = None
     #: "image", "video" or "audio", if a column holds such files. A folder of those then has a row for each.
     media: str | None = None
+    #: A folder of chats has a row for each picture only if it has no data file besides a metadata table.
+    is_chat: bool = False
     #: Notes from reading so far. Each is a file's index and a sentence that follows the file's name.
     file_notes: set[tuple[int, str]] = field(default_factory=set)
 
@@ -66,6 +68,8 @@ class Source:
             return FileSet([], [])
         names = self.origin if isinstance(self.origin, FileList) else [os.fspath(self.origin)]
         listed = [file for name in names for file in media_files(name, self.media)] if self.media else []
+        if listed and self.is_chat and any(map(_has_data_file, names)):
+            listed = []
         found = FileSet(listed, []) if listed else _find_files(names, any_suffix=bool(self.delimiter))
         if self.held_out is None:
             return found
@@ -107,9 +111,9 @@ class Source:
                 f"no row of {self.name} has a column {missing[0]!r}. Check its name, or leave it out."
             )
 
-    def digest(self) -> str:
-        """A string that changes whenever the rows may have changed."""
-        if self.media or not is_file(self.origin):
+    def digest(self, *, with_media: bool = True) -> str:
+        """A string that changes whenever the rows may have changed, and `with_media` their files."""
+        if (self.media and with_media) or not is_file(self.origin):
             digest = hashlib.sha256(repr(getattr(self.origin, "features", None)).encode())
             for row in self:
                 digest.update(json.dumps(row, default=str).encode())
@@ -159,13 +163,14 @@ class Source:
 
     def _with_whole_paths(self, row: Row) -> Row:
         """A path in a data file starts at that file's folder."""
-        folder = Path(self._locate(row.number)[0]).parent if is_file(self.origin) else Path()
-        files = {
-            name: MediaFile((folder / cell).absolute())
-            for name, cell in row.cells.items()
-            if isinstance(cell, MediaFile)
-        }
-        return row._replace(cells=row.cells | files)
+
+        def whole(file: MediaFile) -> MediaFile:
+            folder = Path(self._locate(row.number)[0]).parent if is_file(self.origin) else Path()
+            return MediaFile((folder / file).absolute())
+
+        return Row(
+            row.number, {name: map_files(whole, cell) for name, cell in row.cells.items()}, row.remarks
+        )
 
     def _rows_of_files(self) -> Iterator[Row]:
         if self.media and self._is_media(self.files.paths[0]):
@@ -253,6 +258,13 @@ def _find_files(names: Iterable[str], *, any_suffix: bool) -> FileSet:
     if len({path.resolve() for path in paths}) < len(paths):
         notes.append("A file is named more than once, so its rows are repeated.")
     return FileSet(paths, notes)
+
+
+def _has_data_file(name: str) -> bool:
+    """Text files beside pictures are their captions."""
+    folder = Path(os.path.expanduser(name))
+    files = folder.rglob("*") if folder.is_dir() else map(Path, glob.glob(str(folder), recursive=True))
+    return any(_format_of(file) in set(SUFFIXES) - set(TEXT) and file.name not in TABLES for file in files)
 
 
 def _names_file(item: Any) -> bool:

@@ -13,15 +13,15 @@ import numpy as np
 
 from lorakit.files import known_sha256
 from lorakit.tasks.chat.messages import is_answer
-from lorakit.tasks.media import MediaFile
+from lorakit.tasks.media import files_in
 
-_ANSWERS = ("label", "score", "response", "chosen", "rejected")
+_NOT_TEXT_ASKED = ("image", "label", "score", "response", "chosen", "rejected")
 
 
 def row_keys(row: Mapping[str, Any]) -> tuple[int, int]:
     """The keys of a row, from its values by role."""
-    asked = {role: value for role, value in row.items() if role not in _ANSWERS and value}
-    if files := [value for value in row.values() if isinstance(value, MediaFile) and value.path.is_file()]:
+    asked = {role: value for role, value in row.items() if role not in _NOT_TEXT_ASKED and value}
+    if files := [file for file in files_in(row) if file.path.is_file()]:
         asked = {"files": [known_sha256(file.path) for file in files]}  # Copies of a picture stay together.
     elif "messages" in asked:
         asked["messages"] = _before_last_answer(row["messages"])

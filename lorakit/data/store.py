@@ -44,7 +44,9 @@ def write_store(
                 digest = int.from_bytes(
                     hashlib.sha256(
                         identity
-                        + repr([each.shape for name, each in example.items() if name[0] != "_"]).encode()
+                        + repr(
+                            [each.shape for name, each in example.items() if name[0] != "_" and each.size]
+                        ).encode()
                     ).digest()[:8],
                     signed=True,
                 )

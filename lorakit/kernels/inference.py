@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lorakit.compat.tensors import is_dtensor
+from lorakit.compat.tensors import is_dtensor, map_tensors
 from lorakit.errors import DataError, LorakitError
 from lorakit.kernels.padding import Batch
 from lorakit.lora.layers import seed_for
@@ -48,7 +48,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 def to_model(batch: Batch, model: nn.Module) -> Batch:
     place = device_of(model)
-    return {name: tensor.to(place) for name, tensor in batch.items()}
+    return map_tensors(lambda tensor: tensor.to(place), batch)
 
 
 def batch_size_for_all(model: nn.Module, rows: int, most: int) -> int:

@@ -72,6 +72,10 @@ def takes_packed(model: Any) -> bool:
     return is_on and attention_name(model.config.get_text_config()) in _ATTENTION.values()
 
 
+def packs_pictures(model: Any) -> bool:
+    return model.config.model_type in PACKABLE_WITH_PICTURES
+
+
 def draws_noise(model: Any) -> bool:
     """Whether dropout or other noise is on, so that rows can't share the activations of a common prefix."""
     return any(module.training for module in state_of(model).fast_paths["packing"])

@@ -9,7 +9,7 @@ from typing import Any
 from lorakit.checks import require_known
 from lorakit.compat.video_processor import optional_video_processor
 from lorakit.errors import ConfigError
-from lorakit.files import read_json
+from lorakit.files import known_sha256, read_json
 from lorakit.models.pretrained import ModelFiles, Pretrained
 from lorakit.models.tokenizer import cached
 
@@ -44,6 +44,12 @@ def processor_digest(model: Pretrained) -> str:
         getattr(processor, "chat_template", None),
     )
     return hashlib.sha256(json.dumps(settings).encode()).hexdigest()
+
+
+def processor_files_digest(model: Pretrained) -> str:
+    """Like `processor_digest`, but without `processor_options`, and with no need to load the processor."""
+    found = map(ModelFiles(model).find, (*PROCESSOR_FILES, "chat_template.json"))
+    return "".join(map(known_sha256, filter(None, found)))
 
 
 def save_processor_settings(model: Pretrained, folder: Path) -> None:

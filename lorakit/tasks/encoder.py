@@ -81,6 +81,8 @@ class Encoder(ABC):
     answers: ClassVar[str | None] = None
     #: Whether an experiment's `loss=` may replace the objective's.
     takes_user_loss: ClassVar[bool] = True
+    #: Whether the examples depend on the files that cells name. A chat's do only if its model can see.
+    reads_media = True
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ import io
 import os
 import re
 import wave
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -90,6 +90,29 @@ def as_media(value: Any) -> MediaFile | str:
             f"{name:.60} is a URL, and lorakit downloads no data. Save the file, and give its path."
         )
     return MediaFile(Path(name.replace("\\", "/")).expanduser()) if name else ""
+
+
+def as_media_if_any(value: Any) -> Any:
+    """What isn't a cell of media stays as it is, since that is an error only for a model that can see."""
+    try:
+        return as_media(value)
+    except DataError:
+        return value
+
+
+def map_files(change: Callable[[MediaFile], Any], cell: Any) -> Any:
+    """Change each file of a cell, which may hold a list of them, or messages with `images`."""
+    if isinstance(cell, list):
+        return [map_files(change, each) for each in cell]
+    if isinstance(cell, dict) and "images" in cell:
+        return cell | {"images": map_files(change, cell["images"])}
+    return change(cell) if isinstance(cell, MediaFile) else cell
+
+
+def files_in(row: Mapping[str, Any]) -> list[MediaFile]:
+    found: list[MediaFile] = []
+    map_files(found.append, list(row.values()))
+    return found
 
 
 def as_sound(value: Any) -> MediaFile | str:
@@ -189,6 +212,12 @@ def extra_package(name: str, need: str, extra: str) -> Any:
 def cropped(picture: Image.Image, height: int, width: int) -> Image.Image:
     """Scaled to cover this size, and cut to it around its centre."""
     return ImageOps.fit(picture, (width, height), Image.Resampling.LANCZOS)
+
+
+def thumbnail(path: Path) -> bytes:
+    picture = read_picture(path)
+    picture.thumbnail((192, 192))
+    return jpeg(picture)
 
 
 def jpeg(picture: Image.Image) -> bytes:

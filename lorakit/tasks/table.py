@@ -69,8 +69,7 @@ class Columns:
 
 
 def tasks_taking(roles: Mapping[str, str]) -> list[type[Encoder]]:
-    found = [task for task in TASKS if set(roles) - set(task.optional) in map(set, task.takes)]
-    if not found:
+    if not (found := _taking(roles)):
         *others, last = dict.fromkeys(_spelled(taken) for task in TASKS for taken in task.takes)
         raise ConfigError(f"no task takes {_spelled(roles)}. Name {', '.join(others)}, or {last}.")
     return found
@@ -78,7 +77,8 @@ def tasks_taking(roles: Mapping[str, str]) -> list[type[Encoder]]:
 
 def cell_readers(roles: Mapping[str, str]) -> dict[str, Callable[[Any], Any]]:
     """The reader of each role that isn't plain text. The other roles are templates over text columns."""
-    readers = {role: task.readers[role] for task in TASKS for role in roles if role in task.readers}
+    tasks = [*TASKS, *_taking(roles)]  # Where tasks read a role differently, those that take these roles win.
+    readers = {role: task.readers[role] for task in tasks for role in roles if role in task.readers}
     return {
         role: read
         for role, read in readers.items()
@@ -86,8 +86,8 @@ def cell_readers(roles: Mapping[str, str]) -> dict[str, Callable[[Any], Any]]:
     }
 
 
-def optional_roles() -> set[str]:
-    return {role for task in TASKS for role in task.optional}
+def optional_roles(roles: Mapping[str, str]) -> set[str]:
+    return {role for task in _taking(roles) or TASKS for role in task.optional}
 
 
 def choose_encoder(roles: Mapping[str, str], model: Pretrained | None) -> type[Encoder] | None:
@@ -135,6 +135,10 @@ class Task(NamedTuple):
         if self.encoder is None:
             return {"kind": "own", "auto_class": self.objective.spec.auto_class}
         return self.encoder.describe()
+
+
+def _taking(roles: Mapping[str, str]) -> list[type[Encoder]]:
+    return [task for task in TASKS if set(roles) - set(task.optional) in map(set, task.takes)]
 
 
 def _with_user_functions(objective: Objective, experiment: Experiment) -> Objective:

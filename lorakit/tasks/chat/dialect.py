@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.models.tokenizer import ModelText
-from lorakit.tasks.chat.messages import Conversation, Message, Messages, Tools, make_message
+from lorakit.tasks.chat.messages import PICTURE, Conversation, Message, Messages, Tools, make_message
 from lorakit.tasks.chat.template import KEPT_CLOSE, KEPT_OPEN, OWN_PART, REASONING_FIELDS, ChatTemplate
 
 _QUESTION, _ANSWER = make_message("user", "probe0"), make_message("assistant", "probe1")
@@ -56,7 +56,7 @@ class Dialect:
 
     def adapt(self, conversation: Conversation, remarks: list[str]) -> tuple[Messages, Tools, set[str]]:
         """The messages and tools to give the template, and what they need that it lacks."""
-        (messages, tools, system, _), missing = conversation, set()
+        (messages, tools, system, *_), missing = conversation, set()
         if system and messages[0]["content"].strip() != system.strip():
             if messages[0]["role"] in ("system", "developer"):
                 content = f"{system}\n\n{messages[0]['content']}".strip()
@@ -104,6 +104,12 @@ class Dialect:
         if not self._renders(_respell([_QUESTION, _CALL, _RESULT, _ANSWER], form), "probe2"):
             lacks.append("results")
         return lacks + form
+
+    @cached_property
+    def takes_pictures(self) -> bool:
+        """A template that knows no parts fails on them, or writes them as a Python list."""
+        text = self.template.try_render([make_message("user", f"{PICTURE}probe0"), _ANSWER])
+        return "probe0" in text and "'type'" not in text
 
     def _call_form(self) -> list[str]:
         """The first changes to a call with which the template writes its arguments as plain JSON."""

@@ -6,17 +6,22 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from difflib import get_close_matches
-from itertools import chain
+from functools import cached_property
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, ClassVar
+
+import numpy as np
 
 from lorakit.engine.evaluation import EvalPrompt
 from lorakit.errors import ConfigError, DataError
 from lorakit.kernels.padding import IGNORE
 from lorakit.models.pretrained import Pretrained
-from lorakit.models.tokenizer import model_text
+from lorakit.models.processor import load_processor, processor_files_digest
+from lorakit.models.tokenizer import ModelText, model_text
 from lorakit.tasks.chat.messages import (
     CONTEXT_COLUMNS,
+    PICTURE,
     Conversation,
     Messages,
     as_history,
@@ -28,17 +33,36 @@ from lorakit.tasks.chat.messages import (
     holds_messages,
     is_answer,
     make_message,
+    picture_columns,
     split_prefill,
     with_history,
     with_loss_flags,
     with_prefill,
 )
+from lorakit.tasks.chat.pictures import (
+    as_pictures,
+    cannot_see,
+    last_question_as_text,
+    refuse_pictures,
+    with_pictures,
+    without_pictures,
+)
 from lorakit.tasks.chat.template import OWN_PART, PLAIN_TEMPLATE
 from lorakit.tasks.chat.writer import ChatWriter, Fault, TrainingText, chat_writer
 from lorakit.tasks.columns import Row, Template, as_text, plain
-from lorakit.tasks.encoder import Encoded
+from lorakit.tasks.encoder import Encoded, Example, Picture, RowStatus, Token
+from lorakit.tasks.media import files_in, thumbnail
 from lorakit.tasks.text.base import TextEncoder
 from lorakit.tasks.text.causal import DecoderEncoder
+from lorakit.tasks.text.pictures import (
+    NO_PICTURES,
+    NO_PLACE,
+    PicturePrompt,
+    can_see,
+    expand,
+    has_pictures,
+    picture_files,
+)
 
 
 class Chat(DecoderEncoder):
@@ -49,11 +73,12 @@ class Chat(DecoderEncoder):
 
     kind = "chat"
     takes: ClassVar[Sequence[tuple[str, ...]]] = (("prompt", "response"), ("messages",))
-    optional: ClassVar[Sequence[str]] = tuple(CONTEXT_COLUMNS)
+    optional: ClassVar[Sequence[str]] = (*CONTEXT_COLUMNS, "image")
     readers: ClassVar = {
         "messages": as_messages,
         "tools": as_tools,
         "history": as_history,
+        "image": as_pictures,
         **dict.fromkeys(("prompt", "response"), as_text_or_messages),
     }
     #: Whether prompts are written as conversations.
@@ -65,6 +90,8 @@ class Chat(DecoderEncoder):
     #: A stored run keeps its way of reading rows. Version 1 knew no prefills, loss flags or templated
     #: prompts, used no unnamed column beside a prompt, and refused no `Fault`.
     version = 2
+    #: Whether a training row has a picture. All rows are then written in the processor's chat template.
+    pictures = False
 
     @classmethod
     def suits(cls, roles: Mapping[str, str], model: Pretrained | None) -> bool:
@@ -75,10 +102,24 @@ class Chat(DecoderEncoder):
         )
 
     @property
+    def text(self) -> ModelText:
+        own = model_text(self.model)
+        template = load_processor(self.model).chat_template if self.pictures else None
+        if isinstance(template, str) and template != own.tokenizer.chat_template:
+            return model_text(self.model.changed(chat_template=template))
+        return own
+
+    @cached_property
+    def reads_media(self) -> bool:  # type: ignore[override]
+        return self.roles.get("image") != "" and can_see(model_text(self.model))
+
+    @property
     def writer(self) -> ChatWriter:
         return chat_writer(self.text, {k: v for k, v in self.template_options.items() if k != "tools"})
 
     def check_model(self) -> None:
+        if self.roles.get("image") and not self.reads_media:
+            raise ConfigError(str(cannot_see(self.model.name)))
         super().check_model()
         if not self.text.end_ids and not self.writer.stops.after_answer:
             raise ConfigError(self.text.end_notes()[0])
@@ -87,13 +128,21 @@ class Chat(DecoderEncoder):
             if name not in known and (meant := get_close_matches(name, known, 1, 0.8)):
                 raise ConfigError(f"the chat template never reads the option {name}. Nearest: {meant[0]}.")
 
+    def fit(self, rows: Iterable[Row]) -> None:
+        self.pictures = self.reads_media and any(files_in(row.cells) for row in rows)
+
+    def cache_key(self) -> str:
+        return super().cache_key() + (processor_files_digest(self.model) if self.reads_media else "")
+
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"version": self.version, "respelled": sorted(self.respelled)}
+        learnt = {"version": self.version, "respelled": sorted(self.respelled)}
+        return super().describe() | learnt | ({"pictures": True} if self.pictures else {})
 
     def restore(self, description: Mapping[str, Any]) -> None:
         super().restore(description)
         self.version = description.get("version", 1)
         self.respelled = frozenset(description.get("respelled", ()))
+        self.pictures = description.get("pictures", False)
 
     def notes(self) -> list[str]:
         if not self.conversational:
@@ -102,30 +151,50 @@ class Chat(DecoderEncoder):
         return (self.writer.notes() if self.text.tokenizer.chat_template else [note]) + super().notes()
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
-        writer = self.writer
-        written = [self._written(writer, self._conversation_of(row)) for row in rows]
-        self.respelled = self.respelled.union(*(each.missing for each in written))
-        tokens = self.text.encode_with_offsets([each.text for each in written])
-        encoded = []
-        for (_, spans, remarks, _), (ids, offsets) in zip(written, tokens, strict=True):
-            labels = [IGNORE] * len(ids)
-            for start, end in spans:
-                first = bisect_right(offsets, start, key=itemgetter(1))
-                last = bisect_left(offsets, end, key=itemgetter(0))
-                labels[first:last] = ids[first:last]
-            encoded.append(self.truncated(ids, labels)._replace(remarks=remarks))
-        return encoded
+        unseen = list(map(self._unseen, rows))
+        encoded = self._encode_conversations(list(map(self._conversation_of, rows)))
+        return [
+            each._replace(remarks=each.remarks + more) for each, more in zip(encoded, unseen, strict=True)
+        ]
+
+    def example(self, input_ids: Sequence[int], *, cut: bool = False, **others: np.ndarray) -> Encoded:
+        return super().example(input_ids, cut=cut, **(NO_PICTURES if self.reads_media else {}) | others)
+
+    def show(self, example: Example) -> list[Token]:
+        """A picture's many equal tokens are shown once, with their count."""
+        if not has_pictures(example):
+            return super().show(example)
+        shown: list[Token] = [Picture.of(thumbnail(file)) for file in picture_files(example)]
+        for token, run in groupby(super().show(example)):
+            count = len(list(run))
+            is_picture = count > 2 and token.text.strip() and not token.loss
+            shown += (
+                [Token(f"{token.text}\N{MULTIPLICATION SIGN}{count}", False)]
+                if is_picture
+                else [token] * count
+            )
+        return shown
 
     def encode_prompt(self, prompt: Any) -> list[int]:
         writer, conversation = self.writer, self._conversation(prompt)
         text = writer.templated_prompt(conversation) if self.version > 1 else None
-        return self.text.encode([text or writer.prompt(conversation)])[0]
+        text = text or writer.prompt(conversation)
+        ids = self.text.encode([text])[0]
+        if not conversation.pictures:
+            return ids
+        expansion = expand(self.model, text, ids, conversation.pictures)
+        return PicturePrompt(expansion.ids, expansion.arrays)
 
     def encode_prompts(self, prompts: Sequence[Any], options: dict[str, Any]) -> list[list[int]]:
-        """The options `tools=` and `system=` serve the prompts that have none of their own."""
+        """The options `tools=`, `system=` and `image=` serve the prompts that have none of their own."""
+        image = options.pop("image", None)
+        if image is not None and not self.reads_media:
+            raise ConfigError(f"this run of {self.model.name} reads only text. Leave image= out.")
+        if image is not None and not self.conversational:
+            raise ConfigError(NO_PLACE)
         if self.conversational:
             tools, system = as_tools(options.pop("tools", None)), as_text(options.pop("system", None))
-            prompts = [self._conversation(prompt, tools, system) for prompt in prompts]
+            prompts = [self._conversation(prompt, tools, system, image) for prompt in prompts]
         return super().encode_prompts(prompts, options)
 
     def eval_prompt(self, row: Mapping[str, Any], cells: Mapping[str, Any]) -> EvalPrompt | None:
@@ -135,14 +204,14 @@ class Chat(DecoderEncoder):
         answers = [
             at for at, each in enumerate(conversation.messages) if is_answer(each) and each.get("weight") != 0
         ]
-        before, answer = conversation.messages[: answers[-1]], conversation.messages[answers[-1]]
+        answer = conversation.messages[answers[-1]]
         prefill = conversation.prefill if len(answers) == 1 else ""
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in answer.get("tool_calls", ())]
         expected = "\n".join(filter(None, [answer["content"].removeprefix(prefill), *calls]))
         for token in self.writer.stops.tokens:  # An answer that is templated already ends with one.
             expected = expected.rstrip().removesuffix(token) if token in expected else expected
-        prompt = conversation._replace(messages=before, prefill=prefill)
-        return EvalPrompt(prompt, before[-1]["content"] if before else "", expected)
+        prompt = conversation.before(answers[-1])._replace(prefill=prefill)
+        return EvalPrompt(prompt, last_question_as_text(prompt), expected)
 
     def stop_ids(self) -> list[int]:
         if not self.conversational:
@@ -169,6 +238,43 @@ class Chat(DecoderEncoder):
         tokenizer.chat_template = named or extended(own)
         return tokenizer
 
+    def _encode_conversations(self, conversations: list[Conversation]) -> list[Encoded]:
+        writer = self.writer
+        written = [self._written(writer, each) for each in conversations]
+        self.respelled = self.respelled.union(*(each.missing for each in written))
+        tokens = self.text.encode_with_offsets([each.text for each in written])
+        encoded = []
+        for chat, (text, spans, remarks, _), (ids, offsets) in zip(
+            conversations, written, tokens, strict=True
+        ):
+            labels = [IGNORE] * len(ids)
+            for start, end in spans:
+                first = bisect_right(offsets, start, key=itemgetter(1))
+                last = bisect_left(offsets, end, key=itemgetter(0))
+                labels[first:last] = ids[first:last]
+            row = (
+                self._with_whole_pictures(chat, text, ids, labels)
+                if chat.pictures
+                else self.truncated(ids, labels)
+            )
+            encoded.append(row._replace(remarks=remarks))
+        return encoded
+
+    def _with_whole_pictures(
+        self, chat: Conversation, text: str, ids: list[int], labels: list[int]
+    ) -> Encoded:
+        """If no answer is left after the last picture, the example ends before that picture's turn."""
+        expansion = expand(self.model, text, ids, chat.pictures)
+        labels = expansion.labels(labels)
+        if max(labels[expansion.end_of_pictures : self.max_length], default=IGNORE) != IGNORE:
+            row = self.truncated(expansion.ids, labels)
+            return row._replace(examples=[row.examples[0] | expansion.arrays])
+        earlier = chat.before(max(at for at, each in enumerate(chat.messages) if PICTURE in each["content"]))
+        if not any(map(is_answer, earlier.messages)):
+            return Encoded([], RowStatus.UNLABELLED)
+        row = self._encode_conversations([earlier])[0]
+        return row._replace(status=max(row.status, RowStatus(len(labels) > self.max_length)))
+
     def _context_roles(self) -> list[str]:
         """The roles beside the prompt that this run reads, whether or not their columns are named."""
         unnamed = default_columns(self.roles) if self.version > 1 or "messages" in self.roles else {}
@@ -180,7 +286,24 @@ class Chat(DecoderEncoder):
             unread = CONTEXT_COLUMNS.keys() - self._context_roles()
             return self._with_default_tools(conversation_of({**row, **dict.fromkeys(unread)}))
         row, prefill = with_prefill(row)
-        return self._with_default_tools(with_loss_flags(conversation_of(row))._replace(prefill=prefill))
+        conversation = with_loss_flags(conversation_of(row))._replace(prefill=prefill)
+        return self._with_default_tools(self._with_pictures(conversation, row.get("image")))
+
+    def _with_pictures(self, conversation: Conversation, column: Any) -> Conversation:
+        if self.reads_media:
+            conversation = with_pictures(conversation, column)
+            if conversation.pictures and not self.writer.dialect.takes_pictures:
+                raise DataError(NO_PLACE)
+            return conversation
+        if self.roles.get("image") != "" and any(
+            PICTURE in each["content"] for each in conversation.messages
+        ):
+            raise cannot_see(self.model.name)
+        return without_pictures(conversation)
+
+    def _unseen(self, row: Mapping[str, Any]) -> tuple[str, ...]:
+        is_settled = self.reads_media or self.version == 1 or self.roles.get("image") == ""
+        return () if is_settled else refuse_pictures(row, self.model.name)
 
     def _written(self, writer: ChatWriter, conversation: Conversation) -> TrainingText:
         if self.version == 1:
@@ -190,7 +313,9 @@ class Chat(DecoderEncoder):
             raise DataError(f"{faults[0]}.")
         return written
 
-    def _conversation(self, prompt: Any, tools: Sequence[Any] = (), system: str = "") -> Conversation:
+    def _conversation(
+        self, prompt: Any, tools: Sequence[Any] = (), system: str = "", image: Any = None
+    ) -> Conversation:
         """A caller's prompt, which is a string, a list of messages or a row, as a conversation."""
         if isinstance(prompt, Conversation):
             return prompt
@@ -210,7 +335,10 @@ class Chat(DecoderEncoder):
         messages = with_history(self._messages(prompt, row), found.get("history"))
         messages, prefill = split_prefill(messages) if self.version > 1 else (messages, "")
         context = (list(found.get("tools") or tools), found.get("system") or system)
-        return self._with_default_tools(Conversation(messages, *context, prefill))
+        cells = (row.get(plain(name)) for name in picture_columns(self.roles) if self.version > 1)
+        image = next((each for each in cells if self.reads_media and as_pictures(each)), image)
+        conversation = self._with_pictures(Conversation(messages, *context, prefill), image)
+        return self._with_default_tools(conversation)
 
     def _messages(self, prompt: Any, row: Mapping[str, Any]) -> Messages:
         if isinstance(prompt, list | tuple):
@@ -239,7 +367,7 @@ class Instruction(Chat):
 
     kind = "instruction"
     takes = (("prompt", "response"),)
-    #: True if the first training row holds messages, or if any has tools, a system prompt or a history.
+    #: True if the first row holds messages, or any has tools, a system prompt, a history or a picture.
     conversational = False
 
     @classmethod
@@ -251,8 +379,12 @@ class Instruction(Chat):
         first = next(cells, {})
         sides = {role: first.get(self.roles.get(role, ""), "") for role in ("prompt", "response")}
         columns = [name for names in default_columns(self.roles).values() for name in names if self.separator]
-        has_context = (str(row.get(name) or "").strip() for row in chain([first], cells) for name in columns)
-        self.conversational = holds_messages(sides) or "tools" in self.template_options or any(has_context)
+        self.conversational = holds_messages(sides) or "tools" in self.template_options
+        for row in chain([first], cells):
+            self.pictures = self.reads_media and bool(files_in(row))
+            self.conversational |= self.pictures or any(str(row.get(name) or "").strip() for name in columns)
+            if self.pictures or (self.conversational and not self.reads_media):
+                break
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | ({"conversational": True} if self.conversational else {})
@@ -270,6 +402,7 @@ class Instruction(Chat):
                 "without a prompt column, plain text has no place for tools, a system prompt or a history. "
                 'Name one with prompt=, or leave those out, as in system="".'
             )
+        context += ["image"] if self.reads_media else []
         is_chat = [self.conversational or holds_messages(row) or any(map(row.get, context)) for row in rows]
         chats = [row for row, chosen in zip(rows, is_chat, strict=True) if chosen]
         pairs = [row for row, chosen in zip(rows, is_chat, strict=True) if not chosen]
@@ -293,9 +426,12 @@ class Instruction(Chat):
         answers = (
             ids + text.missing_end(each) for each, ids in zip(responses, text.encode(responses), strict=True)
         )
+        prompts = self._prompts([row["prompt"] for row in rows])
         return [
-            self.truncated(prompt + answer, [IGNORE] * len(prompt) + answer)
-            for prompt, answer in zip(self._prompts([row["prompt"] for row in rows]), answers, strict=True)
+            self.truncated(prompt + answer, [IGNORE] * len(prompt) + answer)._replace(
+                remarks=self._unseen(row)
+            )
+            for row, prompt, answer in zip(rows, prompts, answers, strict=True)
         ]
 
     def _prompts(self, prompts: list[str]) -> list[list[int]]:

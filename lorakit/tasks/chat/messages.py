@@ -1,19 +1,25 @@
 """Normalise the many ways to write chat messages and tools into transformers' format.
 
 A message has a `role`, and text as its `content`. It may also have `reasoning_content`, `tool_calls` and a
-`weight`. Any other field is kept for the template. The caller adds the row's location to a `DataError`.
+`weight`. A picture among its parts becomes a `PICTURE` in the text, and an entry of its `images`. Any other
+field is kept for the template. The caller adds the row's location to a `DataError`.
 """
 
 import json
 import re
+from base64 import b64decode
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from lorakit.errors import DataError
 from lorakit.tasks.columns import as_python, as_text, check_size, plain
+from lorakit.tasks.media import MediaFile, as_media_if_any
 
 MAX_MESSAGES = 500
 MAX_NESTING = 32
+#: Marks a picture's place in a message's text. Unicode reserves this code point for a program's own use.
+PICTURE = "\ufdd0"
 
 Message = dict[str, Any]
 Messages = list[Message]
@@ -46,6 +52,12 @@ class Conversation(NamedTuple):
     system: str = ""
     #: The start of the answer that the prompt gives. It carries no loss.
     prefill: str = ""
+    #: A file for each `PICTURE` in the messages.
+    pictures: tuple[MediaFile, ...] = ()
+
+    def before(self, turn: int) -> "Conversation":
+        count = sum(message["content"].count(PICTURE) for message in self.messages[:turn])
+        return self._replace(messages=self.messages[:turn], pictures=self.pictures[:count])
 
 
 def default_columns(roles: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
@@ -56,6 +68,15 @@ def default_columns(roles: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
         for role, names in CONTEXT_COLUMNS.items()
         if role not in roles and (is_prompted or ("messages" in roles and role != "history"))
     }
+
+
+def picture_columns(roles: Mapping[str, str]) -> tuple[str, ...]:
+    """The columns that may hold a chat's pictures: the one that is named, or else the usual ones."""
+    if not roles.keys() & {"prompt", "chosen", "messages"}:
+        return ()
+    if "image" in roles:
+        return (roles["image"],) if roles["image"] else ()
+    return tuple(name for name in ("image", "images") if name not in named_columns(roles))
 
 
 def named_columns(roles: Mapping[str, str]) -> set[str]:
@@ -214,6 +235,7 @@ def _as_message(given: Any, number: int) -> Message:
     # OpenAI's client returns pydantic models.
     given = given.model_dump() if hasattr(given, "model_dump") else given
     fields = dict(given) if isinstance(given, Mapping) else {}
+    fields, images = _without_pictures(fields)
     message: Message = {}
     for key, value in fields.items():
         name = _KEYS.get(plain(key), str(key))
@@ -243,7 +265,41 @@ def _as_message(given: Any, number: int) -> Message:
             message["weight"] = _as_weight(message["weight"])
     except DataError as error:
         raise DataError(f"in message {number}, {error}") from None
-    return message
+    return message | {"images": images} if images else message
+
+
+def _without_pictures(fields: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """A message with a `PICTURE` for each part that is one, and those pictures. A placeholder's is ""."""
+    beside = [as_media_if_any(each) for each in _as_list(as_python(fields.get("images")))]
+    fields, inside = {key: value for key, value in fields.items() if key != "images"}, []
+    key = next((key for key in fields if _KEYS.get(plain(key)) == "content"), "")
+    parts = as_python(fields.get(key))
+    if isinstance(parts, list | tuple) and any(map(_is_picture_part, parts)):
+        inside = [_picture_in(part) for part in parts if _is_picture_part(part)]
+        # A tool's result may be JSON that only looks like a list of parts.
+        if fields.get("role") == "tool" and not all(
+            isinstance(each, MediaFile) or not each for each in inside
+        ):
+            return fields, beside
+        fields[key] = [{"text": PICTURE} if _is_picture_part(part) else part for part in parts]
+        inside = [each or (beside.pop(0) if beside else "") for each in inside]
+    return fields, beside + inside
+
+
+def _is_picture_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url", "input_image")
+
+
+def _picture_in(part: Mapping[str, Any]) -> Any:
+    """From transformers' form of a part, OpenAI's or Anthropic's."""
+    given = (part.get(key) for key in ("image", "path", "url", "image_url", "source"))
+    value = next((each for each in given if each is not None), None)
+    if isinstance(value, Mapping) and (value.get("url") or value.get("data")):
+        value = value.get("url") or f"data:;base64,{value['data']}"
+    if isinstance(value, str) and value.startswith("data:"):
+        with suppress(ValueError):
+            value = b64decode(value.partition(";base64,")[2])
+    return as_media_if_any(value)
 
 
 def _pop_calls(message: Message) -> Any:
@@ -274,7 +330,7 @@ def _normalise_content(message: Message) -> None:
         elif _is_text_part(part):
             texts.append(as_text(_text_in(part)))
         elif kind is not None:
-            raise DataError(f"a part has the type {kind!r}, and only text can be trained on. Remove it.")
+            raise DataError(f"a part has the type {kind!r}, and chats take text and pictures. Remove it.")
         else:
             texts.append(as_text(part))
     message["content"] = "".join(texts)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from lorakit.errors import ConfigError, DataError
 from lorakit.models.tokenizer import ModelText
-from lorakit.tasks.chat.messages import Message, Messages, Tools
+from lorakit.tasks.chat.messages import PICTURE, Message, Messages, Tools
 
 #: For a model that has no template of its own.
 PLAIN_TEMPLATE = (
@@ -61,8 +61,12 @@ class ChatTemplate:
 
     def render(self, messages: Messages, tools: Tools | None = None, *, prompt: bool = False) -> str:
         """The conversation's text. With `prompt`, it ends with the start of the assistant's next turn."""
-        if self.takes_parts:
-            messages = [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
+        messages = [
+            {**each, "content": _parts(each["content"])}
+            if self.takes_parts or PICTURE in (each["content"] or "")
+            else each
+            for each in messages
+        ]
         try:
             text = self.tokenizer.apply_chat_template(
                 messages,
@@ -209,13 +213,18 @@ class ChatPositions:
 
     def _tagged(self, text: str, turn: int, kind: str) -> str:
         bare = text.strip()
-        if not bare or (kind == "reasoning" and bare == "<think>"):
+        if not bare.strip(PICTURE) or (kind == "reasoning" and bare == "<think>"):
             return text
         word = _FIRST_WORD.match(bare)
         tag_offset = word.end() if word else len(bare)
         self.parts.append(Part(turn, kind, bare, tag_offset))
         at = text.index(bare) + tag_offset
         return f"{text[:at]}qQ{len(self.parts) - 1}Qq{text[at:]}"
+
+
+def _parts(content: str | None) -> list[dict[str, Any]]:
+    pieces = filter(None, re.split(f"({PICTURE})", content)) if content else [content]
+    return [{"type": "image"} if each == PICTURE else {"type": "text", "text": each} for each in pieces]
 
 
 def _with_fixed_date(source: str) -> str:

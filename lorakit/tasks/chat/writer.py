@@ -11,7 +11,15 @@ from typing import Any, NamedTuple
 from lorakit.errors import DataError
 from lorakit.models.tokenizer import ModelText
 from lorakit.tasks.chat.dialect import Dialect, Stops
-from lorakit.tasks.chat.messages import Conversation, Message, Messages, Tools, is_answer, make_message
+from lorakit.tasks.chat.messages import (
+    PICTURE,
+    Conversation,
+    Message,
+    Messages,
+    Tools,
+    is_answer,
+    make_message,
+)
 from lorakit.tasks.chat.template import KEPT_OPEN, REASONING_FIELDS, TODAY, ChatPositions, ChatTemplate
 
 # These are never reported as unused. A call's id only links it to its result, as their order does too.
@@ -102,7 +110,7 @@ class ChatWriter:
         """If the only message is a prompt that is templated already: its text, up to the answer."""
         if [message["role"] for message in conversation.messages] != ["user"]:
             return None
-        text, markup = conversation.messages[0]["content"], self.stops.markup
+        text, markup = conversation.messages[0]["content"].replace(PICTURE, "<image>"), self.stops.markup
         start, opening, closing, rest = self._prompt_frame
         _, is_closed, tail = text.rpartition(closing or "\0")
         is_opened = markup.match(text.lstrip()) if markup.match(opening) else opening and opening in text
@@ -311,6 +319,8 @@ def _is_plain(message: Message) -> bool:
 
 def _appears_in(part: str, text: str) -> bool:
     """Whether the text contains this part, either as it is or escaped as a JSON string."""
+    if PICTURE in part:
+        return all(_appears_in(piece, text) for piece in part.split(PICTURE))
     part = part.removeprefix(KEPT_OPEN).removeprefix("<think>").strip()
     spellings = (json.dumps(part, ensure_ascii=escaped)[1:-1] for escaped in (False, True))
     return part in text or any(spelling in text for spelling in spellings)

@@ -12,13 +12,14 @@ from lorakit.errors import ConfigError
 from lorakit.kernels import enable_fast_paths
 from lorakit.kernels.attention import PackedRows
 from lorakit.kernels.head import balances_routers, call_with_deferred_logits, label_logprobs
-from lorakit.kernels.packing import draws_noise, packed_arguments, takes_packed
+from lorakit.kernels.packing import draws_noise, packed_arguments, packs_pictures, takes_packed
 from lorakit.kernels.padding import IGNORE, Batch, pad
 from lorakit.models.pretrained import attends_to_future, is_multimodal
 from lorakit.parallel.process import on_host, to_device
 from lorakit.tasks.columns import as_text
 from lorakit.tasks.encoder import Encoded, Example, RowStatus, Token
 from lorakit.tasks.text.generating import GeneratingEncoder, GeneratingObjective
+from lorakit.tasks.text.pictures import arrays_of, picture_inputs
 
 
 class DecoderObjective(GeneratingObjective):
@@ -28,6 +29,14 @@ class DecoderObjective(GeneratingObjective):
 
     def pads(self, model: nn.Module) -> bool:
         return self.user.loss is not None or not takes_packed(model) or balances_routers(model)
+
+    def collate(self, examples: list[Example]) -> Batch:
+        batch = super().collate(examples)
+        return batch | picture_inputs(self.encoder.model, examples, batch)
+
+    def prompt_batch(self, prompts: list[list[int]]) -> Batch:
+        batch = super().prompt_batch(prompts)
+        return batch | picture_inputs(self.encoder.model, list(map(arrays_of, prompts)), batch)
 
     def loss(self, model: nn.Module, batch: Batch) -> Summed:
         count = float((on_host(batch["labels"])[:, 1:] != IGNORE).sum())
@@ -135,8 +144,12 @@ def token_logprobs(model: nn.Module, batch: Batch) -> Tensor:
     """For a right-padded batch: each label's fp32 log-probability where the label is, and 0 elsewhere."""
     labels, device = on_host(batch["labels"]), batch["labels"].device
     rows, columns = np.nonzero(labels[:, 1:] != IGNORE)
-    if takes_packed(model) and not balances_routers(model):
-        packed = PackedRows(_needed_tokens(batch, rows, columns), device, share=not draws_noise(model))
+    pictures = {name: batch[name] for name in batch.keys() - {"input_ids", "attention_mask", "labels"}}
+    if takes_packed(model) and not balances_routers(model) and (not pictures or packs_pictures(model)):
+        # Equal tokens may stand for different pictures, which the model takes in the order of the rows.
+        share = not (pictures or draws_noise(model))
+        tokens = _needed_tokens(batch, rows, columns)
+        packed = PackedRows(tokens, device, share=share, in_order=bool(pictures))
         arguments = packed_arguments(packed)
         places = pad(packed.places, 0).numpy()[rows, columns]
     else:
@@ -145,7 +158,9 @@ def token_logprobs(model: nn.Module, batch: Batch) -> Tensor:
     # Labels inside a shared prefix are the same prediction for all its rows.
     pairs, inverse = np.unique([places, labels[rows, columns + 1]], axis=1, return_inverse=True)
     logprobs = call_with_deferred_logits(
-        model, {**arguments, "use_cache": False}, lambda output: label_logprobs(output.logits, *pairs)
+        model,
+        {**pictures, **arguments, "use_cache": False},
+        lambda output: label_logprobs(output.logits, *pairs),
     )
     sources = np.zeros(labels.shape, np.int64)
     sources[rows, columns + 1] = 1 + inverse.ravel()

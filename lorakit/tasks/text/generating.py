@@ -37,6 +37,7 @@ from lorakit.lora.layers import seed_for
 from lorakit.models.pretrained import generation_config
 from lorakit.tasks.encoder import Example
 from lorakit.tasks.text.base import TextEncoder, TextObjective
+from lorakit.tasks.text.pictures import arrays_of
 
 DEFAULT_NEW_TOKENS = 128
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
@@ -192,6 +193,10 @@ class GeneratingObjective(TextObjective):
         options = encoder.generation_options(given)
         answers = self._blank_answers(prompts, n, options)
         is_text = not any(map(_other_arrays, prompts))
+        placeholder = getattr(encoder.text.config, "image_token_id", None)
+        if not is_text and options["do_sample"] and placeholder is not None:
+            # A step on an answer with that token would look for one picture too many.
+            options.setdefault("suppress_tokens", [placeholder])
         uses_sampler = is_text and can_sample(model, answers, options)
         slots = batch_size or INFERENCE_BATCH_SIZE
 
@@ -238,9 +243,8 @@ class GeneratingObjective(TextObjective):
 
 
 def _other_arrays(prompt: list[int]) -> list[bytes]:
-    """What a prompt has beside its tokens, such as pictures. They are in its `arrays`, as in an example."""
-    arrays = getattr(prompt, "arrays", {})
-    return [each.tobytes() for name, each in arrays.items() if len(each) and not name.startswith("_")]
+    """What a prompt has beside its tokens, such as pictures."""
+    return [each.tobytes() for name, each in arrays_of(prompt).items() if not name.startswith("_")]
 
 
 def _padded_batches(

@@ -23,8 +23,10 @@ from lorakit.tasks.columns import Row
 from lorakit.tasks.encoder import Encoded, Example, RowStatus, Token
 from lorakit.tasks.text.base import TextEncoder
 from lorakit.tasks.text.causal import DecoderObjective, token_logprobs
+from lorakit.tasks.text.pictures import NO_PICTURES, has_pictures
 
 _SIDES = ("chosen", "rejected")
+_REFERENCES = "reference_logprobs"
 
 
 class Preference(TextEncoder):
@@ -46,6 +48,7 @@ class Preference(TextEncoder):
         self.one_side = kind(self.model, {"prompt": "prompt"} | roles, self.max_length, self.template_options)
         if "prompt" not in roles:  # Two whole chats or texts, whose common start is the prompt.
             self.one_side.separator = ""
+        self.reads_media = self.one_side.reads_media
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
         rows = list(map(self._with_prompt_apart, rows))
@@ -63,6 +66,9 @@ class Preference(TextEncoder):
             chosen = self.roles["chosen"]
             rows = (Row(at, {"prompt": cells.get(chosen, "")} | cells) for at, cells, _ in rows if cells)
         self.one_side.fit(rows)
+
+    def cache_key(self) -> str:
+        return self.one_side.cache_key()
 
     def observe(self, example: Example) -> None:
         for side in _sides(example):
@@ -127,7 +133,7 @@ class PreferenceObjective(DecoderObjective):
 
     def collate(self, examples: list[Example]) -> Batch:
         references = [self._references[_key_of(example)] for example in examples]
-        return self._both_answers(examples) | {"reference_logprobs": torch.tensor(references)}
+        return self._both_answers(examples) | {_REFERENCES: torch.tensor(references)}
 
     def loss(self, model: nn.Module, batch: Batch) -> Summed:
         margins = self._margins(model, batch)
@@ -166,26 +172,33 @@ class PreferenceObjective(DecoderObjective):
         return super().collate([side for example in examples for side in _sides(example)])
 
     def _margins(self, model: nn.Module, batch: Batch) -> Tensor:
-        rewards = self._beta * (_answer_logprobs(model, batch) - batch["reference_logprobs"])
+        rewards = self._beta * (_answer_logprobs(model, batch) - batch[_REFERENCES])
         return rewards[:, 0] - rewards[:, 1]
 
 
 def _answer_logprobs(model: nn.Module, batch: Batch) -> Tensor:
     """(pairs, 2): the log-probability of the whole chosen answer, and of the rejected one."""
-    return token_logprobs(model, batch).sum(1).view(-1, 2)
+    answers = {name: values for name, values in batch.items() if name != _REFERENCES}
+    return token_logprobs(model, answers).sum(1).view(-1, 2)
 
 
 def _sides(pair: Example) -> list[Example]:
-    return [{name: pair[f"{side}_{name}"] for name in ("input_ids", "labels")} for side in _SIDES]
+    names = ("input_ids", "labels", *NO_PICTURES)
+    return [{name: pair[key] for name in names if (key := _on_side(side, name)) in pair} for side in _SIDES]
+
+
+def _on_side(side: str, name: str) -> str:
+    return f"_{side}{name}" if name.startswith("_") else f"{side}_{name}"
 
 
 def _key_of(pair: Example) -> int:
     """Checkpoints store references under this digest, so it can't change."""
     chosen, rejected = _sides(pair)
     parts = (chosen["input_ids"], [-1], rejected["input_ids"], chosen["labels"], [IGNORE], rejected["labels"])
-    return int.from_bytes(
-        hashlib.sha256(np.concatenate(parts, dtype=np.int64).data).digest()[:8], signed=True
+    content = np.concatenate(
+        [*parts, *(each["pictures"] for each in (chosen, rejected) if has_pictures(each))], dtype=np.int64
     )
+    return int.from_bytes(hashlib.sha256(content.data).digest()[:8], signed=True)
 
 
 def _pair(chosen: Encoded, rejected: Encoded) -> Encoded:
@@ -196,5 +209,7 @@ def _pair(chosen: Encoded, rejected: Encoded) -> Encoded:
     sides = dict(zip(_SIDES, (*chosen.examples, *rejected.examples), strict=True))
     if np.array_equal(sides["chosen"]["input_ids"], sides["rejected"]["input_ids"]):
         remarks += ("the chosen and the rejected answer have the same tokens, and teach nothing",)
-    pair = {f"{side}_{name}": values for side, example in sides.items() for name, values in example.items()}
+    pair = {
+        _on_side(side, name): values for side, example in sides.items() for name, values in example.items()
+    }
     return Encoded([pair], status, remarks)

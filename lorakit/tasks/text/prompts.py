@@ -13,9 +13,11 @@ from lorakit.errors import ConfigError
 from lorakit.kernels.padding import IGNORE, Batch
 from lorakit.tasks.chat.encoder import Chat, Instruction
 from lorakit.tasks.chat.messages import Conversation, make_message, split_prefill, with_history
+from lorakit.tasks.chat.pictures import last_question_as_text
 from lorakit.tasks.columns import Row
 from lorakit.tasks.encoder import Encoded
 from lorakit.tasks.text.causal import DecoderObjective
+from lorakit.tasks.text.pictures import arrays_of
 
 
 class Prompts(Instruction):
@@ -37,13 +39,17 @@ class Prompts(Instruction):
         super().check_model()
 
     def encode(self, rows: list[dict[str, Any]]) -> list[Encoded]:
-        prompts = map(self._tokens_of, rows)
-        return [self.example(ids, labels=np.full(len(ids), IGNORE, np.int32)) for ids in prompts]
+        encoded = []
+        for row in rows:
+            remarks, ids = self._unseen(row), self._tokens_of(row)
+            example = self.example(ids, labels=np.full(len(ids), IGNORE, np.int32), **arrays_of(ids))
+            encoded.append(example._replace(remarks=remarks))
+        return encoded
 
     def eval_prompt(self, row: Mapping[str, Any], cells: Mapping[str, Any]) -> EvalPrompt:
         conversation = self._as_conversation(row)
         prompt = conversation if self.conversational else dict(cells)
-        return EvalPrompt(prompt, conversation.messages[-1]["content"], "")
+        return EvalPrompt(prompt, last_question_as_text(conversation), "")
 
     def _tokens_of(self, row: Mapping[str, Any]) -> list[int]:
         if self.conversational:
@@ -55,7 +61,7 @@ class Prompts(Instruction):
         asked = [make_message("user", row["prompt"])] if isinstance(row["prompt"], str) else row["prompt"]
         messages, prefill = split_prefill(with_history(asked, row.get("history")))
         conversation = Conversation(messages, row.get("tools") or [], row.get("system") or "", prefill)
-        return self._with_default_tools(conversation)
+        return self._with_default_tools(self._with_pictures(conversation, row.get("image")))
 
 
 class PromptsObjective(DecoderObjective):

@@ -25,14 +25,14 @@ from lorakit.parallel.layout import Layout
 from lorakit.parallel.process import on_host, to_device
 from lorakit.tasks.columns import as_python
 from lorakit.tasks.encoder import Example
-from lorakit.tasks.text.base import TextObjective
 from lorakit.tasks.text.causal import DecoderObjective, token_logprobs
 from lorakit.tasks.text.generating import GeneratingEncoder, Rollout
+from lorakit.tasks.text.pictures import arrays_of
 
 _WHOLE_DISTRIBUTION = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 _NOT_FOR_SAMPLING = {"num_beams": "n=", "num_return_sequences": "n="}
 #: The options that are part of a prompt, which sampled rows keep in `prompt_options`.
-PROMPT_OPTIONS = ("system", "tools")
+PROMPT_OPTIONS = ("system", "tools", "image")
 RowLoss = Callable[[Tensor, Mapping[str, Any]], Tensor]
 #: As in PPO, a token gets no gradient once its probability has changed by this share since it was sampled.
 CLIP = 0.2
@@ -73,7 +73,7 @@ def logprobs(engine: Engine, examples: list[Example], weights: WeightChoice) -> 
 
     def of_batch(indices: range) -> list[list[float]]:
         batch = load_batch(padder, range(len(examples)), indices)
-        return [each.tolist() for each in _response_logprobs(model, batch)]
+        return [each.tolist() for each in _response_logprobs(model, batch["responses"])]
 
     with engine.inference(weights) as model:
         size = batch_size_for_all(
@@ -144,11 +144,11 @@ class _Responses(Objective):
         self._failure: str | None = None
 
     def collate(self, examples: list[int]) -> Any:
-        batch = TextObjective.collate(self._decoder, [self._examples[number] for number in examples])
-        return {**batch, "numbers": examples}
+        batch = DecoderObjective.collate(self._decoder, [self._examples[number] for number in examples])
+        return {"responses": batch, "numbers": examples}
 
     def loss(self, model: nn.Module, batch: Any) -> Summed:
-        by_row = _response_logprobs(model, batch)
+        by_row = _response_logprobs(model, batch["responses"])
         # The zeros keep every row in the graph, whatever its loss is.
         total = sum(
             each.sum() * 0 + self._loss_of(each, n) for each, n in zip(by_row, batch["numbers"], strict=True)
@@ -216,7 +216,7 @@ def require_advantages(rows: Sequence[Any], examples: Sequence[Example]) -> None
 
 def sampled_examples(encoder: GeneratingEncoder, rows: Sequence[Mapping[str, Any]]) -> list[Example]:
     """The sampled tokens are trained as they are: tokenising their text again could give others."""
-    prompts: dict[str, list[int]] = {}
+    prompts: dict[tuple[int, int], list[int]] = {}
     examples, vocabulary, context = (
         [],
         encoder.text.vocabulary_size or math.inf,
@@ -224,7 +224,8 @@ def sampled_examples(encoder: GeneratingEncoder, rows: Sequence[Mapping[str, Any
     )
     for number, row in enumerate(rows):
         options = as_python(row.get("prompt_options")) or {}
-        if (key := repr((row["prompt"], options))) not in prompts:
+        # The answers to one prompt share its objects, and pictures are too large to compare.
+        if (key := (id(row["prompt"]), id(row.get("prompt_options")))) not in prompts:
             prompts[key] = encoder.encode_prompts([row["prompt"]], dict(options))[0]
         tokens = np.atleast_1d(row["token_ids"]).tolist()
         if not tokens or not all(
@@ -238,7 +239,9 @@ def sampled_examples(encoder: GeneratingEncoder, rows: Sequence[Mapping[str, Any
                 f"row {number} has no prompt, or more than the model's {context} tokens. Leave it out."
             )
         labels = [IGNORE] * len(prompts[key]) + tokens
-        examples.append(
-            {"input_ids": np.array(prompts[key] + tokens, np.int32), "labels": np.array(labels, np.int32)}
-        )
+        example = {
+            "input_ids": np.array(prompts[key] + tokens, np.int32),
+            "labels": np.array(labels, np.int32),
+        }
+        examples.append(example | arrays_of(prompts[key]))
     return examples

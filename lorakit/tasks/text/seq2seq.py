@@ -14,6 +14,7 @@ from lorakit.kernels.padding import Batch
 from lorakit.models.pretrained import Pretrained
 from lorakit.models.tokenizer import model_text
 from lorakit.tasks.chat.messages import CONTEXT_COLUMNS, Messages
+from lorakit.tasks.chat.pictures import refuse_pictures
 from lorakit.tasks.encoder import Encoded, Example, Token
 from lorakit.tasks.text.generating import GeneratingEncoder, GeneratingObjective
 
@@ -23,6 +24,9 @@ class Seq2Seq(GeneratingEncoder):
 
     kind = "seq2seq"
     takes = (("prompt", "response"),)
+    #: So that `image=""` can leave a column out.
+    optional = ("image",)
+    reads_media = False
 
     @classmethod
     def suits(cls, roles: Mapping[str, str], model: Pretrained | None) -> bool:
@@ -41,7 +45,7 @@ class Seq2Seq(GeneratingEncoder):
                 prompt, cut=prompt_cut or response_cut, labels=np.array(response, np.int32)
             )
             remarks = tuple(f"the column {role!r} isn't used" for role in CONTEXT_COLUMNS if row.get(role))
-            encoded.append(example._replace(remarks=remarks))
+            encoded.append(example._replace(remarks=remarks + refuse_pictures(row, self.model.name)))
         return encoded
 
     def encode_prompt(self, prompt: Any) -> list[int]:
