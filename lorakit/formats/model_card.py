@@ -48,7 +48,8 @@ def write_model_card(
         header["library_name"] = "diffusers"
     elif is_adapter:
         header["library_name"] = "peft"
-    facts = {"base": source["name"].removeprefix("path/to/"), "revision": source.get("revision")}
+    base = source["name"].removeprefix("path/to/")
+    facts: dict[str, Any] = {"base": base, "revision": source.get("revision")}
     facts |= {"task": info["task"]["kind"], "examples": info["data"]["counts"]["train"]["examples"]}
     facts |= {name: settings.get(name) for name in _SETTINGS.split()}
     # Text among these options may be a system prompt, or describe the user's tools.
@@ -68,7 +69,7 @@ def write_model_card(
         ["```python", code, "```"],
         *([note] for note in notes),
         [_LINEAGE],
-        [f"- {entry}" for entry in _lineage(info, facts["base"], results.get("step", 0))],
+        [f"- {entry}" for entry in _lineage(info, base, results.get("step", 0))],
         ["## Settings and results"],
         _table("setting", facts),
         _table("result", results),

@@ -366,7 +366,7 @@ class Instruction(Chat):
     """
 
     kind = "instruction"
-    takes = (("prompt", "response"),)
+    takes: ClassVar[Sequence[tuple[str, ...]]] = (("prompt", "response"),)
     #: True if the first row holds messages, or any has tools, a system prompt, a history or a picture.
     conversational = False
 

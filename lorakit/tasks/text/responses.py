@@ -150,7 +150,7 @@ class _Responses(Objective):
     def loss(self, model: nn.Module, batch: Any) -> Summed:
         by_row = _response_logprobs(model, batch["responses"])
         # The zeros keep every row in the graph, whatever its loss is.
-        total = sum(
+        total: Any = sum(
             each.sum() * 0 + self._loss_of(each, n) for each, n in zip(by_row, batch["numbers"], strict=True)
         )
         if self._penalty:
