@@ -83,6 +83,11 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return ", ".join(difflib.get_close_matches(name, sorted(set(known)), n=3, cutoff=0)) or "none"
 
 
+def first_line(error: BaseException) -> str:
+    """The start of another library's error, as a clause for a message."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
 def some(names: Iterable[str], limit: int = 4) -> str:
     """The first few names, and how many more there are, for a message."""
     listed = list(names)

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any
 
-from lorakit.errors import CheckpointError, ConfigError
+from lorakit.errors import CheckpointError, ConfigError, first_line
 from lorakit.formats.export_folder import LOADED, MANIFEST
 from lorakit.formats.loading_code import HERE
 from lorakit.formats.model_card import is_generated_card
 from lorakit.formats.peft_format import CONFIG_FILE
-from lorakit.models.hub import LOG_IN
+from lorakit.models.hub import LOG_IN, forget, status_of
 
 _MODEL_CONFIGS = {"config.json", "model_index.json"}
 
@@ -55,6 +55,7 @@ def upload(folder: Path, repo: str, *, private: bool, base: str) -> str:
             # An earlier export's tokenizer or shards would be loaded together with this one.
             delete_patterns=list(LOADED) if (folder / MANIFEST).exists() else None,
         )
+    forget(repo)
     return str(url)
 
 
@@ -88,10 +89,9 @@ def _explaining_failure(repo: str) -> Iterator[None]:
     except ConfigError:
         raise
     except Exception as error:
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+        if status_of(error) in (401, 403):
             raise ConfigError(
                 f"your token can't write to {repo}. Check the owner's name. To use another token, one with "
                 f"write access, {LOG_IN}."
             ) from error
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-        raise CheckpointError(f"can't upload to {repo}: {reason}. Try again.") from error
+        raise CheckpointError(f"can't upload to {repo}: {first_line(error)}. Try again.") from error

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lorakit.errors import ConfigError
+from lorakit.errors import ConfigError, first_line
 
 #: How long to wait for the hub's first answer, with a copy of the model in the cache and without one.
 _SECONDS_IF_CACHED, _SECONDS = 3, 30
@@ -71,6 +71,17 @@ def snapshot(name: str, revision: str | None) -> Snapshot:
     return _known[key]
 
 
+def forget(name: str) -> None:
+    """Ask the hub again for this repository, which has a new commit."""
+    for key in [key for key in _known if key[0] == name]:
+        del _known[key]
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status that the hub answered with, if it did."""
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 class Snapshots:
     """Stands for all the snapshots that this process knows. A process that unpickles it takes them over."""
 
@@ -127,11 +138,10 @@ def _explained(error: BaseException, name: str, revision: str) -> str:
         return f"{start}: it has no revision {revision!r}. Its branches and commits are listed at {page}."
     if isinstance(error, errors.HFValidationError):
         return f"{start}: there is no such folder. {NAME_A_MODEL}"
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (401, 403, 404):
+    if status_of(error) in (401, 403, 404):
         found = "the hub has no such model, or it is private"
         return f"{start}: {found}. {NAME_A_MODEL} For a private model, {LOG_IN}."
-    reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+    reason = first_line(error)
     if isinstance(error, OSError) and error.filename:
         return f"{start}: {reason}. Free some space there, or set HF_HOME to another folder."
     return (

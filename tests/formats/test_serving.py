@@ -17,6 +17,7 @@ from tiers import only_in_full
 
 import lorakit as lk
 from lorakit.formats.peft_format import adapter_format
+from lorakit.models.pretrained import ModelFiles
 from lorakit.parallel.model_tensors import tensors_by_name
 
 SECRET = "Unpublished"
@@ -196,6 +197,13 @@ def test_push_replaces_an_earlier_export_and_spares_the_users_files(run, hub):
     run.push_to_hub("me/tuned", private=False, rank=1)
     assert json.loads(repository.files["adapter_config.json"])["r"] == 1 and not repository.private
     assert "adapter_model.bin" not in repository.files and theirs.items() <= repository.files.items()
+
+
+def test_name_of_a_repository_means_the_latest_push(run, hub):
+    for rank in (1, 2):
+        run.push_to_hub("me/tuned", rank=rank)
+        config = ModelFiles(lk.Pretrained("me/tuned")).require("adapter_config.json")
+        assert json.loads(config.read_text())["r"] == rank
 
 
 @pytest.mark.parametrize(
