@@ -1,8 +1,10 @@
 """A task and its examples with no ranks, and an engine in this process, for tests of single parts."""
 
 import json
+from unittest import mock
 
 import lorakit as lk
+from lorakit import kernels
 from lorakit.data import prepare as preparing
 from lorakit.engine.engine import Engine
 from lorakit.storage.digests import data_digest
@@ -35,5 +37,7 @@ def engine_of(experiment, prepared):
 
 
 def with_fast_paths(task, model):
+    """Also those that a model as small as this would go without."""
     if task.objective.spec.fast_paths:
-        task.objective.spec.fast_paths(model)
+        with mock.patch.object(kernels, "_SMALLEST_MODEL", 0):
+            task.objective.spec.fast_paths(model)
