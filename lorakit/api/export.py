@@ -104,11 +104,8 @@ def export_adapter(
     info: Mapping[str, Any],
 ) -> list[str]:
     """Write the adapter, with the files that make the model's inputs. Returns what its user should know."""
-    encoder, pipeline, source = (
-        task.encoder if task else None,
-        info["task"].get("pipeline"),
-        base_source(info),
-    )
+    encoder = task.encoder if task else None
+    pipeline, source = info["task"].get("pipeline"), base_source(info)
     if "revision" in source:  # Otherwise PEFT would load the adapter on whatever the main branch has by then.
         pinned = {"base_model_name_or_path": source["name"], "revision": source["revision"]}
         form = replace(form, config=form.config | pinned)

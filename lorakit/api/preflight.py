@@ -60,15 +60,13 @@ def with_adapters_tokenizer(experiment: Experiment) -> Experiment:
     What the user names wins. Where possible they become plain settings, so the run doesn't need those files.
     """
     base, folder = experiment.pretrained, Path(experiment.adapter or "").expanduser()
-    if (
-        base
-        and experiment.adapter
-        and not base.processor_options
-        and (options := options_saved_in(folder, base))
-    ):
-        experiment = experiment.replace(model=(base := base.changed(processor_options=options)))
+    if not (base and experiment.adapter):
+        return experiment
+    if not base.processor_options and (options := options_saved_in(folder, base)):
+        base = base.changed(processor_options=options)
+        experiment = experiment.replace(model=base)
     has_tokenizer = any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model"))
-    if not (base and experiment.adapter and has_tokenizer) or base.tokenizer:
+    if not has_tokenizer or base.tokenizer:
         return experiment
     saved, text = base.changed(tokenizer=folder, add_tokens=None, chat_template=None), model_text(base)
     theirs, model = model_text(saved).tokenizer, base

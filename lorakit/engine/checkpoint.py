@@ -167,11 +167,8 @@ class LiveState:
         reshard(engine.model)
         weights = {name: local_tensor(each).detach() for name, each in saved_parameters(engine).items()}
         self._tensors, self._optimizer = local_state(engine, weights), engine.optimizer.state_dict()
-        self._rest, self._last_step, self._held_rate = (
-            engine.rest,
-            engine.last_step,
-            engine.schedule.held_rate,
-        )
+        self._rest, self._last_step = engine.rest, engine.last_step
+        self._held_rate = engine.schedule.held_rate
         self._updates = [average.steps if average else 0 for average in (engine.ema, engine.averages)]
         self._holds, start = engine.built.holds, engine.built.start_weights
         self._start = start.shadow if start else None
@@ -189,11 +186,8 @@ class LiveState:
             engine.averages.restore(self._tensors["averages"], self._updates[1])
         if built.start_weights and self._start:
             built.start_weights.shadow = self._start
-        built.holds, engine.last_step, engine.schedule.held_rate = (
-            self._holds,
-            self._last_step,
-            self._held_rate,
-        )
+        built.holds, engine.last_step = self._holds, self._last_step
+        engine.schedule.held_rate = self._held_rate
         self._rest.restore(engine)
         engine.rest = AtRest(engine)
 

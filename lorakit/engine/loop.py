@@ -196,12 +196,10 @@ class Loop:
             self._sample(weights, [])
             self._evaluated.add(weights)
             return
-        metrics, answers = (
-            self.despite_overflow(engine.evaluate, held_out.examples, weights, self.log.poll_stop),
-            [],
-        )
+        metrics = self.despite_overflow(engine.evaluate, held_out.examples, weights, self.log.poll_stop)
         if not metrics:
             return
+        answers = []
         if self.experiment.grade:
             answers = self.despite_overflow(answers_to, engine, held_out, weights)
             metrics["grade"] = mean_grade(engine, held_out, answers)

@@ -25,9 +25,8 @@ class Fp16Overflow(LorakitError):
 
 def despite_overflow(work: Callable[[], Result], switch_to_fp32: Callable[[], object]) -> Result:
     """The result of `work`, which is called a second time if it overflows."""
-    with suppress(
-        Fp16Overflow
-    ):  # The traceback holds the fp16 model, so it has to be gone before the switch.
+    # The traceback holds the fp16 model, so it has to be gone before the switch.
+    with suppress(Fp16Overflow):
         return work()
     switch_to_fp32()
     return work()

@@ -43,7 +43,7 @@ def write_input_files(base: Pretrained, folder: Path, *, has_encoder: bool) -> N
 
 def copy_sentencepiece_file(base: Pretrained, folder: Path) -> None:
     """transformers doesn't save this file again, and converters such as llama.cpp's read it."""
-    _copy(Pretrained(base.tokenizer) if base.tokenizer else base, ["tokenizer.model"], folder)
+    _copy(base.tokenizer_source, ["tokenizer.model"], folder)
 
 
 def _names_no_class(base: Pretrained) -> bool:

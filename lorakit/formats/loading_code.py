@@ -71,9 +71,8 @@ def _transformers_model(folder: Path, build: BaseBuild, is_adapter: bool) -> lis
     else:
         changes.pop("vocab_size", None)  # The embedding is resized once the base's rows are loaded.
         own = {name: getattr(config, name) for name in changes if hasattr(config, name)} | dict(build.config)
-        of_text = {name: value for name, value in changes.items() if name not in own} | dict(
-            build.text_config
-        )
+        of_text = {name: value for name, value in changes.items() if name not in own}
+        of_text |= build.text_config
         lines = [f"config.{name} = {_literal(value)}" for name, value in own.items()]
         lines += [f"config.get_text_config().{name} = {_literal(value)}" for name, value in of_text.items()]
         if lines:
@@ -145,11 +144,9 @@ def _from_source(start: str, build: BaseBuild, /, **options: str) -> str:
 def _call(start: str, /, *arguments: str, **options: str) -> str:
     listed = [*arguments, *(f"{name}={value}" for name, value in options.items())]
     line = f"{start}({', '.join(listed)})"
-    return (
-        line
-        if len(line) <= _LINE_LENGTH
-        else "\n    ".join([f"{start}(", *(f"{x}," for x in listed)]) + "\n)"
-    )
+    if len(line) <= _LINE_LENGTH:
+        return line
+    return "\n".join([f"{start}(", *(f"    {each}," for each in listed), ")"])
 
 
 def _literal(value: Any) -> str:

@@ -160,14 +160,14 @@ class AdapterFormat:
         """What a decoder's adapter has that vLLM or llama.cpp's converter refuses."""
         config, keys = self.config, [key.removeprefix(PREFIX) for key in self.keys.values()]
         whole = [key for key in keys if ".lora_" not in key and "token_adapter" not in key]
+        rank = max(pair.rank for pair in self._pairs())
         found = {
             "rows for new tokens": config.get("trainable_token_indices"),
             "DoRA's magnitudes": config["use_dora"],
             f"whole tensors ({some(whole, 2)})": whole,
             "adapters on fused experts": config.get("target_parameters"),
             "an adapter on a tied head": is_tied and any("lm_head.lora_" in key for key in keys),
-            f"a rank above {_MOST_RANK_IN_VLLM}": max(pair.rank for pair in self._pairs())
-            > _MOST_RANK_IN_VLLM,
+            f"a rank above {_MOST_RANK_IN_VLLM}": rank > _MOST_RANK_IN_VLLM,
         }
         return [obstacle for obstacle, is_there in found.items() if is_there]
 

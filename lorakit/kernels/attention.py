@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lorakit.compat.tensors import varlen_attention
+from lorakit.errors import first_line
 from lorakit.kernels.lean_blocks import rebuilt_in_backward
 from lorakit.parallel.process import to_device
 
@@ -202,7 +203,7 @@ def varlen_obstacle(
                 found = results(functools.partial(_in_one_call, packed, scale=scale, window=window), dtype)
             # The GPU or torch is too old, or the dtype is fp32.
             except (RuntimeError, TypeError) as error:
-                return str(error).partition("\n")[0] or repr(error)
+                return first_line(error)
             attend = functools.partial(_sdpa, packed, scale, window, 0.0)
             expected = results(functools.partial(by_stretches, packed, attend=attend), torch.float32)
             if not (found - expected).norm() <= 4 * torch.finfo(dtype).eps * expected.norm() + 1e-3:

@@ -20,11 +20,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lorakit.compat.modules import child_slots, parameter_slots, shallow_copy
-from lorakit.compat.tensors import (
-    can_nest_saved_tensor_hooks,
-    current_saved_tensor_hooks,
-    version_of,
-)
+from lorakit.compat.tensors import can_nest_saved_tensor_hooks, current_saved_tensor_hooks, version_of
 from lorakit.parallel.blocks import find_blocks
 from lorakit.parallel.state import add_fast_path, is_wrapped, state_of, wrap_forward
 
@@ -42,9 +38,8 @@ def make_lean(model: nn.Module) -> None:
     mlps = set(known_mlps(model))
     for block in find_blocks(model):
         for module in block.modules():
-            if "forward" not in vars(module) and (
-                lean := (_lean_mlp if module in mlps else _lean_norm)(module)
-            ):
+            lean_form = _lean_mlp if module in mlps else _lean_norm
+            if "forward" not in vars(module) and (lean := lean_form(module)):
                 wrap_forward(module, "fast paths", partial(_instead_of_stock, lean, module))
         wrap_forward(block, "fast paths", partial(_forward_rebuilding, block))
 

@@ -23,7 +23,7 @@ from lorakit.compat.transformers_internals import (
     is_expected_missing,
     natural_order,
 )
-from lorakit.errors import CheckpointError, MissingKeyError, some
+from lorakit.errors import CheckpointError, MissingKeyError, first_line, some
 from lorakit.lora.inject import injection, remember_base_value
 from lorakit.lora.layers import adapted_layers, factor_names
 from lorakit.models.meta import initialise
@@ -339,7 +339,7 @@ class Conversion:
         except (RuntimeError, ValueError, LookupError) as error:
             raise CheckpointError(
                 f"can't make {self._route.name} from the weights' {some(keys, 2)}: "
-                f"{str(error).splitlines()[0].rstrip('.')}. Some are missing or have the wrong shape."
+                f"{first_line(error)}. Some are missing or have the wrong shape."
             ) from error
         for name, like in shapes.items():
             yield SourceTensor(name, ConvertedTensor(self, name, like), keys)

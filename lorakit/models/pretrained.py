@@ -20,7 +20,7 @@ from lorakit.compat.transformers_internals import (
     mended,
     set_attention_name,
 )
-from lorakit.errors import CheckpointError, ConfigError, nearest, some
+from lorakit.errors import CheckpointError, ConfigError, first_line, nearest, some
 from lorakit.files import StrPath, read_json
 from lorakit.models import hub
 from lorakit.models.four_bit import LEVELS
@@ -417,8 +417,7 @@ def explain_load_errors(what: str) -> Iterator[None]:
             fix = "Install the package that it needs, and restart the kernel."
         else:
             fix = hub.NAME_A_MODEL
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-        raise ConfigError(f"can't load {what}: {reason}. {fix}") from error
+        raise ConfigError(f"can't load {what}: {first_line(error)}. {fix}") from error
 
 
 def _check_tokens(tokens: Any) -> tuple[str, ...] | None:

@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn import functional
 
-from lorakit.errors import CheckpointError, ConfigError
+from lorakit.errors import CheckpointError, ConfigError, first_line
 from lorakit.files import StrPath, read_json
 from lorakit.models.four_bit import LEVELS, decode
 from lorakit.models.pretrained import DENOISER_FOLDERS, ModelFiles, Pretrained
@@ -84,9 +84,8 @@ def _open_file(file: Path) -> Mapping[str, Any]:
                 return {name: FileTensor(file, name, opened.get_tensor(name)) for name in opened.keys()}  # noqa: SIM118
         return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        reason = str(error).partition("\n")[0][:120]
         raise CheckpointError(
-            f"can't read {file} as plain tensors: {reason}. Download or save it again."
+            f"can't read {file} as plain tensors: {first_line(error):.120}. Download or save it again."
         ) from error
 
 

@@ -22,6 +22,7 @@ from lorakit.compat.compiler import compile_errors, let_sizes_vary, saving_littl
 from lorakit.compat.modules import hooks_of, keeping_hooks
 from lorakit.compat.tensors import tensors_in
 from lorakit.compat.transformers_internals import is_cache
+from lorakit.errors import first_line
 from lorakit.parallel.precision import ForwardParameters
 from lorakit.parallel.state import is_wrapped, own_forward, wrap_forward
 
@@ -84,7 +85,7 @@ class _Graph:
             output = self._run(block, hooked, *_graph_inputs(block, args, kwargs))
         except compile_errors() as error:
             self._refused.add(block)
-            _warn_of_eager(block, str(error).strip().partition("\n")[0].rstrip("."))
+            _warn_of_eager(block, first_line(error))
         else:
             self._has_run = True
             return output

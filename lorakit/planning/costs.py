@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.compat.modules import trainable_parameters
-from lorakit.errors import ConfigError
+from lorakit.errors import ConfigError, first_line
 from lorakit.lora.layers import Adapted
 from lorakit.parallel import shards
 from lorakit.parallel.blocks import find_blocks, has_forward, skippable_modules
@@ -154,7 +154,7 @@ def workload(
     try:
         work.trace = trace(model, blocks, styles, example, precision=precision, as_decoder=is_decoder)
     except Exception as error:
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        reason = first_line(error)
         if given and not callable(example):
             raise ConfigError(
                 f"the model can't run example= on meta tensors: {reason}. Check its shape, or leave it out."

@@ -277,13 +277,10 @@ class LoopRecorder(Recorder):
         del self._step_hooks, self._optimizer
         self._unsampled = None
         yield
-        self._step_hooks, self._optimizer = (
-            StepHooks(engine.model, engine.optimizer, engine.ema),
-            engine.optimizer,
-        )
-        self._sample_is_due = self._step_hooks.step.is_captured = (
-            True  # The views show the new model's sizes.
-        )
+        self._step_hooks = StepHooks(engine.model, engine.optimizer, engine.ema)
+        self._optimizer = engine.optimizer
+        # A new sample makes the views show the new model's sizes.
+        self._sample_is_due = self._step_hooks.step.is_captured = True
         if not was_paused:
             self.resume()
 
