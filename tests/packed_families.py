@@ -3,6 +3,7 @@
 import copy
 import warnings
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -15,7 +16,7 @@ from lorakit import kernels
 from lorakit.tasks.text.causal import DecoderObjective, token_logprobs
 
 TASK = object.__new__(DecoderObjective)
-TASK.pad_id = 1
+TASK.pad_id, TASK.encoder = 1, SimpleNamespace(model=None)
 # Settings that are off, or too wide to matter, in a tiny model made from a family's defaults.
 _STRICTER = {
     "sliding_window": 5,
