@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from lorakit.compat.cpu_matmul import fp32_matmuls
+from lorakit.compat.onednn import onednn_matmuls
 from lorakit.ema.ema import EMA
 from lorakit.ema.posthoc import PowerAverages
 from lorakit.engine.batches import (
@@ -152,7 +153,10 @@ class Engine:
         # cuDNN's attention builds a plan for each new length, which takes far longer than a step.
         torch.backends.cuda.enable_cudnn_sdp(uses_cudnn and not self.objective.varies_in_length)
         try:
-            with fp32_matmuls(precision_of(self.experiment), process.device()), gathering(self.layout):
+            precision, device = precision_of(self.experiment), process.device()
+            is_fp32_on_cpu = precision == "fp32" and device.type == "cpu"
+            matmuls = onednn_matmuls(self.model) if is_fp32_on_cpu else fp32_matmuls(precision, device)
+            with matmuls, gathering(self.layout):
                 yield
         finally:
             torch.backends.cuda.enable_cudnn_sdp(uses_cudnn)

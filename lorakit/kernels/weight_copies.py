@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lorakit.compat import onednn
 from lorakit.kernels.inference import device_of
 from lorakit.lora.layers import Adapted, LowRank, shadowed
 from lorakit.lora.merge import lost_in_rounding
@@ -25,24 +26,24 @@ from lorakit.parallel.state import parallel_state
 Product = Callable[[Tensor], Tensor]
 #: The share of its update that a layer's copy may lose in rounding, and the rows that this is measured on.
 _MAX_LOST, _MEASURED_ROWS = 0.01, 64
-#: With up to `FEW_ROWS`, a CPU spends much of a matmul rearranging the weight into panels of a few outputs.
-FEW_ROWS, _PANEL = 32, 16
+#: A CPU's copy is laid out for this many tokens in a forward, and serves any other number too.
+_USUAL_ROWS = 32
 
 
 @contextmanager
-def weight_copies(model: nn.Module, *, few_rows: bool = False) -> Iterator[None]:
-    """Inside the block the layers use copies, unless memory is short. Call it on every rank.
-
-    Pass `few_rows` if most forwards have no more than `FEW_ROWS` tokens.
-    """
+def weight_copies(model: nn.Module) -> Iterator[None]:
+    """Inside the block the layers use copies, unless memory is short. Call it on every rank."""
     is_wide = not any(each.is_floating_point() and each.itemsize == 2 for each in model.parameters())
-    in_panels = few_rows and is_wide and device_of(model).type == "cpu"
-    layers = [each for each in model.modules() if _can_copy(each) and (in_panels or _has_extra_work(each))]
-    size = (4 if is_wide else 2) * sum(math.prod(base_weight(layer).shape) for layer in layers)
+    # For a few tokens, a CPU spends half of a plain matmul on rearranging the weight.
+    can_pack = is_wide and device_of(model).type == "cpu" and onednn.has_onednn()
+    copyable = list(filter(_can_copy, model.modules()))
+    packed = {each for each in copyable if can_pack and _elements(each) >= onednn.SMALLEST_WEIGHT}
+    layers = [each for each in copyable if each in packed or _has_extra_work(each)]
+    size = (4 if is_wide else 2) * sum(map(_elements, layers))
     with ExitStack() as stack:
         if stack.enter_context(staying_gathered(model)) and _fits(model, size):
             for layer in layers:
-                replaced = {"forward": partial(_forward_with_new_copy, layer, in_panels)}
+                replaced = {"forward": partial(_forward_with_new_copy, layer, layer in packed)}
                 if isinstance(layer, Adapted):
                     replaced["base_forward"] = partial(Adapted.base_forward, layer)
                 stack.enter_context(shadowed(layer, replaced))
@@ -56,6 +57,10 @@ def _can_copy(layer: nn.Module) -> bool:
     # If a tensor group splits DoRA's inputs, its ranks would have to agree on whether they merge.
     is_mergeable = isinstance(layer, LowRank) and not (layer.is_dora and layer.lora_all_reduce)
     return is_mergeable or not _is_adapted(layer)
+
+
+def _elements(layer: nn.Module) -> int:
+    return math.prod(base_weight(layer).shape)
 
 
 def _is_adapted(layer: nn.Module) -> bool:
@@ -73,7 +78,7 @@ def _fits(model: nn.Module, size: int) -> bool:
     return all(process.all_gather(3 * size / state.layout.sizes()[2] < process.free_bytes()))
 
 
-def _forward_with_new_copy(layer: Any, in_panels: bool, x: Tensor) -> Tensor:
+def _forward_with_new_copy(layer: Any, is_packed: bool, x: Tensor) -> Tensor:
     """Only inside a forward are a layer's parameters this rank's plain tensors, so the copy is made here."""
     device, weight = x.device.type, base_weight(layer)
     dense = weight.dense()
@@ -88,8 +93,8 @@ def _forward_with_new_copy(layer: Any, in_panels: bool, x: Tensor) -> Tensor:
     if dtype.itemsize < 4 and merged is not matrix and lost_in_rounding([sample]) > _MAX_LOST:
         # The adapter stays apart, and 4 bits are still decoded only once.
         vars(layer).update(forward=layer.adapted_forward, base_forward=_product(layer, matrix))
-    elif in_panels and dtype == torch.float32 and not len(merged) % _PANEL:
-        vars(layer)["forward"] = _product_in_panels(layer, merged)
+    elif is_packed and dtype == torch.float32:
+        vars(layer)["forward"] = _packed_product(layer, merged)
     else:
         vars(layer)["forward"] = _product(layer, merged.to(dtype))
     return layer.forward(x)
@@ -99,15 +104,6 @@ def _product(layer: Any, matrix: Tensor) -> Product:
     return lambda x: functional.linear(x, matrix, layer.bias)
 
 
-def _product_in_panels(layer: Any, matrix: Tensor) -> Product:
-    panels = matrix.unflatten(0, (-1, _PANEL)).mT.contiguous()
-    count, inputs, _ = panels.shape
-
-    def product(x: Tensor) -> Tensor:
-        if x.numel() > 2 * FEW_ROWS * inputs:  # Panels are slower for prompts.
-            return type(layer).forward(layer, x)
-        by_panel = torch.bmm(x.reshape(1, -1, inputs).expand(count, -1, -1), panels)
-        output, bias = by_panel.transpose(0, 1).reshape(*x.shape[:-1], count * _PANEL), layer.bias
-        return output if bias is None else output + bias
-
-    return product
+def _packed_product(layer: Any, matrix: Tensor) -> Product:
+    linear = onednn.linear_with_packed_weight(matrix, _USUAL_ROWS)
+    return lambda x: linear(x, layer.bias)

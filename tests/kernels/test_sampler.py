@@ -9,6 +9,7 @@ from prepared_data import prepare, with_fast_paths
 from tiers import only_in_full
 
 import lorakit as lk
+from lorakit.compat import onednn
 from lorakit.kernels import picking, sampler
 from lorakit.kernels.packing import PACKABLE
 from lorakit.kernels.picking import Answer
@@ -42,7 +43,7 @@ def uneven_answers():
 @torch.no_grad()
 def assert_as_generate(model, oracle, answers, options, slots=3):
     assert sampler.can_sample(model, answers, options)
-    with weight_copies(model, few_rows=True):
+    with weight_copies(model):
         sampler.sample_answers(model.eval(), answers, options, slots)
     # In transformers, Dory's own cache fails with a narrow window.
     options = options | {"use_cache": oracle.config.model_type != "dory"}
@@ -62,7 +63,8 @@ def assert_as_generate(model, oracle, answers, options, slots=3):
 
 
 @pytest.mark.parametrize("family", [*COMMON, *only_in_full(*sorted(PACKABLE.intersection(ALL) - {*COMMON}))])
-def test_family_writes_what_generate_writes(family):
+def test_family_writes_what_generate_writes(family, monkeypatch):
+    monkeypatch.setattr(onednn, "SMALLEST_WEIGHT", 0)
     model, oracle = (with_adapters(each, exclude=["out_proj"]) for each in family_model(family))
     TASK.spec.fast_paths(model)
     assert_as_generate(model, oracle, uneven_answers(), GREEDY)
@@ -227,13 +229,14 @@ def test_copy_is_merged_unless_that_rounds_the_update_away(dtype, size, matmuls,
     assert torch.equal(model(x), expected) and "forward" not in vars(model[0])
 
 
-@pytest.mark.parametrize("shape", [(1,), (2, 4), (1, 65)], ids=str)
+@pytest.mark.parametrize("shape", [(), (0,), (1,), (2, 4), (1, 65)], ids=str)
 @torch.no_grad()
-def test_panels_give_the_plain_product(shape):
+def test_packed_weights_give_the_plain_product(shape, monkeypatch):
+    monkeypatch.setattr(onednn, "SMALLEST_WEIGHT", 0)
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(*sizes) for sizes in [(24, 48), (48, 32), (32, 20)]))
     model, x = with_adapters(model, exclude=["1"]), torch.randn(*shape, 24)
-    with weight_copies(model, few_rows=True):
+    with weight_copies(model):
         found = model(x)
     torch.testing.assert_close(found, model(x))
 

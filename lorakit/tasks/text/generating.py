@@ -32,7 +32,7 @@ from lorakit.kernels.inference import (
 from lorakit.kernels.padding import IGNORE, Batch, padded_inputs
 from lorakit.kernels.picking import Answer, stop_tokens
 from lorakit.kernels.sampler import can_sample, sample_answers
-from lorakit.kernels.weight_copies import FEW_ROWS, weight_copies
+from lorakit.kernels.weight_copies import weight_copies
 from lorakit.lora.layers import seed_for
 from lorakit.models.pretrained import generation_config
 from lorakit.tasks.encoder import Example
@@ -219,8 +219,7 @@ class GeneratingObjective(TextObjective):
             batches = even_shares(model, [answer.prompt for answer in answers])
         else:
             batches = _padded_batches(model, answers, options, batch_size)
-        rows = min(slots, max(map(len, batches), default=0))
-        with weight_copies(model, few_rows=uses_sampler and rows <= FEW_ROWS):
+        with weight_copies(model):
             return on_data_ranks(model, batches, write)
 
     def prompt_batch(self, prompts: list[list[int]]) -> Batch:
