@@ -273,6 +273,7 @@ class ProductAverage:
         for a, b in (pairs[layer] for layer in self._layers):
             self._factors += [_SampledFactor.of(averaged[b], 0), _SampledFactor.of(averaged[a], 1)]
         self._averages: list[Tensor] = []
+        self._has_row = False
         # An update with decay 0 starts the average at the EMA's current factors.
         self._updates = [(0.0, self._copy_shadow())]
 
@@ -286,6 +287,7 @@ class ProductAverage:
     def row(self) -> dict[str, Any]:
         """Return each layer's relative distances from the average to EMA(B) @ EMA(A) and to live B @ A."""
         self._catch_up()
+        is_first, self._has_row = not self._has_row, True
         errors = [
             ((both - average).norm(dim=(1, 2)) / average.norm()).tolist()
             for both, average in zip(
@@ -293,7 +295,7 @@ class ProductAverage:
             )
         ]
         gap, live = rounded(torch.tensor(errors).reshape(-1, 2).T)
-        return {"layers": self._layers, "gap": gap, "live_gap": live}
+        return {"layers": self._layers, "gap": gap, "live_gap": live, "is_first": is_first}
 
     def _catch_up(self) -> None:
         updates, self._updates = self._updates, []

@@ -20,7 +20,7 @@ _MAX_RUNS, _MAX_SETTING_COLUMNS = 24, 3
 _HEADINGS = {
     "steps_done": "steps done",
     "best_step": "best step",
-    "train_loss": "train loss",
+    "train_loss": "training loss",
     "peak_bytes": "peak memory",
 }
 #: The direction of each metric that lorakit itself defines. Only `best=` gives one to a user's metric.
@@ -88,15 +88,15 @@ class RunComparison(View):
     def title(self, **choices: Any) -> str:
         runs, column = style.counted(len(self._folders), "run"), self._column(choices["metric"])
         if not self._is_comparable(column):
-            return f"{runs}, scored on different data"
+            return f"These {runs} were scored on different data"
         if (best := self._best(column)) is None:
-            return runs
-        winner = self._settings_of(best)
-        if not winner or len(winner) > 50:
+            return f"A comparison of {runs}"
+        winner = f"the one with {self._settings_of(best)}"
+        if not self._settings or len(winner) > 60:
             winner = style.shorten(self.data["run"][best], 50)
         what = column.replace("eval_", "held-out ").replace("train_", "training ")
         extreme = "lowest" if self._direction(column) == "min" else "highest"
-        return f"{runs}: {winner} has the {extreme} {what}, {_cell(column, self.data[column][best])}"
+        return f"Of {runs}, {winner} has the {extreme} {what}, {_cell(column, self.data[column][best])}"
 
     def notes(self, **choices: Any) -> list[str]:
         notes = [
@@ -134,6 +134,11 @@ class RunComparison(View):
             notes.append(f"The first {_MAX_RUNS} runs are shown; `.data` has all.")
         return notes
 
+    def key(self, **choices: Any) -> list[Key]:
+        """With more runs than this, the table is the legend."""
+        names = [folder.path.name for folder in self._folders] if len(self._folders) <= MAX_SHOWN else []
+        return [_key(run)._replace(label=style.shorten(name, 40)) for run, name in enumerate(names)]
+
     def panels(self, **choices: Any) -> list[Panel | Table]:
         metric = choices["metric"]
         ends = style.spread(self.data["train_loss"].astype(float))
@@ -154,18 +159,19 @@ class RunComparison(View):
     def _draw_training(self, figure: FigureBase) -> None:
         axes, drawn = drawing.axes(figure, "step", "loss"), []
         for index, metrics in enumerate(self._metrics[:_MAX_RUNS]):
-            smooth = metrics["loss"].rolling(max(1, len(metrics) // 40), min_periods=1, center=True).mean()
-            steps, losses = curves.thinned(metrics["step"], smooth)
+            steps, losses = curves.thinned(metrics["step"], curves.smoothed(metrics["loss"]))
             curves.plot(axes, steps, losses, _key(index)._replace(marker=""))
             drawn += list(losses)
         drawing.logarithmic(axes, drawn)
 
     def _draw_held_out(self, metric: str, figure: FigureBase) -> None:
-        axes = drawing.axes(figure, "step", style.shorten(metric, 24))
+        axes, drawn = drawing.axes(figure, "step", style.shorten(metric, 24)), []
         for index, evals in enumerate(self._evals[:_MAX_RUNS]):
             values = curves.evaluated(evals, "live", metric)
             curves.plot(axes, values.index, values, _key(index), markersize=5)
+            drawn += list(values)
         axes.set_xlim(left=0)
+        drawing.logarithmic(axes, drawn if metric == "loss" else ())
 
     def _results(self, metric: str) -> Table:
         table = self.data.head(_MAX_RUNS)

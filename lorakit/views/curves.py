@@ -16,21 +16,22 @@ from lorakit.views.tables import NO_STEPS, eval_metrics
 from lorakit.views.view import View
 
 _MAX_POINTS, _MAX_MARKERS = 400, 14  # A line has at most this many points, and this many markers.
+_SMOOTHED_FROM = 60  # Steps.
+_EACH_STEP = style.tint(style.GREY, 0.55)
 HELD_OUT = {"live": Key("live weights", style.ROSE, "o", "-"), "ema": Key("EMA", style.INDIGO, "D", "--")}
 
 
 class Curves(View):
-    """Loss, gradient norm and speed by step. `best` is the experiment's setting, such as "min loss"."""
+    """Loss, gradient norm and speed so far. `best` is the experiment's setting, such as "min loss"."""
 
     def __init__(
         self,
         metrics: pd.DataFrame,
         evals: pd.DataFrame,
-        steps: int | None = None,
         unit: str = "tokens",
         best: str | None = None,
     ) -> None:
-        self._metrics, self._evals, self._steps, self._unit = metrics, evals, steps, unit
+        self._metrics, self._evals, self._unit = metrics, evals, unit
         self.empty_message = NO_STEPS if metrics.empty else ""
         self._best = best_evaluation(evals, best)
 
@@ -41,8 +42,8 @@ class Curves(View):
         first, last = self._metrics.iloc[0], self._metrics.iloc[-1]
         now = f"{style.number(last['loss'])} at step {last['step']:,.0f}"
         if len(self._metrics) == 1:
-            return f"Loss {now}"
-        return f"Loss went from {style.number(first['loss'])} to {now}"
+            return f"The loss is {now}"
+        return f"The loss went from {style.number(first['loss'])} to {now}"
 
     def notes(self, **choices: Any) -> list[str]:
         notes = []
@@ -50,13 +51,18 @@ class Curves(View):
             notes.append(f"Warning: the loss is not finite, first at step {broken.iloc[0]:,.0f}.")
         if self._best:
             metric, step, value = self._best
-            notes.append(f"Best so far: held-out {metric} {style.number(value, 4)}, at step {step:,}.")
+            notes.append(f"The best held-out {metric} so far is {style.number(value, 4)}, at step {step:,}.")
         return notes
 
     def panels(self, **choices: Any) -> list[Panel | Table]:
         metrics = self._metrics
-        key = [Key("training", style.INK, "", "-"), *held_out_key(self._evals, "loss", "held out, ")]
-        key += self._best_key("loss")
+        key = [Key("training", style.INK, "", "-")]
+        if (window := smoothing_window(len(metrics))) > 1:
+            key = [
+                Key("training", _EACH_STEP, "", "-"),
+                key[0]._replace(label=f"its mean over {window:,} steps"),
+            ]
+        key += held_out_key(self._evals, "loss", "held out, ") + self._best_key("loss")
         alt = f"Loss by step. {self.title()}."
         panels: list[Panel | Table] = [Panel("", alt, self._draw_loss, 2.3, key=key, wide=True, gutter=0.7)]
         has_tokens = metrics["tokens"].notna().any()
@@ -64,7 +70,7 @@ class Curves(View):
         unit = (self._unit if has_tokens else "steps").capitalize()
         for heading, values in (
             ("Gradient norm, before clipping", metrics["grad_norm"]),
-            (f"{unit} a second", speed),
+            (f"{unit} per second", speed),
         ):
             alt = f"{heading}, by step. The last is {style.number(values.iloc[-1])}."
             panels.append(Panel(heading, alt, partial(self._draw_small, values), 1.15))
@@ -77,13 +83,15 @@ class Curves(View):
 
     def _axes(self, figure: FigureBase, y: str = "") -> Axes:
         axes = drawing.axes(figure, "step", y)
-        last = max(self._steps or 0, self._metrics["step"].iloc[-1])
+        last = self._metrics["step"].iloc[-1]
         axes.set_xlim(-0.01 * last, 1.02 * last)
         return axes
 
     def _draw_loss(self, figure: FigureBase) -> None:
         axes, steps, loss = self._axes(figure, "loss"), self._metrics["step"], self._metrics["loss"]
-        _plot_thinned(axes, steps, loss, style.INK)
+        if smoothing_window(len(loss)) > 1:
+            _plot_thinned(axes, steps, loss, _EACH_STEP)
+        _plot_thinned(axes, steps, smoothed(loss), style.INK)
         plot_held_out(axes, self._evals)
         self._mark_best(axes, "loss")
         drawing.logarithmic(axes, thinned(steps, loss)[1])
@@ -136,6 +144,15 @@ def thinned(steps: pd.Series, values: pd.Series) -> tuple[np.ndarray, np.ndarray
     return table["step"].to_numpy(), table["value"].to_numpy()
 
 
+def smoothing_window(steps: int) -> int:
+    """Return how many steps to average, which is odd so that the mean is centred."""
+    return 1 if steps < _SMOOTHED_FROM else steps // 40 * 2 + 1
+
+
+def smoothed(values: pd.Series) -> pd.Series:
+    return values.rolling(smoothing_window(len(values)), min_periods=1, center=True).mean()
+
+
 def _plot_thinned(axes: Axes, steps: pd.Series, values: pd.Series, colour: str) -> None:
     marker = "o" if len(steps) <= 20 else ""
     axes.plot(*thinned(steps, values), color=colour, linewidth=1.3, marker=marker, markersize=3)
@@ -149,13 +166,28 @@ def plot(axes: Axes, steps: Any, values: Any, key: Key, **look: Any) -> None:
     axes.plot(steps, values, color=key.colour, marker=key.marker, linestyle=key.line, **look)
 
 
-def plot_ranks(axes: Axes, steps: Sequence[int], by_step: Sequence[np.ndarray], step: int) -> None:
-    """Plot a line per rank, and mark `step`. The number of ranks may change after a resume."""
-    for rank, key in enumerate(drawing.rank_key(max(map(len, by_step)), markers=True)):
-        values = [each[rank] if rank < len(each) else np.nan for each in by_step]
+def sample_axes(figure: FigureBase, steps: Sequence[int], chosen: int, y: str) -> Axes:
+    """Return axes on which sample `n` is at x = `n`, with the `chosen` step marked.
+
+    Samples are taken most often at first. On an axis of steps, the early ones would crowd together.
+    """
+    is_even = len(set(np.diff(steps))) <= 1
+    axes = drawing.axes(figure, "step" if is_even else "step (early steps are spread out)", y)
+    ticks = np.linspace(0, len(steps) - 1, len(steps) if len(steps) <= 9 else 6).round().astype(int)
+    axes.set_xticks(ticks, [f"{steps[at]:,}" for at in ticks])
+    axes.set_xlim(-0.3 - 0.02 * len(steps), 1.02 * len(steps) - 0.7)
+    if chosen in steps:
+        axes.axvline(steps.index(chosen), color=style.FAINT, linewidth=1, linestyle=":")
+    return axes
+
+
+def plot_ranks(axes: Axes, by_sample: Sequence[np.ndarray], keys: Sequence[Key]) -> None:
+    """Plot a line for each rank in `keys`. The number of ranks may change after a resume."""
+    for rank, key in enumerate(keys):
+        values = [each[rank] if rank < len(each) else np.nan for each in by_sample]
         # The lines of replicas coincide, so each rank's markers are smaller than the previous rank's.
-        plot(axes, steps, values, key._replace(line="-"), linewidth=1, markersize=max(2.2, 4.2 - 0.7 * rank))
-    axes.axvline(step, color=style.FAINT, linewidth=1, linestyle=":")
+        size = max(2.2, 4.6 - 0.8 * rank)
+        plot(axes, range(len(values)), values, key._replace(line="-"), linewidth=1, markersize=size)
 
 
 def held_out_key(evals: pd.DataFrame, metric: str, prefix: str = "") -> list[Key]:

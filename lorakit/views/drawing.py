@@ -28,7 +28,7 @@ PANEL_WIDTH = 4.6  # Inches, or 442 pixels. That fits a notebook in half of a la
 MAX_RANKS = 8
 #: The longer side of a picture on a page. Two of them fit in a panel.
 PICTURE_PIXELS = 192
-_THICKNESS, _GAP, _VALUE, _PICTURE = 0.16, 0.08, 0.95, 1.0  # Inches.
+_THICKNESS, _GAP, _VALUE, _PICTURE = 0.16, 0.08, 0.85, 1.0  # Inches.
 
 
 class Key(NamedTuple):
@@ -71,12 +71,16 @@ class Panel:
 
 @dataclass(frozen=True)
 class Table:
-    """Rows of text, starting with the headings. `marks` and `bold` refer to rows by index."""
+    """Rows of text, starting with the headings. The other fields refer to rows by index.
+
+    A click on a row that has `picks` sets those controls of the view.
+    """
 
     heading: str
     rows: Sequence[Sequence[str]]
     marks: Mapping[int, Key] = field(default_factory=dict)
     bold: int | None = None
+    picks: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -180,7 +184,7 @@ def axes(figure: FigureBase, x: str = "", y: str = "", *, left: float = 0.7, top
     created.xaxis.set_label_coords((left + width - right) / 2, height - 0.17, place)
     created.yaxis.set_label_coords(0.02, (height - bottom + top) / 2, place)
     if x.startswith("step"):
-        created.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+        created.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
     return created
 
 
@@ -225,13 +229,14 @@ def dot(figure: FigureBase, left: float, middle: float, label: str, colour: str)
     write(figure, left, middle, label, ha="center", weight="bold", color=style.text_colour_on(colour))
 
 
-def rank_key(ranks: int, *, markers: bool = False) -> list[Key]:
-    """Return legend entries for the first eight ranks."""
-    shown = range(min(ranks, MAX_RANKS))
-    return [
-        Key(f"rank {rank}", style.rank_colour(rank), style.rank_marker(rank) if markers else "box")
-        for rank in shown
-    ]
+def rank_key(ranks: int, *, markers: bool = False, together: int = 1) -> list[Key]:
+    """Return legend entries for the first eight ranks, or for groups of ranks that work `together`."""
+    entries = []
+    for at, rank in enumerate(range(0, ranks, together)[:MAX_RANKS]):
+        last = f"{'and' if together == 2 else 'to'} {rank + together - 1}"
+        label = f"rank {rank}" if together == 1 else f"ranks {rank} {last}"
+        entries.append(Key(label, style.rank_colour(rank), style.rank_marker(at) if markers else "box"))
+    return entries
 
 
 def picture_panel(heading: str, pictures: Mapping[str, Thumbnail | None]) -> Panel:
@@ -262,39 +267,23 @@ BarGroups = Sequence[tuple[str, Sequence[Bar]]]
 
 def bar_panel(heading: str, groups: BarGroups, key: Sequence[Key] = ()) -> Panel:
     """Return a panel of horizontal bars, in labelled groups."""
-    alt = f"{heading}: {'; '.join(f'{label} {_range(bars)}' for label, bars in groups)}."
-    height = _GAP + sum(_thickness(bars) * len(bars) + _GAP for _, bars in groups)
-    return Panel(heading, alt, partial(_draw_bars, groups), height, key=key)
+    values = (f"{label} {' and '.join(bar.text for bar in bars)}" for label, bars in groups)
+    height = _GAP + sum(_THICKNESS * len(bars) + _GAP for _, bars in groups)
+    return Panel(heading, f"{heading}: {'; '.join(values)}.", partial(_draw_bars, groups), height, key=key)
 
 
 def _draw_bars(groups: BarGroups, figure: FigureBase) -> None:
-    """Each bar has its value at its end. In a group of over two, the bars are thin and share one range."""
-    labels = [style.shorten(label, 34) for label, _ in groups]
+    labels = [style.shorten(label, 36) for label, _ in groups]
     left = 0.15 + style.CHARACTER * max(map(len, labels))
-    has_ranges = any(len(bars) > 2 for _, bars in groups)
-    room = inches(figure)[0] - left - _VALUE - (0.3 if has_ranges else 0)
+    room = inches(figure)[0] - left - _VALUE
     most = max(abs(bar.length) for _, bars in groups for bar in bars) or 1
     boxes, top = [], _GAP
     for label, (name, bars) in zip(labels, groups, strict=True):
-        thickness, ends = _thickness(bars), [left + room * abs(bar.length) / most for bar in bars]
-        middle = top + thickness * len(bars) / 2
-        write(figure, left - 0.08, middle, label, ha="right")
-        for bar, end in zip(bars, ends, strict=True):
-            tip = bar.tip or f"{name}\n{bar.text}"
-            boxes.append(Box(left, top, max(end - left, 0.01), thickness * 0.88, bar.colour, tip))
-            if thickness == _THICKNESS:
-                write(figure, end + 0.06, top + thickness * 0.44, bar.text)
-            top += thickness
-        if thickness != _THICKNESS:
-            write(figure, max(ends) + 0.06, middle, _range(bars))
+        write(figure, left - 0.08, top + _THICKNESS * len(bars) / 2, label, ha="right")
+        for bar in bars:
+            length, tip = room * abs(bar.length) / most, bar.tip or f"{name}\n{bar.text}"
+            boxes.append(Box(left, top, max(length, 0.01), _THICKNESS * 0.88, bar.colour, tip))
+            write(figure, left + length + 0.06, top + _THICKNESS * 0.44, bar.text)
+            top += _THICKNESS
         top += _GAP
     fill(figure, boxes)
-
-
-def _thickness(bars: Sequence[Bar]) -> float:
-    return _THICKNESS if len(bars) <= 2 else max(0.02, min(0.11, 0.48 / len(bars)))
-
-
-def _range(bars: Sequence[Bar]) -> str:
-    low, high = min(bars).text, max(bars).text
-    return high if low == high else f"{low} to {high}"

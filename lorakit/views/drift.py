@@ -11,14 +11,15 @@ from lorakit.storage.folder import RunFolder
 from lorakit.views import curves, drawing, style, tables
 from lorakit.views.curves import HELD_OUT
 from lorakit.views.drawing import Bar, Key, Panel, Table, bar_panel
-from lorakit.views.grid import WHOLE_MODEL, Scores, TensorView
+from lorakit.views.grid import WHOLE_MODEL, LayerGrid, Scores, TensorView, short_name
 from lorakit.views.view import View
 
 _NO_EMA = "This run has no EMA, so nothing drifts. Train with ema=0.99, or pass ema= to lk.record."
 _GAPS = {
-    "live_gap": HELD_OUT["live"]._replace(label="live B @ A"),
-    "gap": HELD_OUT["ema"]._replace(label="EMA(B) @ EMA(A)"),
+    "gap": HELD_OUT["ema"]._replace(label="the EMA's error"),
+    "live_gap": HELD_OUT["live"]._replace(label="live weights, for scale"),
 }
+_RESUMED = Key("resumed", style.OLIVE, "", "--")
 _AVERAGES = HELD_OUT["ema"]._replace(label="post-hoc EMA", line="-")
 _LIVE = HELD_OUT["live"]._replace(marker="", line="--")
 
@@ -49,68 +50,94 @@ class Drift(TensorView):
         return pd.DataFrame(rows, columns=["step", "layer", "gap", "live_gap"])
 
     def title(self, **choices: Any) -> str:
-        row, tensors = self._rows[choices["step"]], self._tensors(choices["name"])
-        share = float(_ratio(*(np.linalg.norm(row[key][:, tensors]) for key in ("distance", "norm"))))
-        what = "the live weights" if choices["name"] == WHOLE_MODEL else "this tensor's live weights"
-        return f"Step {row['step']:,}: the EMA trails {what} by {style.number(100 * share)}% of their norm"
+        step, name = choices["step"], choices["name"]
+        what = "the live weights" if name == WHOLE_MODEL else "this tensor's live weights"
+        percent = style.number(self._percent(step, name))
+        return f"Step {step:,}: the EMA trails {what} by {percent}% of their norm"
 
     def notes(self, **choices: Any) -> list[str]:
-        worst = self._grid.describe_worst("Furthest from their EMA", self._scores(choices["step"]))
-        notes = [worst] if worst else []
-        gaps = self._gaps.loc[choices["step"]] if choices["step"] in self._gaps.index else None
-        if gaps is not None and not gaps.isna().any():
+        step, notes, series = choices["step"], [], self._history(choices["name"])
+        top = np.nan_to_num(np.concatenate(series)).max()
+        if all(len(each) > 1 and np.ptp(each) <= 0.02 * top for each in series):
+            notes.append("The ranks' distances are so alike that their lines lie on top of each other.")
+        if step in self._gaps.dropna().index:
+            gap, live = (style.number(self._gaps.loc[step, column], 2) for column in _GAPS)
             notes.append(
-                "Averaging the factors is not averaging their product: EMA(B) @ EMA(A) is "
-                f"{style.number(gaps['gap'])}% from the average of B @ A, and the live B @ A is "
-                f"{style.number(gaps['live_gap'])}% from it."
+                "A layer uses the product B @ A, but the EMA averages A and B separately. In the median "
+                f"layer, that puts the EMA's product {gap}% away from a true average of the product. For "
+                f"scale, the live product is {live}% away from it."
+            )
+        if self._resumed:
+            notes.append(
+                f"The error drops at step {self._resumed[-1]:,} only because the run was resumed. No "
+                "checkpoint holds the true average, so it starts again from the EMA's product."
             )
         return notes
 
-    def key(self, **choices: Any) -> list[Key]:
-        return drawing.rank_key(len(self._rows[choices["step"]]["distance"]), markers=True)
-
     def panels(self, **choices: Any) -> list[Panel | Table]:
         step, name = choices["step"], choices["name"]
-        distances = np.linalg.norm(self._rows[step]["distance"][:, self._tensors(name)], axis=1)
-        alt = f"Each rank's distance from its EMA, by step. At step {step:,}: {style.spread(distances)}."
+        series = self._history(name)
+        now = style.spread(series[self._steps.index(step)])
+        alt = f"Each rank's distance from its EMA, by step. At step {step:,}: {now}."
+        key = drawing.rank_key(max(map(len, series)), markers=True)
+        draw = partial(self._draw_history, step, series, key)
         return [
-            Panel(
-                f"On each rank's shard: {style.shorten(name, 40)}",
-                alt,
-                partial(self._draw_history, step, name),
-            ),
+            Panel(f"Distance on each rank, for {short_name(name)}", alt, draw, key=key),
             self._held_out_panel(),
-            self._grid.panel("In each tensor, as % of its norm", self._scores(step), name),
-            self._gaps_panel(),
+            self._grid.panel("Distance in each tensor, as a share of its norm", self._scores(step), name),
+            self._gaps_panel(step),
+            *self._worst(**choices),
         ]
+
+    def _worst(self, **choices: Any) -> list[Table]:
+        scores, whole = self._scores(choices["step"]), self._percent(choices["step"], WHOLE_MODEL)
+        return self._grid.worst("Tensors furthest from their EMA", scores, choices["name"], whole)
+
+    @cached_property
+    def _grid(self) -> LayerGrid:
+        return LayerGrid(self._names)
 
     @cached_property
     def _gaps(self) -> pd.DataFrame:
         """The median layer's gaps, in percent."""
         return self.products.groupby("step")[["gap", "live_gap"]].median() * 100
 
+    @cached_property
+    def _resumed(self) -> list[int]:
+        """The first sampled step after each time that the average of B @ A started again."""
+        return [step for step in self._gaps.index[1:] if self._rows[step].get("is_first")]
+
     def _tensors(self, name: str) -> Any:
         return slice(None) if name == WHOLE_MODEL else [self._names.index(name)]
+
+    def _history(self, name: str) -> list[np.ndarray]:
+        """Return each rank's distance, for each sampled step."""
+        tensors = self._tensors(name)
+        return [np.linalg.norm(self._rows[step]["distance"][:, tensors], axis=1) for step in self._steps]
+
+    def _percent(self, step: int, name: str) -> float:
+        norms = (
+            np.linalg.norm(self._rows[step][key][:, self._tensors(name)]) for key in ("distance", "norm")
+        )
+        return 100 * float(_ratio(*norms))
 
     def _scores(self, step: int) -> Scores:
         relative = _ratio(*(np.linalg.norm(self._rows[step][key], axis=0) for key in ("distance", "norm")))
         faults = dict.fromkeys(np.flatnonzero(np.isnan(relative)).tolist(), "not finite")
-        return Scores(100 * relative, "{}%", faults=faults)
+        return Scores(100 * relative, "distance", "%", faults=faults)
 
-    def _draw_history(self, step: int, name: str, figure: FigureBase) -> None:
-        steps, tensors = self._steps, self._tensors(name)
-        series = [np.linalg.norm(self._rows[at]["distance"][:, tensors], axis=1) for at in steps]
-        top = np.nan_to_num(np.concatenate(series)).max()
-        overlap = all(len(each) > 1 and np.ptp(each) <= 0.02 * top for each in series)
-        axes = drawing.axes(figure, "step (the ranks' lines overlap)" if overlap else "step", "L2 distance")
-        curves.plot_ranks(axes, steps, series, step)
-        axes.set_ylim(0, 1.08 * top or 1)
+    def _draw_history(self, step: int, series: list[np.ndarray], key: list[Key], figure: FigureBase) -> None:
+        axes = curves.sample_axes(figure, self._steps, step, "L2 distance")
+        curves.plot_ranks(axes, series, key)
+        axes.set_ylim(0, 1.08 * np.nan_to_num(np.concatenate(series)).max() or 1)
 
     def _held_out_panel(self) -> Panel:
         losses = {key: curves.evaluated(self._evals, weights, "loss") for weights, key in HELD_OUT.items()}
         steps = {step for rows in losses.values() for step in rows.index}
         if not steps:
-            return Panel("Held-out loss", "Not measured yet. It needs Data(eval=) and eval_every=.")
+            return Panel(
+                "Held-out loss", "It has not been measured yet. That needs Data(eval=) and eval_every=."
+            )
         alt = curves.describe_held_out(self._evals, "loss")
         if len(steps) > 1:
             return Panel(
@@ -128,22 +155,30 @@ class Drift(TensorView):
         curves.plot_held_out(axes, self._evals)
         drawing.logarithmic(axes, self._evals["loss"])
 
-    def _gaps_panel(self) -> Panel:
-        heading = "Distance from the average of B @ A"
+    def _gaps_panel(self, step: int) -> Panel:
+        heading = "The error from averaging A and B separately"
         if self._gaps.empty:
             return Panel(heading, "This model has no LoRA factors.")
-        last = " and ".join(
-            f"{style.number(self._gaps[gap].iloc[-1])}% for {key.label}" for gap, key in _GAPS.items()
-        )
-        alt = f"{heading}, by step. It ends at {last}."
+        alt = f"{heading}, by step. It ends at {style.number(self._gaps['gap'].iloc[-1])}%."
+        key = [*_GAPS.values(), *[_RESUMED] * bool(self._resumed)]
         return Panel(
-            heading, alt, self._draw_gaps, max(1.45, self._grid.height - 0.2), key=list(_GAPS.values())
+            heading,
+            alt,
+            partial(self._draw_gaps, step),
+            min(max(1.45, self._grid.height - 0.2), 2.4),
+            key=key,
         )
 
-    def _draw_gaps(self, figure: FigureBase) -> None:
-        axes = drawing.axes(figure, "step", "%, median layer")
+    def _draw_gaps(self, step: int, figure: FigureBase) -> None:
+        steps = self._gaps.index.tolist()
+        axes = curves.sample_axes(figure, steps, step, "% from the true average")
         # Until A has moved, the gap is only rounding error, which would take up most of a log axis.
-        gaps = self._gaps.where(self._gaps > 1e-3)
+        gaps = self._gaps.where(self._gaps > 1e-3).reset_index(drop=True)
+        for resumed in self._resumed:
+            between = steps.index(resumed) - 0.5
+            gaps.loc[between] = np.nan  # This breaks the lines.
+            axes.axvline(between, color=_RESUMED.colour, linestyle=_RESUMED.line, linewidth=1.3)
+        gaps = gaps.sort_index()
         for column, key in _GAPS.items():
             curves.plot(axes, gaps.index, gaps[column], key, markersize=3)
         drawing.logarithmic(axes, gaps.to_numpy().ravel())
@@ -176,7 +211,7 @@ class Widths(View):
         if best["loss"] >= self.live_loss:
             return f"No average beats the live weights, whose held-out loss is {live}"
         loss = style.number(best["loss"], digits=4)
-        return f"sigma_rel {best['sigma_rel']:.3g} is best: held-out loss {loss}, against {live} live"
+        return f"The width {best['sigma_rel']:.3g} is best: it lowers the held-out loss from {live} to {loss}"
 
     def notes(self, **choices: Any) -> list[str]:
         best = self._best()

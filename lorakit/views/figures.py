@@ -101,15 +101,19 @@ def _width(panel: Panel) -> float:
     return PANEL_WIDTH * (2 if panel.wide else 1)
 
 
+def _heading(panel: Panel) -> list[str]:
+    return textwrap.wrap(panel.heading, round(11.5 * _width(panel)))
+
+
 def _heading_lines(panel: Panel) -> int:
-    return bool(panel.heading) + len(_key_lines(panel.key, _width(panel)))
+    return len(_heading(panel)) + len(_key_lines(panel.key, _width(panel)))
 
 
 def _draw_panel(figure: Figure, panel: Panel, left: float, top: float, heading: float) -> None:
-    width = _width(panel)
-    title = style.shorten(panel.heading, round(11.5 * width))
-    drawing.write(figure, left, top + _LINE, title, size=9.5, weight="bold")
-    _draw_key(figure, left, top + _LINE * (1 + bool(panel.heading)), panel.key, width)
+    width, lines = _width(panel), _heading(panel)
+    for at, line in enumerate(lines, 1):
+        drawing.write(figure, left, top + _LINE * at, line, size=9.5, weight="bold")
+    _draw_key(figure, left, top + _LINE * (1 + len(lines)), panel.key, width)
     top += heading
     grid = figure.add_gridspec(
         3,

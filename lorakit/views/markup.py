@@ -118,7 +118,10 @@ def _table(table: Table) -> str:
         if index in table.marks:
             texts[0] = _mark(table.marks[index]) + texts[0]
         row = "".join(f"<{tag}>{text}</{tag}>" for text in texts)
-        rows.append(f"<tr class='lk-best'>{row}</tr>" if index == table.bold else f"<tr>{row}</tr>")
+        attributes = " class='lk-best'" if index == table.bold else ""
+        if index in table.picks:
+            attributes += f" data-pick='{escape(json.dumps(table.picks[index]))}'"
+        rows.append(f"<tr{attributes}>{row}</tr>")
     head = f"<div class='lk-head'><b>{escape(table.heading)}</b></div>"
     return f"<div class='lk-panel lk-wide lk-table'>{head}<table>{''.join(rows)}</table></div>"
 

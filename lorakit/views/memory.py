@@ -15,14 +15,14 @@ from lorakit.views.tables import why_empty
 from lorakit.views.view import View
 
 KINDS = ("base", "adapters", "gradients", "optimizer", "ema", "activations")
-_LABELS = {"base": "base weights", "optimizer": "optimizer state", "ema": "EMA", "peak": "measured peak"}
+_LABELS = {"base": "base weights", "optimizer": "optimizer state", "ema": "EMA"}
 _PEAKS = {
-    "cuda": "The peak is the most that torch allocated on the GPU, including gathered weights and scratch.",
-    "cpu": "The peak covers the whole process, including Python, torch, gathered weights and scratch space.",
+    "cuda": "That is the most that torch allocated on the GPU, with gathered weights and working space.",
+    "cpu": "That is the whole process, with Python, torch, gathered weights and working space.",
 }
 _ESTIMATED = ("activations", "scratch")
 PLANNED_KINDS = (*KINDS, "scratch")
-_FITS, _BETWEEN, _INSIDE = style.tint("#009e73", 0.35), style.INDIGO, style.tint(style.INDIGO, 0.4)
+_FITS, _BETWEEN, _INSIDE = style.tint("#009e73", 0.35), style.INDIGO, style.tint(style.INDIGO, 0.5)
 _CELL, _TOP, _LEFT = 0.42, 0.24, 0.75  # Inches.
 _MAX_COLUMNS = 6
 
@@ -48,37 +48,45 @@ class Memory(View):
     def title(self, **choices: Any) -> str:
         fullest = max(self._ranks, key=_total)
         kind = max(KINDS, key=fullest.__getitem__)
-        share = f"{fullest[kind] / max(_total(fullest), 1):.0%} of it {_LABELS.get(kind, kind)}"
+        share = f"{fullest[kind] / max(_total(fullest), 1):.0%} of that is {_LABELS.get(kind, kind)}"
         who = "The one rank holds" if len(self._ranks) == 1 else "A rank holds up to"
-        return f"{who} {style.size(_total(fullest))} for training, {share}"
+        return f"{who} {style.size(_total(fullest))} for training, and {share}"
 
     def notes(self, **choices: Any) -> list[str]:
-        notes = ["Activations are what one forward keeps for its backward.", _PEAKS[self._device]]
+        peak = style.size(max(kinds["peak"] for kinds in self._ranks))
+        notes = [
+            "Activations are what a forward pass keeps for its backward pass.",
+            f"At its peak, a rank used {peak}. {_PEAKS[self._device]}",
+        ]
         if len(self._ranks) > drawing.MAX_RANKS:
-            notes.append(f"The first {drawing.MAX_RANKS} ranks are drawn; `.data` has all.")
+            notes.append(f"The totals of the first {drawing.MAX_RANKS} ranks are drawn; `.data` has all.")
         return notes
 
-    def key(self, **choices: Any) -> list[Key]:
-        return drawing.rank_key(len(self._ranks))
-
     def panels(self, **choices: Any) -> list[Panel | Table]:
-        ranks = self._ranks[: drawing.MAX_RANKS]
-        totals = [{"all kinds": _total(kinds), "peak": kinds["peak"]} for kinds in ranks]
-        return [_panel("By kind", KINDS, ranks), _panel("In all", ("all kinds", "peak"), totals)]
+        rank = max(range(len(self._ranks)), key=lambda rank: _total(self._ranks[rank]))
+        colour = style.rank_colour(rank)
+        kinds = [(_LABELS.get(kind, kind), [_bar(self._ranks[rank][kind], colour)]) for kind in KINDS]
+        # On a CPU the peak is mostly Python and torch, and would dwarf the other bars.
+        key = [Key("peak", style.GREY)] if self._device == "cuda" else []
+        totals = [
+            (
+                f"rank {at}",
+                [
+                    _bar(_total(held), style.rank_colour(at)),
+                    *(_bar(held["peak"], each.colour) for each in key),
+                ],
+            )
+            for at, held in enumerate(self._ranks[: drawing.MAX_RANKS])
+        ]
+        return [bar_panel(f"What rank {rank} holds", kinds), bar_panel("The total on each rank", totals, key)]
 
 
 def _total(kinds: Mapping[str, int]) -> int:
     return sum(kinds[kind] for kind in KINDS)
 
 
-def _panel(heading: str, kinds: Sequence[str], ranks: Sequence[Mapping[str, int]]) -> Panel:
-    def bar(rank: int, kind: str) -> Bar:
-        size = ranks[rank][kind]
-        tip = f"{_LABELS.get(kind, kind)} of rank {rank}\n{size:,} bytes"
-        return Bar(size, style.size(size), style.rank_colour(rank), tip)
-
-    groups = [(_LABELS.get(kind, kind), [bar(rank, kind) for rank in range(len(ranks))]) for kind in kinds]
-    return bar_panel(heading, groups)
+def _bar(size: int, colour: str) -> Bar:
+    return Bar(size, style.size(size), colour, f"{size:,.0f} bytes")
 
 
 class Plan(View):
@@ -119,11 +127,14 @@ class Plan(View):
 
     def title(self, **choices: Any) -> str:
         verdict = "fits" if self.fits else "doesn't fit"
-        sent = f", and sends {style.size(self.traffic['sent'].sum())} a step" if len(self.traffic) else ""
+        sent = f", and sends {style.size(self.traffic['sent'].sum())} per step" if len(self.traffic) else ""
         return f"Prediction: a rank needs {style.size(self.peak)}, which {verdict} {self._gpu}{sent}"
 
     def notes(self, **choices: Any) -> list[str]:
-        notes = [f"{self.layout!r}. Nothing was run: all of this is computed from shapes.", *self._remarks]
+        notes = [
+            f"This plan is for {self.layout!r}. Nothing was run: it is computed from shapes.",
+            *self._remarks,
+        ]
         if self.seconds and not math.isnan(self.seconds["compute"]):
             compute, traffic = (style.duration(self.seconds[part]) for part in ("compute", "traffic"))
             notes.append(
@@ -131,7 +142,10 @@ class Plan(View):
                 "least the longer of the two, and their sum if they don't overlap."
             )
         room = f"A layout fits if it takes at most {self._usable:.0%} of the GPU."
-        notes.append("Each layout's cell shows a rank's memory, and what the rank sends in a step.")
+        notes.append(
+            "Each layout's cell shows a rank's memory and, after the arrow, what the rank sends in a step. "
+            "The ranks that shard and tensor leave over are replicas."
+        )
         notes.append(f"Scratch is gathered weights, logits and working space. {room}")
         if self._on_host:
             notes.append(f"Each rank also keeps {style.size(self._on_host)} in the host's memory.")
@@ -140,8 +154,8 @@ class Plan(View):
         return notes
 
     def panels(self, **choices: Any) -> list[Panel | Table]:
-        heading = f"Layouts of {style.counted(self.layout.ranks or 1, 'rank')}; replicate takes what is left"
-        key = [Key("fits", _FITS), Key("too large", style.GRID), Key("the one above", style.INK, "", "-")]
+        heading = f"Ways to arrange {style.counted(self.layout.ranks or 1, 'rank')}"
+        key = [Key("fits", _FITS), Key("too large", style.GRID), Key("this plan", style.INK, "", "-")]
         alt = f"A rank's memory and traffic in {len(self.layouts)} layouts. {self.layouts['fits'].sum()} fit."
         height = _TOP + _CELL * self.layouts["tensor"].nunique() + 0.05
         layouts = Panel(heading, alt, self._draw_layouts, height, key=key, wide=True, gutter=_LEFT)
@@ -155,23 +169,23 @@ class Plan(View):
         return f"{self.text()}\nRank 0: {held}.\n{layouts.to_string(index=False)}"
 
     def _memory_panel(self) -> Panel:
-        exact, estimate = style.rank_colour(0), style.tint(style.rank_colour(0), 0.4)
-        sizes = [
-            (_LABELS.get(kind, kind), self._on_gpu[kind], estimate if kind in _ESTIMATED else exact)
+        exact, estimate = style.rank_colour(0), style.tint(style.rank_colour(0), 0.5)
+        bars = [
+            (_LABELS.get(kind, kind), [_bar(self._on_gpu[kind], estimate if kind in _ESTIMATED else exact)])
             for kind in PLANNED_KINDS
         ]
-        return _bars_panel("Memory of rank 0", sizes, [Key("exact", exact), Key("estimate", estimate)])
+        return bar_panel("What rank 0 holds", bars, [Key("exact", exact), Key("estimated", estimate)])
 
     def _traffic_panel(self) -> Panel:
-        heading, large = "Sent by rank 0 in a step", self.traffic[self.traffic["purpose"] != "bookkeeping"]
+        heading, large = "What rank 0 sends in a step", self.traffic[self.traffic["purpose"] != "bookkeeping"]
         if large.empty:
             return Panel(heading, "One process sends nothing.")
-        colours = {False: _INSIDE, True: _BETWEEN}
-        sizes = [
-            (f"{row.kind} {row.purpose} ({row.axis})", row.sent, colours[row.between_machines])
+        keys = {False: Key("within a machine", _INSIDE), True: Key("between machines", _BETWEEN)}
+        bars = [
+            (f"{row.kind} {row.purpose} ({row.axis})", [_bar(row.sent, keys[row.between_machines].colour)])
             for row in large.itertuples()
         ]
-        return _bars_panel(heading, sizes, [Key("in a machine", _INSIDE), Key("between", _BETWEEN)])
+        return bar_panel(heading, bars, [keys[each] for each in large["between_machines"].unique()])
 
     def _draw_layouts(self, figure: FigureBase) -> None:
         table, chosen = self.layouts, (self.layout.shard, self.layout.tensor)
@@ -197,9 +211,3 @@ class Plan(View):
             weight = "bold" if row.fits else "normal"
             drawing.write(figure, left + width / 2, top + 0.13, held, weight=weight, ha="center")
             drawing.write(figure, left + width / 2, top + 0.29, f"↑{sent}", color=style.FAINT, ha="center")
-
-
-def _bars_panel(heading: str, sizes: Sequence[tuple[str, int, str]], key: list[Key]) -> Panel:
-    return bar_panel(
-        heading, [(label, [Bar(size, style.size(size), colour)]) for label, size, colour in sizes], key
-    )

@@ -59,13 +59,18 @@ class ParityView(View):
         shown = self._checks[self._checks["step"].isin(self._steps)]
         tensors = shown[shown["kind"].isin(_MARKERS.keys())]
         alt = f"The largest error by kind and step. {(~shown['ok']).sum()} of {len(shown)} checks fail."
-        key = [Key("as in one process", style.GRID), Key("differs", style.ALARM)]
+        key = [Key("the same", style.GRID), Key("different", style.ALARM)]
         height = _TOP + _ROW * len(self._kinds) + 0.05
-        table = Panel("Largest error", alt, partial(self._draw_table, shown), height, key=key)
+        table = Panel(
+            "The largest error, against one process", alt, partial(self._draw_table, shown), height, key=key
+        )
         key = [Key(_LABELS[kind], _COLOURS[kind], _MARKERS[kind]) for kind in self._kinds if kind in _MARKERS]
-        key.append(Key("what rounding explains", style.INK, "", "--"))
+        key.append(Key("the most that rounding explains", style.INK, "", "--"))
         alt = f"A dot for each tensor and step. The errors are {style.spread(tensors['error'])}."
-        return [table, Panel("Each tensor", alt, partial(self._draw_tensors, tensors), 2.0, key=key)]
+        return [
+            table,
+            Panel("The error of each tensor", alt, partial(self._draw_tensors, tensors), 2.0, key=key),
+        ]
 
     def __repr__(self) -> str:
         cells = self._cells(self._checks[self._checks["step"].isin(self._steps)])

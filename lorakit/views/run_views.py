@@ -34,7 +34,7 @@ _MAX_REPORT_BYTES = 4_000_000
 def loss(folder: RunFolder) -> View:
     info = tables.info(folder)
     best = (info.get("experiment") or {}).get("best")
-    return Curves(tables.metrics(folder), tables.evals(folder), info.get("steps"), tables.unit(folder), best)
+    return Curves(tables.metrics(folder), tables.evals(folder), tables.unit(folder), best)
 
 
 def shards(folder: RunFolder) -> View:

@@ -50,7 +50,7 @@ class Samples(View):
         return f"At step {step:,}, {same} of {style.counted(len(rows), 'answer')} matched exactly"
 
     def notes(self, **choices: Any) -> list[str]:
-        return ["run.samples lists all of them, in full."]
+        return ["Every sample is listed in run.samples, at its full size."]
 
     def panels(self, **choices: Any) -> list[Panel | Table]:
         rows = self._at(choices["step"])

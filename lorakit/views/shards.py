@@ -1,6 +1,5 @@
 """The shards view: which rank holds which part of each tensor."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,14 +7,11 @@ from functools import partial
 from typing import Any
 
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
 from matplotlib.figure import FigureBase
-from matplotlib.transforms import Bbox, TransformedBbox
 
 from lorakit.errors import some
 from lorakit.views import drawing, grid, style
-from lorakit.views.drawing import Box, Boxes, Control, Panel, Table
+from lorakit.views.drawing import Box, Control, Panel, Table
 from lorakit.views.view import View
 
 _STATES = {"weights": "weights", "gradients": "gradients", "optimizer": "optimizer state", "ema": "EMA"}
@@ -24,13 +20,16 @@ _COLUMNS = [
     *("local_shape", "bytes", "start", "dtype"),
     *("gradient_bytes", "optimizer_bytes", "ema_bytes"),
 ]
-_MAX_ROWS = 18
+_MAX_ROWS, _MAX_DRAWN_RANKS = 16, 64
 _ROW, _HEADING = 0.16, 0.26  # Inches.
 Parameter = Mapping[str, Any]
 
 
 class Shards(View):
-    """The mesh, a map of the model, and the shards of one tensor. Choose with `name=` and `state=`."""
+    """A map of the model, and one tensor as each rank of the mesh holds it.
+
+    Choose with `name=` and `state=`.
+    """
 
     def __init__(self, record: Mapping[str, Any]) -> None:
         self._parameters = {parameter["name"]: parameter for parameter in record.get("parameters", ())}
@@ -84,95 +83,131 @@ class Shards(View):
             notes.append(f"{who} none of this tensor: it is too small to give every rank a share.")
         formats = [p["quantized"] for p in self._parameters.values() if "quantized" in p]
         if packed := {each["weight"]: each for each in formats}:
-            layers = grid.short_labels(list(dict.fromkeys(kind for kind, _ in grid.fold(list(packed)))))
+            layers = some(dict.fromkeys(kind for kind, _ in grid.fold(list(packed))), 8)
             kinds = "/".join(sorted({weight["kind"] for weight in packed.values()}))
-            notes.append(
-                f"{len(packed)} weights are 4-bit ({kinds}), as codes and scales: {some(layers, 8)}."
-            )
-        if any(len(holders) > 1 for holders in _ranks_by_block(parts).values()):
-            notes.append("Stripes mark a part that is replicated on several ranks.")
+            notes.append(f"{len(packed)} weights are 4-bit ({kinds}), stored as codes and scales: {layers}.")
+        if self._ranks > 1:
+            notes.append("Each grey shape is a whole tensor, and its coloured part is what that rank holds.")
+        if copies := [ranks for ranks in _ranks_by_block(parts).values() if 1 < len(ranks) < self._ranks]:
+            groups = [f"ranks {style.listed(map(str, ranks))}" for ranks in copies[:2] if len(ranks) <= 8]
+            if groups:
+                also = f", and so do {groups[1]}" if len(groups) > 1 else ""
+                notes.append(
+                    f"{groups[0].capitalize()} hold copies of the same part of the chosen tensor{also}."
+                )
+        if self._ranks > drawing.MAX_RANKS:
+            notes.append(f"The map shows the first {drawing.MAX_RANKS} ranks; `.data` has all.")
         return notes
 
     def panels(self, **choices: Any) -> list[Panel | Table]:
         state, parameter = choices["state"], self._parameters[choices["name"]]
-        rows = sum(min(len(groups), _MAX_ROWS) * _ROW + _HEADING for groups in self._groups.values())
-        alt = f"A bar for each kind of tensor, cut into the ranks' shares. {self.title(**choices)}."
-        blocks = _ranks_by_block(parameter["parts"].get(state, []))
-        cut = some(
-            (f"{_name_ranks(ranks)}: {_shape_text(extent)}" for (_, extent), ranks in blocks.items()), 8
+        height = sum(len(rows) * _ROW + _HEADING for rows in self._groups.values()) + 0.05
+        alt = f"A row for each kind of tensor, with each rank's share of it. {self.title(**choices)}."
+        model = Panel(
+            "What each rank holds of the model", alt, partial(self._draw_map, state, parameter), height
         )
-        words = f"The mesh, and {parameter['name']} as it is cut. {cut.capitalize() or 'No rank has a part'}."
-        axes_used = " \u00d7 ".join(f"{name} {size}" for name, size in self._mesh.items() if size > 1)
+        heading, parts = (
+            f"What each rank holds of {grid.short_name(parameter['name'])}",
+            parameter["parts"].get(state, []),
+        )
+        if not any(parts):
+            why = "It is frozen, so it has no" if not parameter["trainable"] else "No rank holds its"
+            return [model, Panel(heading, f"{why} {_STATES[state]}.")]
+        held = (f"rank {rank} holds {_extent(part, parameter['shape'])}" for rank, part in enumerate(parts))
+        alt = f"Of {parameter['name']}, {some(held, 8)}."
+        rows = -(-min(self._ranks, _MAX_DRAWN_RANKS) // self._columns)
         return [
-            Panel(
-                "Each rank's share of the model", alt, partial(self._draw_map, state, parameter), rows + 0.05
-            ),
-            Panel(
-                f"Mesh: {axes_used or 'one process'}", words, partial(self._draw_cut, state, parameter), 3.7
-            ),
+            model,
+            Panel(heading, alt, partial(self._draw_mesh, state, parameter), 0.62 + min(2.1 * rows, 3.3)),
         ]
 
+    @property
+    def _columns(self) -> int:
+        """A row of the picture is a group along the mesh's last axis. A mesh of one axis is wrapped."""
+        sizes = [size for size in self._mesh.values() if size > 1]
+        return min(sizes[-1], 8) if len(sizes) > 1 else min(self._ranks, 4 if self._ranks <= 16 else 8)
+
     def _draw_map(self, state: str, chosen: Parameter, figure: FigureBase) -> None:
-        top, left, width = 0.0, 2.35, 1.5
-        for section in sorted(self._groups, reverse=True):
-            groups = list(self._groups[section].values())
-            labels = grid.short_labels(list(self._groups[section]))
-            if len(groups) > _MAX_ROWS:
-                groups[_MAX_ROWS - 1 :] = [[each for members in groups[_MAX_ROWS - 1 :] for each in members]]
-                labels[_MAX_ROWS - 1 :] = ["all the others"]
-            wholes = [sum(_whole_bytes(member, state) for member in members) for members in groups]
-            name = section if len(self._groups) > 1 else "Model"
+        top, left, width = 0.0, 2.05, 1.85
+        ranks = range(min(self._ranks, drawing.MAX_RANKS))
+        column = width / len(ranks)
+        for section, rows in sorted(self._groups.items(), reverse=True):
+            wholes = [sum(_whole_bytes(member, state) for member in members) for _, members in rows]
+            name, middle = section if len(self._groups) > 1 else "Model", top + _HEADING / 2 + 0.03
             total = style.size(sum(wholes)) if any(wholes) else "none"
-            drawing.write(figure, 0, top + _HEADING / 2 + 0.03, f"{name}: {total}", weight="bold", size=9)
+            drawing.write(figure, 0, middle, f"{name}: {total}", weight="bold", size=9)
+            for rank in ranks:
+                label = f"rank {rank}" if len(ranks) <= 3 or (rank, len(ranks)) == (0, 4) else str(rank)
+                drawing.write(
+                    figure, left + (rank + 0.45) * column, middle, label, ha="center", color=style.FAINT
+                )
             top += _HEADING
             boxes = []
-            for members, label, whole in zip(groups, labels, wholes, strict=True):
+            for (label, members), whole in zip(rows, wholes, strict=True):
                 layers = len({member["name"].rpartition(".")[0] for member in members})
                 count = f" \u00d7{layers}" if layers > 1 else ""
                 weight = "bold" if any(member is chosen for member in members) else "normal"
-                label = style.shorten(label, 32 - len(count)) + count
+                label = style.shorten(label, 29 - len(count)) + count
                 drawing.write(figure, left - 0.07, top + _ROW / 2, label, ha="right", weight=weight)
                 amount = style.size(whole) if whole else "none"
-                drawing.write(figure, left + width + 0.07, top + _ROW / 2, amount, color=style.FAINT)
-                held = [sum(_bytes(member, state, rank) for member in members) for rank in range(self._ranks)]
-                boxes += _shares(members, state, held, Box(left, top + 0.015, width, _ROW - 0.03, style.GRID))
+                drawing.write(figure, left + width + 0.02, top + _ROW / 2, amount, color=style.FAINT)
+                for rank in ranks:
+                    bar = Box(left + rank * column, top + 0.02, 0.9 * column, _ROW - 0.04, style.GRID)
+                    boxes += [bar, *_share(members, state, rank, whole, bar)]
                 top += _ROW
             drawing.fill(figure, boxes)
 
-    def _draw_cut(self, state: str, parameter: Parameter, figure: FigureBase) -> None:
-        self._draw_mesh(figure)
-        parts = parameter["parts"].get(state, [])
-        drawing.write(figure, 0, 0.85, style.shorten(parameter["name"], 54), weight="bold", size=9)
-        if not any(parts):
-            why = "It is frozen, so it has no" if not parameter["trainable"] else "No rank holds its"
-            drawing.write(figure, 0, 1.04, f"{why} {_STATES[state]}.", color=style.FAINT)
-            return
-        dtype = next(part["dtype"] for part in parts if part)
-        facts = f"{_shape_text(parameter['shape'])}, {dtype}, {style.size(_whole_bytes(parameter, state))}"
-        for middle, line in ((1.03, facts), (1.2, parameter["placements"])):
-            drawing.write(figure, 0, middle, style.shorten(line, 64), color=style.FAINT)
-        _draw_tensor(figure, parameter["shape"], parts)
+    def _draw_mesh(self, state: str, parameter: Parameter, figure: FigureBase) -> None:
+        """Draw the whole tensor once for each rank, in the rank's place in the mesh, and colour its part."""
+        shape, parts = parameter["shape"], parameter["parts"][state][:_MAX_DRAWN_RANKS]
+        dtype = next(part["dtype"] for part in parameter["parts"][state] if part)
+        mesh = " \u00d7 ".join(f"{name} {size}" for name, size in self._mesh.items() if size > 1)
+        lines = [
+            f"Whole tensor: {_shape_text(shape)}, {dtype}, {style.size(_whole_bytes(parameter, state))}",
+            *([f"Mesh: {mesh}", f"Placement: {parameter['placements']}"] if mesh else []),
+        ]
+        for at, line in enumerate(lines):
+            drawing.write(figure, 0, 0.13 + 0.17 * at, style.shorten(line, 68), color=style.FAINT)
+        across, down = drawing.inches(figure)
+        width, height = (
+            (across - 0.05) / max(self._columns, 2),
+            (down - 0.62) / -(-len(parts) // self._columns),
+        )
+        has_words = width > 1 and height > 0.9
+        rows, columns = [*shape, 1, 1][:2]
+        boxes = []
+        for rank, part in enumerate(parts):
+            left, top = rank % self._columns * width, 0.62 + rank // self._columns * height
+            words = _extent(part, shape)
+            size = style.size(part["bytes"] if part else 0)
+            label = f"rank {rank}: {size}" if has_words and width > 1.3 else f"rank {rank}"
+            drawing.write(figure, left, top + 0.09, label if width > 0.6 else str(rank), weight="bold")
+            tip = f"rank {rank} holds {words}: {size}"
+            whole = Box(
+                left, top + 0.19, 0.9 * width, height - (0.58 if has_words else 0.23), style.GRID, tip
+            )
+            boxes.append(whole)
+            if part and part["bytes"]:
+                (row, column), (tall, wide) = [*part["start"], 0, 0][:2], [*part["shape"], 1, 1][:2]
+                x, y = whole.width / columns, whole.height / rows
+                colour = style.rank_colour(rank)
+                boxes.append(Box(left + column * x, whole.top + row * y, wide * x, tall * y, colour, tip))
+            for at, line in enumerate(words.split(" and ")[:2] if has_words else ()):
+                drawing.write(figure, left, whole.top + whole.height + 0.1 + 0.15 * at, line)
+        drawing.fill(figure, boxes)
 
-    def _draw_mesh(self, figure: FigureBase) -> None:
-        columns = [1, *(size for size in self._mesh.values() if size > 1)][-1]
-        rows = self._ranks // columns
-        width, height = min(0.8, 4.3 / columns), min(0.28, 0.66 / rows)
-        cells = []
-        for rank in range(self._ranks):
-            left, top = rank % columns * width, 0.05 + rank // columns * height
-            colour = style.rank_colour(rank)
-            cells.append(Box(left, top, 0.96 * width, 0.92 * height, colour, f"rank {rank}"))
-            if rows <= 4 and columns <= 16:
-                look = {"ha": "center", "color": style.text_colour_on(colour)}
-                label = f"rank {rank}" if columns <= 8 and self._ranks <= 10 else str(rank)
-                drawing.write(figure, left + 0.48 * width, top + 0.46 * height, label, **look)
-        drawing.fill(figure, cells)
 
+def _grouped(parameters: Sequence[Parameter]) -> dict[str, list[tuple[str, list[Parameter]]]]:
+    """Group parameters into the map's labelled rows, by section.
 
-def _grouped(parameters: Sequence[Parameter]) -> dict[str, dict[str, list[Parameter]]]:
-    """Group parameters into the map's rows. A and B, or codes and scales, share a row if sharded alike."""
+    A and B, a weight and its bias, or codes and scales share a row if they are sharded alike. If there are
+    too many rows, the smallest share the last one.
+    """
     kinds = [kind for kind, _ in grid.fold([parameter["name"] for parameter in parameters])]
-    labels = [re.sub(r"\.lora_[AB]$", ".lora_A, B", re.sub(r"_(codes|scales)$", "", kind)) for kind in kinds]
+    labels = [
+        re.sub(r"\.lora_[AB]$", ".lora_A, B", re.sub(r"(\.weight)?_(codes|scales)$|(?<=\D)\.bias$", "", kind))
+        for kind in kinds
+    ]
     cuts = defaultdict(set)
     for label, parameter in zip(labels, parameters, strict=True):
         cuts[label].add(
@@ -182,7 +217,14 @@ def _grouped(parameters: Sequence[Parameter]) -> dict[str, dict[str, list[Parame
     for kind, label, parameter in zip(kinds, labels, parameters, strict=True):
         section = sections.setdefault("Adapters" if parameter["adapter"] else "Base", {})
         section.setdefault(label if len(cuts[label]) == 1 else kind, []).append(parameter)
-    return sections
+    for section in sections.values():
+        if len(section) > _MAX_ROWS:
+            sizes = {
+                label: sum(_whole_bytes(each, "weights") for each in section[label]) for label in section
+            }
+            smallest = sorted(sizes, key=sizes.__getitem__)[: 1 - _MAX_ROWS]
+            section["all the others"] = [each for label in smallest for each in section.pop(label)]
+    return {name: list(section.items()) for name, section in sections.items()}
 
 
 def _bytes(parameter: Parameter, state: str, rank: int) -> int:
@@ -204,72 +246,31 @@ def _ranks_by_block(parts: Sequence[Any]) -> dict[Any, list[int]]:
     return blocks
 
 
-def _shares(members: Sequence[Parameter], state: str, held: Sequence[int], bar: Box) -> list[Box]:
-    """Split a bar into a section per block. Ranks that hold the same block are stacked in its section."""
+def _share(members: Sequence[Parameter], state: str, rank: int, whole: int, bar: Box) -> list[Box]:
+    """Return the part of a bar that a rank holds. It lies where the rank's block of the first tensor does."""
+    held = sum(_bytes(member, state, rank) for member in members)
+    if not held:
+        return []
     blocks = list(_ranks_by_block(members[0]["parts"].get(state, [])).values())
-    total, left, boxes = sum(held[holders[0]] for holders in blocks), bar.left, []
+    place = next((at / len(blocks) for at, holders in enumerate(blocks) if rank in holders), 1)
+    left = bar.left + bar.width * min(place, 1 - held / whole)
     others = f" of this and {len(members) - 1} like it" if len(members) > 1 else ""
-    for holders in blocks:
-        width, height = bar.width * held[holders[0]] / total, bar.height / len(holders)
-        for at, rank in enumerate(holders):
-            tip = f"{members[0]['name']}\nrank {rank} holds {style.size(held[rank])}{others}"
-            boxes.append(Box(left, bar.top + at * height, width, height, style.rank_colour(rank), tip))
-        left += width
-    return boxes or [bar]
+    tip = f"{members[0]['name']}\nrank {rank} holds {style.size(held)}{others}"
+    return [Box(left, bar.top, bar.width * held / whole, bar.height, style.rank_colour(rank), tip)]
 
 
-def _draw_tensor(figure: FigureBase, shape: Sequence[int], parts: Sequence[Any]) -> None:
-    """Draw one tensor as the blocks that the ranks hold."""
-    is_matrix = len(shape) > 1
-    across, down = ("columns", "rows") if len(shape) < 3 else ("dimension 1", "dimension 0")
-    axes = drawing.axes(figure, across if is_matrix else "", down, top=1.38)
-    rows, columns = [*shape, 1, 1][:2]
-    axes.set(xlim=(0, columns), ylim=(rows, 0))
-    axes.grid(False)
-    row_cuts, column_cuts = {0, rows}, {0, columns}
-    blocks, boxes = _ranks_by_block(parts), []
-    for (start, extent), holders in blocks.items():
-        (top, left), (height, width) = [*start, 0, 0][:2], [*extent, 1, 1][:2]
-        row_cuts.add(top)
-        column_cuts.add(left)
-        is_copied = len(holders) > 1
-        amount = style.size(parts[holders[0]]["bytes"]) + (" each" if is_copied else "")
-        words = [_name_ranks(holders), _shape_text(extent), amount]
-        colour = style.tint(style.PAPER, 0) if is_copied else style.rank_colour(holders[0])
-        boxes.append(Box(left, top, width, height, colour, f"{', '.join(words)}\nfrom {list(start)}"))
-        if is_copied:
-            _stripe(axes, boxes[-1], holders)
-        if height / rows > 0.085 and width / columns > 0.2:
-            if width < columns:
-                words = words[:2] if 2 * width >= columns else words[:1]
-            label = " · ".join(words)
-            look: dict[str, Any] = {"color": style.text_colour_on(colour), "size": style.TEXT_SIZE}
-            if is_copied:
-                look["bbox"] = {"facecolor": style.PAPER, "edgecolor": "none", "pad": 1}
-            axes.text(left + width / 2, top + height / 2, label, ha="center", va="center_baseline", **look)
-    axes.add_artist(Boxes(boxes, axes.transData))
-    if len(blocks) < 17:
-        axes.hlines(sorted(row_cuts)[1:-1], 0, columns, color=style.PAPER, linewidth=2)
-        axes.vlines(sorted(column_cuts)[1:-1], 0, rows, color=style.PAPER, linewidth=2)
-    axes.set_yticks(sorted(row_cuts)[:: math.ceil(len(row_cuts) / 9)])
-    axes.set_xticks(sorted(column_cuts)[:: math.ceil(len(column_cuts) / 5)] if is_matrix else [])
-
-
-def _stripe(axes: Axes, block: Box, holders: Sequence[int]) -> None:
-    """Mark a replicated block with diagonal stripes, which can't be mistaken for a split."""
-    columns, rows = axes.get_xlim()[1], axes.get_ylim()[0]
-    step = columns / 12
-    starts = [at * step for at in range(24)]
-    stripes = [[(x, 0), (x + step, 0), (x + step - columns, rows), (x - columns, rows)] for x in starts]
-    colours = [style.rank_colour(rank) for rank in holders]
-    paint = PolyCollection(stripes, facecolors=colours, edgecolors=style.PAPER, linewidths=1)
-    axes.add_collection(paint, autolim=False)
-    bounds = Bbox.from_bounds(*block[:4])
-    paint.set_clip_box(TransformedBbox(bounds, axes.transData))
-
-
-def _name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {some(map(str, ranks))}"
+def _extent(part: Any, shape: Sequence[int]) -> str:
+    """Say which part of a tensor this is, such as "rows 0 to 3 and columns 48 to 95"."""
+    if not part or not part["bytes"]:
+        return "none of it"
+    nouns = [("entry", "entries")] if len(shape) == 1 else [("row", "rows"), ("column", "columns")]
+    nouns += [("slice", "slices")] * (len(shape) - 2)
+    cuts = [
+        f"{one} {start}" if size == 1 else f"{many} {start} to {start + size - 1}"
+        for (one, many), start, size, whole in zip(nouns, part["start"], part["shape"], shape, strict=False)
+        if size < whole
+    ]
+    return " and ".join(cuts) or "all of it"
 
 
 def _shape_text(shape: Sequence[int]) -> str:

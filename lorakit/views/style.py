@@ -13,6 +13,9 @@ from functools import cache
 INK, FAINT, GRID, PAPER, ALARM, STRONG = "#1c1c1c", "#5f6368", "#e3e5e8", "#ffffff", "#c5221f", "#6527d0"
 # For things that don't belong to a single rank.
 ROSE, INDIGO, OLIVE, GREY = "#c8407f", "#7566e8", "#999933", "#8a8f96"
+#: What a rank is busy with. Computing is calm and light, and communicating is strong.
+PHASES = {"forward": "#8fbce6", "backward": "#7cc5b0", "optimizer": "#dcc565"}
+COLLECTIVES = {"all-gather": INDIGO, "reduce-scatter": ROSE, "all-reduce": "#e0762b"}
 BLACK, WHITE = "#000000", "#fefefe"  # For text on a colour, whatever the theme.
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The first four differ most.
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8c7ae6", "#b8a500")
@@ -84,6 +87,12 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[str]) -> str:
+    """Join items as a sentence does: "a, b and c"."""
+    *first, last = items
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def shorten(text: str, most: int) -> str:

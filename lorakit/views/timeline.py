@@ -1,33 +1,30 @@
 """The timeline view: what each rank computed and sent in one step, and which rank it waited for."""
 
 import json
-import re
 from collections import Counter, defaultdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 
 from lorakit.errors import ConfigError
 from lorakit.files import StrPath, replacing
 from lorakit.storage.folder import RunFolder
-from lorakit.views import drawing, style
+from lorakit.views import drawing, grid, style
 from lorakit.views.drawing import PANEL_WIDTH, Box, Boxes, Control, Key, Panel, Table
 from lorakit.views.markup import IF_WIDE
 from lorakit.views.tables import FrozenLog, why_empty
 from lorakit.views.view import View
 
-#: The opacity of the rank's colour in each phase.
-_PHASES = {"forward": 0.3, "backward": 0.55, "optimizer": 1.0}
+_PHASES = style.PHASES
 _BLOCK_KINDS = ("block forward", "block backward")
 _MAX_LANES, _LEFT = 16, 0.62
-_TRAFFIC = {"all-gather": style.INDIGO, "reduce-scatter": style.ROSE, "all-reduce": style.INK}
-_WAITING = style.tint(style.GREY, 0.45)
-_UPPER, _LOWER = (0.06, 0.46), (0.55, 0.33)  # Top and height, in lanes.
-_RULER = 0.2  # Inches.
+_WAITING = Key("waiting for another rank", style.GREY, "", "-")
+_RULER, _WORK, _TRACK, _GAP = 0.2, 0.24, 0.16, 0.14  # Inches.
+#: A row with more collectives than this would look like a barcode, so each phase's are drawn as one band.
+_CROWD = 30
 _COLUMNS = ["step", "rank", "kind", "module", "start", "seconds", "bytes", "waited", "waited_for"]
 _WHOLE_STEP, _ALL_MODULES = "whole step", "every module"
 
@@ -67,7 +64,9 @@ class Timeline(View):
         if not waits:
             return took
         rank, other = max(waits, key=waits.__getitem__)
-        return f"{took}; rank {rank} waited {style.duration(waits[rank, other])} of it for rank {other:.0f}"
+        return (
+            f"{took}, of which rank {rank} waited {style.duration(waits[rank, other])} for rank {other:.0f}"
+        )
 
     def notes(self, **choices: Any) -> list[str]:
         spans, module = self._at(choices["step"]), choices["module"]
@@ -80,10 +79,15 @@ class Timeline(View):
                 for kind, rows in mine.groupby("kind", sort=False)
             ]
             longest = next(mine.nlargest(1, "seconds").itertuples())
-            notes = [f"Rank 0 took part in {', '.join(totals)}.", f"The longest: {_described(longest)}."]
+            notes = [
+                "A rank's top row shows what it computed, with the model's blocks numbered. The rows below "
+                "show the collectives, in which the ranks exchange data.",
+                f"Rank 0 took part in {style.listed(totals)}.",
+                f"The longest was the {longest.kind} {_described(longest)}.",
+            ]
         else:
             notes = [
-                f"On rank 0: {_described(row)}."
+                f"Rank 0 joined the {row.kind} {_described(row)}."
                 for row in mine[_in_module(mine, module)].head(6).itertuples()
             ]
         if spans["rank"].max() >= _MAX_LANES:
@@ -104,11 +108,9 @@ class Timeline(View):
         panels: list[Panel | Table] = []
         for heading, (first, last) in windows.items():
             alt = f"A lane for each rank, from {style.duration(first)} to {style.duration(last)}. "
-            draw = partial(_draw_lanes, spans, first, last, "" if module == _ALL_MODULES else module)
-            shape: Any = {"wide": len(windows) == 1, "gutter": _LEFT}
-            panels.append(
-                Panel(heading, f"{alt}{self.title(**choices)}.", draw, _lanes_height(spans), **shape)
-            )
+            lanes = _Lanes(spans, first, last, "" if module == _ALL_MODULES else module, len(windows) == 1)
+            alt += f"{self.title(**choices)}."
+            panels.append(Panel(heading, alt, lanes.draw, lanes.height, wide=len(windows) == 1, gutter=_LEFT))
         return panels
 
     def chrome_trace(self, file: StrPath, *, step: int | None = None) -> Path:
@@ -187,11 +189,13 @@ def _covered(starts: pd.Series, lengths: pd.Series) -> float:
 
 
 def _described(span: Any) -> str:
-    what = f"{span.kind} of {style.size(span.bytes)}" + (f" for {span.module}" if span.module else "")
-    waiting = (
-        f", {style.duration(span.waited)} of it waiting for rank {span.waited_for:.0f}" if span.waited else ""
-    )
-    return f"{what} at {style.duration(span.start)}, which took {style.duration(span.seconds)}{waiting}"
+    """Return what follows a collective's kind in a sentence."""
+    owner = f" for {span.module}" if span.module not in ("", "(model)") else ""
+    start, took = style.duration(span.start), style.duration(span.seconds)
+    words = f"of {style.size(span.bytes)}{owner} at {start}. It took {took}"
+    if span.waited:
+        words += f", including {style.duration(span.waited)} of waiting for rank {span.waited_for:.0f}"
+    return words
 
 
 def _trace_events(rank: int, spans: pd.DataFrame) -> list[dict[str, Any]]:
@@ -223,132 +227,120 @@ def _trace_events(rank: int, spans: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def _lanes_key(spans: pd.DataFrame) -> list[Key]:
-    kinds = [kind for kind in spans["kind"].unique() if kind not in _PHASES]
-    entries = [Key(phase, style.tint(style.rank_colour(0), strength)) for phase, strength in _PHASES.items()]
-    entries += [Key(kind, colour) for kind, colour in _TRAFFIC.items() if kind in kinds]
-    if others := [kind for kind in kinds if kind not in _TRAFFIC]:
-        entries.append(Key(others[0] if len(others) == 1 else "other", style.OLIVE))
-    return [*entries, Key("waiting", _WAITING)] if kinds else entries
+    kinds = list(spans["kind"].unique())
+    entries = [Key(kind, colour) for kind, colour in (_PHASES | style.COLLECTIVES).items() if kind in kinds]
+    if others := [kind for kind in kinds if kind not in _PHASES | style.COLLECTIVES]:
+        entries.append(Key(others[0] if len(others) == 1 else "other collectives", style.OLIVE))
+    return [*entries, _WAITING] if spans["waited"].any() else entries
 
 
-def _lanes_height(spans: pd.DataFrame) -> float:
-    count = _lane_count(spans)
-    return _RULER + 0.4 + count * (0.75 if count <= 4 else 0.48)
+class _Lanes:
+    """Draws a lane per rank: a row for its phases and blocks, and below it a row for each kind of collective.
 
-
-def _draw_lanes(spans: pd.DataFrame, first: float, last: float, marked: str, figure: FigureBase) -> None:
-    """Draw a lane per rank, with its phases and blocks above and its collectives below.
-
-    The window is from `first` to `last` seconds. If a module is `marked`, the others are pale.
+    The window is from `first` to `last` seconds. If a module is `marked`, the others are pale. Boxes are
+    labelled if they have room, and there is more of that if the panel `is_wide` and the page is too.
     """
-    count = _lane_count(spans)
-    unit, scale = ("seconds", 1) if last > 10 else ("milliseconds", 1000)
-    axes = drawing.axes(figure, f"{unit} since the step began", left=_LEFT, top=_RULER)
-    axes.grid(False)
-    axes.set(xlim=(first * scale, last * scale), ylim=(count, 0), yticks=[])
-    lane = (drawing.inches(figure)[1] - _RULER - 0.38) / count
-    for rank in range(count):
-        drawing.write(figure, _LEFT - 0.07, _RULER + (rank + 0.45) * lane, f"rank {rank}", ha="right")
-    shown = spans[
-        (spans["rank"] < count) & (spans["start"] + spans["seconds"] > first) & (spans["start"] < last)
-    ]
-    is_marked = _in_module(shown, marked) if marked else [True] * len(shown)
-    painter = _Painter(axes, scale, is_zoomed=bool(marked))
-    for span, highlighted in zip(shown.itertuples(), is_marked, strict=True):
-        painter.add(span, highlighted)
-    painter.finish()
-    blocks = shown[(shown["rank"] == 0) & shown["module"].str.contains(r"\d")]
-    # The first release stored no block spans. Without them, the collectives give the blocks' numbers.
-    if blocks["kind"].isin(_BLOCK_KINDS).any():
-        blocks = blocks[blocks["kind"].isin(_BLOCK_KINDS)]
-    if len(blocks):
-        drawing.write(figure, _LEFT - 0.07, _RULER / 2, "block", ha="right", color=style.FAINT)
-        painter.number_blocks(blocks)
 
+    def __init__(self, spans: pd.DataFrame, first: float, last: float, marked: str, is_wide: bool) -> None:
+        self._ranks = min(int(spans["rank"].max()) + 1, _MAX_LANES)
+        self._tracks = [kind for kind in style.COLLECTIVES if kind in set(spans["kind"])] or ["other"]
+        self._blocks = grid.block_labels(spans["module"][spans["kind"].isin(_BLOCK_KINDS)])
+        inside = (spans["start"] + spans["seconds"] > first) & (spans["start"] < last)
+        shown = spans[inside & (spans["rank"] < self._ranks)].sort_values("start")
+        self._spans = shown.assign(is_marked=_in_module(shown, marked) if marked else True)
+        self._first, self._last, self._is_zoomed = first, last, bool(marked)
+        self._inch = (last - first) / (PANEL_WIDTH - _LEFT - 0.25)  # In seconds.
+        self._wide_inch = self._inch / 2.1 if is_wide else self._inch
+        self._track = _TRACK if self._ranks <= 4 else _TRACK / 2
+        self._lane = _WORK + self._track * len(self._tracks) + _GAP
+        self.height = _RULER + self._ranks * self._lane + 0.38
 
-def _lane_count(spans: pd.DataFrame) -> int:
-    return min(int(spans["rank"].max()) + 1, _MAX_LANES)
-
-
-class _Painter:
-    """Turns spans into boxes, and labels those that have room. A wide page has room for more labels."""
-
-    def __init__(self, axes: Axes, scale: float, *, is_zoomed: bool) -> None:
-        self._axes, self._scale = axes, scale
-        self._first, self._last = axes.get_xlim()
-        self._inch = (self._last - self._first) / (PANEL_WIDTH - _LEFT - 0.25)
-        self._wide_inch = self._inch if is_zoomed else self._inch / 2.1
-        self._layers: tuple[list[Box], ...] = ([], [], [], [])  # Phases, blocks, waiting and collectives.
-        self._is_zoomed = is_zoomed
-
-    def add(self, span: Any, highlighted: bool) -> None:
-        start, end, took = span.start, span.start + span.seconds, style.duration(span.seconds)
-        if span.kind in _PHASES:
-            colour = style.tint(style.rank_colour(span.rank), _PHASES[span.kind])
-            box = self._box(0, span, start, end, colour, f"{span.kind} on rank {span.rank}: {took}")
-            if not self._is_zoomed:
-                self._label(box, span.kind)
-        elif span.kind in _BLOCK_KINDS:
-            colour = style.tint(style.rank_colour(span.rank), 0.4 if highlighted else 0.12)
-            box = self._box(1, span, start, end, colour, f"{span.module}\n{span.kind[6:]}: {took}")
-            if self._is_zoomed and highlighted:
-                self._label(box, took)
-        else:
-            tip = f"{span.module}\n{span.kind} of {style.size(span.bytes)}: {took}".lstrip()
-            if span.waited:
-                tip += f", {style.duration(span.waited)} waiting for rank {span.waited_for:.0f}"
-                is_long = span.waited * self._scale > self._wide_inch / 20
-                pale = _WAITING if highlighted else style.tint(style.GREY, 0.15)
-                self._box(2, span, start, start + span.waited, pale, tip if is_long else "")
-            colour = _TRAFFIC.get(span.kind, style.OLIVE)
-            box = self._box(
-                3, span, start + span.waited, end, colour if highlighted else style.tint(colour, 0.2), tip
-            )
-            if highlighted:
-                self._label(box, style.size(span.bytes))
-
-    def finish(self) -> None:
+    def draw(self, figure: FigureBase) -> None:
+        unit, self._scale = ("seconds", 1) if self._last > 2 else ("milliseconds", 1000)
+        self._axes = drawing.axes(figure, f"{unit} since the step began", left=_LEFT, top=_RULER)
+        self._axes.grid(False)
+        across, down = (self._first * self._scale, self._last * self._scale), (self._ranks * self._lane, 0)
+        self._axes.set(xlim=across, ylim=down, yticks=[])
+        self._layers: tuple[list[Box], ...] = ([], [])
+        for rank, spans in self._spans.groupby("rank"):
+            top = rank * self._lane
+            drawing.write(figure, _LEFT - 0.07, _RULER + top + _WORK / 2, f"rank {rank}", ha="right")
+            if rank:
+                self._axes.axhline(top - _GAP / 2, color=style.GRID, linewidth=0.8)
+            is_work = spans["kind"].isin([*_PHASES, *_BLOCK_KINDS])
+            for span in spans[is_work].itertuples():
+                self._add_work(span, top)
+            phases = spans[spans["kind"].isin(_PHASES)]
+            edges = np.sort([*phases["start"], *(phases["start"] + phases["seconds"])])
+            for kind, alike in spans[~is_work].groupby("kind"):
+                track = self._tracks.index(kind) if kind in self._tracks else len(self._tracks) - 1
+                for _, in_phase in alike.groupby(np.searchsorted(edges, alike["start"])):
+                    as_band = len(alike) > _CROWD and len(in_phase) > 3 and not self._is_zoomed
+                    self._add_collectives(in_phase, top + _WORK + 0.02 + track * self._track, as_band)
         for boxes in self._layers:
             self._axes.add_artist(Boxes(boxes, self._axes.transData))
 
-    def number_blocks(self, spans: pd.DataFrame) -> None:
-        """Write the numbers of rank 0's blocks above the lanes, as many as fit."""
-        placed = dict.fromkeys((self._inch, self._wide_inch), self._first - self._inch)
-        last_number = ""
-        for span in spans.sort_values("start").itertuples():
-            start, end = span.start * self._scale, (span.start + span.seconds) * self._scale
-            middle = (max(start, self._first) + min(end, self._last)) / 2
-            number = re.findall(r"\d+", span.module)[0]
-            if middle - placed[self._wide_inch] < 0.24 * self._wide_inch:
-                continue
-            if number == last_number and span.kind not in _BLOCK_KINDS:
-                continue
-            fits_narrow_page = middle - placed[self._inch] >= 0.24 * self._inch
-            placed[self._wide_inch], last_number = middle, number
-            if fits_narrow_page:
-                placed[self._inch] = middle
-            self._text(middle, 0, number, style.INK, "bottom", fits_narrow_page)
+    def _add_work(self, span: Any, top: float) -> None:
+        phase, took, end = (
+            span.kind.removeprefix("block "),
+            style.duration(span.seconds),
+            span.start + span.seconds,
+        )
+        colour = _PHASES[phase]
+        if span.kind in _PHASES:  # It is pale where blocks are drawn over it.
+            colour = style.tint(colour, 0.35) if self._blocks and phase != "optimizer" else colour
+            box = self._box(0, span.start, end, top, _WORK, colour, f"{phase} on rank {span.rank}: {took}")
+            if span.rank == 0:
+                self._label(box._replace(top=-_RULER, height=_RULER, colour=style.PAPER), phase)
+            return
+        end -= min(self._wide_inch / 60, span.seconds / 3)  # A gap shows where the next block begins.
+        colour = colour if span.is_marked else style.tint(colour, 0.3)
+        box = self._box(1, span.start, end, top, _WORK, colour, f"{span.module}\n{phase}: {took}")
+        stack, number = self._blocks[span.module]
+        self._label(box, took if self._is_zoomed and span.is_marked else f"{stack} {number}".strip())
 
-    def _box(self, layer: int, span: Any, start: float, end: float, colour: str, tip: str) -> Box:
-        left, right = (min(max(time * self._scale, self._first), self._last) for time in (start, end))
-        top, height = _UPPER if layer < 2 else _LOWER
-        width = right - left
-        if layer == 1:  # A gap shows where one block ends and the next begins.
-            width = max(width - self._wide_inch / 90, width / 2)
-        elif layer == 3 and width:  # The shortest collective still gets a hairline.
-            width = max(width, self._wide_inch / 90)
-        box = Box(left, span.rank + top, width, height, colour, tip)
+    def _add_collectives(self, spans: pd.DataFrame, top: float, as_band: bool) -> None:
+        """Add collectives of one kind. A band says how many it covers, and has each along its lower edge."""
+        kind = spans["kind"].iloc[0]
+        colour, height = style.COLLECTIVES.get(kind, style.OLIVE), self._track - 0.02
+        if as_band:
+            count, size = style.counted(len(spans), kind), style.size(spans["bytes"].sum())
+            band = self._box(0, *_window(spans), top, height, style.tint(colour, 0.3), f"{count}: {size}")
+            self._label(band._replace(height=height - 0.02), count)
+            top, height = top + height - 0.01, 0.025
+        for span in spans.itertuples():
+            joined, end = span.start + span.waited, span.start + span.seconds
+            tip = (
+                f"{span.module}\n{kind} of {style.size(span.bytes)}: {style.duration(span.seconds)}".lstrip()
+            )
+            if span.waited:
+                tip += f", {style.duration(span.waited)} waiting for rank {span.waited_for:.0f}"
+                self._box(1, span.start, joined, top + height / 2 - 0.008, 0.016, _WAITING.colour, "")
+            box = self._box(
+                1, joined, end, top, height, colour if span.is_marked else style.tint(colour, 0.25), tip
+            )
+            if span.is_marked:
+                self._label(box, style.size(span.bytes))
+
+    def _box(
+        self, layer: int, start: float, end: float, top: float, height: float, colour: str, tip: str
+    ) -> Box:
+        left, right = (min(max(time, self._first), self._last) for time in (start, end))
+        # The shortest span that has a tooltip is still wide enough to see.
+        width = max(
+            right - left, self._wide_inch / 50 if tip and end > self._first and start < self._last else 0
+        )
+        box = Box(left * self._scale, top, width * self._scale, height, colour, tip)
         if width:
             self._layers[layer].append(box)
         return box
 
     def _label(self, box: Box, text: str) -> None:
-        needed = style.CHARACTER * len(text) + 0.08
-        if box.width > needed * self._wide_inch:
-            x, y = box.left + box.width / 2, box.top + box.height / 2
-            colour = style.text_colour_on(box.colour)
-            self._text(x, y, text, colour, "center_baseline", box.width > needed * self._inch)
-
-    def _text(self, x: float, y: float, text: str, colour: str, align: str, fits_narrow_page: bool) -> None:
-        look: dict[str, Any] = {"size": style.TEXT_SIZE, "color": colour, "ha": "center", "va": align}
-        self._axes.text(x, y, text, gid=None if fits_narrow_page else IF_WIDE, **look)
+        """Write `text` in the box if it fits, which it may do only on a wide page."""
+        needed = (style.CHARACTER * len(text) + 0.06) * self._scale
+        if box.height > 0.1 and box.width > needed * self._wide_inch:
+            look: Any = {"size": style.TEXT_SIZE, "color": style.text_colour_on(box.colour), "ha": "center"}
+            look["gid"] = None if box.width > needed * self._inch else IF_WIDE
+            self._axes.text(
+                box.left + box.width / 2, box.top + box.height / 2, text, va="center_baseline", **look
+            )

@@ -11,14 +11,13 @@ from matplotlib.figure import FigureBase
 
 from lorakit.formats.spectra import Spectrum
 from lorakit.views import drawing, style
-from lorakit.views.drawing import Box, Boxes, Control, Key, Panel, Shortcut, Table
-from lorakit.views.grid import LayerGrid, Scores
-from lorakit.views.view import View
+from lorakit.views.drawing import Box, Boxes, Control, Key, Panel, Table
+from lorakit.views.grid import LayerGrid, MapView, Scores, short_name
 
 _KEPT = 0.95  # The share of the squared norm that a smaller rank must keep.
 
 
-class Updates(View):
+class Updates(MapView):
     """A row per adapted layer: `name, norm, relative, effective_rank`. Choose a layer with `name=`."""
 
     def __init__(self, spectra: Mapping[str, Spectrum]) -> None:
@@ -49,31 +48,28 @@ class Updates(View):
         return f"The adapters changed the median layer by {typical}% of its norm, and none by over {most}%"
 
     def notes(self, **choices: Any) -> list[str]:
-        return [
-            note
-            for note in (self._grid.describe_worst("Most changed", self._sizes()), self._advice())
-            if note
-        ]
-
-    def shortcuts(self, **choices: Any) -> list[Shortcut]:
-        return self._grid.shortcuts(self._sizes())
+        return [self._advice()]
 
     def panels(self, **choices: Any) -> list[Panel | Table]:
         name = choices["name"]
         values = self._values[name]
-        ranks = Scores(self.data["effective_rank"].to_numpy(float), "effective rank {}", is_ranked=False)
+        ranks = Scores(self.data["effective_rank"].to_numpy(float), "effective rank", is_ranked=False)
         alt = f"The {len(values)} singular values of the update of {name}: {style.spread(values)}."
         key = [Key(f"{_KEPT:.0%} of the squared norm", style.INDIGO), Key("the rest", style.GREY)]
-        heading = f"Singular values: {style.shorten(name, 44)}"
+        heading = f"Singular values of {short_name(name)}"
         return [
-            self._grid.panel("Size of each update, as % of its weight's norm", self._sizes(), name),
+            self._grid.panel("Size of each update, as a share of its weight's norm", self._sizes(), name),
             self._grid.panel("Effective rank of each update", ranks, name),
+            *self._worst(**choices),
             Panel(heading, alt, partial(_draw_values, values), key=key, wide=True, gutter=0.7),
         ]
 
+    def _worst(self, **choices: Any) -> list[Table]:
+        return self._grid.worst("Layers that changed most", self._sizes(), choices["name"])
+
     def _sizes(self) -> Scores:
         faults = dict.fromkeys(np.flatnonzero(self.data["norm"].isna()).tolist(), "not finite")
-        return Scores(100 * self.data["relative"].to_numpy(float), "{}%", faults=faults)
+        return Scores(100 * self.data["relative"].to_numpy(float), "size of the update", "%", faults=faults)
 
     def _advice(self) -> str:
         rank = max(map(len, self._values.values()))

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from html import unescape
 
 import numpy as np
 import pytest
@@ -14,8 +15,9 @@ import lorakit as lk
 from lorakit.files import write_json
 from lorakit.formats.spectra import Spectrum, spectra
 from lorakit.storage.folder import RunFolder
-from lorakit.views import grid, markup
+from lorakit.views import figures, grid, markup
 from lorakit.views.compare import RunComparison
+from lorakit.views.drawing import Boxes
 from lorakit.views.drift import Drift
 from lorakit.views.gradients import Gradients
 from lorakit.views.timeline import Timeline
@@ -49,6 +51,8 @@ def test_worst_tensors_are_those_of_the_table(sharded):
     sums = squares.groupby("name")[["far", "size"]].sum()
     assert named(drift) == list((sums["far"] / sums["size"]).nlargest(3).index)
     assert [shortcut.choices["name"] for shortcut in drift.shortcuts(step=3)] == named(drift)
+    picks = [json.loads(unescape(pick))["name"] for pick in re.findall("data-pick='(.*?)'", drift.html())]
+    assert picks == [*named(drift), "whole model"]
     assert "undefined" in gradients.html(step=1) and "undefined" not in gradients.html(step=3)
 
 
@@ -66,9 +70,62 @@ def test_timeline_zooms_to_a_block_and_exports_a_trace(two_ranks, tmp_path, layo
     assert sum(span["args"]["bytes"] for span in spans) == view.data.query("step == 3")["bytes"].sum()
 
 
-def test_copies_are_striped_in_a_page_too(two_ranks):
-    view = two_ranks.run(lambda: lk.shards(lk.parallelize(nn.Linear(4, 4), lk.Layout(replicate=2))))[0]
-    assert re.search(r"height='\d[^>]*overflow:hidden'><g style='fill:#0072b2", view.html())
+def test_timeline_paints_every_rank_in_the_legends_colours_and_counts_a_crowd(tmp_path):
+    work = [["forward", "", 0, 0.5, 0, ""], ["backward", "", 0.5, 0.5, 0, ""]]
+    crowd = [["all-reduce", "", 0.51 + at / 100, 0.002, 8, "0-3/4"] for at in range(40)]
+    folder = RunFolder(tmp_path)
+    folder.log("timeline").append([{"step": 1, "ranks": [work + crowd] * 4}])
+    view = Timeline(folder)
+    (boxes, on_top) = (artist.boxes for artist in view.figure().findobj(Boxes))
+    assert {box.colour[:7] for box in boxes + on_top} == {key.colour for key in view.key(step=1)}
+    assert view.html().count(">40 all-reduces<") == 4
+
+
+def test_each_rank_is_shown_with_its_own_part_of_a_tensor(ranks_of):
+    layout = lk.Layout(replicate=2, shard=2)
+    view = ranks_of(4).run(lambda: lk.shards(lk.parallelize(nn.Linear(4, 6), layout)))[0]
+    assert re.findall(r">(rows \d to \d)<", view.html()) == ["rows 0 to 2", "rows 3 to 5"] * 2
+    assert "Ranks 0 and 2 hold copies of the same part" in view.text()
+
+
+def test_darkest_cell_is_the_worst_tensor_whichever_factor_it_is():
+    names = [f"layers.{block}.up.lora_{factor}" for block in (0, 1) for factor in "AB"]
+    scores = grid.Scores(np.array([1.0, 30, 2, 20]), "distance")
+    figure = figures.blank(4.6, 2)
+    grid.LayerGrid(names).panel("", scores).draw(figure)
+    cells = [box for artist in figure.findobj(Boxes) for box in artist.boxes if box.tip]
+    opacities = {box.tip.split()[0]: box.colour[7:] for box in cells}
+    assert opacities[names[1]] > opacities[names[3]] > opacities[names[2]] >= opacities[names[0]]
+
+
+def test_blocks_of_different_stacks_get_their_own_columns():
+    names = [
+        "down_blocks.0.attentions.1.transformer_blocks.0.attn1.to_out.0.lora_A",
+        "up_blocks.0.attentions.0.transformer_blocks.0.attn1.to_out.0.lora_A",
+        "time_embedding.linear_1.weight",
+    ]
+    kinds, blocks = zip(*grid.fold(names), strict=True)
+    assert kinds == ("attn1.to_out.0.lora_A", "attn1.to_out.0.lora_A", "time_embedding.linear_1")
+    assert list(grid.block_labels(blocks).values()) == [("down", "0"), ("up", "0"), ("rest", "")]
+
+
+@pytest.mark.full
+def test_tensor_groups_are_compared_as_wholes_on_the_same_tensors(ranks_of, tmp_path):
+    experiment = EXP.replace(layout=lk.Layout(shard=2, tensor=2))
+    view = lk.train(experiment, tmp_path, ranks=ranks_of(4), quiet=True).gradients()
+    split = view.data.query("step == 3").dropna(subset="cosine")
+    groups = (split["local_norm"] ** 2).groupby(split["rank"] // 2).sum() ** 0.5
+    synced = np.linalg.norm(split.query("rank == 0")["synced_norm"])
+    drawn = [line.get_ydata()[-1] for line in view.figure().axes[0].lines[1:]]
+    assert drawn == pytest.approx([*groups, synced]) and synced <= groups.mean()
+    assert "undefined" not in view.html() and "ranks 2 and 3" in view.html()
+
+
+def test_drift_says_where_a_resume_restarted_the_true_average(two_ranks, tmp_path):
+    experiment, options = EXP.replace(ema=0.9), {"ranks": two_ranks, "quiet": True}
+    assert "resumed" not in lk.train(experiment, tmp_path, **options).drift().html()
+    run = lk.train(experiment.replace(steps=5), tmp_path, resume=True, **options)
+    assert "drops at step 4 only because the run was resumed" in run.drift().text()
 
 
 def test_ranks_that_never_sync_show_no_agreement(two_ranks, tmp_path):
@@ -83,7 +140,7 @@ def test_a_tensor_groups_terms_are_not_shown_as_disagreement(two_ranks, tmp_path
     ).gradients()
     cosines = view.data.query("step == 3")["cosine"]
     assert cosines.isna().any() and cosines.dropna().min() == pytest.approx(1, abs=1e-4)
-    assert "Least agreement" not in view.text()
+    assert "agree" not in view.text()
 
 
 def test_step_that_is_not_finite_gets_no_advice_on_the_batch_size(two_ranks, tmp_path):
@@ -105,7 +162,7 @@ def test_step_that_is_not_finite_gets_no_advice_on_the_batch_size(two_ranks, tmp
 
 def test_one_evaluation_is_no_curve_and_plain_layers_keep_their_numbers(tmp_path):
     assert "measured once, at step 1" in Drift(train(tmp_path, steps=1)).html()
-    assert grid.fold(["0.lora_A", "2.lora_A"]) == [("0.lora_A", None), ("2.lora_A", None)]
+    assert grid.fold(["0.lora_A", "2.lora_A"]) == [("0.lora_A", ""), ("2.lora_A", "")]
 
 
 def test_saved_view_of_thirty_blocks_is_under_a_megabyte(two_ranks, tmp_path):

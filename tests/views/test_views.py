@@ -89,9 +89,9 @@ def test_tensor_is_painted_in_the_colours_and_proportions_of_its_shards(ranks_of
     view = pickle.loads(pickle.dumps(ranks_of(4).run(uneven)[0]))
     assert list(view.data.query("name == 'weight'")["local_shape"]) == [(2, 8), (2, 8), (1, 8), (0, 8)]
     assert "Rank 3 holds none of this tensor" in view.text()
-    column = pixels(view)[260:, 1150] / 255
-    heights = np.array([(abs(column - to_rgb(style.rank_colour(r))).max(1) < 0.04).sum() for r in range(4)])
-    assert heights / heights.sum() == pytest.approx([0.4, 0.4, 0.2, 0], abs=0.02)
+    mesh = pixels(view)[200:, 640:] / 255
+    areas = np.array([(abs(mesh - to_rgb(style.rank_colour(r))).max(2) < 0.04).sum() for r in range(4)])
+    assert areas / areas.sum() == pytest.approx([0.4, 0.4, 0.2, 0], abs=0.02)
 
 
 def test_quick_picture_looks_like_matplotlibs_own(tmp_path):
@@ -196,6 +196,15 @@ def test_long_curve_is_thinned_to_means_and_survives_nan():
     assert_legible(figure)
 
 
+def test_loss_axis_ends_at_the_last_step_and_samples_are_evenly_spaced(tmp_path):
+    folder = train(tmp_path, steps=9)
+    folder.update_info(steps=10_000)
+    assert run_views.loss(folder).figure().axes[0].get_xlim()[1] < 10
+    drift, steps = Drift(folder).figure().axes[0], folder.log("drift").steps()
+    assert [label.get_text() for label in drift.get_xticklabels()] == list(map(str, steps))
+    assert list(drift.lines[-1].get_xdata()) == list(range(len(steps)))
+
+
 def test_comparison_has_what_differed_and_what_came_of_it(tmp_path):
     folders = [
         train(tmp_path / "short", steps=2),
@@ -234,7 +243,7 @@ def test_speed_of_an_own_task_is_in_examples(tmp_path, capsys):
     assert "examples/s" in capsys.readouterr().err
     assert "examples/s" in [text.get_text() for text in RunComparison([folder]).figure().findobj(Text)]
     curves = Curves(tables.metrics(folder), tables.evals(folder), unit=tables.unit(folder))
-    assert "Examples a second" in [text.get_text() for text in curves.figure().findobj(Text)]
+    assert "Examples per second" in [text.get_text() for text in curves.figure().findobj(Text)]
 
 
 def test_terminal_gets_a_progress_bar(tmp_path, capsys):
