@@ -170,7 +170,8 @@ class LayerGrid:
                 dots.append(Box(x, y, side, 0.03, style.FAINT))
             else:
                 colour = style.ALARM if strength > 1.5 else _SHADES[round(strength * (len(_SHADES) - 1))]
-            cells.append(box._replace(colour=colour, tip=f"{self._names[at]}\n{scores.describe(at)}"))
+            tip = f"{self._names[at]}\n{scores.measure}: {scores.describe(at)}"
+            cells.append(box._replace(colour=colour, tip=tip))
         drawing.fill(figure, cells + dots)
 
 
@@ -196,7 +197,7 @@ class MapView(View):
         raise NotImplementedError
 
     def shortcuts(self, **choices: Any) -> list[Shortcut]:
-        rows = [row for table in self._worst(**choices) for row in table.rows]
+        rows = [row for table in self._worst(**self.choose(choices)) for row in table.rows]
         return [
             Shortcut(f"({number}) {short_name(name)}", {"name": name}) for number, name, _ in rows if number
         ]

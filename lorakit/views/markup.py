@@ -77,7 +77,7 @@ STYLE = _stylesheet()
 def html_of(frame: Frame) -> str:
     parts = "".join(_table(part) if isinstance(part, Table) else _panel(part) for part in frame.parts)
     head = f"<div class='lk-head'><b class='lk-title'>{escape(frame.title)}</b>{_key(frame.key)}</div>"
-    return f"{head}<div class='lk-panels'>{parts}</div>{paragraphs(frame.notes)}"
+    return f"{head}<div class='lk-panels'>{parts}<div class='lk-notes'>{paragraphs(frame.notes)}</div></div>"
 
 
 def paragraphs(notes: Sequence[str]) -> str:

@@ -60,8 +60,8 @@ class Updates(MapView):
         return [
             self._grid.panel("Size of each update, as a share of its weight's norm", self._sizes(), name),
             self._grid.panel("Effective rank of each update", ranks, name),
-            *self._worst(**choices),
             Panel(heading, alt, partial(_draw_values, values), key=key, wide=True, gutter=0.7),
+            *self._worst(**choices),
         ]
 
     def _worst(self, **choices: Any) -> list[Table]:

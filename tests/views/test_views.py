@@ -89,7 +89,7 @@ def test_tensor_is_painted_in_the_colours_and_proportions_of_its_shards(ranks_of
     view = pickle.loads(pickle.dumps(ranks_of(4).run(uneven)[0]))
     assert list(view.data.query("name == 'weight'")["local_shape"]) == [(2, 8), (2, 8), (1, 8), (0, 8)]
     assert "Rank 3 holds none of this tensor" in view.text()
-    mesh = pixels(view)[200:, 640:] / 255
+    mesh = pixels(view)[:, 600:] / 255
     areas = np.array([(abs(mesh - to_rgb(style.rank_colour(r))).max(2) < 0.04).sum() for r in range(4)])
     assert areas / areas.sum() == pytest.approx([0.4, 0.4, 0.2, 0], abs=0.02)
 
@@ -173,7 +173,7 @@ def test_users_text_stays_text_in_figures_and_in_a_report_that_needs_nothing_els
     folder = train(tmp_path / ODD, name=ODD)
     folder.update_info(experiment={"metadata": {ODD: ODD}}, notes=[ODD], results={"exact match": 0.975})
     write_json(folder.path / "status.json", {"status": "failed", "reason": ODD})
-    assert f"blocks.0.{ODD}.lora_A" in [text for text, _ in labels(run_views.shards(folder).figure())]
+    assert f"blocks.0.{ODD}.lora_A" in " ".join(text for text, _ in labels(run_views.shards(folder).figure()))
     assert ODD in [text for text, _ in labels(RunComparison([folder]).figure())]
     page = Page(write_report(folder, tmp_path / "new" / "report.html"))
     assert page.text.count(ODD) > 6  # Title, heading, reason, note, a setting's name and value, and the tips.
