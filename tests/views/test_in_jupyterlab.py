@@ -29,7 +29,7 @@ TABS = {
     "drift": "the EMA trails",
     "timeline": " took ",
     "memory": "A rank holds",
-    "loss": "Loss ",
+    "loss": "The loss ",
 }
 ENDLESS = """
 import time, torch, lorakit as lk
@@ -74,13 +74,13 @@ def test_dashboard_outlives_its_run_and_fits_a_laptop(lab, trained):
 
 def test_worst_tensor_is_a_click_away_and_cells_have_tips(lab, trained):
     cell = lab.cell("run.gradients()")
-    worst = re.search(r"Least agreement: \(1\) (\S+), cosine", cell.live.inner_text())[1]
+    worst = re.search(r"mean cosine\s+1\s+(\S+)", cell.live.inner_text())[1]
     cell.live.get_by_role("button", name="(1)").click()
     expect(cell.live.locator("select")).to_have_value(worst)
     box = cell.live.locator(".lk-tips path", has_text="layers.0.mlp.up_proj.lora_B")
     expect(box).to_contain_text("cosine")
     box.click(position={"x": 2, "y": 2})
-    expect(cell.live).to_contain_text("Norm: model.layers.0.mlp.up_proj.lora_B")
+    expect(cell.live).to_contain_text("norm of model.layers.0.mlp.up_proj.lora_B")
 
 
 def test_views_follow_the_theme(lab, trained):
@@ -156,11 +156,11 @@ def test_html_export_and_report_switch_steps_and_lead_to_the_worst(lab, trained)
     subprocess.run(export, cwd=lab.folder, check=True, capture_output=True)
     for file in ("views.html", "report.html"):
         lab.page.goto((lab.folder / file).as_uri())
-        gradients = lab.page.locator(".lk-switch:visible", has_text="Least agreement").last
+        gradients = lab.page.locator(".lk-switch:visible", has_text="agree least").last
         gradients.get_by_label("step 1", exact=True).check()
         expect(gradients.locator(".lk-title:visible")).to_contain_text("Step 1:")
         gradients.get_by_label("(1)").first.check()
-        assert "Norm: whole model" not in gradients.inner_text()
+        assert "norm of the whole model" not in gradients.inner_text()
 
 
 def test_busy_kernel_shows_every_tab_and_stops_at_a_click(lab):
