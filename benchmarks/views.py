@@ -19,7 +19,7 @@ from contenders import spread
 import lorakit as lk
 from lorakit.recording.recorder import sampling_gap
 from lorakit.storage.folder import RunFolder
-from lorakit.views.markup import static_output
+from lorakit.views import page
 from lorakit.views.widgets import LiveView
 
 VIEWS = ("shards", "gradients", "drift", "timeline", "memory")
@@ -116,7 +116,8 @@ def opening_rows(folder):
             picks = [pick for pick in control.options if pick != control.default]
             took = [seconds(live.pick, {control.name: pick}) for pick in picks[:: max(1, len(picks) // 7)]]
             yield f"Redraw `{name}()` for another `{control.name}`", spread(took, "{:.2f} s"), "0.3 s"
-        saved = len(json.dumps(static_output(view, {})))
+        (html,) = page.switches([(view, {})], max_bytes=page.NOTEBOOK_BYTES)
+        saved = len(json.dumps(page.static_output(html, view.picture())))
         yield f"`{name}()` in a saved notebook", f"{saved / 1e6:.2f} MB", "1 MB"
 
 

@@ -108,7 +108,8 @@ class Trainer(ModelCalls):
         if steps is not None:
             require_count("steps", steps, 0)
         require_answers(self._prepared.task.objective)
-        before, note = self._call(jobs.call_loop, OpenLoop.train, steps, _checked_rate(lr))
+        with attending(self._folder, "trains", until=self._done() + steps if steps else self._last_step):
+            before, note = self._call(jobs.call_loop, OpenLoop.train, steps, _checked_rate(lr))
         if note:
             print(note)
         rows = self._metrics.rows()

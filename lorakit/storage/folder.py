@@ -44,6 +44,11 @@ class Log:
             with replacing(self.file) as draft:
                 draft.write_text("".join(json.dumps(row) + "\n" for row in kept), encoding="utf-8")
 
+    def stat(self) -> os.stat_result | None:
+        with suppress(OSError):
+            return self.file.stat()
+        return None
+
     def rows(self) -> list[Row]:
         """All rows so far. The list is this reader's own, and grows with later calls."""
         self._read_new_lines()

@@ -8,11 +8,10 @@ from typing import Any
 
 from lorakit.storage.folder import RunFolder
 from lorakit.views import run_views, tables
-from lorakit.views.progress import Progress, current_activity
+from lorakit.views.progress import Progress
 from lorakit.views.view import in_notebook
 
 _TEXT_SECONDS = 0.4
-_RECENT_STEPS = 30
 
 
 class Dashboard:
@@ -67,13 +66,7 @@ class Dashboard:
         return self._folder.holds_run() and tables.info(self._folder).get("id") == self._run_id
 
     def _progress(self) -> Progress:
-        status, reason = self._folder.status()
-        if status == "running" and current_activity(self._folder) == "idles":
-            status = "idle"
-        elif status == "running" and self._folder.stop_requested():
-            status = "stopping"
-        steps, recent = tables.info(self._folder).get("steps"), self._metrics.rows()[-_RECENT_STEPS:]
-        return Progress(status, reason, steps, recent, tables.unit(self._folder))
+        return Progress.read(self._folder, self._metrics)
 
 
 class _ProgressBar:
@@ -86,14 +79,13 @@ class _ProgressBar:
         if not progress.recent:
             return
         if self._bar is None:
-            shape = "{percentage:3.0f}%|{bar}| step {n}/{total}" if progress.steps else "step {n}"
-            self._bar = tqdm(
-                total=progress.steps, bar_format=shape + "{postfix}", dynamic_ncols=True, delay=1e-9
-            )
+            self._bar = tqdm(dynamic_ncols=True, delay=1e-9)
             self._shown = -math.inf
         if self._bar.disable:  # The user set TQDM_DISABLE.
             return
-        self._bar.n = progress.step
+        shape = "{percentage:3.0f}%|{bar}| step {n}/{total}" if progress.total else "step {n}"
+        self._bar.n, self._bar.total = progress.step, progress.total
+        self._bar.bar_format = shape + "{postfix}"
         self._bar.set_postfix_str(", ".join(progress.statistics()), refresh=False)
         # A log file keeps every redraw, so redraw rarely unless this is a terminal.
         is_terminal = getattr(self._bar.fp, "isatty", bool)()

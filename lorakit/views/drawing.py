@@ -100,7 +100,7 @@ class Control:
     name: str
     options: Sequence[Any]
     default: Any
-    kind: Literal["slider", "menu", "buttons"] = "menu"
+    kind: Literal["slider", "menu", "buttons", "player"] = "menu"
 
 
 class Shortcut(NamedTuple):

@@ -1,18 +1,15 @@
-"""Render a frame as HTML with inline SVG, which is the same in a widget, a saved notebook and a report.
-
-Without a kernel, radio buttons and CSS switch between a few saved frames. None of it needs a script.
-"""
+"""Render a frame as HTML with inline SVG, which is the same in a widget, a saved notebook and a report."""
 
 import base64
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from html import escape
 from importlib import resources
-from itertools import groupby, zip_longest
-from typing import TYPE_CHECKING, Any
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 from matplotlib.backend_bases import RendererBase
@@ -30,13 +27,9 @@ from lorakit.views.drawing import (
     Frame,
     Key,
     Panel,
-    Shortcut,
     Table,
     Thumbnail,
 )
-
-if TYPE_CHECKING:
-    from lorakit.views.view import View
 
 DOTS_PER_INCH = 96
 #: A text with this gid is shown only where the page is wide enough for two panels.
@@ -52,23 +45,14 @@ _THEMED = {
 _COMMANDS = {Path.MOVETO: "M", Path.LINETO: "L", Path.CURVE3: "Q", Path.CURVE4: "C"}
 _ANCHORS = {"center": (0.5, " text-anchor='middle'"), "right": (1.0, " text-anchor='end'")}
 _MAX_TIPS = 1300  # For each artist. The widest boxes get tooltips, since the others are too thin to hover.
-#: The stylesheet supports this many choices in a `switch`.
-MAX_CHOICES = 12
 _DASHES = {"-": "none", "--": "5 2", ":": "1.5 2"}
-#: The size limit for the frames of one output. With two copies of its PNG, the output stays under 1 MB.
-NOTEBOOK_BYTES = 740_000
-Bundle = tuple[dict[str, str], dict[str, Any]]
 
 
 def _stylesheet() -> str:
     rules = re.sub(
         r"/\*.*?\*/", "", resources.files(__package__).joinpath("views.css").read_text(), flags=re.DOTALL
     )
-    chosen = ",".join(
-        f".lk-switch:has(>form>label:nth-of-type({n})>:checked)>div:nth-of-type({n})"
-        for n in range(1, MAX_CHOICES + 1)
-    )
-    return f"<style>{' '.join(rules.split())}{chosen}{{display:block}}</style>"
+    return f"<style>{' '.join(rules.split())}</style>"
 
 
 STYLE = _stylesheet()
@@ -143,94 +127,6 @@ def _mark(entry: Key) -> str:
         shapes += f"<path d='M0 5h20' style='{look}'/>"
     box = "viewBox='0 0 20 10' width='20'" if entry.line else "viewBox='4 0 12 10' width='12'"
     return f"<svg class='lk-mark' aria-hidden='true' {box} height='10'>{shapes}</svg>"
-
-
-def static_output(view: "View", choices: Mapping[str, Any], classes: str = "") -> Bundle:
-    """Return the notebook output that shows a view without a kernel."""
-    (html,) = switches([(view, choices)], max_bytes=NOTEBOOK_BYTES)
-    return with_picture(html, view.picture(**choices), classes)
-
-
-def with_picture(html: str, picture: Bundle, classes: str = "", above: str = "") -> Bundle:
-    """Return an output that shows `html`. A viewer that drops styles shows `above` and the picture."""
-    data, metadata = picture
-    text = "\n".join(filter(None, [above, data["text/plain"]]))
-    plain = f"<p class='lk-plain'>{escape(above if 'image/png' in data else text)}</p>" if text else ""
-    if "image/png" in data:
-        plain = plain if above else ""
-        source, width = f"data:image/png;base64,{data['image/png']}", metadata["image/png"]["width"]
-        plain += f'<img alt="{escape(data["text/plain"])}" width="{width}" src="{source}">'
-    # Some sanitisers keep the hidden attribute, and others the inline style.
-    hidden = f"<div class='lk' hidden style='display:none'>{html}</div>"
-    page = f"<div class='lk-static {classes}'>{hidden}{plain}</div>"
-    return data | {"text/plain": text, "text/html": page}, metadata
-
-
-def switches(
-    views: Sequence[tuple["View", Mapping[str, Any]]],
-    *,
-    max_bytes: int,
-    steps: int = 5,
-    worst: bool = True,
-) -> list[str]:
-    """Return a switch for each (view, initial choices) pair, with as many frames as fit in `max_bytes`."""
-    wanted = [_frames_by_priority(view, choices, steps, worst) for view, choices in views]
-    kept: list[dict[int, tuple[str, str]]] = [{} for _ in views]
-    sizes = [0] * len(views)  # The size of each view's latest frame predicts that of its next.
-    for turn in zip_longest(*wanted):
-        for index, ((view, _), frame) in enumerate(zip(views, turn, strict=True)):
-            if frame is not None and sizes[index] <= max_bytes:
-                place, (label, choices) = frame
-                html = view.html(**choices)
-                sizes[index] = len(json.dumps(html))
-                if sizes[index] <= max_bytes:
-                    kept[index][place] = label, html
-                    max_bytes -= sizes[index]
-    return [
-        switch([frames[place] for place in sorted(frames)], sorted(frames).index(next(iter(frames))))
-        if frames
-        else paragraphs([*view.text(**choices).splitlines(), "Its drawing is too large to keep here."])
-        for frames, (view, choices) in zip(kept, views, strict=True)
-    ]
-
-
-def switch(choices: Sequence[tuple[str, str]], first: int = 0, *, tabs: bool = False) -> str:
-    """Return a radio button for each (label, HTML) pair. The form separates them from other switches."""
-    if len(choices) == 1:
-        return choices[0][1]
-    buttons = "".join(
-        f"<label><input type='radio' name='choice'{' checked' if at == first else ''}>{escape(label)}</label>"
-        for at, (label, _) in enumerate(choices)
-    )
-    bodies = "".join(f"<div>{body}</div>" for _, body in choices)
-    return f"<div class='lk-switch{' lk-tabs' if tabs else ''}'><form>{buttons}</form>{bodies}</div>"
-
-
-def _frames_by_priority(
-    view: "View", picked: Mapping[str, Any], steps: int, worst: bool
-) -> list[tuple[int, Shortcut]]:
-    """Return the frames to save, each with its button's position. The picked frame comes first."""
-    if view.empty_message:
-        return [(0, Shortcut("", {}))]
-    chosen, controls = view.choose(picked), view.controls()
-    main = next((control for control in controls if control.kind != "menu"), None)
-    if main is None:
-        frames = [(0, Shortcut("overview", chosen))]
-    else:
-        options = list(main.options)
-        last, label = len(options) - 1, "step {:,}" if main.kind == "slider" else "{}"
-        if main.kind == "slider":
-            places = [last, 0, *(round(last * at / (steps - 1)) for at in range(steps - 2, 0, -1))]
-        else:
-            places = list(range(len(options)))[:8]
-        frames = [
-            (at, Shortcut(label.format(options[at]), chosen | {main.name: options[at]}))
-            for at in dict.fromkeys([options.index(chosen[main.name]), *places])
-        ]
-    after = 1 + max(place for place, _ in frames)
-    shortcuts = view.shortcuts(**chosen) if worst else []
-    more = [(after + at, Shortcut(label, chosen | dict(each))) for at, (label, each) in enumerate(shortcuts)]
-    return (frames[:3] + more + frames[3:])[:MAX_CHOICES]
 
 
 def _svg(figure: Figure, alt: str, gutter: float) -> str:

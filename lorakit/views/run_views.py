@@ -1,5 +1,7 @@
 """The views of a run, each as a function of the run's folder, and the report that holds them all."""
 
+import base64
+import hashlib
 from collections.abc import Callable, Mapping
 from html import escape
 from pathlib import Path
@@ -8,11 +10,12 @@ from typing import Any
 from lorakit.files import StrPath, replacing
 from lorakit.storage.folder import RunFolder
 from lorakit.storage.settings import flattened
-from lorakit.views import markup, style, tables
+from lorakit.views import page, style, tables
 from lorakit.views.curves import Curves
 from lorakit.views.drift import Drift
 from lorakit.views.gradients import Gradients
 from lorakit.views.memory import Memory
+from lorakit.views.progress import Progress
 from lorakit.views.samples import Samples
 from lorakit.views.shards import Shards
 from lorakit.views.timeline import Timeline
@@ -27,7 +30,12 @@ table { border-collapse: collapse }
 th, td { text-align: left; vertical-align: top; padding: 0.2em 2em 0.2em 0; border-bottom: 1px solid #8884 }
 td, .reason { white-space: pre-wrap }
 """
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_SCRIPT_HASH = base64.b64encode(hashlib.sha256(page.SCRIPT.encode()).digest()).decode()
+# The report loads nothing, and runs no script but that one.
+_POLICY = (
+    "default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
+    f"script-src 'unsafe-hashes' 'sha256-{_SCRIPT_HASH}'"
+)
 _MAX_REPORT_BYTES = 4_000_000
 
 
@@ -58,31 +66,27 @@ def views_of(folder: RunFolder) -> dict[str, Callable[[RunFolder], View]]:
 
 def write_report(folder: RunFolder, file: StrPath) -> Path:
     """Write a run's views and settings as one self-contained HTML file."""
-    info, (status, reason), metrics = folder.info(), folder.status(), tables.metrics(folder)
+    info, progress = folder.info(), Progress.read(folder, folder.log("metrics"))
     views = {name: make(folder) for name, make in views_of(folder).items()}
-    drawings = markup.switches([(view, {}) for view in views.values()], max_bytes=_MAX_REPORT_BYTES)
-    loss_section, *other_sections = (
-        f"<h2>{name.capitalize()}</h2><div class='lk'>{html}</div>"
-        for name, html in zip(views, drawings, strict=True)
-    )
-    summary = f"{status.capitalize()}, after {style.counted(len(metrics), 'step')}"
-    if len(metrics):
-        summary += f" that took {style.duration(metrics['seconds'].sum())}"
+    drawings = page.switches([(view, {}) for view in views.values()], max_bytes=_MAX_REPORT_BYTES)
+    dashboard = progress.html() + page.tabs(dict(zip(views, drawings, strict=True)))
+    seconds = tables.metrics(folder)["seconds"]
+    summary = f"{style.counted(len(seconds), 'step')} took {style.duration(seconds.sum())}."
     parts = [
-        f"<h1>{escape(folder.path.name)}</h1><p>{escape(summary)}.</p>",
-        f'<p class="reason">{escape(reason)}</p>' if reason else "",
+        f"<h1>{escape(folder.path.name)}</h1>",
+        f"<p>{summary}</p>" if len(seconds) else "",
+        f'<p class="reason">{escape(progress.reason)}</p>' if progress.reason else "",
         *(f"<p>{escape(note)}</p>" for note in info.get("notes", ())),
+        f"<div class='lk'>{dashboard}</div>",
         _table("Results", info.get("results")),
-        loss_section,
         _table("Last evaluation", {row.pop("weights"): row for row in folder.rows("evals")}),
-        *other_sections,
         _table("Settings", info.get("experiment")),
         _table("Versions", info.get("versions")),
     ]
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f"<title>{escape(folder.path.name)} · lorakit</title><style>{_REPORT_STYLE}</style>{markup.STYLE}"
+        f"<title>{escape(folder.path.name)} · lorakit</title><style>{_REPORT_STYLE}</style>{page.HEAD}"
     )
     body = "\n".join(part for part in parts if part)
     path = Path(file).expanduser().absolute()

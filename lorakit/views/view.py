@@ -54,6 +54,10 @@ class View:
         """Return buttons that lead to what is worth a look, such as the worst tensors."""
         return []
 
+    def draw_html(self, **choices: Any) -> str:
+        """Return one frame as HTML. A view with a "player" control returns a `page.player` instead."""
+        return markup.html_of(self._frame(choices))
+
     @cached_property
     def data(self) -> pd.DataFrame:
         """The numbers behind the view."""
@@ -108,7 +112,7 @@ class View:
         cache_key = tuple(choices.values())
         if (drawn := self._html_cache.get(cache_key)) is None:
             try:
-                drawn = markup.html_of(self._frame(choices))
+                drawn = self.draw_html(**choices)
             except Exception as error:
                 return markup.paragraphs(self._failure_text(choices, error).splitlines())
             self._html_cache = dict([*self._html_cache.items(), (cache_key, drawn)][-_CACHED_FRAMES:])

@@ -1,4 +1,4 @@
-"""A real JupyterLab on loopback, and Chromium with no way to anywhere else."""
+"""A real JupyterLab and Notebook 7 on loopback, and Chromium with no way to anywhere else."""
 
 import json
 import os
@@ -22,24 +22,35 @@ SETTINGS = {
 
 
 class Lab:
+    kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+
     def __init__(self, folder, url, token, page):
         self.folder, self.page, self._url, self._token = folder, page, url, token
         self.outside_requests = []
         page.set_default_timeout(PATIENCE)
         page.route(re.compile(r"^https?://(?!127\.0\.0\.1[:/])"), self._refuse)
 
-    def open(self, name, cells=None):
-        """Open a notebook in a fresh page, after writing it from the code in `cells` if there is any."""
+    def open(self, name, cells=None, app="lab"):
+        """Open a notebook in a fresh page of `app`, after writing it from any code in `cells`."""
         if cells is not None:
             kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
             code = [nbformat.v4.new_code_cell(cell) for cell in cells]
             nbformat.write(nbformat.v4.new_notebook(cells=code, metadata=kernel), self.folder / name)
-        workspace = secrets.token_hex(4)
-        self.page.goto(f"{self._url}lab/workspaces/{workspace}/tree/{name}?token={self._token}")
-        self.until(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
-        )
+        route = {"lab": f"lab/workspaces/{secrets.token_hex(4)}/tree", "notebook": "notebooks"}[app]
+        self.page.goto(f"{self._url}{route}/{name}?token={self._token}")
+        self.until(f"{self.kernel}?.status == 'idle'")
         self.page.evaluate("jupyterapp.shell.collapseLeft()")
+
+    def save_and_reload(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+        self.page.reload()
+        self.until(f"{self.kernel}?.connectionStatus == 'connected'")
+
+    def trust(self):
+        """JupyterLab asks before a button runs a command, unless every cell is trusted or has been run."""
+        self.page.evaluate(
+            "for (const cell of jupyterapp.shell.currentWidget.model.cells) cell.trusted = true"
+        )
 
     def until(self, condition):
         self.page.wait_for_function(condition, polling=100)
@@ -72,6 +83,8 @@ class Cell:
         self.live, self.static = self.area.locator(".lk-live"), self.area.locator(".lk-static")
         #: Of the drawing that the reader sees.
         self.title = self.area.locator(".lk-title:visible")
+        self.status = self.area.locator(".lk-status:visible")
+        self.stop = self.area.get_by_role("button", name="Stop")
 
     def start(self):
         self._lab.page.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {self._index}")
@@ -83,7 +96,11 @@ class Cell:
         return self
 
     def tab(self, name):
-        self.live.locator(".lm-TabBar-tab, .p-TabBar-tab", has_text=name).click()
+        self.area.locator(".lk-tabs:visible").get_by_label(name, exact=True).check()
+
+    def button(self, label):
+        """The button of a saved frame."""
+        return self.area.locator(".lk-frames > form:visible").get_by_label(label)
 
     def outputs(self):
         self._lab.until(f"{self._model}.executionCount !== null")
@@ -104,7 +121,7 @@ def jupyter_server(tmp_path_factory):
     places = {f"JUPYTER_{kind.upper()}_DIR": str(home / kind) for kind in ("config", "data", "runtime")}
     options = (
         f"--no-browser --allow-root --ip=127.0.0.1 --port=0 --IdentityProvider.token={token} "
-        "--LabApp.expose_app_in_browser=True"
+        "--LabApp.expose_app_in_browser=True --JupyterNotebookApp.expose_app_in_browser=True"
     )
     if release("jupyterlab") >= (4,):
         options += " --LabApp.extension_manager=readonly"

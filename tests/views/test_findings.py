@@ -15,7 +15,7 @@ import lorakit as lk
 from lorakit.files import write_json
 from lorakit.formats.spectra import Spectrum, spectra
 from lorakit.storage.folder import RunFolder
-from lorakit.views import figures, grid, markup
+from lorakit.views import figures, grid, page
 from lorakit.views.compare import RunComparison
 from lorakit.views.drawing import Boxes
 from lorakit.views.drift import Drift
@@ -182,7 +182,8 @@ def test_saved_view_of_thirty_blocks_is_under_a_megabyte(two_ranks, tmp_path):
                 log(loss=loss)
 
     two_ranks.run(loop)
-    data, _ = markup.static_output(Gradients(RunFolder(tmp_path)), {})
+    view = Gradients(RunFolder(tmp_path))
+    data, _ = page.static_output(*page.switches([(view, {})], max_bytes=page.NOTEBOOK_BYTES), view.picture())
     assert len(json.dumps(data)) < 1e6 and data["text/html"].count("type='radio'") == 5 + 3
 
 

@@ -12,7 +12,7 @@ from recorded_run import train
 
 import lorakit as lk
 from lorakit.storage.folder import RunFolder
-from lorakit.views import markup, run_views
+from lorakit.views import page, run_views
 from lorakit.views.compare import RunComparison
 from lorakit.views.samples import Samples
 
@@ -91,16 +91,20 @@ def test_every_view_of_a_run_is_drawn(run):
 
 @pytest.mark.slow
 def test_report_has_each_steps_samples_and_their_prompt_as_text(run, tmp_path):
-    page = run.report(tmp_path / "report.html").read_text()
-    assert escape(ODD) in page and "<script" not in page and "Samples at step 1" in page
+    report = run.report(tmp_path / "report.html").read_text()
+    assert escape(ODD) in report and "<script" not in report and "Samples at step 1" in report
     if "file" in run.samples:
         files = [Image.open(run.path / file) for file in run.samples.file]
-        assert [each.convert("RGB").tobytes() for each in embedded(page)] == [
+        assert [each.convert("RGB").tobytes() for each in embedded(report)] == [
             each.tobytes() for each in files
         ]
-        assert len(files) == 4 and "img-src data:" in page and "width:192px;image-rendering:pixelated" in page
+        assert (
+            len(files) == 4
+            and "img-src data:" in report
+            and "width:192px;image-rendering:pixelated" in report
+        )
     else:
-        assert "<th>prompt</th><th>answer</th></tr>" in page and "matched" not in page
+        assert "<th>prompt</th><th>answer</th></tr>" in report and "matched" not in report
 
 
 def test_live_picture_is_beside_the_emas_also_for_a_repeated_prompt(tmp_path):
@@ -128,8 +132,8 @@ def test_long_run_of_large_samples_stays_small_and_is_encoded_once(tmp_path, mon
     assert {(max(each.size) <= 256, each.n_frames) for each in embedded(html)} == {(True, min(frames, 12))}
     monkeypatch.setattr(Image, "open", None)
     assert Samples(folder).html() == html
-    (saved,) = markup.switches([(Samples(folder), {"step": 199})], max_bytes=markup.NOTEBOOK_BYTES, steps=2)
-    assert html in saved and len(saved) < markup.NOTEBOOK_BYTES
+    (saved,) = page.switches([(Samples(folder), {"step": 199})], max_bytes=page.NOTEBOOK_BYTES, max_frames=2)
+    assert html in saved and len(saved) < page.NOTEBOOK_BYTES
 
 
 def test_file_that_is_missing_broken_or_outside_the_run_is_not_shown(tmp_path):
