@@ -219,7 +219,7 @@ class Gradients(TensorView):
             )
         if not row["synced_norm"].all():
             notes.append(
-                "A gradient of zero has no cosine. A's gradient is zero while B is, as at the first step."
+                "A gradient of zero has no cosine. In the first step B is zero, so A's gradient is too."
             )
         if row["tensor"] > 1:
             notes.append(

@@ -185,7 +185,7 @@ def _draw_scale(
 ) -> None:
     top, step = 0.08, height / len(_SHADES)
     drawing.fill(figure, [Box(left, top + at * step, 0.09, step, c) for at, c in enumerate(_SHADES[::-1])])
-    digits = 2 if style.number(best, 2) != style.number(worst, 2) and max(best, worst) < 99 else 3
+    digits = 2 if style.number(best, 2) != style.number(worst, 2) else 3
     for middle, value in ((top + 0.07, worst), (top + height - 0.07, best)):
         drawing.write(figure, left + 0.13, middle, scores.written(value, digits))
 
@@ -264,17 +264,17 @@ def block_labels(blocks: Iterable[str]) -> dict[str, tuple[str, str]]:
 
     The name is "" if there is only one stack. The block "", which stands for all other layers, comes last.
     """
-    stacks: dict[str, list[str]] = {}
+    stacks: dict[str, list[tuple[str, str]]] = {}
     for block in sorted(dict.fromkeys(blocks), key=lambda block: not block):
-        stacks.setdefault(re.sub(r"\.?\d+$", ".", block), []).append(block)
+        stem = block.rstrip("0123456789")
+        stacks.setdefault(block and f".{stem}", []).append((block, block[len(stem) :]))
     levels = zip(*(stack.split(".") for stack in stacks if stack), strict=False)
     common = len(list(takewhile(lambda words: len(set(words)) == 1, levels)))
     labels = {}
     for stack, members in stacks.items():
         word = "".join(stack.split(".")[common : common + 1]) if stack else "rest" * (len(stacks) > 1)
-        numbers = {block: block[len(stack) :] if stack != "." else block for block in members}
-        for block in sorted(members, key=lambda block: int(numbers[block] or 0)):
-            labels[block] = word.partition("_")[0], numbers[block]
+        for block, number in sorted(members, key=lambda member: int(member[1] or 0)):
+            labels[block] = word.partition("_")[0], number
     return labels
 
 

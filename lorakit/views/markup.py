@@ -99,6 +99,8 @@ def _table(table: Table) -> str:
     rows = []
     for index, cells in enumerate(table.rows):
         tag, texts = "td" if index else "th", [escape(cell) for cell in cells]
+        if index in table.picks:  # These rows hold long names, which may break after a dot.
+            texts = [re.sub(r"\.(?=\D)", ".<wbr>", text) for text in texts]
         if index in table.marks:
             texts[0] = _mark(table.marks[index]) + texts[0]
         row = "".join(f"<{tag}>{text}</{tag}>" for text in texts)

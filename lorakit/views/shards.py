@@ -14,7 +14,12 @@ from lorakit.views import drawing, grid, style
 from lorakit.views.drawing import Box, Control, Panel, Table
 from lorakit.views.view import View
 
-_STATES = {"weights": "weights", "gradients": "gradients", "optimizer": "optimizer state", "ema": "EMA"}
+_STATES = {
+    "weights": "weights",
+    "gradients": "gradients",
+    "optimizer": "optimizer state",
+    "ema": "EMA weights",
+}
 _COLUMNS = [
     *("name", "rank", "trainable", "placements", "shape"),
     *("local_shape", "bytes", "start", "dtype"),
@@ -87,7 +92,7 @@ class Shards(View):
             kinds = "/".join(sorted({weight["kind"] for weight in packed.values()}))
             notes.append(f"{len(packed)} weights are 4-bit ({kinds}), stored as codes and scales: {layers}.")
         if self._ranks > 1:
-            notes.append("Each grey shape is a whole tensor, and its coloured part is what that rank holds.")
+            notes.append("Each box is a whole tensor. A rank holds the coloured part, and not the grey part.")
         if copies := [ranks for ranks in _ranks_by_block(parts).values() if 1 < len(ranks) < self._ranks]:
             groups = [f"ranks {style.listed(map(str, ranks))}" for ranks in copies[:2] if len(ranks) <= 8]
             if groups:
@@ -96,7 +101,8 @@ class Shards(View):
                     f"{groups[0].capitalize()} hold copies of the same part of the chosen tensor{also}."
                 )
         if self._ranks > drawing.MAX_RANKS:
-            notes.append(f"The map shows the first {drawing.MAX_RANKS} ranks; `.data` has all.")
+            mesh = f" and the mesh the first {_MAX_DRAWN_RANKS}" * (self._ranks > _MAX_DRAWN_RANKS)
+            notes.append(f"The map shows the first {drawing.MAX_RANKS} ranks{mesh}; `.data` has all.")
         return notes
 
     def panels(self, **choices: Any) -> list[Panel | Table]:
@@ -139,7 +145,7 @@ class Shards(View):
             for rank in ranks:
                 label = f"rank {rank}" if len(ranks) <= 3 or (rank, len(ranks)) == (0, 4) else str(rank)
                 drawing.write(
-                    figure, left + (rank + 0.45) * column, middle, label, ha="center", color=style.FAINT
+                    figure, left + (rank + 0.42) * column, middle, label, ha="center", color=style.FAINT
                 )
             top += _HEADING
             boxes = []
@@ -152,7 +158,7 @@ class Shards(View):
                 amount = style.size(whole) if whole else "none"
                 drawing.write(figure, left + width + 0.02, top + _ROW / 2, amount, color=style.FAINT)
                 for rank in ranks:
-                    bar = Box(left + rank * column, top + 0.02, 0.9 * column, _ROW - 0.04, style.GRID)
+                    bar = Box(left + rank * column, top + 0.02, 0.84 * column, _ROW - 0.04, style.GRID)
                     boxes += [bar, *_share(members, state, rank, whole, bar)]
                 top += _ROW
             drawing.fill(figure, boxes)
@@ -184,14 +190,23 @@ class Shards(View):
             drawing.write(figure, left, top + 0.09, label if width > 0.6 else str(rank), weight="bold")
             tip = f"rank {rank} holds {words}: {size}"
             whole = Box(
-                left, top + 0.19, 0.9 * width, height - (0.58 if has_words else 0.23), style.GRID, tip
+                left, top + 0.19, 0.9 * width, height - (0.64 if has_words else 0.23), style.GRID, tip
             )
             boxes.append(whole)
             if part and part["bytes"]:
                 (row, column), (tall, wide) = [*part["start"], 0, 0][:2], [*part["shape"], 1, 1][:2]
                 x, y = whole.width / columns, whole.height / rows
                 colour = style.rank_colour(rank)
-                boxes.append(Box(left + column * x, whole.top + row * y, wide * x, tall * y, colour, tip))
+                boxes.append(
+                    Box(
+                        left + column * x,
+                        whole.top + row * y,
+                        max(wide * x, 0.015),
+                        max(tall * y, 0.015),
+                        colour,
+                        tip,
+                    )
+                )
             for at, line in enumerate(words.split(" and ")[:2] if has_words else ()):
                 drawing.write(figure, left, whole.top + whole.height + 0.1 + 0.15 * at, line)
         drawing.fill(figure, boxes)

@@ -59,7 +59,7 @@ def _channels(colour: str) -> list[float]:
 def number(value: float, digits: int = 3) -> str:
     if not math.isfinite(value):
         return str(value)
-    if 1000 <= abs(value) < 1e7:
+    if min(10**digits, 1000) - 0.5 <= abs(value) < 1e7:
         return f"{value:,.0f}"
     # Ticks such as 0.1 + 0.2 - 0.3 are zero.
     return "0" if abs(value) < 1e-15 else re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.{digits}g}")

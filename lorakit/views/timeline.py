@@ -23,8 +23,9 @@ _BLOCK_KINDS = ("block forward", "block backward")
 _MAX_LANES, _LEFT = 16, 0.62
 _WAITING = Key("waiting for another rank", style.GREY, "", "-")
 _RULER, _WORK, _TRACK, _GAP = 0.2, 0.24, 0.16, 0.14  # Inches.
-#: A row with more collectives than this would look like a barcode, so each phase's are drawn as one band.
-_CROWD = 30
+#: More collectives than this in a row of the whole step would look like a barcode, so they become bands.
+_CROWD = 20
+_MAX_NUMBERED = 12  # With more blocks than this in sight, only every fifth has its number.
 _COLUMNS = ["step", "rank", "kind", "module", "start", "seconds", "bytes", "waited", "waited_for"]
 _WHOLE_STEP, _ALL_MODULES = "whole step", "every module"
 
@@ -80,8 +81,7 @@ class Timeline(View):
             ]
             longest = next(mine.nlargest(1, "seconds").itertuples())
             notes = [
-                "A rank's top row shows what it computed, with the model's blocks numbered. The rows below "
-                "show the collectives, in which the ranks exchange data.",
+                "A rank's top row is what it computed, block by block. The rows below are its collectives.",
                 f"Rank 0 took part in {style.listed(totals)}.",
                 f"The longest was the {longest.kind} {_described(longest)}.",
             ]
@@ -251,6 +251,8 @@ class _Lanes:
         self._first, self._last, self._is_zoomed = first, last, bool(marked)
         self._inch = (last - first) / (PANEL_WIDTH - _LEFT - 0.25)  # In seconds.
         self._wide_inch = self._inch / 2.1 if is_wide else self._inch
+        self._crowd = _CROWD * _window(spans)[1] / (last - first)
+        self._stride = 5 if shown["module"][shown["kind"].isin(_BLOCK_KINDS)].nunique() > _MAX_NUMBERED else 1
         self._track = _TRACK if self._ranks <= 4 else _TRACK / 2
         self._lane = _WORK + self._track * len(self._tracks) + _GAP
         self.height = _RULER + self._ranks * self._lane + 0.38
@@ -274,8 +276,8 @@ class _Lanes:
             edges = np.sort([*phases["start"], *(phases["start"] + phases["seconds"])])
             for kind, alike in spans[~is_work].groupby("kind"):
                 track = self._tracks.index(kind) if kind in self._tracks else len(self._tracks) - 1
-                for _, in_phase in alike.groupby(np.searchsorted(edges, alike["start"])):
-                    as_band = len(alike) > _CROWD and len(in_phase) > 3 and not self._is_zoomed
+                for _, in_phase in alike.groupby(np.searchsorted(edges, alike["start"], "right")):
+                    as_band = len(alike) > self._crowd and len(in_phase) > 3
                     self._add_collectives(in_phase, top + _WORK + 0.02 + track * self._track, as_band)
         for boxes in self._layers:
             self._axes.add_artist(Boxes(boxes, self._axes.transData))
@@ -297,7 +299,13 @@ class _Lanes:
         colour = colour if span.is_marked else style.tint(colour, 0.3)
         box = self._box(1, span.start, end, top, _WORK, colour, f"{span.module}\n{phase}: {took}")
         stack, number = self._blocks[span.module]
-        self._label(box, took if self._is_zoomed and span.is_marked else f"{stack} {number}".strip())
+        if self._is_zoomed and span.is_marked:
+            self._label(box, took)
+        elif int(number or 0) % self._stride == 0:
+            spare = box.width * (self._stride - 1) / 4  # The label may reach over the blocks that have none.
+            self._label(
+                box._replace(left=box.left - spare, width=box.width + 2 * spare), f"{stack} {number}".strip()
+            )
 
     def _add_collectives(self, spans: pd.DataFrame, top: float, as_band: bool) -> None:
         """Add collectives of one kind. A band says how many it covers, and has each along its lower edge."""

@@ -205,6 +205,10 @@ def test_loss_axis_ends_at_the_last_step_and_samples_are_evenly_spaced(tmp_path)
     assert list(drift.lines[-1].get_xdata()) == list(range(len(steps)))
 
 
+def test_hundreds_are_written_without_an_exponent():
+    assert [style.number(320.4, 2), style.number(99.7, 2), style.number(999.7)] == ["320", "100", "1,000"]
+
+
 def test_comparison_has_what_differed_and_what_came_of_it(tmp_path):
     folders = [
         train(tmp_path / "short", steps=2),
