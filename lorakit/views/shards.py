@@ -58,7 +58,11 @@ class Shards(View):
 
     def controls(self) -> list[Control]:
         parameters = self._parameters.values()
-        first = max(parameters, key=lambda parameter: (parameter["trainable"], len(parameter["shape"]) > 1))
+        # Start with a trainable matrix that is cut into as many parts as any.
+        first = max(
+            parameters,
+            key=lambda p: (p["trainable"], len(p["shape"]) > 1, len(_ranks_by_block(p["parts"]["weights"]))),
+        )
         states = [state for state in _STATES if any(state in parameter["parts"] for parameter in parameters)]
         return [
             Control("name", list(self._parameters), first["name"]),
