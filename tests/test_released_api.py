@@ -21,7 +21,8 @@ MEMBERS = {
     "Layout": "mesh data_rank data_size",
     "Ranks": "run submit pids where restart close",
     "Run": "path status metrics evals wait stop adapter model evaluate generate predict export report "
-    "shards gradients drift timeline memory ema_widths samples checkpoints at updates dashboard push_to_hub",
+    "shards gradients drift timeline memory ema_widths samples checkpoints at updates dashboard push_to_hub "
+    "replay",
     "Trainer": "train step sample logprobs evaluate generate predict save rewind close",
 }
 MADE_BY_LORAKIT = {"Parity"}

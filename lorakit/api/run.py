@@ -52,6 +52,7 @@ from lorakit.views.drift import Drift, Widths
 from lorakit.views.gradients import Gradients
 from lorakit.views.memory import Memory
 from lorakit.views.progress import attending
+from lorakit.views.replay.view import Replay
 from lorakit.views.timeline import Timeline
 
 if TYPE_CHECKING:
@@ -178,6 +179,10 @@ class Run(ModelCalls):
     def timeline(self) -> "View":
         """One step, a lane per rank, with each collective."""
         return Timeline(self._existing())
+
+    def replay(self) -> "View":
+        """One step, event by event: what each rank holds of each block."""
+        return Replay(self._existing())
 
     def memory(self) -> "View":
         """What takes each rank's memory."""

@@ -11,13 +11,17 @@ Gradients depend on these functions, so `check_fsdp2` runs before sharding. Each
   does so after `gather_as`, where that call's zeros would have the wrong dtype.
 - `sharding_integers` patches how torch 2.10 and 2.11 make a shard, which fails for 4-bit codes.
 
+`FSDPUnit` only measures. FSDP2 has no hook for gathering or freeing, and doesn't say what it holds.
+
 FSDP1 has no public way to locate a parameter's shard. The functions for it serve models that users wrapped
 themselves, and can go when torch drops FSDP1.
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -119,6 +123,73 @@ def reduce_gradients_now(module: nn.Module) -> None:
         require_compatible(
             all(tensor is None or tensor.grad is None for tensor in gathered), "no_sync under FSDP2"
         )
+
+
+#: Called with a function that it must call once.
+Around = Callable[[Callable[[], None]], None]
+
+
+@dataclass(frozen=True)
+class FSDPUnit:
+    """Parameters that FSDP2 gathers together."""
+
+    group: Any
+
+    def gathered(self) -> list[Tensor]:
+        """The whole copies of the parameters. While they are freed, their storage has no bytes."""
+        return [tensor for parameter in self.group.fsdp_params for tensor in parameter.all_gather_outputs]
+
+    def gathered_bytes(self) -> int:
+        """The bytes of those copies, or of the all-gather's output until it is copied into them."""
+        result = self.group._all_gather_result
+        waiting = result.all_gather_output.nbytes if result else 0
+        return waiting + sum(tensor.untyped_storage().nbytes() for tensor in self.gathered())
+
+    def unreduced_gradients(self) -> list[Tensor]:
+        gradients = []
+        for parameter in self.group.fsdp_params:
+            gathered = getattr(parameter, "_unsharded_param", None)
+            gradients += [
+                getattr(parameter, "unsharded_accumulated_grad", None),
+                getattr(gathered, "grad", None),
+            ]
+        return [gradient for gradient in gradients if gradient is not None]
+
+    @contextmanager
+    def intercepted(self, gather: Around, free: Around, reduce: Around) -> Iterator[None]:
+        """Pass FSDP2's work on this unit through these functions. `reduce` includes backward's `free`."""
+
+        def call(around: Around, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            around(functools.partial(method, *args, **kwargs))
+
+        arounds = {"unshard": gather, "wait_for_unshard": gather, "reshard": free, "post_backward": reduce}
+        own = vars(self.group)
+        patched = {name: own[name] for name in arounds if name in own}
+        own |= {
+            name: functools.partial(call, each, getattr(self.group, name)) for name, each in arounds.items()
+        }
+        try:
+            yield
+        finally:
+            for name in arounds:
+                own.pop(name, None)
+            own |= patched
+
+
+def fsdp_units(model: nn.Module) -> dict[nn.Module, list[FSDPUnit]]:
+    return {module: list(map(FSDPUnit, _fsdp2_groups(module))) for module in fsdp_modules(model)}
+
+
+def check_units() -> None:
+    """Raise unless `FSDPUnit` fits FSDP2, if this process uses it."""
+    if "torch.distributed.fsdp" in sys.modules:
+        from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+        from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+        known = {name for kind in (FSDPParam, FSDPParamGroup) for name in kind.__init__.__code__.co_names}
+        known |= {name for kind in (FSDPParam, FSDPParamGroup) for name in vars(kind)}
+        needed = {"all_gather_outputs", "_all_gather_result", "unshard", "wait_for_unshard", "reshard"}
+        require_compatible(needed <= known, "seeing what FSDP2 holds")
 
 
 def reshard_fsdp1(model: nn.Module) -> None:

@@ -3,6 +3,7 @@
 torch has no hook for any of these:
 
 - `before_torch_clips` replaces the functions inside torch's gradient clipping.
+- `after_recomputing` replaces the hook with which `torch.utils.checkpoint` collects recomputed tensors.
 - `without_dropout` replaces the dropout operators. `eval()` would also change batch norm, and would miss
   `F.dropout`.
 - `intercept_draws` registers a kernel in front of the operators that draw random numbers. A dispatch mode
@@ -14,12 +15,13 @@ torch has no hook for any of these:
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils import checkpoint
 
 from lorakit.compat.versions import require_compatible
 
@@ -34,6 +36,7 @@ _NODES_THAT_KEEP_SCALE = (
     "Clone",
     "_DependOnDummy",
 )
+_recomputation_hooks: list[Callable[[Iterable[Tensor]], None]] = []
 
 
 @contextmanager
@@ -49,6 +52,41 @@ def before_torch_clips(hook: Callable[[list[Tensor]], None]) -> Iterator[None]:
             undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
             cell.cell_contents = functools.partial(hooked, cell.cell_contents)
         yield
+
+
+@contextmanager
+def after_recomputing(hook: Callable[[Iterable[Tensor]], None]) -> Iterator[None]:
+    """Call `hook(tensors)` with what a non-reentrant checkpoint has computed again for backward."""
+    stock = getattr(checkpoint._recomputation_hook, "stock", checkpoint._recomputation_hook)
+
+    @contextmanager
+    def recomputing(frame: Any, graph: Any) -> Iterator[None]:
+        try:
+            with stock(frame, graph):
+                yield
+        finally:  # torch ends a recomputation early with an exception.
+            # Some are inputs that outlive backward. Their detached twins are freed when it has used them.
+            saved = frame().recomputed[graph]
+            saved.update({handle: tensor.detach() for handle, tensor in saved.items() if tensor is not None})
+            for each in _recomputation_hooks:
+                each([tensor for tensor in saved.values() if tensor is not None])
+
+    # Two recorders share the replacement, because they may finish in any order.
+    vars(recomputing)["stock"], vars(checkpoint)["_recomputation_hook"] = stock, recomputing
+    _recomputation_hooks.append(hook)
+    try:
+        yield
+    finally:
+        _recomputation_hooks.remove(hook)
+        if not _recomputation_hooks:
+            vars(checkpoint)["_recomputation_hook"] = stock
+
+
+def check_recomputing() -> None:
+    """Raise unless `after_recomputing` fits torch's checkpoints."""
+    keeps_tensors = "recomputed" in checkpoint._CheckpointFrame.__init__.__code__.co_names
+    arguments = inspect.signature(checkpoint._recomputation_hook).parameters
+    require_compatible(keeps_tensors and len(arguments) == 2, "seeing recomputation")
 
 
 def check_clipping() -> None:

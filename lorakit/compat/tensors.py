@@ -100,6 +100,12 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def is_between_nodes() -> bool:
+    """Whether backward is accumulating a parameter's gradient, with its hooks, or running its callbacks."""
+    node = torch._C._current_autograd_node()
+    return node is None or node.name().endswith("AccumulateGrad")
+
+
 def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 

@@ -4,6 +4,7 @@ import re
 import resource
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -13,9 +14,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lorakit.compat.fsdp import fsdp1_pieces
-from lorakit.compat.tensors import is_dtensor, local_tensor, saved_tensors_are_hooked
+from lorakit.compat.tensors import (
+    current_saved_tensor_hooks,
+    is_dtensor,
+    local_tensor,
+    saved_tensors_are_hooked,
+)
 from lorakit.errors import ConfigError
 from lorakit.lora.layers import is_factor_name
 from lorakit.models.quantize import FourBitWeight
@@ -61,6 +68,18 @@ def shadow_of(parameter: ModelTensor, ema: Any) -> Tensor | None:
     return None if ema is None else ema.shadow.get(parameter.name)
 
 
+def moments_of(parameter: ModelTensor, optimizer: torch.optim.Optimizer | None) -> list[Tensor]:
+    """Return the optimizer's tensors for the parameter, without its step counter."""
+    state = optimizer.state.get(parameter.tensor, {}) if optimizer else {}
+    return [value for key, value in state.items() if torch.is_tensor(value) and key != "step"]
+
+
+def local_bytes(tensors: Iterable[Tensor]) -> int:
+    """Return the bytes of this rank's parts of these tensors. A sparse one counts as its values."""
+    parts = map(local_tensor, tensors)
+    return sum((part.coalesce().values() if part.is_sparse else part).nbytes for part in parts)
+
+
 def mesh_sizes(model: nn.Module) -> dict[str, int]:
     """Return the sizes of the three mesh axes. For a model sharded by hand, infer them from its DTensors."""
     sizes = {"replicate": 1, "shard": 1, "tensor": 1}
@@ -90,8 +109,7 @@ def local_sizes(
     }
     for each in parameters:
         sizes["weights"][each.name] = _describe(each, [each.tensor])
-        state = optimizer.state.get(each.tensor, {}) if optimizer else {}
-        if moments := [value for key, value in state.items() if torch.is_tensor(value) and key != "step"]:
+        if moments := moments_of(each, optimizer):
             sizes["optimizer"][each.name] = _describe(each, moments)
         if (shadow := shadow_of(each, ema)) is not None:
             sizes["ema"][each.name] = _describe(each, [shadow])
@@ -141,7 +159,7 @@ def _describe(parameter: ModelTensor, tensors: Sequence[Tensor]) -> dict[str, An
         "start": [span.start for span in parameter.shard.region],
         "shape": list(parts[0].shape),
         "dtype": "float32" if are_scales else str(parts[0].dtype).removeprefix("torch."),
-        "bytes": sum(part.nbytes for part in parts),
+        "bytes": local_bytes(parts),
     }
 
 
@@ -162,35 +180,89 @@ def _placements(tensor: Tensor) -> str:
 
 
 class Activations:
-    """Counts the bytes that each forward saves for its backward. `most` is the largest count so far."""
+    """Counts the bytes that forwards have saved for backward, for as long as autograd keeps them.
+
+    `held` has those bytes by the `owner` that was set when they were saved. `most` is the largest number
+    that one forward has saved so far.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        self.most = 0
+        self.most = self.owner = 0
+        self.held: Counter[int] = Counter()
         self._model = model
-        self._saved: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+        # A storage counts once, until the last of the saved tensors that share it is freed.
+        self._storages: weakref.WeakValueDictionary[int, _SavedStorage] = weakref.WeakValueDictionary()
+        self._tensors = WeakIdKeyDictionary()
+        self._of_forward: weakref.WeakSet[_SavedStorage] = weakref.WeakSet()
+        self._weights: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
         self._counting = ExitStack()
 
     def forward_starts(self) -> None:
         # Only the innermost hooks run, so these would disable the user's own, such as offloading.
         if not saved_tensors_are_hooked():
+            self.leave_out(chain(self._model.parameters(), self._model.buffers()))
             self._counting.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(self._note, lambda kept: kept)
+                torch.autograd.graph.saved_tensors_hooks(self._pack, lambda kept: kept)
             )
 
     def forward_ends(self) -> None:
         self._counting.close()
-        if self._saved:
-            weights = chain(self._model.parameters(), self._model.buffers())
-            others = {id(local_tensor(weight).untyped_storage()) for weight in weights}
-            saved = sum(storage.nbytes() for key, storage in self._saved.items() if key not in others)
-            self.most = max(self.most, saved)
-            self._saved.clear()
+        if self._of_forward:
+            self.leave_out(self._model.parameters())  # Under FSDP2 these may be gathered copies by now.
+            saved = (each.storage for each in self._of_forward)
+            self.most = max(self.most, sum(each.nbytes() for each in saved if id(each) not in self._weights))
+            self._of_forward.clear()
 
-    def _note(self, tensor: Tensor) -> Tensor:
-        with suppress(RuntimeError):  # Sparse tensors have no single storage.
-            storage = local_tensor(tensor).untyped_storage()
-            self._saved[id(storage)] = storage
-        return tensor.detach()  # Saving an output undetached would keep its own graph alive.
+    def leave_out(self, weights: Iterable[Tensor]) -> None:
+        """Autograd saves weights too, and they aren't activations."""
+        for storage in map(_storage_of, weights):
+            if storage is not None:
+                self._weights[id(storage)] = storage
+
+    def count(self, saved: Tensor) -> "_SavedStorage | None":
+        """Count the storage of a tensor that only autograd refers to, until that tensor is freed."""
+        storage = _storage_of(saved)
+        if storage is None or id(storage) in self._weights:
+            return None
+        counted = self._storages.get(id(storage)) or _SavedStorage(storage, self.held, self.owner)
+        self._storages[id(storage)] = self._tensors[saved] = counted
+        return counted
+
+    def reassign(self, tensors: Iterable[Tensor], old: int, new: int) -> None:
+        """Inside a checkpoint, which has saved these tensors, give those of the owner `old` to `new`."""
+        hooks = current_saved_tensor_hooks()
+        if hooks and hooks[0] != self._pack:
+            for counted in (self._storages.get(id(_storage_of(tensor))) for tensor in tensors):
+                if counted and counted.owner == old:
+                    counted.move_to(new)
+
+    def _pack(self, tensor: Tensor) -> Tensor:
+        saved = tensor.detach()  # Saving an output undetached would keep its own graph alive.
+        if counted := self.count(saved):
+            self._of_forward.add(counted)
+        return saved
+
+
+class _SavedStorage:
+    """Adds a storage's bytes to its owner's count for as long as this object lives."""
+
+    def __init__(self, storage: torch.UntypedStorage, held: Counter[int], owner: int) -> None:
+        self.storage, self.owner, self._held, self._bytes = storage, owner, held, storage.nbytes()
+        held[owner] += self._bytes
+
+    def move_to(self, owner: int) -> None:
+        self._held[self.owner] -= self._bytes
+        self._held[owner] += self._bytes
+        self.owner = owner
+
+    def __del__(self) -> None:
+        self._held[self.owner] -= self._bytes
+
+
+def _storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    with suppress(RuntimeError):  # Sparse tensors have no single storage.
+        return (local_tensor(tensor) if is_dtensor(tensor) else tensor).untyped_storage()
+    return None
 
 
 def reset_peak(device: torch.device) -> None:

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from lorakit.compat.distributed import check_collectives
-from lorakit.compat.observing import before_torch_clips, check_clipping
+from lorakit.compat.fsdp import check_units
+from lorakit.compat.observing import before_torch_clips, check_clipping, check_recomputing
 from lorakit.compat.tensors import (
     check_node_numbers,
     is_dtensor,
@@ -25,6 +26,7 @@ from lorakit.parallel.blocks import find_blocks
 from lorakit.parallel.gradients import squared_norm
 from lorakit.parallel.model_tensors import ModelTensor
 from lorakit.recording import memory, tensors
+from lorakit.recording.holdings import Holdings
 from lorakit.recording.tensors import GradientProbe, StepGradients
 from lorakit.recording.timeline import Span, SpanTimer, align_clocks
 
@@ -44,6 +46,8 @@ class MeasuredStep:
     is_captured: bool = False
     spans: list[Span] = field(default_factory=list)
     gradients: StepGradients = field(default_factory=StepGradients)
+    # The replay's events. A step has them only if its activations were counted.
+    events: list[list[Any]] = field(default_factory=list)
 
 
 class StepHooks:
@@ -68,7 +72,9 @@ class StepHooks:
         self._probe = GradientProbe(model, self._trainable, self.device)
         self._activations = memory.Activations(model)
         self._counts_activations = False
-        self._timeline = SpanTimer(self.device)
+        self._holdings = Holdings(model, self._parameters, optimizer, ema, self._activations)
+        self._holdings_hooks: ExitStack | None = None
+        self._timeline = SpanTimer(self.device, self._holdings.collective)
         blocks = set(find_blocks(model))
         self._blocks = {name: module for name, module in model.named_modules() if name and module in blocks}
         self._capture: ExitStack | None = None
@@ -101,9 +107,13 @@ class StepHooks:
                 )
                 self._timeline.watch_blocks(self._capture, self._blocks)
             self._probe.attach(self._capture)
+        if activations and self._holdings_hooks is None and "replay" not in self.views_off:
+            self._holdings_hooks = ExitStack()
+            self._holdings.attach(self._holdings_hooks)
 
     def stop_capturing(self) -> None:
         """Remove the costly hooks. They stay in place between consecutive captured steps."""
+        self._stop_following_holdings()
         if self._capture is not None:
             self._capture.close()
             self._capture = None
@@ -112,6 +122,9 @@ class StepHooks:
         ended, self.step = self.step, MeasuredStep(time.perf_counter())
         ended.spans, ended.gradients = self._timeline.spans, self._probe.current
         self._timeline.restart()
+        self._holdings.catch_up()
+        ended.events = self._holdings.events
+        self._stop_following_holdings()
         self._probe.current, self._counts_activations = StepGradients(), False
         return ended
 
@@ -131,6 +144,7 @@ class StepHooks:
                 "memory": self._memory(states),
                 "gradients": self._probe.measure(step.gradients),
                 "drift": tensors.distances(self._trainable, self._ema),
+                "replay": step.events,
                 "timeline": (
                     socket.gethostname(),
                     step.synced_at,
@@ -147,9 +161,20 @@ class StepHooks:
             rows |= self._probe.rows(by_rank["gradients"], self.mesh["tensor"])
             rows["memory"] = {"device": self.device.type, "ranks": by_rank["memory"]}
             rows["timeline"] = {"ranks": align_clocks(by_rank["timeline"])}
+            if all(by_rank["replay"]):
+                rows["replay"] = {
+                    "mesh": self.mesh,
+                    **self._holdings.description(),
+                    "ranks": by_rank["replay"],
+                }
             if report["drift"]:
                 rows["drift"] = tensors.drift_row(by_rank["drift"]) | products
         return {log: row for log, row in rows.items() if log not in self.views_off}
+
+    def _stop_following_holdings(self) -> None:
+        if self._holdings_hooks is not None:
+            self._holdings_hooks.close()
+            self._holdings_hooks = None
 
     def _memory(self, states: dict[str, Any]) -> dict[str, int]:
         totals = {state: sum(part["bytes"] for part in parts.values()) for state, parts in states.items()}
@@ -180,6 +205,7 @@ class StepHooks:
 
     def _optimizer_starts(self, *_: Any) -> None:
         self._gradients_are_final()
+        self._holdings.catch_up()
         self.step.lr = learning_rate(self._optimizer)
         if self.step.is_captured:
             self._timeline.begin("optimizer")
@@ -187,16 +213,22 @@ class StepHooks:
     def _optimizer_ends(self, *_: Any) -> None:
         if self.step.is_captured:
             self._timeline.end("optimizer")
+            self._holdings.updated("optimizer")
 
     def _on_event(self, event: events.Event, subject: Any, value: float) -> None:
         if event == "ema_updated" and subject is self._ema:
             self.products.updated(value)
+            self._holdings.catch_up()
+            self._holdings.updated("ema")
         elif subject is self._model or subject is self._optimizer:
             if event == "rescaled":
                 self._probe.current.scale *= value
             else:
                 self.step.was_skipped |= event == "skipped"
                 self._gradients_are_final(value if event == "clipping" else None)
+            if event == "skipped":
+                self._holdings.catch_up()
+                self._holdings.updated("skip")
 
     def _gradients_are_final(self, norm: float | None = None) -> None:
         """Measure the gradients after the sync and before clipping. Later calls in a step do nothing."""
@@ -227,6 +259,7 @@ def _views_off() -> dict[str, str]:
         "memory": [saved_tensors_are_hooked],
         "gradients": [check_clipping],
     }
+    checks["replay"] = [*checks["timeline"], *checks["memory"], check_units, check_recomputing]
     reasons = {}
     for view, needed in checks.items():
         try:

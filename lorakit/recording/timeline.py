@@ -2,7 +2,7 @@
 
 import bisect
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -44,8 +44,8 @@ class Span:
 class SpanTimer:
     """Collects the spans of one step. On a GPU it uses CUDA events, so that timing never blocks a stream."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, on_collective: Callable[[str, int], None]) -> None:
+        self._device, self._on_collective = device, on_collective
         self._module_stack = [""]
         self.restart()
 
@@ -144,6 +144,7 @@ class SpanTimer:
         ranks = dist.get_process_group_ranks(group)
         span = Span(purpose or kind, self._now(), None, module, size, f"{ranks[0]}-{ranks[-1]}/{len(ranks)}")
         self.spans.append(span)
+        self._on_collective(span.kind, size)
         return span
 
     def _time_shared_memory(self, event: events.Event, group: Any, size: float) -> None:

@@ -15,7 +15,18 @@ from lorakit.errors import CheckpointError
 from lorakit.files import read_json, replacing, require_format, write_json, writing
 
 Row = dict[str, Any]
-LOG_NAMES = ("metrics", "evals", "samples", "shards", "gradients", "values", "drift", "memory", "timeline")
+LOG_NAMES = (
+    "metrics",
+    "evals",
+    "samples",
+    "shards",
+    "gradients",
+    "values",
+    "drift",
+    "memory",
+    "timeline",
+    "replay",
+)
 _STEP = re.compile(rb'\{"step": (\d+)[,}]')
 
 

@@ -16,6 +16,7 @@ from lorakit.views.drift import Drift
 from lorakit.views.gradients import Gradients
 from lorakit.views.memory import Memory
 from lorakit.views.progress import Progress
+from lorakit.views.replay.view import Replay
 from lorakit.views.samples import Samples
 from lorakit.views.shards import Shards
 from lorakit.views.timeline import Timeline
@@ -51,6 +52,7 @@ def shards(folder: RunFolder) -> View:
 
 VIEWS: dict[str, Callable[[RunFolder], View]] = {
     "shards": shards,
+    "replay": Replay,
     "gradients": Gradients,
     "drift": Drift,
     "timeline": Timeline,

@@ -57,11 +57,12 @@ def test_clipping_is_seen_when_it_was_imported_by_name(clip, tmp_path):
 def test_a_hook_that_no_longer_fits_switches_only_its_view_off(view, owner, name, tmp_path, monkeypatch):
     expected = recorded(tmp_path / "fitting")
     monkeypatch.delattr(owner, name)
-    with pytest.warns(UserWarning, match=f"The {view} view is off"):
+    with pytest.warns(UserWarning, match=f"The ({view}|replay) view is off"):
         run = recorded(tmp_path / "changed")
     assert run.status == "finished" and run.metrics.loss.equals(expected.metrics.loss)
     views = ("timeline", "memory", "gradients", "shards")
     assert [each for each in views if "view is off" in getattr(run, each)().text()] == [view]
+    assert ("view is off" in run.replay().text()) == (view != "gradients")  # It needs the other two's hooks.
     # A norm that may have been taken after the clipping is left out.
     assert run.metrics.grad_norm.fillna(0).tolist() == [0 if view == "gradients" else 7]
 

@@ -32,6 +32,7 @@ from lorakit.views.run_views import write_report
 ODD = r"<img src=x>$\nope{$"
 COLUMNS = {
     "shards": "name rank trainable placements shape local_shape bytes",
+    "replay": "step event kind module rank holds bytes",
     "gradients": "step name rank local_norm synced_norm cosine",
     "drift": "step name rank distance relative",
     "timeline": "step rank kind module start seconds bytes",
