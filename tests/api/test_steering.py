@@ -3,6 +3,7 @@
 import pytest
 import torch
 import toy
+from tiers import only_in_full
 from toy_experiment import slow_loss, stateful_experiment, toy_experiment
 
 import lorakit as lk
@@ -63,7 +64,7 @@ def test_setting_that_cannot_work_is_refused_before_a_step(train, tmp_path, chan
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "t5"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", *only_in_full("t5")])
 def test_samples_and_grades_change_no_bit_of_the_training(family, tiny, train):
     data = lk.Data(ROWS, eval=ROWS[:3], prompt="Sum: {q}", response="a")
     settings = {"lora": lk.LoRA(dropout=0.2), "layout": lk.Layout(shard=2), "steps": 4, "eval_every": 2}

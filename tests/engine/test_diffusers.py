@@ -2,6 +2,7 @@ import diffusers
 import pytest
 import torch
 import toy
+from tiers import only_in_full
 
 import lorakit as lk
 
@@ -36,7 +37,7 @@ def loss(model, images):
     return (denoise(model, images) - images).square().mean()
 
 
-@pytest.mark.parametrize("build", [dit, sd3])
+@pytest.mark.parametrize("build", [dit, *only_in_full(sd3)])
 def test_transformer_trains_under_fsdp2_and_diffusers_loads_the_adapter(build, train, tmp_path):
     images = torch.randn(16, 1, 4, 4, generator=torch.Generator().manual_seed(0))
     lora = lk.LoRA(rank=2, alpha=6)

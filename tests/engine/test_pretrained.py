@@ -38,7 +38,7 @@ def logits(model):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "gpt2", "bert", "t5", *only_in_full("qwen2", "qwen3", "roberta")]
+    "family", ["llama", "bert", "t5", *only_in_full("gpt2", "qwen2", "qwen3", "roberta")]
 )
 def test_family_trains_alike_in_every_layout_and_exports(family, tiny, train, tmp_path):
     classifies = family in ("bert", "roberta")
@@ -75,7 +75,7 @@ def test_full_fine_tuning_exports_a_model_that_transformers_opens(tiny, train, t
     assert run.evaluate(weights="base")["loss"] > run.evaluate()["loss"]
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16", "bf16-mixed"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16", *only_in_full("bf16-mixed")])
 @pytest.mark.parametrize("family", ["llama", *only_in_full("bert")])
 def test_narrow_precision_follows_fp32(precision, family, tiny, train):
     experiment = experiment_on(tiny(family), family == "bert", lr=0.05)

@@ -132,7 +132,11 @@ def test_routers_loss_counts_when_the_config_asks(train, tmp_path):
 
 @pytest.mark.parametrize(
     ("is_tied", "layout"),
-    [(True, lk.Layout(shard=2)), (False, lk.Layout(replicate=2)), (True, lk.Layout(tensor=2))],
+    [
+        (True, lk.Layout(shard=2)),
+        (False, lk.Layout(replicate=2)),
+        pytest.param(True, lk.Layout(tensor=2), marks=pytest.mark.full),
+    ],
 )
 def test_added_tokens_train_alone_and_travel_in_the_adapter(is_tied, layout, train, tmp_path):
     base = tiny_model("llama", tmp_path / "base", tie_word_embeddings=is_tied, vocab_size=261)

@@ -139,7 +139,10 @@ def test_dora(layout, bases, train):
     assert_trains_as_rounded(train, bases, layout=layout, lora=lk.LoRA(2, dora=True))
 
 
-@pytest.mark.parametrize(("family", "experts"), [("gpt2", False), ("qwen3_moe", False), ("qwen3_moe", True)])
+@pytest.mark.parametrize(
+    ("family", "experts"),
+    [("gpt2", False), ("qwen3_moe", True), pytest.param("qwen3_moe", False, marks=pytest.mark.full)],
+)
 def test_conv1d_and_fused_experts(family, experts, train, tmp_path):
     causal_families.save_family(family, tmp_path / "base")
     bases = tmp_path / "base", save_rounded(tmp_path / "base", tmp_path / "rounded")

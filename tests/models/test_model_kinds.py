@@ -7,6 +7,7 @@ import pytest
 import torch
 import toy
 import transformers
+from tiers import only_in_full
 from tiny_models import byte_tokenizer, tiny_model
 from torch.nn.functional import cross_entropy
 
@@ -35,7 +36,7 @@ def logits(model, **inputs):
     ("family", "class_name"),
     [
         ("qwen3_5", "Qwen3_5ForConditionalGeneration"),
-        ("mistral3", "Mistral3ForConditionalGeneration"),
+        pytest.param("mistral3", "Mistral3ForConditionalGeneration", marks=pytest.mark.full),
         pytest.param("gemma3", "Gemma3ForConditionalGeneration", marks=pytest.mark.full),
         pytest.param("qwen3_vl", "Qwen3VLForConditionalGeneration", marks=pytest.mark.full),
     ],
@@ -76,7 +77,7 @@ def first_class_loss(model, batch):
     return cross_entropy(scores, torch.zeros(len(scores), dtype=torch.long))
 
 
-@pytest.mark.parametrize("make", [whisper, vit])
+@pytest.mark.parametrize("make", [vit, *only_in_full(whisper)])
 def test_model_class_trains_a_model_that_reads_no_text(make, train, tmp_path):
     torch.manual_seed(0)
     kind, config, inputs = make()
