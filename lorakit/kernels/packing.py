@@ -42,7 +42,11 @@ PACKABLE = frozenset(
 )
 PACKABLE -= families_that_cannot_pack()
 #: Multimodal families whose picture tokens are like any others: causal, and with one position each.
-PACKABLE_WITH_PICTURES = frozenset("idefics3 llava smolvlm".split())  # noqa: SIM905
+PACKABLE_WITH_PICTURES = frozenset(
+    """
+    aya_vision granite_docling idefics2 idefics3 internvl llava llava_next llava_onevision mistral3 smolvlm
+    """.split()  # noqa: SIM905
+)
 _NOISE = re.compile(r"(?!summary_|classifier_).*(drop|jitter|noise).*")
 #: The options that attention reads. A compiled graph passes them to its operator as text.
 _OPTIONS = ("scaling", "dropout", "sliding_window", "softcap")

@@ -33,6 +33,7 @@ _SETTINGS_FILES = re.compile(
     r"([^/]*\.(json|jinja|py|model|spm|tiktoken|codes)|[^/]*(vocab|merges|token|dict)[^/]*)"
     r"(?<!\.safetensors)(?<!\.bin)(?<!\.pt)(?<!\.pth)(?<!\.ckpt)(?<!\.onnx)"
 )
+_SEEING = "AutoModelForImageTextToText"
 _CONFIG_FILES = re.compile(r"config(\.[\d.]+)?\.json|[^/]*\.py")
 
 
@@ -296,6 +297,9 @@ def class_for(config: Any, auto_class: str, chosen: str | None = None) -> str:
         return chosen
     named = checkpoint_class(config)
     drops_encoders = auto_class == "AutoModelForCausalLM" and is_multimodal(config)
+    is_borrowed = named is not None and named.config_class is not type(config)  # Another family's class.
+    if is_borrowed and auto_class == "AutoModelForCausalLM" and auto_class_builds(_SEEING, config):
+        return _SEEING
     if named is not None and (drops_encoders or not auto_class_builds(auto_class, config)):
         return named.__name__
     return auto_class
@@ -352,7 +356,7 @@ def is_multimodal(config: Any) -> bool:
     return (
         named is not None
         and issubclass(named, GenerationMixin)
-        and named.config_class is type(config)
+        and (named.config_class is type(config) or auto_class_builds(_SEEING, config))
         and not config.is_encoder_decoder
         and config.get_text_config() is not config
     )

@@ -32,7 +32,14 @@ NEW_TOKENS = 5
 #: Packed tiles, positions in a grid, and cross-attention.
 CHEAP = ("llava_next", "qwen3_vl", "mllama")
 #: The families that lorakit refuses, and a word of each refusal.
-REFUSED = {}
+REFUSED = {
+    **dict.fromkeys(("blip", "blip-2", "git", "instructblip"), "one picture with every text"),
+    **dict.fromkeys(("paligemma", "diffusion_gemma", "pi0", "pi05"), "attend to those after it"),
+    "emu3": "pads pictures",
+    "shieldgemma2": "prompts of its own",
+    "hunyuan_vl": "numbers pictures",
+    "idefics": "can't batch",
+}
 
 
 def chat(question, answer, pictures):
@@ -94,7 +101,7 @@ def linear_layers(model):
 
 
 def experiment_on(folder, lora):
-    data = lk.Data(as_rows(MIXED), messages="messages")
+    data = lk.Data(as_rows(MIXED), messages="messages", image="images")
     return lk.Experiment(
         folder,
         data,
@@ -117,7 +124,8 @@ def assert_same_gradients(ours, layers):
     largest = max(each.abs().max() for each in expected.values())
     for name, each in expected.items():
         # Rounding follows the largest terms of a sum.
-        assert (found[name] - each).abs().max() <= 1e-6 * largest + 1e-4 * each.abs().max(), name
+        error, allowed = (found[name] - each).abs().max(), 1e-6 * largest + 1e-4 * each.abs().max()
+        assert error.item() <= allowed.item(), name
 
 
 @pytest.mark.parametrize("family", [*CHEAP, *only_in_full(*sorted({*vision_families.ALL} - {*CHEAP}))])
@@ -128,8 +136,8 @@ def test_family_has_transformers_loss_gradients_and_answers_or_is_refused(family
         pytest.skip("transformers can't run it at a tiny size")
     layers = linear_layers(saved.model)
     experiment = experiment_on(tmp_path / "base", lk.LoRA(4, targets=list(layers)))
-    if family in REFUSED:
-        with pytest.raises(lk.ConfigError, match=REFUSED[family]):
+    if reason := "encoder-decoder" if saved.model.config.is_encoder_decoder else REFUSED.get(family):
+        with pytest.raises(lk.ConfigError, match=f"{family} .*{reason}"):
             lk.Trainer(experiment, tmp_path / "run", device="cpu")
         return
     assert not answer_sees_ahead(*saved)

@@ -113,9 +113,10 @@ def test_system_column_is_used_and_what_is_not_used_is_counted(model):
     assert "Be brief." not in seen(rows, model, messages="messages", system="")[0]
 
 
-def test_image_is_refused_with_its_place(model):
-    with pytest.raises(lk.DataError, match=r"row 0.*message 1.*'image_url'"):
-        seen([{"messages": [says("user", [{"type": "image_url", "image_url": "x"}]), DONE]}], model)
+def test_part_that_the_model_cannot_read_is_refused_with_its_place(model):
+    for kind, message in (("input_audio", "message 1.*'input_audio'"), ("image_url", "reads only text")):
+        with pytest.raises(lk.DataError, match=f"row 0.*{message}"):
+            seen([{"messages": [says("user", [{"type": kind, kind: "x"}]), DONE]}], model)
 
 
 def test_generate_writes_its_prompt_as_training_did(model, train):

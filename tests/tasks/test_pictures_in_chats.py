@@ -178,11 +178,11 @@ def test_row_whose_pictures_are_wrong_is_named(model, question, images, message)
 
 def test_model_that_reads_only_text_never_drops_a_picture_unasked():
     text_model = lk.bundled("tiny-decoder")
-    with pytest.raises(lk.DataError, match=r'row 0.*can read pictures.*image=""'):
+    with pytest.raises(lk.DataError, match=r'row 0.*reads only text.*image=""'):
         instructions().preview(text_model)
-    with pytest.raises(lk.ConfigError, match="can read pictures"):
+    with pytest.raises(lk.ConfigError, match="reads only text"):
         instructions(image="images").preview(text_model)
-    with pytest.raises(lk.DataError, match="can read pictures"):
+    with pytest.raises(lk.DataError, match="reads only text"):
         lk.Data([[turn("user", *shown(WIDE), "What?"), turn("assistant", "Tiles.")]], messages="m").preview(
             text_model
         )

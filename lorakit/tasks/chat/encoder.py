@@ -58,10 +58,10 @@ from lorakit.tasks.text.pictures import (
     NO_PICTURES,
     NO_PLACE,
     PicturePrompt,
-    can_see,
     expand,
     has_pictures,
     picture_files,
+    why_no_pictures,
 )
 
 
@@ -111,7 +111,7 @@ class Chat(DecoderEncoder):
 
     @cached_property
     def reads_media(self) -> bool:  # type: ignore[override]
-        return self.roles.get("image") != "" and can_see(model_text(self.model))
+        return self.roles.get("image") != "" and not why_no_pictures(model_text(self.model))
 
     @property
     def writer(self) -> ChatWriter:
@@ -119,7 +119,7 @@ class Chat(DecoderEncoder):
 
     def check_model(self) -> None:
         if self.roles.get("image") and not self.reads_media:
-            raise ConfigError(str(cannot_see(self.model.name)))
+            raise ConfigError(str(cannot_see(self.text)))
         super().check_model()
         if not self.text.end_ids and not self.writer.stops.after_answer:
             raise ConfigError(self.text.end_notes()[0])
@@ -298,12 +298,12 @@ class Chat(DecoderEncoder):
         if self.roles.get("image") != "" and any(
             PICTURE in each["content"] for each in conversation.messages
         ):
-            raise cannot_see(self.model.name)
+            raise cannot_see(self.text)
         return without_pictures(conversation)
 
     def _unseen(self, row: Mapping[str, Any]) -> tuple[str, ...]:
         is_settled = self.reads_media or self.version == 1 or self.roles.get("image") == ""
-        return () if is_settled else refuse_pictures(row, self.model.name)
+        return () if is_settled else refuse_pictures(row, self.text)
 
     def _written(self, writer: ChatWriter, conversation: Conversation) -> TrainingText:
         if self.version == 1:

@@ -7,8 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from lorakit.errors import DataError
+from lorakit.models.tokenizer import ModelText
 from lorakit.tasks.chat.messages import PICTURE, Conversation, Message
 from lorakit.tasks.media import SUFFIXES, MediaFile, as_media, files_in
+from lorakit.tasks.text.pictures import why_no_pictures
 
 #: ShareGPT's placeholder. The chat template writes its own line break beside a picture, if it wants one.
 _TAG = re.compile(r"<image>\n?|\n<image>$")
@@ -34,17 +36,20 @@ def as_pictures_if_any(value: Any) -> Any:
         return value
 
 
-def refuse_pictures(row: Mapping[str, Any], model: str) -> tuple[str, ...]:
+def refuse_pictures(row: Mapping[str, Any], text: ModelText) -> tuple[str, ...]:
     """For a model that can't see: refuse a row that has a picture, and remark on anything else there."""
     if any(each.path.is_file() for each in files_in(row)):
-        raise cannot_see(model)
+        raise cannot_see(text)
     return (
         ("the column 'image' isn't used",) if isinstance(row.get("image"), list) or row.get("image") else ()
     )
 
 
-def cannot_see(model: str) -> DataError:
-    return DataError(f"{model} isn't a decoder that can read pictures. Pick one that is. {LEAVE_OUT}")
+def cannot_see(text: ModelText) -> DataError:
+    return DataError(
+        f"{text.model.name} can't be trained on pictures, since {why_no_pictures(text)}. "
+        f"Pick a model such as SmolVLM, Qwen-VL or Gemma 3. {LEAVE_OUT}"
+    )
 
 
 def without_pictures(conversation: Conversation) -> Conversation:

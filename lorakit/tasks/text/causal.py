@@ -19,7 +19,7 @@ from lorakit.parallel.process import on_host, to_device
 from lorakit.tasks.columns import as_text
 from lorakit.tasks.encoder import Encoded, Example, RowStatus, Token
 from lorakit.tasks.text.generating import GeneratingEncoder, GeneratingObjective
-from lorakit.tasks.text.pictures import arrays_of, picture_inputs
+from lorakit.tasks.text.pictures import arrays_of, picture_inputs, why_no_pictures
 
 
 class DecoderObjective(GeneratingObjective):
@@ -68,7 +68,7 @@ class DecoderEncoder(GeneratingEncoder):
                 f"in {name} a token sees those that follow it, so it can't learn to predict them. "
                 "Pick another model, or give a loss= and a dataset of your own."
             )
-        if text.model.model_class or is_multimodal(text.config):
+        if text.model.model_class or is_multimodal(text.config) or not why_no_pictures(text):
             return
         # transformers builds BERT as a language model too, in which each token sees the one that it predicts.
         is_decoder = any(getattr(text.config, word, False) for word in ("is_decoder", "causal"))

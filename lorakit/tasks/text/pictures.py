@@ -31,6 +31,22 @@ NO_PLACE = (
     "the chat template has no place for a picture. Name another with lk.Pretrained(..., chat_template=)."
 )
 _REMEMBERED_SIZES = 4
+_REFUSED = {
+    "takes one picture with every text, and no chats": (
+        "blip",
+        "blip-2",
+        "git",
+        "instructblip",
+        "instructblipvideo",
+        "kosmos-2",
+        "kosmos-2.5",
+    ),
+    "takes its pictures in a form that lorakit can't batch": ("idefics",),
+    "lets a token attend to those after it": ("paligemma", "diffusion_gemma", "pi0", "pi05"),
+    "pads pictures to the largest in a batch, so its loss would depend on the layout": ("emu3",),
+    "has a processor that writes prompts of its own": ("shieldgemma2",),
+    "numbers pictures across a whole batch, so its loss would depend on the layout": ("hunyuan_vl",),
+}
 
 
 class PicturePrompt(list[int]):
@@ -63,10 +79,17 @@ class Expansion(NamedTuple):
         return labels
 
 
-def can_see(text: ModelText) -> bool:
-    """Whether the model is a decoder that takes pictures among its tokens."""
-    has_tower = text.supports("AutoModelForImageTextToText") or hasattr(text.config, "vision_config")
-    return has_tower and not text.config.is_encoder_decoder and has_processor(text.model)
+def why_no_pictures(text: ModelText) -> str:
+    """Why the model can't be trained on pictures among its tokens, or "" if it can."""
+    config = text.config
+    if not (text.supports("AutoModelForImageTextToText") or hasattr(config, "vision_config")):
+        return "it reads only text"
+    if config.is_encoder_decoder:
+        return f"{config.model_type} is an encoder-decoder model"
+    for reason, families in _REFUSED.items():
+        if config.model_type in families:
+            return f"{config.model_type} {reason}"
+    return "" if has_processor(text.model) else "it has no processor"
 
 
 def expand(model: Pretrained, text: str, ids: list[int], pictures: Sequence[MediaFile]) -> Expansion:

@@ -45,7 +45,7 @@ class Seq2Seq(GeneratingEncoder):
                 prompt, cut=prompt_cut or response_cut, labels=np.array(response, np.int32)
             )
             remarks = tuple(f"the column {role!r} isn't used" for role in CONTEXT_COLUMNS if row.get(role))
-            encoded.append(example._replace(remarks=remarks + refuse_pictures(row, self.model.name)))
+            encoded.append(example._replace(remarks=remarks + refuse_pictures(row, self.text)))
         return encoded
 
     def encode_prompt(self, prompt: Any) -> list[int]:
