@@ -7,6 +7,7 @@ that raised puts them together.
 """
 
 import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -72,10 +73,8 @@ class Rescue:
         self._write_part()
         try:
             (folder / "assembling").touch(exist_ok=False)
-        except (
-            FileExistsError,
-            FileNotFoundError,
-        ):  # Returning early would get the rank that assembles interrupted.
+        except (FileExistsError, FileNotFoundError):
+            # Returning early would get the rank that assembles interrupted.
             _wait_until(lambda: not folder.exists(), _SECONDS_TO_WRITE)
             if not checkpoint.exists():
                 raise
@@ -88,7 +87,9 @@ class Rescue:
             engine.rest.restore(engine)
             write_state(engine, groups, self._run, into)
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            # The folder is moved first, or a watcher would write its part again while that is deleted.
+            with suppress(OSError), tempfile.TemporaryDirectory(prefix=".rescued-", dir=self._run) as trash:
+                folder.rename(Path(trash, folder.name))
 
     def _write_part(self) -> None:
         """Write this rank's shards, and where each lies in its tensor. A rank that can't says so."""
