@@ -228,7 +228,7 @@ def test_an_unknown_pipeline_is_refused_with_the_known_ones(pictures, tmp_path, 
         ({"model": lk.bundled("tiny-decoder")}, "Pictures need a diffusers pipeline"),
         (
             {"data": lk.Data(["a text"], text="text"), "best": None, "eval_every": None},
-            "text needs a language model",
+            "Text needs a language model",
         ),
     ],
 )

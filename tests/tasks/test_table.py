@@ -61,5 +61,5 @@ def test_a_task_on_floats_trains_predicts_and_reopens(train, monkeypatch):
     # The mean of x * x is 1.25, so the gradient at zero is -5, and the weight becomes 0.5.
     assert run.predict([1.0, 3.0]) == pytest.approx([0.5, 1.5])
     assert run.evaluate() == pytest.approx({"loss": 1.5**2 * 1.25, "examples": 2})
-    assert "Examples a second" in run.report(run.path / "report.html").read_text()
+    assert "Examples per second" in run.report(run.path / "report.html").read_text()
     assert repr(experiment.data.preview(line)).startswith("The first 2 of 2 training examples.\n")
