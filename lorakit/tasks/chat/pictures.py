@@ -68,7 +68,7 @@ def with_pictures(conversation: Conversation, column: Any) -> Conversation:
     The column's pictures fill the placeholders that have none. If there is no placeholder at all, they go
     before the first question.
     """
-    messages, slots = [], []
+    messages, slots = [], list[Any]()
     try:
         spare: list[Any] = list(as_pictures(column))
         for message, own in map(_with_slots, conversation.messages):

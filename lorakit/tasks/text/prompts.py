@@ -42,7 +42,8 @@ class Prompts(Instruction):
         encoded = []
         for row in rows:
             remarks, ids = self._unseen(row), self._tokens_of(row)
-            example = self.example(ids, labels=np.full(len(ids), IGNORE, np.int32), **arrays_of(ids))
+            labels = np.full(len(ids), IGNORE, np.int32)
+            example = self.example(ids, cut=False, labels=labels, **arrays_of(ids))
             encoded.append(example._replace(remarks=remarks))
         return encoded
 

@@ -273,7 +273,7 @@ def _merged(by_rank: Sequence[Sequence[Sequence[Any]]]) -> list[Event]:
         for label, (_, _, changes, *collective) in zip(labels[rank], events, strict=True):
             at = order.index(label, at + 1)
             merged[at].sent[rank] = tuple(collective[1:]) or (0, 0)
-            merged[at].changes += [(rank, *change) for change in changes]
+            merged[at].changes += [(rank, block, holds, size) for block, holds, size in changes]
     return [event for event in merged if event.sent]
 
 
