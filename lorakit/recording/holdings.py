@@ -45,6 +45,8 @@ class Holdings:
     purpose, the number of calls and their bytes.
     """
 
+    _sent: dict[tuple[str, str], tuple[int, int]]
+
     def __init__(
         self,
         model: nn.Module,
@@ -124,7 +126,7 @@ class Holdings:
         self.events: list[list[Any]] = []
         self._held: Counter[tuple[int, str]] = Counter()
         self._changes: dict[tuple[int, str], int] = {}
-        self._sent: dict[tuple[str, str], tuple[int, int]] = {}
+        self._sent = {}
         self._phase = self._purpose = ""
         # The blocks that are computing, with the innermost last.
         self._running: list[_Block] = []
