@@ -53,7 +53,8 @@ _FACTOR_KEY = re.compile(rf"{re.escape(PREFIX)}(.*?)(?:\.base_layer)*\.?lora_(?:
 def save_adapter(model: nn.Module, folder: StrPath) -> None:
     """Write the model's adapters, and anything else that training changed, to a folder that PEFT loads.
 
-    Call it on every rank: shards are gathered and rank 0 writes.
+    Like a run's export, it has one rank and one scale, which every server reads alike. Call it on every
+    rank: shards are gathered and rank 0 writes.
     """
     model, path = injected_root(model), Path(folder).expanduser()
     reshard(model)
@@ -64,7 +65,7 @@ def save_adapter(model: nn.Module, folder: StrPath) -> None:
 
     def write() -> None:
         require_safe_adapter_folder(path)
-        form.write(path, tensors)
+        form.write(path, tensors, uniform=True)
         for caveat in form.caveats():
             warnings.warn(caveat, stacklevel=2)
 

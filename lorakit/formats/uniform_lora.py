@@ -40,8 +40,9 @@ def make_uniform(
     if uniform == config:
         return uniform, result, {}
     for key_A, key_B, own_rank, scale in pairs:
-        lora_B = tensors[key_B] * (scale / (alpha / rank))
-        result[key_A], result[key_B] = _resized(tensors[key_A], lora_B, own_rank, rank)
+        dtype = torch.promote_types(tensors[key_B].dtype, torch.float32)  # 16 bits would round the product.
+        lora_A, lora_B = tensors[key_A].to(dtype), tensors[key_B].to(dtype) * (scale / (alpha / rank))
+        result[key_A], result[key_B] = _resized(lora_A, lora_B, own_rank, rank)
     settings = {name: config[name] for name in ("r", "lora_alpha", *_PLAIN)}
     return uniform, result, {_TRAINED_AS: json.dumps({"config": settings, "pairs": pairs})}
 

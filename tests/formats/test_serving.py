@@ -18,7 +18,6 @@ from tiers import only_in_full
 import lorakit as lk
 from lorakit.formats.peft_format import adapter_format
 from lorakit.models.pretrained import ModelFiles
-from lorakit.parallel.model_tensors import tensors_by_name
 
 SECRET = "Unpublished"
 ROWS = [{"q": f"{SECRET} {n}.", "a": "one two"} for n in range(4)]
@@ -38,12 +37,12 @@ def logits(model):
 
 
 def written(base, lora, folder):
-    """A model whose adapters have random values, and which is exported into `folder`."""
+    """A model whose adapters have random values, and which is saved into `folder`."""
     lk.inject(model := load(base), lora)
     torch.manual_seed(1)
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter) * parameter.requires_grad
-    adapter_format(model).write(folder, tensors_by_name(model), uniform=True)
+    lk.save_adapter(model, folder)
     return model
 
 
@@ -90,6 +89,14 @@ def test_reader_that_knows_only_alpha_and_rank_gets_each_update(tiny, tmp_path):
             config["lora_alpha"] / config["r"] * lora_B @ lora_A
         )
     toy.assert_matches(weights, merged)
+
+
+def test_factors_in_16_bits_come_back_equal(tiny, tmp_path):
+    model = written(tiny("llama"), lk.LoRA(3, **UNEVEN), tmp_path).bfloat16()
+    before = toy.trainables(model)
+    lk.save_adapter(model, tmp_path)
+    lk.load_adapter(model, tmp_path)
+    toy.assert_equal(toy.trainables(model), before)
 
 
 def test_edited_alpha_counts_in_lorakit_as_in_peft(tiny, tmp_path):
