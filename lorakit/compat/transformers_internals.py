@@ -67,6 +67,14 @@ def built_by(auto_class: str, config: Any) -> Any:
     return _get_model_class(config, table) if type(config) in table else None
 
 
+def takes_code_revision(auto_class: str, config: Any) -> bool:
+    """Whether `from_config` is yet to load the model's own code. If not, the model gets that option."""
+    if auto_class not in (getattr(config, "auto_map", None) or ()):
+        return False
+    known = built_by(auto_class, config)
+    return known is None or known.__module__.startswith("transformers.")
+
+
 def from_config_in_fp32(kind: Any, config: Any) -> nn.Module:
     """What an auto class's `from_config` does once it has picked `kind`."""
     return kind._from_config(config, dtype=torch.float32)

@@ -21,6 +21,7 @@ from lorakit.lora.inject import add_adapters, injection
 from lorakit.models.loading import LoadOptions, LoadReport, stream, untie_differing_weights
 from lorakit.models.meta import empty_model, init_weights
 from lorakit.models.pretrained import (
+    ModelFiles,
     Pretrained,
     class_for,
     drop_quantisation_config,
@@ -122,7 +123,7 @@ def _bare_model(experiment: Experiment, spec: ModelSpec, shapes_only: bool) -> n
         class_name = class_for(config, spec.auto_class, pretrained.model_class)
         on_meta = torch.device("meta") if shapes_only else empty_model()
         with on_meta, explain_load_errors(f"the model {pretrained.name!r}"):
-            built: Any = from_config(config, class_name, trust_remote_code=pretrained.trust_remote_code)
+            built: Any = from_config(config, class_name, **ModelFiles(pretrained).code_options("config.json"))
         if spec.keeps_generation_config and hasattr(built, "generation_config"):
             built.generation_config = generation_config(pretrained) or built.generation_config
         return built

@@ -19,6 +19,7 @@ from lorakit.compat.transformers_internals import (
     from_config_in_fp32,
     mended,
     set_attention_name,
+    takes_code_revision,
 )
 from lorakit.errors import CheckpointError, ConfigError, first_line, nearest, some
 from lorakit.files import StrPath, read_json
@@ -35,6 +36,8 @@ _SETTINGS_FILES = re.compile(
 )
 _SEEING = "AutoModelForImageTextToText"
 _CONFIG_FILES = re.compile(r"config(\.[\d.]+)?\.json|[^/]*\.py")
+#: In an `auto_map`, a class of another repository is written as "owner/name--module.Class".
+_CODE_REPOSITORY = re.compile(r'"([\w.-]+/[\w.-]+)--\w+\.\w+"')
 
 
 @dataclass(frozen=True, init=False)
@@ -144,7 +147,7 @@ class Pretrained(Settings):
                 config = files.config()
         with files.explaining(f"a tokenizer from {source.name!r}"):
             tokenizer = AutoTokenizer.from_pretrained(
-                files.folder(), config=config, trust_remote_code=self.trust_remote_code
+                files.folder(), config=config, **files.code_options("tokenizer_config.json")
             )
         # Given a folder with no tokenizer files, transformers makes an empty tokenizer.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -255,11 +258,24 @@ class ModelFiles:
         with self.explaining(f"the model {model.name!r}"):
             config = AutoConfig.from_pretrained(
                 self.folder(wanted=_CONFIG_FILES) if self.is_on_hub else model.name,
-                trust_remote_code=model.trust_remote_code,
+                **self.code_options("config.json"),
             )
         if not (model.trust_remote_code and hasattr(config, "auto_map")):  # Its code is found by this name.
             config.name_or_path = model.name
         return config
+
+    def code_options(self, name: str) -> dict[str, Any]:
+        """The options with which transformers loads the classes that the settings file `name` asks for.
+
+        Code from another repository gets a commit, since otherwise each rank would ask the hub for it.
+        """
+        options: dict[str, Any] = {"trust_remote_code": self._model.trust_remote_code}
+        if self._model.trust_remote_code and (file := self.find(name)):
+            repositories = set(_CODE_REPOSITORY.findall(json.dumps(read_json(file).get("auto_map"))))
+            if len(repositories) == 1:  # transformers takes one revision for all of them.
+                code = ModelFiles(Pretrained(*repositories)).folder(wanted=_CONFIG_FILES)
+                options["code_revision"] = code.name
+        return options
 
     def raise_if_unreachable(self) -> None:
         if self._snapshot:
@@ -324,7 +340,9 @@ def saved_class(config: Any) -> str:
     return auto_class if auto_class in building or not building else building[0]
 
 
-def from_config(config: Any, class_name: str, *, trust_remote_code: bool = False) -> nn.Module:
+def from_config(
+    config: Any, class_name: str, *, trust_remote_code: bool = False, code_revision: str | None = None
+) -> nn.Module:
     """Build a transformers or diffusers model in fp32. `class_name` is an auto class or a model class."""
     import transformers
 
@@ -332,7 +350,10 @@ def from_config(config: Any, class_name: str, *, trust_remote_code: bool = False
         return _diffusers_model(config.diffusers)
     kind = getattr(transformers, class_name, None)
     if class_name.startswith("AutoModel") and kind is not None:
-        return mended(kind.from_config(config, trust_remote_code=trust_remote_code, dtype=torch.float32))
+        options: dict[str, Any] = {"trust_remote_code": trust_remote_code, "dtype": torch.float32}
+        if takes_code_revision(class_name, config):
+            options["code_revision"] = code_revision
+        return mended(kind.from_config(config, **options))
     if not _is_model_class(kind):
         known = (name for name in dir(transformers) if "For" in name or name.endswith("Model"))
         raise ConfigError(

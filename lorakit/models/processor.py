@@ -100,7 +100,7 @@ def _load(model: Pretrained) -> Any:
             kind = transformers.AutoFeatureExtractor
         else:
             kind = transformers.AutoImageProcessor
-        processor = kind.from_pretrained(files.folder(), trust_remote_code=model.trust_remote_code)
+        processor = kind.from_pretrained(files.folder(), **files.code_options(file.name))
     try:
         return _with_options(processor, model)
     except (TypeError, ValueError) as error:

@@ -228,7 +228,10 @@ def test_ranks_load_a_processor_and_another_repositorys_tokenizer(hub, ranks, sh
 
 
 OWN_CODE = """
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+class OwnTokenizer(PreTrainedTokenizerFast):
+    pass
 
 class OwnConfig(LlamaConfig):
     model_type = "own_llama"
@@ -239,16 +242,20 @@ class OwnModel(LlamaForCausalLM):
 
 
 @pytest.mark.full
-def test_ranks_run_a_gated_models_own_code(hub, ranks, sharded, tmp_path, monkeypatch):
+@pytest.mark.parametrize("module", ["own", "org/code--own"])
+def test_ranks_run_a_gated_models_own_code(module, hub, ranks, sharded, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "home/modules"))
     monkeypatch.setattr(sys, "path", list(sys.path))
     folder = shutil.copytree(sharded, tmp_path / "own")
     (folder / "own.py").write_text(OWN_CODE)
-    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    hub.publish("org/code", folder, gated=True)
+    classes = {"AutoConfig": f"{module}.OwnConfig", "AutoModelForCausalLM": f"{module}.OwnModel"}
     changes = {"model_type": "own_llama", "architectures": ["OwnModel"], "auto_map": classes}
     (folder / "config.json").write_text(
         json.dumps(json.loads((folder / "config.json").read_text()) | changes)
     )
+    settings = json.loads((file := folder / "tokenizer_config.json").read_text())
+    file.write_text(json.dumps(settings | {"auto_map": {"AutoTokenizer": [None, f"{module}.OwnTokenizer"]}}))
     hub.publish("org/own", folder, gated=True)
     base = lk.Pretrained("org/own", trust_remote_code=True)
     run = lk.train(
@@ -256,7 +263,8 @@ def test_ranks_run_a_gated_models_own_code(hub, ranks, sharded, tmp_path, monkey
         tmp_path / "run",
         ranks=ranks,
     )
-    assert requests_of_ranks(hub) == []
+    run.generate("Count", max_new_tokens=1)
+    assert requests_of_ranks(hub) == [] and type(base.load_tokenizer()).__name__ == "OwnTokenizer"
     exported = run.export(tmp_path / "adapter")
     assert json.loads((exported / "adapter_config.json").read_text())["base_model_name_or_path"] == "org/own"
     toy.assert_matches(run_card(exported)["model"](TOKENS).logits, run.model()(TOKENS).logits, 1e-5)
