@@ -44,7 +44,8 @@ def elsewhere(tmp_path_factory):
 )
 def test_demo_runs_outside_the_checkout(elsewhere, source, extras, tmp_path):
     pip, python, lorakit = (elsewhere / "venv/bin" / name for name in ("pip", "python", "lorakit"))
-    url = next(elsewhere.glob("*.whl")).as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    # Older pips refuse a git URL with no host.
+    url = next(elsewhere.glob("*.whl")).as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
     run(pip, "uninstall", "--yes", "lorakit")
     run(pip, "install", f"lorakit{extras} @ {url}")
     assert str(elsewhere) in run(python, "-c", "import lorakit; print(lorakit.__file__)", cwd=tmp_path)
