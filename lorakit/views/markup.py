@@ -64,6 +64,12 @@ def html_of(frame: Frame) -> str:
     return f"{head}<div class='lk-panels'>{parts}<div class='lk-notes'>{paragraphs(frame.notes)}</div></div>"
 
 
+def without_tips(html: str) -> str:
+    """Return a frame without its boxes' tooltips. Boxes of one colour then share a path."""
+    joined = re.sub(r"'><title>[^<]*</title></path><path d='", "", html)
+    return re.sub(r"<g class='lk-tips'>(<path d='[^']*'>)<title>[^<]*</title>", r"<g>\1", joined)
+
+
 def paragraphs(notes: Sequence[str]) -> str:
     return "".join(
         f"<div class='lk-note{' lk-warning' if note.startswith('Warning') else ''}'>{escape(note)}</div>"

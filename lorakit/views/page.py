@@ -23,7 +23,7 @@ Bundle = tuple[dict[str, str], dict[str, Any]]
 NOTEBOOK_BYTES = 740_000
 #: The most tabs, or frames of a view. The stylesheet has a rule for each.
 MAX_CHOICES = 12
-_SAVED_STEPS = 5
+_SAVED_STEPS, _SHORTCUTS = 5, 3
 _DURING = re.compile(r"data-during='(\d+) (\d+)'")
 # JupyterLab would otherwise take the arrow keys for itself.
 _OWN_KEYS = "data-lm-suppress-shortcuts"
@@ -37,7 +37,8 @@ def _source(name: str) -> str:
 
 SCRIPT = _source("page.js")
 _CHOSEN = ",".join(
-    f".lk-choice:has(>:first-child [value='{at}']:checked)>:nth-child({at + 2})" for at in range(MAX_CHOICES)
+    f".lk-choice:has(>:first-child [value='{at}']:checked)>div:nth-child({at + 2})"
+    for at in range(MAX_CHOICES)
 )
 #: What each page or output starts with. A widget runs no <script>, but it does run an event handler.
 HEAD = (
@@ -94,15 +95,23 @@ def kernel_controls(view: "View") -> list[Control]:
 def switches(
     views: Sequence[tuple["View", Mapping[str, Any]]], *, max_bytes: float, max_frames: int = MAX_CHOICES
 ) -> list[str]:
-    """Return a switch for each (view, initial choices) pair, with as many frames as fit in `max_bytes`."""
+    """Return a switch for each (view, initial choices) pair, with as many frames as fit in `max_bytes`.
+
+    If they won't all fit, only the initial frames keep their tooltips, which are most of a map's size.
+    """
     wanted = [_frames_by_priority(view, choices)[:max_frames] for view, choices in views]
+    # The size of each view's latest frame predicts that of its next.
+    sizes = [len(view.html(**choices)) for view, choices in views]
+    is_tight = (
+        sum(size * len([*filter(None, each)]) for size, each in zip(sizes, wanted, strict=True)) > max_bytes
+    )
     kept: list[dict[int, tuple[Shortcut, str]]] = [{} for _ in views]
-    sizes = [0] * len(views)  # The size of each view's latest frame predicts that of its next.
-    for turn in zip_longest(*wanted):
-        for index, ((view, _), frame) in enumerate(zip(views, turn, strict=True)):
+    for turn, frames in enumerate(zip_longest(*wanted)):
+        for index, ((view, _), frame) in enumerate(zip(views, frames, strict=True)):
             if frame is not None and sizes[index] <= max_bytes:
                 place, button = frame
                 html = view.html(**button.choices)
+                html = markup.without_tips(html) if turn and is_tight else html
                 sizes[index] = len(json.dumps(html))
                 if sizes[index] <= max_bytes:
                     kept[index][place] = button, html
@@ -130,8 +139,11 @@ def _switch(frames: Mapping[int, tuple[Shortcut, str]], controls: Sequence[Contr
     return f"<div class='lk-choice lk-frames'>{form}{bodies}</div>"
 
 
-def _frames_by_priority(view: "View", picked: Mapping[str, Any]) -> list[tuple[int, Shortcut]]:
-    """Return the frames to save, each with its button's position. The picked frame comes first."""
+def _frames_by_priority(view: "View", picked: Mapping[str, Any]) -> list[tuple[int, Shortcut] | None]:
+    """Return the frames to save, each with its button's position: the picked one, the worst, and the rest.
+
+    None stands for a missing shortcut, so that every view's shortcuts come before any view's other frames.
+    """
     if view.empty_message:
         return [(0, Shortcut("", {}))]
     chosen = view.choose(picked)
@@ -155,7 +167,7 @@ def _frames_by_priority(view: "View", picked: Mapping[str, Any]) -> list[tuple[i
         (after + at, Shortcut(label, chosen | dict(choices)))
         for at, (label, choices) in enumerate(view.shortcuts(**chosen))
     ]
-    return frames[:2] + worst + frames[2:]
+    return [frames[0], *worst, *[None] * (_SHORTCUTS - len(worst)), *frames[1:]]
 
 
 def static_output(html: str, picture: Bundle, *, classes: str = "", above: str = "") -> Bundle:

@@ -28,6 +28,7 @@ _SAVE_DELAY = 2.0  # Seconds from the reader's last choice, or a trainer's last 
 # The dashboard may draw for this share of one core's time, since on a laptop the ranks need the cores.
 _DRAWING_SHARE = 0.08
 _SECONDS_BETWEEN_SNAPSHOTS = 15
+_SAVED_FRAMES = 7  # Of each tab: four steps, and the worst three. Drawing them delays the end of the cell.
 # The logs that a tab reads. Any other tab reads the log of its own name.
 _LOGS = {"loss": ("metrics", "evals"), "drift": ("drift", "evals", "memory")}
 _BEING_DRAWN = "This view is being drawn."
@@ -325,7 +326,7 @@ class Tabs:
         """Update the static output. While the ranks work, it gets only the frames that are drawn already."""
         with self._lock:
             self._has_saved_frames = self._is_at_rest()
-            frames = page.MAX_CHOICES if self._has_saved_frames else 1
+            frames = _SAVED_FRAMES if self._has_saved_frames else 1
             pages = _add_saved_frames(list(self._tabs.values()), frames)
             html = self._progress.html() + page.tabs(dict(zip(self._tabs, pages, strict=True)))
             loss = self._tabs["loss"].view

@@ -185,6 +185,9 @@ def test_saved_view_of_thirty_blocks_is_under_a_megabyte(two_ranks, tmp_path):
     view = Gradients(RunFolder(tmp_path))
     data, _ = page.static_output(*page.switches([(view, {})], max_bytes=page.NOTEBOOK_BYTES), view.picture())
     assert len(json.dumps(data)) < 1e6 and data["text/html"].count("type='radio'") == 5 + 3
+    # A dashboard's tabs share that room, and the worst three come first.
+    for saved in page.switches([(view, {})] * 4, max_bytes=page.NOTEBOOK_BYTES):
+        assert all(f"Gradient norm of {each.choices['name']}" in saved for each in view.shortcuts(step=5))
 
 
 def test_no_winner_is_named_across_held_out_sets(run, two_ranks, tmp_path):

@@ -132,7 +132,7 @@ def test_long_run_of_large_samples_stays_small_and_is_encoded_once(tmp_path, mon
     assert {(max(each.size) <= 256, each.n_frames) for each in embedded(html)} == {(True, min(frames, 12))}
     monkeypatch.setattr(Image, "open", None)
     assert Samples(folder).html() == html
-    (saved,) = page.switches([(Samples(folder), {"step": 199})], max_bytes=page.NOTEBOOK_BYTES, max_frames=2)
+    (saved,) = page.switches([(Samples(folder), {"step": 199})], max_bytes=page.NOTEBOOK_BYTES, max_frames=5)
     assert html in saved and len(saved) < page.NOTEBOOK_BYTES
 
 

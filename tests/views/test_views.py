@@ -2,8 +2,11 @@
 
 import base64
 import io
+import os
 import pickle
+import re
 import shutil
+import time
 import warnings
 from html.parser import HTMLParser
 
@@ -19,6 +22,7 @@ from torch import nn
 import lorakit as lk
 from lorakit.files import write_json
 from lorakit.storage.folder import RunFolder
+from lorakit.storage.writer import RunWriter
 from lorakit.views import run_views, style, tables
 from lorakit.views.compare import RunComparison
 from lorakit.views.curves import Curves
@@ -27,6 +31,7 @@ from lorakit.views.drift import Drift, Widths
 from lorakit.views.figures import png
 from lorakit.views.gradients import Gradients
 from lorakit.views.memory import Memory
+from lorakit.views.progress import Progress, attending
 from lorakit.views.run_views import write_report
 
 ODD = r"<img src=x>$\nope{$"
@@ -258,6 +263,32 @@ def test_terminal_gets_a_progress_bar(tmp_path, capsys):
     last = capsys.readouterr().err.strip().split("\r")[-1]
     assert "75%" in last and "step 3/4" in last and "tokens/s" in last
     assert f"loss {folder.rows('metrics')[-1]['loss']:.4g}" in last
+
+
+def test_status_line_claims_only_what_is_so(tmp_path):
+    folder = RunFolder(tmp_path)
+
+    def line(**options):
+        return " · ".join(Progress.read(folder, folder.log("metrics")).words(**options))
+
+    with RunWriter(folder) as writer:
+        writer.begin({"steps": 30})
+        folder.log("metrics").append({"step": step, "loss": 2, "seconds": 2} for step in range(1, 21))
+        assert line(is_live=True) == "running · step 20 of 30 · loss 2 · 0.5 steps/s · 20 s left"
+        assert re.fullmatch(r"snapshot of [^·]+ · step 20 of 30 · loss 2 · 0.5 steps/s", line())
+        report = Page(write_report(folder, tmp_path / "report.html")).text
+        assert "snapshot of" in report and "running" not in report
+        with attending(folder, "idles"):
+            assert line(is_live=True).startswith("idle")
+            with attending(folder, "trains", until=22):
+                assert line(is_live=True).endswith("4 s left")
+            with attending(folder, "trains"):  # It generates, say.
+                assert line(is_live=True).endswith("steps/s")
+        os.utime(folder.log("metrics").file, (time.time() - 600,) * 2)
+        assert line(is_live=True) == "running · step 20 of 30 · loss 2 · no step for 10 min"
+    assert line().startswith("ended early · step 20 of 30 ·")
+    folder.update_info(steps=16)
+    assert line().startswith("finished · step 20, past the 16 planned ·")
 
 
 def test_tail_reads_whole_lines_once_and_notices_a_rewind(tmp_path):
