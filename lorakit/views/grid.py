@@ -198,9 +198,7 @@ class MapView(View):
 
     def shortcuts(self, **choices: Any) -> list[Shortcut]:
         rows = [row for table in self._worst(**self.choose(choices)) for row in table.rows]
-        return [
-            Shortcut(f"({number}) {short_name(name)}", {"name": name}) for number, name, _ in rows if number
-        ]
+        return [Shortcut(f"no. {number}", {"name": name}) for number, name, _ in rows if number]
 
     def text(self, **choices: Any) -> str:
         lines = [super().text(**choices)]

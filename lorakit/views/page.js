@@ -1,7 +1,7 @@
 /* Every output runs this script, and only the first has an effect. It is sent on one line, so it needs its
    semicolons, and comments of this kind. */
 if (!customElements.get('lk-player')) {
-  const ANSWER_MS = 1000, SILENCE_MS = 8000, REACTION_MS = 3000;
+  const ANSWER_MS = 1500, SILENCE_MS = 8000, REACTION_MS = 3000;
   const on = (type, selector, handle) => document.addEventListener(type, event => {
     const element = event.target.closest?.(selector);
     if (element) handle(element, event);

@@ -114,11 +114,11 @@ class Progress:
             step += f", past the {self.steps:,} planned"
         return [status, step, *self.statistics(is_live=is_live), *self.reason.splitlines()[:1]]
 
-    def html(self, *, is_live: bool = False) -> str:
+    def html(self, *, is_live: bool = False, with_path: bool = True) -> str:
         """Return the bar and the status line. A snapshot also says how to reach the run."""
         status, *words = map(escape, self.words(is_live=is_live))
         share = min(1, self.step / self.steps) if self.steps else 0
-        kind, where = self.status, f"<span class='lk-faint'>{escape(str(self.path))}</span>"
+        kind, where = self.status, f"<span class='lk-faint'>{escape(str(self.path))}</span>" * with_path
         if self.is_going and not is_live:
             kind, run = "snapshot", escape(f"lk.Run({str(self.path)!r})")
             where = (

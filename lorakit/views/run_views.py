@@ -71,7 +71,7 @@ def write_report(folder: RunFolder, file: StrPath) -> Path:
     info, progress = folder.info(), Progress.read(folder, folder.log("metrics"))
     views = {name: make(folder) for name, make in views_of(folder).items()}
     drawings = page.switches([(view, {}) for view in views.values()], max_bytes=_MAX_REPORT_BYTES)
-    dashboard = progress.html() + page.tabs(dict(zip(views, drawings, strict=True)))
+    dashboard = progress.html(with_path=False) + page.tabs(dict(zip(views, drawings, strict=True)))
     seconds = tables.metrics(folder)["seconds"]
     summary = f"{style.counted(len(seconds), 'step')} took {style.duration(seconds.sum())}."
     parts = [

@@ -153,9 +153,13 @@ class LiveView:
         with self.lock:
             if self.view is None or self._is_updating:
                 return
-            choices = _offered(choices, page.kernel_controls(self.view))
-            if not choices.items() <= self.choices.items():
-                self.choices = self.choices | choices
+            controls = page.kernel_controls(self.view)
+            # A default is no choice, so a slider at the last step goes on following the run.
+            defaults = {control.name: control.default for control in controls}
+            picked = self.choices | _offered(choices, controls)
+            picked = {name: value for name, value in picked.items() if value != defaults[name]}
+            if picked != self.choices:
+                self.choices = picked
                 self.show(self.view)
                 self._changed()
 

@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 import lorakit as lk
+from lorakit.views import page
 
 pytestmark = pytest.mark.slow
 
@@ -198,8 +199,29 @@ def test_html_export_and_report_switch_steps_and_lead_to_the_worst(lab, trained)
         gradients = lab.page.locator(".lk-frames:visible", has_text="own gradients agree").first
         gradients.get_by_label("step 1", exact=True).check()
         expect(gradients.locator(".lk-title:visible")).to_contain_text("Step 1:")
-        gradients.get_by_label("(1)").first.check()
+        gradients.get_by_label("step 8", exact=True).check()
+        gradients.locator("tr[data-pick]:visible").first.click()
         assert "norm of the whole model" not in gradients.inner_text()
+
+
+def test_player_steps_and_plays_and_keeps_its_place_when_it_is_drawn_again(lab):
+    def drawn(word):
+        frames = "".join(f"<p {page.during(at)}>{word} {at}</p>" for at in range(4))
+        return page.player(f"{frames}<p {page.during(1, 2)}>middle</p>", 4, seconds=0.05)
+
+    lab.page.goto("about:blank")
+    lab.page.set_content(f"{page.HEAD}<div class='lk lk-view'>{drawn('old')}</div>")
+    shown = lab.page.locator("p:visible")
+    expect(shown).to_have_text(["old 0"])
+    lab.page.get_by_label("Next").click()
+    expect(shown).to_have_text(["old 1", "middle"])
+    lab.page.locator(".lk-view").evaluate("(view, html) => view.innerHTML = html", drawn("new"))
+    expect(shown).to_have_text(["new 1", "middle"])
+    lab.page.get_by_role("button", name="Play").click()
+    expect(shown).to_have_text(["new 3"])
+    expect(lab.page.locator(".lk-transport")).to_contain_text(re.compile(r"Play.*4 / 4"))
+    lab.page.get_by_label("Position").press("ArrowLeft")
+    expect(shown).to_have_text(["new 2", "middle"])
 
 
 def start_endless(lab, app, name, cells):

@@ -266,14 +266,14 @@ def test_terminal_gets_a_progress_bar(tmp_path, capsys):
 
 
 def test_status_line_claims_only_what_is_so(tmp_path):
-    folder = RunFolder(tmp_path)
+    folder, row = RunFolder(tmp_path), {"loss": 2, "grad_norm": 1, "lr": 1, "tokens": None, "seconds": 2}
 
     def line(**options):
         return " · ".join(Progress.read(folder, folder.log("metrics")).words(**options))
 
     with RunWriter(folder) as writer:
         writer.begin({"steps": 30})
-        folder.log("metrics").append({"step": step, "loss": 2, "seconds": 2} for step in range(1, 21))
+        folder.log("metrics").append(row | {"step": step} for step in range(1, 21))
         assert line(is_live=True) == "running · step 20 of 30 · loss 2 · 0.5 steps/s · 20 s left"
         assert re.fullmatch(r"snapshot of [^·]+ · step 20 of 30 · loss 2 · 0.5 steps/s", line())
         report = Page(write_report(folder, tmp_path / "report.html")).text
