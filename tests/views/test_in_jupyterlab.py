@@ -76,10 +76,12 @@ def test_dashboard_outlives_its_run_and_fits_a_laptop(lab, trained):
     expect(training.stop).to_be_hidden()
     expect(training.static).to_be_hidden()
     room = lab.page.locator(".jp-Notebook").bounding_box()["height"]
+    heights = {}
     for tab, title in (TABS | {"samples": "of 2 answers"}).items():
         training.tab(tab)
         expect(training.title).to_contain_text(title)
-        assert training.live.bounding_box()["height"] <= room, tab
+        heights[tab] = training.live.bounding_box()["height"]
+    assert max(heights.values()) <= room, heights
     labels = training.live.locator(".lk-tabs label")
     assert (
         labels.evaluate_all("all => all.map(label => label.scrollWidth - label.clientWidth)")
@@ -195,7 +197,7 @@ def test_html_export_and_report_switch_steps_and_lead_to_the_worst(lab, trained)
     subprocess.run(export, cwd=lab.folder, check=True, capture_output=True)
     for file in ("views.html", "report.html"):
         lab.page.goto((lab.folder / file).as_uri())
-        lab.page.get_by_label("gradients", exact=True).check()
+        lab.page.locator(".lk-tabs").get_by_label("gradients", exact=True).check()
         gradients = lab.page.locator(".lk-frames:visible", has_text="own gradients agree").first
         gradients.get_by_label("step 1", exact=True).check()
         expect(gradients.locator(".lk-title:visible")).to_contain_text("Step 1:")
