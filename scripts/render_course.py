@@ -25,9 +25,6 @@ def render(source: Path, page: Path) -> None:
     encrypted = Config({"KernelManager": {"transport_encryption": "auto"}})  # Or each kernel warns.
     client = NotebookClient(notebook, store_widget_state=False, timeout=900, config=encrypted)
     client.execute(cwd=str(source.parent))
-    notebook.cells = [
-        cell for cell in notebook.cells if "claim" not in cell.metadata.get("tags", ()) or cell.outputs
-    ]
     for cell in notebook.cells:
         if cell.cell_type == "code":
             # Controls need a kernel. Each view has a static output too.
@@ -36,6 +33,7 @@ def render(source: Path, page: Path) -> None:
             cell.source = re.sub(r"\]\(([\w./-]+)\.ipynb\)", r"](\1.html)", cell.source)
             cell.source = cell.source.replace("start_here.html", "index.html")
     config = Config({"HighlightMagicsPreprocessor": {"languages": {"%%ranks": "python"}}})
+    config.TagRemovePreprocessor.remove_input_tags = {"claim"}  # A check shows only its verdict.
     exporter = HTMLExporter(config=config, exclude_input_prompt=True, exclude_output_prompt=True)
     text, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": title(source)}})
     page.parent.mkdir(parents=True, exist_ok=True)

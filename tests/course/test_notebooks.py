@@ -88,7 +88,22 @@ def test_failed_claim_fails_a_test_and_only_tells_a_reader(monkeypatch, capsys):
     monkeypatch.delenv("PYTEST_CURRENT_TEST")
     with course.claim("two is less than one", "two"):
         assert 2 < 1
-    assert "in which two is less than one.\nYou now have:\ntwo" in capsys.readouterr().out
+    assert "Expected: two is less than one.\nGot:\ntwo" in capsys.readouterr().out
+
+
+def test_passed_claim_says_so(capsys):
+    import course
+
+    with course.claim("one is less than two"):
+        assert 1 < 2
+    assert re.fullmatch("✓ .*one is less than two.\n", capsys.readouterr().out)
+
+
+def test_progress_counts_the_items(capsys):
+    import course
+
+    assert list(course.progress(iter("ab"), "Reading")) == ["a", "b"]
+    assert "Reading (2 of 2)" in capsys.readouterr().out
 
 
 @pytest.mark.full
