@@ -314,6 +314,9 @@ def _save(family, folder):
     model = auto.from_config(config, dtype=torch.float32)
     for parameter in model.parameters():  # A gate that starts at zero would hide the pictures.
         parameter += 0.05 * torch.randn_like(parameter)
+    for name, parameter in model.named_parameters():
+        if family.startswith("gemma4") and name.endswith("q_norm.weight"):
+            parameter *= 0.2  # Its scores aren't scaled, and so sharp a softmax would magnify rounding.
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     model = auto.from_pretrained(folder)

@@ -75,6 +75,8 @@ def label_logprobs(logits: Tensor, places: np.ndarray, labels: np.ndarray) -> Te
             f"the data has the token {labels.max() if labels.min() >= 0 else labels.min()}, and the model "
             f"has {logits.shape[-1]} tokens. Use the model's own tokenizer, or Pretrained(add_tokens=)."
         )
+    if isinstance(logits, DeferredLogits) and logits._real is not None:
+        logits = logits.whole()  # The model may have changed them in place, as Chameleon does.
     if not isinstance(logits, DeferredLogits):
         at, targets = to_device(np.stack([places, labels]), logits.device)
         return _logprobs(logits.flatten(0, -2).index_select(0, at), targets)

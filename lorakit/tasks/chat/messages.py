@@ -329,6 +329,8 @@ def _normalise_content(message: Message) -> None:
             message["tool_calls"] = [*_as_calls(message.get("tool_calls")), call]
         elif _is_text_part(part):
             texts.append(as_text(_text_in(part)))
+        elif kind == "text":
+            raise DataError("a text part has no text. Fill it in, or remove it.")
         elif kind is not None:
             raise DataError(f"a part has the type {kind!r}, and chats take text and pictures. Remove it.")
         else:

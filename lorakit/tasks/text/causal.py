@@ -27,11 +27,18 @@ class DecoderObjective(GeneratingObjective):
 
     spec = ModelSpec("AutoModelForCausalLM", decoder_only=True, fast_paths=enable_fast_paths)
 
+    def __init__(self, encoder: GeneratingEncoder) -> None:
+        super().__init__(encoder)
+        #: Molmo 2 refuses to train without a type for each token, also on text alone.
+        self._needs_token_types = encoder.text.config.model_type == "molmo2"
+
     def pads(self, model: nn.Module) -> bool:
         return self.user.loss is not None or not takes_packed(model) or balances_routers(model)
 
     def collate(self, examples: list[Example]) -> Batch:
         batch = super().collate(examples)
+        if self._needs_token_types:
+            batch["mm_token_type_ids"] = batch["input_ids"] * 0
         return batch | picture_inputs(self.encoder.model, examples, batch)
 
     def prompt_batch(self, prompts: list[list[int]]) -> Batch:

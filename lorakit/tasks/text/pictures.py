@@ -31,21 +31,13 @@ NO_PLACE = (
     "the chat template has no place for a picture. Name another with lk.Pretrained(..., chat_template=)."
 )
 _REMEMBERED_SIZES = 4
+#: For each reason, the families that it applies to.
 _REFUSED = {
-    "takes one picture with every text, and no chats": (
-        "blip",
-        "blip-2",
-        "git",
-        "instructblip",
-        "instructblipvideo",
-        "kosmos-2",
-        "kosmos-2.5",
-    ),
-    "takes its pictures in a form that lorakit can't batch": ("idefics",),
-    "lets a token attend to those after it": ("paligemma", "diffusion_gemma", "pi0", "pi05"),
-    "pads pictures to the largest in a batch, so its loss would depend on the layout": ("emu3",),
-    "has a processor that writes prompts of its own": ("shieldgemma2",),
-    "numbers pictures across a whole batch, so its loss would depend on the layout": ("hunyuan_vl",),
+    "takes one picture with every text": "blip blip-2 git instructblip instructblipvideo kosmos-2 kosmos-2.5",
+    "lets a token attend to those after it": "diffusion_gemma paligemma pi0 pi05",
+    "gives a row another loss in a batch than alone": "emu3 hunyuan_vl minicpmv4_6 minicpmv4_7",
+    "has a processor that writes prompts of its own": "pp_chart2table shieldgemma2",
+    "takes its pictures in a form that lorakit can't batch": "idefics molmo3 perception_lm",
 }
 
 
@@ -87,7 +79,7 @@ def why_no_pictures(text: ModelText) -> str:
     if config.is_encoder_decoder:
         return f"{config.model_type} is an encoder-decoder model"
     for reason, families in _REFUSED.items():
-        if config.model_type in families:
+        if config.model_type in families.split():
             return f"{config.model_type} {reason}"
     return "" if has_processor(text.model) else "it has no processor"
 
@@ -168,12 +160,13 @@ def _process(processor: Any, texts: Sequence[str], files: Sequence[Sequence[Path
     options = {"add_special_tokens": False} if start and texts[0].startswith(start) else {}
     padding = {"padding": len(texts) > 1, "padding_side": "right"}
     try:
-        return dict(processor(text=list(texts), images=pictures, return_tensors="pt", **padding, **options))
+        inputs = processor(text=list(texts), images=pictures, return_tensors="pt", **padding, **options)
     except ValueError as error:
         raise DataError(
             f"the model's processor refuses these messages and pictures: {str(error).rstrip('.')}. "
             "Check that the text has none of the model's own picture tokens."
         ) from error
+    return dict(inputs.to(torch.float32))  # Llama 4's pixels come in bf16. Only floats are cast.
 
 
 @lru_cache(maxsize=1)
