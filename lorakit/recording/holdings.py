@@ -34,12 +34,11 @@ class _Block:
     index: int
     name: str
     parameters: list[ModelTensor] = field(default_factory=list)
-    trainable: list[Tensor] = field(default_factory=list)
     units: list[FSDPUnit] = field(default_factory=list)
 
 
 class Holdings:
-    """Lists the `events` of one step, as `[kind, block, changes]`.
+    """Lists the events of one step, as `[kind, block, changes]`.
 
     A change is `[block, holds, bytes]`, with an index into `HOLDS`. The event of a collective also has its
     purpose, the number of calls and their bytes.
@@ -59,22 +58,31 @@ class Holdings:
         self._adapters = memory.adapter_parameters(parameters)
         self._block_of = _blocks_by_module(model, parameters)
         self._blocks, self._root = list(dict.fromkeys(self._block_of.values())), self._block_of[model]
+        self._backward_hooks = ExitStack()
         self._restart()
 
     def attach(self, hooks: ExitStack) -> None:
-        """Follow the step that begins with the next training forward, until `hooks` closes."""
+        """Add the hooks until `hooks` closes. They do nothing in a step that isn't `wanted`."""
+        # If the user has compiled the model, these must still run at every call.
+        enter, computed, leave = map(torch.compiler.disable, (self._enter, self._computed, self._leave))
         for module, block in self._block_of.items():
             # FSDP2 gathers after the first of these hooks, and frees between the other two.
-            hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, block), prepend=True))
-            hooks.enter_context(module.register_forward_hook(partial(self._computed, block), prepend=True))
-            hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            hooks.enter_context(module.register_forward_pre_hook(partial(enter, block), prepend=True))
+            hooks.enter_context(module.register_forward_hook(partial(computed, block), prepend=True))
+            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
         for block in self._blocks:
-            block.trainable = [each.tensor for each in block.parameters if each.tensor.requires_grad]
             for unit in block.units:
                 around = (partial(each, block) for each in (self._gather, self._free, self._reduce))
                 hooks.enter_context(unit.intercepted(*around))
         hooks.enter_context(after_recomputing(self._recomputed))
         hooks.callback(self._restart)
+
+    def end_step(self) -> list[list[Any]]:
+        """Return the step's events, or none if it wasn't `wanted`."""
+        self.catch_up()
+        events = self._events
+        self._restart()
+        return events
 
     def description(self) -> dict[str, Any]:
         """Return the names of the blocks, and the bytes of their whole weights and trainable weights."""
@@ -104,9 +112,10 @@ class Holdings:
 
     def catch_up(self) -> None:
         """Add an event for whatever has happened outside the model since the last one."""
-        if not self.events:
+        if not self._events:
             return
-        self._read_gathered(self._blocks)
+        self._read_gathered(self._unread)
+        self._unread = set()
         self._add_if_changed("free", None)
         before = self._total("gradients")
         self._read_gradients(self._blocks)
@@ -117,13 +126,16 @@ class Holdings:
 
     def updated(self, kind: str) -> None:
         """Add the event of an optimizer's step, of a skipped one, or of the EMA's update."""
-        if self.events:
-            self._read_state()
+        if self._events:
+            self._read_state(*{kind} & set(HOLDS))  # An optimizer makes its state in its first step.
             self._add(kind, None)
             self._phase = ""
 
     def _restart(self) -> None:
-        self.events: list[list[Any]] = []
+        self._backward_hooks.close()  # A model that keeps one of its outputs would keep this object too.
+        #: Whether to follow the step that begins with the next training forward.
+        self.wanted = False
+        self._events: list[list[Any]] = []
         self._held: Counter[tuple[int, str]] = Counter()
         self._changes: dict[tuple[int, str], int] = {}
         self._sent = {}
@@ -132,18 +144,20 @@ class Holdings:
         self._running: list[_Block] = []
         # How many of the open forwards are evaluations or recomputations.
         self._ignored_calls = 0
+        # The blocks that FSDP2 gathered or freed during those.
+        self._unread: set[_Block] = set()
 
     def _is_following(self) -> bool:
-        return bool(self.events) and (bool(self._running) or not self._ignored_calls)
+        return bool(self._events) and (bool(self._running) or not self._ignored_calls)
 
     def _enter(self, block: _Block, _module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling():
+        if not self.wanted:
             return
         if self._ignored_calls or not torch.is_grad_enabled() or running_node_number() is not None:
             self._ignored_calls += 1
             return
-        if not self.events:
-            self._read_state()
+        if not self._events:
+            self._read_state("base", "adapters", "optimizer", "ema")
             self._read_gathered(self._blocks)
             self._read_gradients(self._blocks)
             self._add("start", None)
@@ -157,17 +171,17 @@ class Holdings:
         self._run([*self._running, block])
 
     def _computed(self, block: _Block, _module: nn.Module, args: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or self._ignored_calls or not self._running:
+        if self._ignored_calls or not self._running:
             return
         self._activations.reassign(nested_tensors(args), _NEXT_BLOCK, block.index)
         self._add("forward", block)
         self._add_collectives(block)
         outputs = [tensor for tensor in nested_tensors(output) if tensor.grad_fn is not None]
         for tensor in outputs if block is self._root else outputs[:1]:
-            tensor.register_hook(partial(self._backward_reaches, block))
+            self._backward_hooks.enter_context(tensor.register_hook(partial(self._backward_reaches, block)))
 
     def _leave(self, *_: Any) -> None:
-        if torch.compiler.is_compiling():
+        if not self.wanted:
             return
         if self._ignored_calls:
             self._ignored_calls -= 1
@@ -175,7 +189,7 @@ class Holdings:
             self._run(self._running[:-1])
 
     def _backward_reaches(self, block: _Block, _: Tensor) -> None:
-        if not self.events or (self._running and block is self._root):
+        if self._running and block is self._root:
             return
         if not self._running:
             # Queue the end from inside a callback, so that it runs after DDP's and FSDP2's own callbacks.
@@ -199,9 +213,12 @@ class Holdings:
 
     def _gather(self, block: _Block, gather: Callable[[], None]) -> None:
         if not self._is_following():
+            self._unread.add(block)
             return gather()
         self._finish_work()
         self._call(gather, "weights")
+        for unit in block.units:
+            self._activations.leave_out(unit.gathered())
         self._read_gathered([block])
         self._add_collectives(block)
         return self._add_if_changed("all-gather", block)
@@ -211,6 +228,8 @@ class Holdings:
         if self._is_following():
             self._read_gathered([block])
             self._add_if_changed("free", block)
+        else:
+            self._unread.add(block)
 
     def _reduce(self, block: _Block, reduce: Callable[[], None]) -> None:
         if not self._is_following():
@@ -258,7 +277,7 @@ class Holdings:
     def _add(self, kind: str, block: _Block | None, *collective: Any) -> None:
         self._read_activations()
         changes = [[index, HOLDS.index(holds), size] for (index, holds), size in self._changes.items()]
-        self.events.append([kind, block and block.index, changes, *collective])
+        self._events.append([kind, block and block.index, changes, *collective])
         self._changes = {}
 
     def _total(self, holds: str) -> int:
@@ -275,26 +294,27 @@ class Holdings:
 
     def _read_gathered(self, blocks: Iterable[_Block]) -> None:
         for block in blocks:
-            for unit in block.units:
-                self._activations.leave_out(unit.gathered())
             self._note(block.index, "gathered", sum(unit.gathered_bytes() for unit in block.units))
 
     def _read_gradients(self, blocks: Iterable[_Block]) -> None:
         for block in blocks:
-            gradients = [tensor.grad for tensor in block.trainable if tensor.grad is not None]
+            gradients = [each.tensor.grad for each in block.parameters if each.tensor.grad is not None]
             gradients += [gradient for unit in block.units for gradient in unit.unreduced_gradients()]
             self._note(block.index, "gradients", memory.local_bytes(gradients))
 
-    def _read_state(self) -> None:
+    def _read_state(self, *kinds: str) -> None:
         for block in self._blocks:
-            tensors: dict[str, list[Tensor]] = {"base": [], "adapters": [], "optimizer": [], "ema": []}
-            for each in block.parameters:
-                tensors["adapters" if each in self._adapters else "base"].append(each.tensor)
-                tensors["optimizer"] += memory.moments_of(each, self._optimizer)
-                if (shadow := memory.shadow_of(each, self._ema)) is not None:
-                    tensors["ema"].append(shadow)
-            for holds, held in tensors.items():
-                self._note(block.index, holds, memory.local_bytes(held))
+            for holds in kinds:
+                tensors = [tensor for each in block.parameters for tensor in self._state_of(each, holds)]
+                self._note(block.index, holds, memory.local_bytes(tensors))
+
+    def _state_of(self, parameter: ModelTensor, holds: str) -> list[Tensor]:
+        if holds == "optimizer":
+            return memory.moments_of(parameter, self._optimizer)
+        if holds == "ema":
+            shadow = memory.shadow_of(parameter, self._ema)
+            return [] if shadow is None else [shadow]
+        return [parameter.tensor] if (parameter in self._adapters) == (holds == "adapters") else []
 
 
 def _blocks_by_module(model: nn.Module, parameters: list[ModelTensor]) -> dict[nn.Module, _Block]:

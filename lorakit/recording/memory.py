@@ -196,13 +196,14 @@ class Activations:
         self._of_forward: weakref.WeakSet[_SavedStorage] = weakref.WeakSet()
         self._weights: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
         self._counting = ExitStack()
+        self._hook = torch.compiler.disable(self._pack)  # The user may have compiled the model.
 
     def forward_starts(self) -> None:
         # Only the innermost hooks run, so these would disable the user's own, such as offloading.
         if not saved_tensors_are_hooked():
             self.leave_out(chain(self._model.parameters(), self._model.buffers()))
             self._counting.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(self._pack, lambda kept: kept)
+                torch.autograd.graph.saved_tensors_hooks(self._hook, lambda kept: kept)
             )
 
     def forward_ends(self) -> None:
@@ -231,7 +232,7 @@ class Activations:
     def reassign(self, tensors: Iterable[Tensor], old: int, new: int) -> None:
         """Inside a checkpoint, which has saved these tensors, give those of the owner `old` to `new`."""
         hooks = current_saved_tensor_hooks()
-        if hooks and hooks[0] != self._pack:
+        if hooks and hooks[0] is not self._hook:
             for counted in (self._storages.get(id(_storage_of(tensor))) for tensor in tensors):
                 if counted and counted.owner == old:
                     counted.move_to(new)

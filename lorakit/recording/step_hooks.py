@@ -73,7 +73,6 @@ class StepHooks:
         self._activations = memory.Activations(model)
         self._counts_activations = False
         self._holdings = Holdings(model, self._parameters, optimizer, ema, self._activations)
-        self._holdings_hooks: ExitStack | None = None
         self._timeline = SpanTimer(self.device, self._holdings.collective)
         blocks = set(find_blocks(model))
         self._blocks = {name: module for name, module in model.named_modules() if name and module in blocks}
@@ -98,6 +97,7 @@ class StepHooks:
     def capture(self, *, activations: bool) -> None:
         """Capture the next step, so that it can become a sample."""
         self._counts_activations = activations and "memory" not in self.views_off
+        self._holdings.wanted = activations
         self.step.is_captured = True
         if self._capture is None:
             self._capture = ExitStack()
@@ -107,13 +107,11 @@ class StepHooks:
                 )
                 self._timeline.watch_blocks(self._capture, self._blocks)
             self._probe.attach(self._capture)
-        if activations and self._holdings_hooks is None and "replay" not in self.views_off:
-            self._holdings_hooks = ExitStack()
-            self._holdings.attach(self._holdings_hooks)
+            if "replay" not in self.views_off:
+                self._holdings.attach(self._capture)
 
     def stop_capturing(self) -> None:
         """Remove the costly hooks. They stay in place between consecutive captured steps."""
-        self._stop_following_holdings()
         if self._capture is not None:
             self._capture.close()
             self._capture = None
@@ -122,9 +120,7 @@ class StepHooks:
         ended, self.step = self.step, MeasuredStep(time.perf_counter())
         ended.spans, ended.gradients = self._timeline.spans, self._probe.current
         self._timeline.restart()
-        self._holdings.catch_up()
-        ended.events = self._holdings.events
-        self._stop_following_holdings()
+        ended.events = self._holdings.end_step()
         self._probe.current, self._counts_activations = StepGradients(), False
         return ended
 
@@ -170,11 +166,6 @@ class StepHooks:
             if report["drift"]:
                 rows["drift"] = tensors.drift_row(by_rank["drift"]) | products
         return {log: row for log, row in rows.items() if log not in self.views_off}
-
-    def _stop_following_holdings(self) -> None:
-        if self._holdings_hooks is not None:
-            self._holdings_hooks.close()
-            self._holdings_hooks = None
 
     def _memory(self, states: dict[str, Any]) -> dict[str, int]:
         totals = {state: sum(part["bytes"] for part in parts.values()) for state, parts in states.items()}

@@ -93,6 +93,8 @@ def test_run_compiles_once_and_equals_the_eager_run(layout, compiled_run, train,
     assert all(expected[kind] <= size <= 1.5 * expected[kind] for kind, size in found.items()), (
         found - expected
     )
+    found, expected = (each.replay().events().query("kind == 'backward'") for each in (run, eager))
+    assert found.module.tolist() == expected.module.tolist() and len(found) > 3
 
 
 @pytest.mark.full

@@ -249,3 +249,20 @@ def test_own_loop_in_which_the_ranks_differ_is_lined_up(two_ranks, tmp_path):
     after_forward = events.query("kind == 'zero_grad'").event.item()
     skipped = view.blocks(after_forward).query("module == 'blocks.1' and holds == 'activations'")
     assert skipped.bytes.tolist() == [0, 4 * 3 * WIDTH]
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_model_that_the_user_compiled_has_the_events_of_the_plain_one(tmp_path):
+    def kinds(model, path):
+        optimizer = torch.optim.SGD(trainable(model).values(), lr=0.1)
+        with lk.record(path, model, optimizer) as log:
+            for _ in range(3):
+                loss = model(torch.ones(3, WIDTH))
+                loss.backward()
+                optimizer.step()
+                log(loss=loss)
+        return lk.Run(path).replay().events()[["kind", "module"]]
+
+    compiled = kinds(torch.compile(adapted(), backend="aot_eager"), tmp_path / "compiled")
+    assert compiled.equals(kinds(adapted(), tmp_path / "plain"))
