@@ -22,7 +22,7 @@ from lorakit.storage.folder import RunFolder
 from lorakit.views import page
 from lorakit.views.widgets import LiveView
 
-VIEWS = ("shards", "gradients", "drift", "timeline", "memory")
+VIEWS = ("shards", "replay", "gradients", "drift", "timeline", "memory")
 LONG_RUN = 100_000
 ROWS, TOKENS = 2, 128  # Of each rank's batch.
 FOLLOWED_RUN = """
@@ -94,7 +94,7 @@ def lengthen(short, path):
     row = short.rows("metrics")[-1]
     long.log("metrics").append(row | {"step": n, "loss": 1 / math.log(n + 1)} for n in range(1, LONG_RUN + 1))
     long.log("shards").append(short.rows("shards"))
-    for log in ("gradients", "values", "drift", "timeline", "memory"):
+    for log in ("gradients", "values", "drift", "timeline", "memory", "replay"):
         row = short.rows(log)[-1]
         long.log(log).append(row | {"step": step} for step in sampled)
     return long
@@ -112,7 +112,7 @@ def opening_rows(folder):
         view = getattr(run, name)()
         live = LiveView()
         live.show(view)
-        for control in view.controls():
+        for control in page.kernel_controls(view):
             picks = [pick for pick in control.options if pick != control.default]
             took = [seconds(live.pick, {control.name: pick}) for pick in picks[:: max(1, len(picks) // 7)]]
             yield f"Redraw `{name}()` for another `{control.name}`", spread(took, "{:.2f} s"), "0.3 s"

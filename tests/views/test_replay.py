@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from recorded_run import train
 
 import lorakit as lk
@@ -69,6 +70,13 @@ def test_run_of_an_earlier_release_says_that_it_has_no_replay():
     assert view.data.empty and "earlier release" in view.html()
     with pytest.raises(lk.ConfigError, match="earlier release"):
         view.events()
+
+
+def test_activations_that_could_not_be_counted_are_not_said_to_be_nothing(tmp_path):
+    with torch.autograd.graph.save_on_cpu():
+        view = Replay(train(tmp_path, steps=1))
+    assert view.text(event=2).splitlines()[1] == "Forward: the rank computes block 0."
+    assert "Activations weren't counted" in view.text()
 
 
 def test_event_outside_the_step_is_refused_with_its_range():

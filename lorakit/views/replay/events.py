@@ -49,6 +49,7 @@ class MeasuredEvents:
         self.ranks = len(row["ranks"])
         self.events = _merged(row["ranks"])
         self.totals = np.array([held.sum(1) for held in self.states()])
+        self.counts_activations = bool(self.totals[..., self.holds.index("activations")].any())
         self.labels = _block_labels(self.modules)
 
     def states(self) -> Iterator[np.ndarray]:
@@ -163,6 +164,8 @@ class _Sentence:
         return f"{self._who} fetches the other shards of {self._block}{when}, to make {copy}"
 
     def _forward(self) -> str:
+        if not self._step.counts_activations:
+            return f"{self._who} computes {self._block}"
         kept = f"{self._changed('activations')} of activations" if self._rose("activations") else "nothing"
         return f"{self._who} computes {self._block}, and keeps {kept} for backward"
 

@@ -97,6 +97,11 @@ class Replay(View):
         if len(scene.micro_batches) <= (last := scene.micro_batches[-1]):
             drawn = style.listed(str(number + 1) for number in scene.micro_batches)
             notes.append(f"Of {last + 1} micro-batches, the picture has {drawn}; `.data` has all.")
+        if not scene.step.counts_activations:
+            notes.append(
+                "Activations weren't counted: the loop has its own `saved_tensors_hooks`, "
+                "or calls the blocks and not the model."
+            )
         if scene.ranks < scene.step.ranks:
             notes.append(f"The first {scene.ranks} ranks are drawn; `.data` has all.")
         return notes
