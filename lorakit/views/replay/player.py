@@ -77,7 +77,8 @@ def _blocks(scene: Scene) -> str:
     return (
         f"<svg role='img' aria-label='What each rank holds of each block' height='{height}'>"
         f"<svg viewBox='0 0 {width} {height}' preserveAspectRatio='none'>{_tracks(scene)}{_bars(scene)}"
-        f"<g class='lk-focus'>{''.join(outlines)}</g></svg><g class='lk-arrows'>{''.join(arrows)}</g></svg>"
+        f"<g class='lk-focus' stroke-width='{1 if scene.is_thin else 2}'>{''.join(outlines)}</g></svg>"
+        f"<g class='lk-arrows'>{''.join(arrows)}</g></svg>"
     )
 
 
