@@ -61,6 +61,22 @@ class Holdings:
         self._backward_hooks = ExitStack()
         self._restart()
 
+    def _restart(self) -> None:
+        self._backward_hooks.close()  # A model that keeps one of its outputs would keep this object too.
+        #: Whether to follow the step that begins with the next training forward.
+        self.wanted = False
+        self._events: list[list[Any]] = []
+        self._held: Counter[tuple[int, str]] = Counter()
+        self._changes: dict[tuple[int, str], int] = {}
+        self._sent = {}
+        self._phase = self._purpose = ""
+        # The blocks that are computing, with the innermost last.
+        self._running: list[_Block] = []
+        # How many of the open forwards are evaluations or recomputations.
+        self._ignored_calls = 0
+        # The blocks that FSDP2 gathered or freed during those.
+        self._unread: set[_Block] = set()
+
     def attach(self, hooks: ExitStack) -> None:
         """Add the hooks until `hooks` closes. They do nothing in a step that isn't `wanted`."""
         # If the user has compiled the model, these must still run at every call.
@@ -130,22 +146,6 @@ class Holdings:
             self._read_state(*{kind} & set(HOLDS))  # An optimizer makes its state in its first step.
             self._add(kind, None)
             self._phase = ""
-
-    def _restart(self) -> None:
-        self._backward_hooks.close()  # A model that keeps one of its outputs would keep this object too.
-        #: Whether to follow the step that begins with the next training forward.
-        self.wanted = False
-        self._events: list[list[Any]] = []
-        self._held: Counter[tuple[int, str]] = Counter()
-        self._changes: dict[tuple[int, str], int] = {}
-        self._sent = {}
-        self._phase = self._purpose = ""
-        # The blocks that are computing, with the innermost last.
-        self._running: list[_Block] = []
-        # How many of the open forwards are evaluations or recomputations.
-        self._ignored_calls = 0
-        # The blocks that FSDP2 gathered or freed during those.
-        self._unread: set[_Block] = set()
 
     def _is_following(self) -> bool:
         return bool(self._events) and (bool(self._running) or not self._ignored_calls)
