@@ -26,7 +26,6 @@ run = lk.train(exp, "first", device="cpu")
 VIEWS = ["run.shards()", "run.gradients()", "run.drift()", "run.timeline()", "run.memory()", "run.updates()"]
 TABS = {
     "shards": "Each of 2 ranks holds",
-    "replay": "at the start, and up to",
     "gradients": "own gradients agree",
     "drift": "the EMA trails",
     "timeline": " took ",
