@@ -173,20 +173,6 @@ def sent(folder, ranks=2):
     return traffic(folder) * [1, 1, 2] * (ranks - 1) / ranks
 
 
-def most_gathered(layout):
-    """The most bytes of gathered weights that this rank has at once in a forward. Call it on every rank."""
-    model, seen = build(layout), []
-
-    def whole_bytes():
-        return sum(p.nbytes for p in model.parameters() if not hasattr(p, "to_local"))
-
-    at_rest = whole_bytes()
-    for block in model.model.layers:
-        block.mlp.register_forward_hook(lambda *_: seen.append(whole_bytes() - at_rest))
-    loss(model, dates()[:1]).backward()
-    return max(seen)
-
-
 def rounded_to_4_bits(weight):
     """The values that a linear layer with this weight computes with after `lk.quantize`."""
     layer = nn.Sequential(nn.Linear(weight.shape[1], len(weight), bias=False))

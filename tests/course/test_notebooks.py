@@ -139,6 +139,15 @@ def test_lesson_runs_twice_in_one_kernel_and_leaves_nothing(lesson, tmp_path_fac
 
 
 @pytest.mark.full
+def test_quickstarts_peft_code_loads_its_adapter():
+    [loading] = re.findall(r"```python\n(.*?)```", "\n".join(sources(LESSONS[0], "markdown")), re.DOTALL)
+    with Kernel(cwd=COURSE) as kernel:
+        for cell in [*sources(LESSONS[0], "code"), loading]:
+            kernel.run(cell)
+        assert kernel.value("tiny.logprob(model, prompt, '1988-05-03')") > -2
+
+
+@pytest.mark.full
 def test_rendered_lesson_has_its_pictures_and_folded_solution(tmp_path):
     subprocess.run(
         [sys.executable, ROOT / "scripts/render_course.py", "--out", tmp_path, LESSONS[1]], check=True
