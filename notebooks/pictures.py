@@ -97,7 +97,7 @@ def _show(axes):
     figure = axes.figure
     with io.BytesIO() as file:
         figure.savefig(file, format="png")
-        display(Image(file.getvalue(), alt=figure.get_suptitle()))
+        display(Image(file.getvalue(), metadata={"alt": figure.get_suptitle()}))
 
 
 def _axes(title, height):

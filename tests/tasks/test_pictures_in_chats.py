@@ -254,10 +254,18 @@ LAYOUTS = {
 )
 def test_ranks_with_different_pictures_train_as_one_process(saved, train, layout, lora, loss):
     folder, theirs, processor = saved("idefics3")
-    settings = {"batch_size": 2, "shuffle": False, "steps": 4, "optimizer": "sgd", "lr": 0.5, "loss": loss}
+    batch = 4 if layout == "hsdp" else 2
+    settings = {
+        "batch_size": batch,
+        "shuffle": False,
+        "steps": 4,
+        "optimizer": "sgd",
+        "lr": 0.5,
+        "loss": loss,
+    }
     experiment = lk.Experiment(folder, instructions(), layout=LAYOUTS[layout], lora=lora, **settings)
     run, alone = train(experiment), train(experiment.replace(layout=lk.Layout()), "alone")
-    toy.assert_matches(run.metrics.loss[0].item(), their_loss(theirs, processor, ROWS[:2]), 1e-5)
+    toy.assert_matches(run.metrics.loss[0].item(), their_loss(theirs, processor, ROWS[:batch]), 1e-5)
     ours, expected = run.model().state_dict(), alone.model().state_dict()
     toy.assert_matches(ours, expected, 1e-5)
     in_tower = [name for name in ours if "vision" in name and "lora_B" in name]
