@@ -49,7 +49,8 @@ class Lab:
     def trust(self):
         """JupyterLab asks before a button runs a command, unless every cell is trusted or has been run."""
         self.page.evaluate(
-            "for (const cell of jupyterapp.shell.currentWidget.model.cells) cell.trusted = true"
+            "cells => { for (let at = 0; at < cells.length; at++) cells.get(at).trusted = true }",
+            self.page.evaluate_handle("jupyterapp.shell.currentWidget.model.cells"),
         )
 
     def until(self, condition):
