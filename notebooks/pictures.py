@@ -92,6 +92,56 @@ def fsdp_cycle():
     _show(axes)
 
 
+def gallery(title, columns):
+    """A column for each label: `columns[label]` is a batch of pictures with values from -1 to 1."""
+    axes = _axes(title, 3.9 + 0.2 * max(label.count("\n") for label in columns))
+    for at, batch in enumerate(columns.values()):
+        for row, picture in enumerate(batch):
+            place = (1.6 * at - 0.5, 1.6 * at + 0.5, 1.05 * row + 1, 1.05 * row)
+            axes.imshow((picture.permute(1, 2, 0).clamp(-1, 1) + 1) / 2, extent=place)
+    axes.set(xlim=(-0.8, 1.6 * len(columns) - 0.8), ylim=(1.05 * len(batch), 0), yticks=[], anchor="W")
+    axes.set_xticks([1.6 * at for at in range(len(columns))], list(columns))
+    axes.tick_params(length=0, labeltop=True, labelbottom=False)
+    axes.spines[:].set_visible(False)
+    _show(axes)
+
+
+def timetable(title, table):
+    """A row for each rank, with a box for each piece of work in a `counting.timetable`."""
+    ranks = range(table["rank"].nunique())
+    axes = _axes(title, 1.1 + 0.42 * len(ranks))
+    for work in table.itertuples():
+        is_forward = work.kind == "forward"
+        look = {"color": _RANKS[work.rank % 4], "alpha": 0.3 if is_forward else 0.65, "edgecolor": "white"}
+        axes.barh(work.rank, work.end - work.start, left=work.start, linewidth=2, **look)
+        text = f"{work.kind[0].upper()}{work.micro_batch}"
+        axes.text((work.start + work.end) / 2, work.rank, text, ha="center", va="center")
+    axes.set(xlabel="ticks (F is a forward, and B a backward)", xlim=(0, table["end"].max()))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set_yticks(ranks, [f"rank {rank}" for rank in ranks])
+    axes.invert_yaxis()
+    _show(axes)
+
+
+def scores(title, rounds):
+    """Attention's scores. `rounds[rank][query, key]` is the round in which that rank needs one, or 0."""
+    axes, length = _axes(title, 4.6), len(rounds[0])
+    for rank, numbers in enumerate(rounds):
+        queries, keys = numbers.nonzero().T.tolist()
+        look = {"color": _RANKS[rank % 4], "alpha": 0.45, "label": f"rank {rank}: {len(keys)} scores"}
+        axes.barh(queries, 0.92, 0.92, [key - 0.46 for key in keys], **look)
+        for query, key in zip(queries, keys, strict=True):
+            axes.text(key, query, int(numbers[query, key]), ha="center", va="center", size=140 / length)
+    axes.set(xlim=(-0.6, length - 0.4), ylim=(length - 0.4, -0.6), aspect="equal", anchor="W")
+    axes.set(xlabel="position of the key", ylabel="position of the query")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(
+        title="A square's number is its round.", loc="upper left", bbox_to_anchor=(1, 1), frameon=False
+    )
+    _show(axes)
+
+
 def _show(axes):
     """As a picture whose alternative text is its title."""
     figure = axes.figure

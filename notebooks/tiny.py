@@ -116,6 +116,23 @@ def uneven_dates():
     )
 
 
+def word_problems():
+    """Examples of uneven length, with no padding: a list of (tokens, labels)."""
+    examples = []
+    for row in map(json.loads, lk.bundled("word_problems.jsonl").read_text().splitlines()):
+        asked, answered = _prompt(row["question"]), [*_encode(row["answer"]), _END]
+        tokens, labels = asked + answered, [_NO_LABEL] * len(asked) + answered
+        examples.append((torch.tensor(tokens[:-1]), torch.tensor(labels[1:])))
+    return examples
+
+
+def padded(examples):
+    """A batch of (tokens, labels), in which every example is as long as the longest."""
+    tokens, labels = zip(*examples, strict=True)
+    pad = functools.partial(nn.utils.rnn.pad_sequence, batch_first=True)
+    return pad(tokens, padding_value=_PAD), pad(labels, padding_value=_NO_LABEL)
+
+
 def summed_loss(model, batch):
     """The loss summed over the answers' tokens, and how many they are."""
     tokens, labels = batch

@@ -41,6 +41,25 @@ def _first(hints):
     return next(filter(None, list(hints)), None)
 
 
+def _shown(value, most=16):
+    """A value as text. A tensor is written as rounded numbers, and a long one is cut short."""
+    if not torch.is_tensor(value):
+        return f"{value:.6g}" if isinstance(value, float) else repr(value)
+    numbers = [f"{number:.6g}" for number in value.flatten()[:most].tolist()]
+    if value.dim() == 0:
+        return numbers[0]
+    listed = f"[{', '.join(numbers + ['...'] * (value.numel() > most))}]"
+    return listed if value.dim() == 1 and len(value) <= most else f"{listed} of shape {tuple(value.shape)}"
+
+
+def _mismatch(given, expected, found, causes=()):
+    """Report a wrong result. `causes` pairs the result that each known mistake gives with words about it."""
+    report = f"{given}\n  Expected: {_shown(expected)}\n  Got:      {_shown(found)}"
+    if found is None:
+        return f"{report}\nYour function returned nothing."
+    return "\n".join([report, *[words for result, words in causes if _same(found, result)][:1]])
+
+
 @_on_ranks(2)
 def global_mean(answer):
     def hint(first, second):
@@ -344,3 +363,104 @@ def dpo_loss(answer):
         return "Take the chosen answer's gain minus the rejected one's, times beta, through -logsigmoid."
 
     return _first(map(hint, (0.1, 0.5)))
+
+
+@_on_ranks(1)
+def without_start(answer):
+    def hint(decay, steps):
+        start, *lives = torch.randint(
+            1, 10, (steps + 1, 3), generator=torch.Generator().manual_seed(0)
+        ).float()
+        average = start
+        for live in lives:
+            average = average.lerp(live, 1 - decay)
+        shares = decay ** torch.arange(steps - 1.0, -1, -1)
+        expected = shares @ torch.stack(lives) / shares.sum()
+        if _same(found := answer(average.clone(), start.clone(), decay, steps), expected):
+            return None
+        left = 1 - decay**steps
+        causes = [
+            (expected * left, f"The start is gone, but the other shares add up to {left:.3g}, and not to 1."),
+            (average / left, "The start is still in it. Subtract its share before you divide."),
+        ]
+        given = f"The start was {_shown(start)}. After {steps} steps with a decay of {decay}, "
+        return _mismatch(f"{given}the average was {_shown(average)}.", expected, found, causes)
+
+    return _first([hint(0.5, 2), hint(0.9, 5)])
+
+
+@_on_ranks(1)
+def packing_mask(answer):
+    def hint(lengths):
+        same_example = torch.block_diag(*(torch.ones(length, length) for length in lengths)).bool()
+        expected, found = same_example.tril(), answer(list(lengths))
+        given = f"The lengths were {lengths}. These are the mask's rows, one after another."
+        if not _same(found, expected):
+            causes = [
+                (torch.ones_like(expected).tril(), "That lets a token read earlier examples too."),
+                (same_example, "That lets a token read the later tokens of its example too."),
+                (expected.T, "That is the transpose. Row i should say what token i may read."),
+                (expected.tril(-1), "A token may also read itself."),
+                (~expected, "That is the opposite. True should mean that the token may be read."),
+            ]
+            return _mismatch(given, expected, found, causes)
+        if (dtype := torch.as_tensor(found).dtype) != torch.bool:
+            why = "Attention adds a mask of numbers to its scores, which hides nothing. Use `.bool()`."
+            return f"{_mismatch('The values are right, but their type is not.', torch.bool, dtype)}\n{why}"
+        return None
+
+    return _first(map(hint, ([2, 2], [1, 3], [3, 1, 4], [3])))
+
+
+@_on_ranks(2)
+def zero_step(answer):
+    start, lr = torch.tensor([1.0, 2.0, 3.0, 4.0]), 0.5
+    # By step, and then by rank.
+    gradients = torch.tensor([[[2.0, 0, 4, 8], [6, 4, -8, 4]], [[1, 3, 0, -2], [3, -1, 2, 8]]])
+
+    def in_one_process(steps, momentum=0.9):
+        weight = start.clone()
+        optimizer = torch.optim.SGD([weight], lr=lr, momentum=momentum)
+        for weight.grad in steps.clone():
+            optimizer.step()
+        return weight
+
+    found, momentum, means = start.clone(), torch.zeros(2), gradients.mean(1)
+    for by_rank in gradients:
+        answer(found, by_rank[lk.rank()].clone(), momentum, lr)
+    if _same(found, expected := in_one_process(means)):
+        return None
+    is_mine = torch.arange(4) // 2 == lk.rank()
+    causes = [
+        (start, "The weight hasn't changed. `weight = ...` only renames it, so change it in place."),
+        (expected.where(is_mine, start), "Only this rank's shard has changed. All-gather the new shards."),
+        (
+            in_one_process(gradients.sum(1)),
+            "That uses the sum of the gradients. Divide by the number of ranks.",
+        ),
+        (in_one_process(means, momentum=0), "The momentum was lost between the steps. Change it in place."),
+    ]
+    given = f"Two ranks took two steps from {_shown(start)}. This is the weight on rank {lk.rank()}."
+    return _mismatch(given, expected, found, causes)
+
+
+@_on_ranks(4)
+def whole_head(answer):
+    def hint(tokens, width):
+        whole = 100 * torch.arange(4.0)[:, None, None] + torch.arange(4.0 * tokens * width).view(-1, width)
+        mine, expected = whole.chunk(4, dim=1)[lk.rank()].contiguous(), whole[lk.rank()]
+        if _same(found := answer(mine.clone()), expected):
+            return None
+        by_rank = expected.view(4, tokens, width)
+        causes = [
+            (mine.flatten(0, 1), "Those are this rank's own tokens. Return what the all-to-all received."),
+            (mine[lk.rank()], "That is the right head, but only for this rank's own tokens."),
+            (by_rank, "Those are the right values. Join the first two dimensions into one."),
+            (by_rank.transpose(0, 1).flatten(0, 1), "The tokens are out of order. Rank 0's all come first."),
+        ]
+        given = (
+            f"Each of 4 ranks had {tokens} tokens, and head h counted up from 100 * h along the sequence. "
+        )
+        return _mismatch(f"{given}This is the result on rank {lk.rank()}.", expected, found, causes)
+
+    return _first([hint(2, 1), hint(3, 2)])

@@ -51,6 +51,15 @@ OTHER_WAYS = {
         ("-torch.nn.functional.logsigmoid(margin)", "torch.nn.functional.softplus(-margin)"),
         (".mean()", ".mean().item()"),
     ],
+    "without_start": [(None, "return start + (average - start) / (1 - decay**steps)")],
+    "packing_mask": [(None, "return torch.block_diag(*(torch.ones(n, n).tril() for n in lengths)) > 0")],
+    "zero_step": [
+        (
+            "dist.reduce_scatter(mine, list(gradient.chunk(ranks)))",
+            "dist.all_reduce(gradient); mine = gradient.chunk(ranks)[lk.rank()]",
+        ),
+    ],
+    "whole_head": [("received.flatten(0, 1)", "torch.cat(list(received))")],
 }
 #: With words of the hint.
 SLIPS = {
@@ -114,5 +123,26 @@ SLIPS = {
         (".mean()", "", "their mean"),
         ("(margin)", "(-margin)", "A sign"),
         ("(chosen - chosen_before) - (rejected - rejected_before)", "chosen - rejected", "no reference"),
+    ],
+    "without_start": [(" / (1 - share)", "", "not to 1"), (" - share * start", "", "still in it")],
+    "packing_mask": [
+        ("==", ">=", "earlier examples"),
+        (".tril()", "", "later tokens"),
+        (".tril()", ".triu()", "transpose"),
+        (".tril()", ".tril().float()", "hides nothing"),
+    ],
+    "zero_step": [
+        ("mine / ranks", "mine", "the sum"),
+        (
+            "dist.all_gather(list(weight.chunk(ranks)), shard)",
+            "weight.chunk(ranks)[lk.rank()].copy_(shard)",
+            "All-gather",
+        ),
+        ("momentum.mul_(0.9).add_(mine / ranks)", "momentum = 0.9 * momentum + mine / ranks", "was lost"),
+    ],
+    "whole_head": [
+        ("received.flatten", "x.flatten", "own tokens"),
+        (".flatten(0, 1)", "", "first two dimensions"),
+        ("received.flatten", "received.transpose(0, 1).flatten", "out of order"),
     ],
 }

@@ -32,7 +32,7 @@ def test_notebooks_are_committed_without_outputs():
     run = [
         n.name for n in notebooks for cell in cells(n, "code") if cell["outputs"] or cell["execution_count"]
     ]
-    assert len(LESSONS) == 13 and not run
+    assert len(LESSONS) == 17 and not run
 
 
 @each_lesson
