@@ -327,7 +327,10 @@ def gathered_bytes(answer):
 def round_block(answer):
     def hint(block):
         expected, levels = tiny.rounded_to_4_bits(block[None])[0], tiny.nf4_levels()
-        if _same(found := answer(block.clone(), levels.clone()), expected):
+        found = answer(block.clone(), levels.clone())
+        if torch.is_tensor(found) and found.numel() == len(block):
+            found = found.flatten()  # The lesson's own code makes each block a row of a matrix.
+        if _same(found, expected):
             return None
         if _same(found, expected / block.abs().max()):
             return "Those are the levels. Multiply them by the block's scale again."
