@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import course
 from trials import TRIALS
 
 import lorakit as lk
@@ -17,17 +18,22 @@ class Verdict:
 
 
 def check(answer):
-    """Check the exercise that `answer` is named for. A wrong answer gets a hint, and raises nothing."""
+    """Check the exercise that `answer` is named for. A wrong answer is described, and raises nothing."""
     if answer.__name__ not in TRIALS:
         return Verdict(False, f"No exercise is called {answer.__name__}. Keep the name that the lesson gave.")
     if "NotImplementedError" in answer.__code__.co_names:
         return Verdict(False, "Not tried yet. Replace the raise with your answer, and run the cell again.")
     try:
-        hint = TRIALS[answer.__name__](answer)
+        with course.working("Running your function on test inputs"):
+            mistake = TRIALS[answer.__name__](answer)
     except lk.LorakitError as error:
         cause = getattr(error, "cause", None)
         what = (
-            f"It raised {type(cause).__name__}: {cause}" if cause else f"It didn't run to its end:\n{error}"
+            f"Your function raised {type(cause).__name__}: {cause}"
+            if cause
+            else f"It didn't finish:\n{error}"
         )
         return Verdict(False, f"Not yet. {what}")
-    return Verdict(False, f"Not yet. {hint}") if hint else Verdict(True, "Right, on real ranks.")
+    if mistake:
+        return Verdict(False, f"Not yet. {mistake}")
+    return Verdict(True, "Correct. Your function gave the expected result in every test.")

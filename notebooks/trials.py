@@ -1,4 +1,7 @@
-"""How each exercise is tried. A trial returns a hint, or None for a right answer."""
+"""How each exercise is tested. A trial returns None for a right answer, and else says what went wrong.
+
+It always says what it expected and what it got. It names a cause only if that cause gives the same result.
+"""
 
 import tempfile
 
@@ -66,15 +69,14 @@ def global_mean(answer):
         mine, mean = torch.tensor([first, second][lk.rank()]), torch.tensor(first + second).mean()
         if _same(found := answer(mine.clone()), mean):
             return None
-        saw = f"With {first} on rank 0 and {second} on rank 1 the mean is {mean:g}, "
-        saw += f"but rank {lk.rank()} got {found}."
-        if _same(found, (torch.tensor(first).mean() + torch.tensor(second).mean()) / 2):
-            return f"{saw} That is the mean of the means, in which the shorter list's values weigh more."
-        if _same(found, mine.mean()):
-            return f"{saw} That is its own mean. Use dist.all_reduce to hear from the others."
-        if found is None:
-            return f"{saw} Return the result. dist.all_reduce works in place, and returns None."
-        return f"{saw} Add up the sums and the counts of all ranks, then divide."
+        of_means = (torch.tensor(first).mean() + torch.tensor(second).mean()) / 2
+        causes = [
+            (of_means, "That is the mean of the means, which gives too much weight to the shorter list."),
+            (mine.mean(), "That is its own mean. Use dist.all_reduce to include the other rank's values."),
+            (sum(first + second), "That is the sum. Divide it by the number of values on all ranks."),
+        ]
+        given = f"Rank 0 was given {first}, and rank 1 {second}. This is the result on rank {lk.rank()}."
+        return _mismatch(given, mean, found, causes)
 
     return _first([hint([1.0, 2.0, 3.0], [10.0]), hint([0.5, 2.0], [1.0, 3.0, 7.0])])
 
@@ -82,25 +84,27 @@ def global_mean(answer):
 @_on_ranks(1)
 def merged_weight(answer):
     def hint(rank, alpha):
+        torch.manual_seed(0)
         layer = nn.Sequential(nn.Linear(5, 3, bias=False))
         lk.inject(layer, lk.LoRA(rank=rank, alpha=alpha))
-        nn.init.normal_(layer[0].lora_B)
         weight, A, B = (getattr(layer[0], name).detach() for name in ("weight", "lora_A", "lora_B"))
+        for matrix in (weight, A, B):
+            matrix.random_(-3, 4)  # Whole numbers are easier to compare by eye.
+        given = f"The weight was 3 x 5, A was {rank} x 5, B was 3 x {rank}, and alpha was {alpha}."
         try:
             found = answer(weight.clone(), A.clone(), B.clone(), alpha)
         except RuntimeError as error:
-            return f"It raised: {error}. Of the products of A and B, only B @ A has the weight's shape."
-        if _same(found, layer(torch.eye(5)).T):
+            if "cannot be multiplied" not in str(error):
+                raise
+            return f"{given} PyTorch said: {error}. Of the two products, only B @ A has the weight's shape."
+        if _same(found, expected := layer(torch.eye(5)).T):
             return None
-        if any(_same(found, weight + scale * B @ A) for scale in (1, alpha, alpha / 3, alpha / 5, 3)):
-            return "The correction has the wrong size. Scale it by alpha / r, where r is A's number of rows."
-        if _same(found, alpha / rank * B @ A):
-            return "That is the correction alone. Add it to the weight."
-        return (
-            "A layer with that weight differs from the adapted one. Write W x + s B A x as a matrix times x."
-        )
+        scaled = "Your correction is B @ A times {:.3g}. The factor should be alpha / r, and A has r rows."
+        causes = [(weight + s * B @ A, scaled.format(s)) for s in (1, alpha, alpha / 3, alpha / 5, 3)]
+        causes.append((alpha / rank * B @ A, "That is the correction alone. Add it to the weight."))
+        return _mismatch(given, expected, found, causes)
 
-    return _first([hint(2, 6), hint(4, 2)])
+    return _first([hint(2, 8), hint(4, 2)])
 
 
 @_on_ranks(2)
@@ -110,17 +114,26 @@ def average_gradients(answer):
     parameters[lk.rank()].grad = [2.0, 20.0][lk.rank()] * pattern
     parameters[2].grad = [100.0, 300.0][lk.rank()] * pattern
     answer(parameters)
-    if all(_same(p.grad, mean * pattern) for p, mean in zip(parameters, [1, 10, 200], strict=True)):
+    means = [1.0, 10.0, 200.0]
+    if all(_same(p.grad, mean * pattern) for p, mean in zip(parameters, means, strict=True)):
         return None
-    found = [None if parameter.grad is None else parameter.grad[0].item() for parameter in parameters]
-    saw = f"The ranks' gradients were [2, None, 100] and [None, 20, 300]. Rank {lk.rank()} now has {found}."
+    found = [None if p.grad is None else p.grad.flatten()[0].item() for p in parameters]
+    given = (
+        "The gradients of three parameters began with [2, None, 100] on rank 0, and with [None, 20, 300] on "
+        f"rank 1. These are the same entries on rank {lk.rank()} afterwards."
+    )
+    if found == means:
+        expected = torch.stack([mean * pattern for mean in means])
+        given = f"These are the gradients of three parameters on rank {lk.rank()}, after your function."
+        return _mismatch(given, expected.tolist(), [p.grad.tolist() for p in parameters])
+    report = _mismatch(
+        given, means, found, [([2, 20, 400], "That is the sum. Divide by the number of ranks.")]
+    )
     if found[2] == [100, 300][lk.rank()]:
-        return f"{saw} Those are still its own. All-reduce each `.grad` itself, not a copy."
+        return f"{report}\nThe last gradient is still its own: the average never reached `.grad`."
     if None in found:
-        return f"{saw} A rank that skips a gradient pairs its next one with another parameter's. Send zeros."
-    if found == [2, 20, 400]:
-        return f"{saw} That is the sum. Divide by the number of ranks."
-    return f"{saw} Both should have [1, 10, 200]: a missing gradient counts as zero."
+        return f"{report}\nOne gradient is still None. Send zeros for it, so that the ranks' calls match."
+    return report
 
 
 @_on_ranks(4)
@@ -130,19 +143,22 @@ def my_rows(answer):
         layer.weight.data = torch.arange(float(rows))[:, None]
         whole = layer.weight.detach().clone()
         real = lk.parallelize(layer, lk.Layout(shard=4)).weight.to_local().detach()
-        holds = f"Of {rows} rows on 4 ranks, rank {lk.rank()} holds {real.flatten().int().tolist() or 'none'}"
+        given = f"The weight had {rows} rows, each holding its own number. This is rank {lk.rank()} of 4."
         try:
-            found = answer(whole)
-        except IndexError:
-            return f"{holds}, and your answer raised IndexError. `chunk` may make fewer pieces than ranks."
+            found = answer(whole.clone())
+        except IndexError as error:
+            report = f"{given}\n  Expected: {_shown(real)}\n  Got:      IndexError: {error}"
+            is_short = len(whole.chunk(4)) <= lk.rank()
+            return report + "\nHere `chunk` would make fewer pieces than ranks." * is_short
         if _same(found, real):
             return None
-        if not torch.is_tensor(found):
-            return f"{holds}, and you returned {found!r}. Return a tensor, if need be one with no rows."
-        if _same(found.flatten(), real.flatten()):
-            return f"{holds}, as you say, but in the shape {tuple(real.shape)}. Keep the columns."
-        given = found.flatten().int().tolist() or "none"
-        return f"{holds}, and you gave it {given}. Rows are taken in runs of rows / ranks, rounded up."
+        size, rounding = rows // 4, "A full slice has rows / ranks rows, rounded up."
+        causes = [
+            (real.flatten(), "Those are the right rows, but they should keep their two dimensions."),
+            (whole[size * lk.rank() : size * (lk.rank() + 1)], f"Your slice is too short. {rounding}"),
+            (whole.tensor_split(4)[lk.rank()], f"That is the most even split, but not FSDP2's. {rounding}"),
+        ]
+        return _mismatch(given, real, found, causes)
 
     return _first(map(hint, (8, 7, 5, 2)))
 
@@ -151,19 +167,21 @@ def my_rows(answer):
 def my_examples(answer):
     def hint(tensor, size):
         batch, layout = list(range(10, 10 + size)), lk.Layout(shard=4 // tensor, tensor=tensor)
-        dealt = next(iter(lk.loader(batch, layout, batch_size=size)))
-        found, groups = answer(list(batch), tensor), 4 // tensor
-        by_rank = [None] * 4
-        dist.all_gather_object(by_rank, [int(example) for example in (() if found is None else found)])
+        share = next(iter(lk.loader(batch, layout, batch_size=size))).tolist()
+        found = answer(list(batch), tensor)
+        both = [None] * 4
+        dist.all_gather_object(both, (share, [int(example) for example in (() if found is None else found)]))
+        expected, by_rank = map(list, zip(*both, strict=True))
         if any(by_rank[rank] != by_rank[rank - rank % tensor] for rank in range(4)):
             why = "Ranks of one group differ. Cut the batch into one part per tensor group, not per rank."
         elif sorted(example for part in by_rank[::tensor] for example in part) != batch:
-            why = f"Between them, the {groups} groups must have every example once."
-        elif any(len(part) != len(dealt) for part in by_rank):
-            why = f"Each group should get {len(dealt)} examples."
+            why = "Together, the tensor groups must have every example once."
+        elif any(len(part) != len(share) for part in by_rank):
+            why = f"Each group should get {len(share)} examples."
         else:
             return None
-        return f"With tensor={tensor}, the four ranks got {by_rank}. {why}"
+        given = f"The batch was {batch}, and tensor was {tensor}. These are the four ranks' examples."
+        return f"{_mismatch(given, expected, by_rank)}\n{why} Their order is up to you."
 
     return _first([hint(1, 8), hint(2, 8), hint(4, 8), hint(2, 12)])
 
@@ -179,14 +197,13 @@ def whole_norm(answer):
     dist.all_reduce(added)
     if _same(found := answer(parts), expected):
         return None
-    saw = f"The norm is {expected:.4f}, but rank {lk.rank()} got {found}."
-    if _same(found, own):
-        return f"{saw} That is the norm of its own shards. The ranks have to talk."
-    if _same(found, expected**2):
-        return f"{saw} That is its square. Take the root."
-    if _same(found, added):
-        return f"{saw} Norms don't add, but their squares do."
-    return f"{saw} Add up the squares of all values on all ranks, then take the root."
+    causes = [
+        (own, "That is the norm of its own shards. Use dist.all_reduce to include the other rank's."),
+        (expected**2, "That is its square. Take the square root."),
+        (added, "That is the sum of the ranks' norms. Add their squares instead, and then take the root."),
+    ]
+    given = f"Two ranks each had half of the tiny model's gradient. This is the norm on rank {lk.rank()}."
+    return _mismatch(given, expected, found, causes)
 
 
 @_on_ranks(2)

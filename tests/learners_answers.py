@@ -66,7 +66,7 @@ SLIPS = {
     "global_mean": [
         ("[values.sum(), len(values)]", "[values.mean(), 1]", "mean of the means"),
         (None, "return values.mean()", "its own mean"),
-        (None, "return 4.0", "the mean is 2.7"),
+        (None, "return 4.0", "Expected: 2.7\n  Got:      4"),
     ],
     "merged_weight": [
         ("alpha / len(A) * ", "", "alpha / r"),

@@ -80,6 +80,11 @@ def test_second_fault_shows_once_the_first_is_fixed():
     assert "EMA" in verdict("train_with_ema", half_fixed).message
 
 
+def test_answer_that_fits_no_known_mistake_gets_no_guess():
+    found = verdict("global_mean", "def global_mean(values): return 123.0")
+    assert not found.ok and found.message.endswith("Expected: 4\n  Got:      123")
+
+
 def test_answer_that_raises_gets_its_error():
     found = verdict("global_mean", "def global_mean(values): return values.maen()")
     assert not found.ok and "maen" in found.message
