@@ -12,6 +12,7 @@ import lorakit as lk
 from lorakit.files import ROOT, writing
 
 _LAB_FLAGS = ("port", "ip", "browser", "config")
+_START_LINK = "--LabApp.default_url=/lab/tree/start_here.ipynb"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -67,9 +68,10 @@ def _lab(options: argparse.Namespace) -> None:
         as_root = ["--allow-root"] if os.geteuid() == 0 else []
         values = [f"--{flag}={value}" for flag in _LAB_FLAGS if (value := getattr(options, flag)) is not None]
         start = str(folder / "start_here.ipynb")
-        os.execv(
-            sys.executable, [sys.executable, "-m", "jupyterlab", start, *as_root, *values, *options.flags]
-        )
+        # JupyterLab opens `start` in a browser, but the links that it prints lead to its default URL.
+        link = [] if any("default_url" in flag for flag in options.flags) else [_START_LINK]
+        command = [sys.executable, "-m", "jupyterlab", start, *link, *as_root, *values, *options.flags]
+        os.execv(sys.executable, command)
 
 
 def _train(options: argparse.Namespace) -> None:

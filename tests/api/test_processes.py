@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -170,6 +171,20 @@ def test_demo_learns_the_task(tmp_path):
     before, after = (float(results[f"held-out exact match {moment}"][:-1]) for moment in ("before", "after"))
     assert before < 10 and after > 90
     assert (tmp_path / "adapter/adapter_model.safetensors").exists() and (tmp_path / "report.html").exists()
+
+
+@pytest.mark.full
+def test_lab_without_a_browser_prints_a_link_to_the_start_page(tmp_path):
+    places = {f"JUPYTER_{kind.upper()}_DIR": str(tmp_path / kind) for kind in ("config", "data", "runtime")}
+    flags = ["--no-browser", "--ip=127.0.0.1", "--port=0", "--LabApp.extension_manager=readonly"]
+    command = [sys.executable, "-m", "lorakit", "lab", tmp_path / "course", *flags]
+    with subprocess.Popen(command, env=os.environ | places, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            link = next(found[0] for line in server.stderr if (found := re.search(r"http://127\S+", line)))
+        finally:
+            server.terminate()
+            server.communicate()
+    assert "/lab/tree/start_here.ipynb?token=" in link
 
 
 def test_lab_opens_the_start_page_and_passes_flags_on(tmp_path, monkeypatch):
