@@ -18,7 +18,7 @@ _WIDTH = 9.2
 def held(title, stages):
     """The numbers on each rank, side by side for each stage: `stages[label][rank]` is a row of them."""
     stages = {label: [[float(x) for x in row] for row in rows] for label, rows in stages.items()}
-    ranks = len(next(iter(stages.values())))
+    ranks = max(map(len, stages.values()))
     axes, left = _axes(title, 0.9 + 0.42 * ranks), 0.0
     for label, rows in stages.items():
         width = max(map(len, rows))
