@@ -210,26 +210,25 @@ def whole_norm(answer):
 def update_average(answer):
     def hint(decay):
         model = lk.parallelize(nn.Linear(3, 4, bias=False), lk.Layout(shard=2))
-        ema, live = lk.EMA(model, decay), model.weight.detach().to_local()
-        start, shadow = live.clone(), live.clone()
-        given = live.add_(torch.randn_like(live)).clone()
+        live = model.weight.detach().to_local().random_(-5, 6)  # Whole numbers are easier to compare by eye.
+        ema, start = lk.EMA(model, decay), live.clone()
+        live += torch.arange(1, 7).view_as(live)
         ema.update()
-        answer(shadow, given, decay)
-        if not _same(given, live):
-            return "The live weights were changed. Training must go on from them as they are."
-        if _same(shadow, ema.shadow["weight"]):
+        shadow, passed = start.clone(), live.clone()
+        answer(shadow, passed, decay)
+        if not _same(passed, live):
+            return _mismatch("Your function changed `live`, which training still needs.", live, passed)
+        if _same(shadow, expected := ema.shadow["weight"]):
             return None
-        if _same(shadow, start):
-            return "The shadow hasn't changed. `shadow = ...` only renames; use `shadow += ...` or `.mul_`."
-        if _same(shadow, start.lerp(live, decay)):
-            return f"The shares are swapped. A decay of {decay} keeps {decay:.0%} of the old value."
+        unchanged = "It hasn't changed. `shadow = ...` only renames; `shadow += ...` works in place."
+        swapped = f"The two shares are swapped. A decay of {decay} keeps {decay:.0%} of the old shadow."
+        causes = [(start, unchanged), (start.lerp(live, decay), swapped)]
         other = start.clone()
         answer(other, live + 1, decay)
-        if _same(other, shadow):
-            return "Your shadow is the same whatever the live weights are. It has to move towards them."
-        return (
-            f"With a decay of {decay}, the shadow should move {1 - decay:.0%} of the way to the live weights."
-        )
+        causes.append((other, "Your result is the same whatever the live weights are."))
+        given = f"The shadow was {_shown(start.flatten())}, live was {_shown(live.flatten())}, "
+        given += f"and decay was {decay}. This is the shadow afterwards."
+        return _mismatch(given, expected, shadow, causes)
 
     return _first(map(hint, (0.9, 0.75)))
 
@@ -271,7 +270,7 @@ def state_to_save(answer):
     original, resumed = start(), start()
     three_steps(*original)
     if not isinstance(state := answer(*original), dict):
-        return f"Return a dict of names and what to save under them, not {type(state).__name__}."
+        return f"Your function should return a dict, but it returned {type(state).__name__}."
     names = ["the weights", "AdamW's averages", "its place in the schedule", "the EMA"]
     kept = [at for at, part in enumerate(original) if _holds(state, part)]
     with tempfile.TemporaryDirectory(prefix="lorakit-") as folder:
@@ -281,10 +280,13 @@ def state_to_save(answer):
             lk.save(f"{shared[0]}/checkpoint", {f"part{at}": original[at] for at in kept})
             lk.load(f"{shared[0]}/checkpoint", {f"part{at}": resumed[at] for at in kept})
         dist.barrier()
-    if all(map(_same, three_steps(*resumed), three_steps(*original))):
-        return None
-    lost = [name for at, name in enumerate(names) if at not in kept]
-    return f"The resumed run went another way. It lost {' and '.join(lost)}."
+    results = zip(["the weights", "the EMA"], three_steps(*original), three_steps(*resumed), strict=True)
+    for what, expected, found in results:
+        if not _same(found, expected):
+            given = f"Three steps after resuming, the first row of {what} differs from the original run's."
+            lost = " and ".join(name for at, name in enumerate(names) if at not in kept)
+            return f"{_mismatch(given, expected[0], found[0])}\nThe resumed run lost {lost}."
+    return None
 
 
 def _one_process_with_ema():
@@ -302,10 +304,15 @@ def _verified(answer):
     parity = lk.verify(answer, reference=_one_process_with_ema, device="cpu")
     if parity.ok:
         return None
-    saw = parity.text().splitlines()[0]
-    if parity.first_mismatch.kind.startswith("ema"):
-        return f"{saw}. The EMA is to be updated once a step, after the optimizer has moved the weights."
-    return f"{saw}. {parity.first_mismatch.cause}"
+    first = parity.first_mismatch
+    report = f"{parity.text().splitlines()[0]}."
+    if first.tolerance:
+        report += f"\n  Expected: a relative error of at most {first.tolerance:.2g}"
+        report += f"\n  Got:      {first.error:.2g}"
+    report += f"\n{first.cause}"
+    if first.kind.startswith("ema"):
+        report += "\nThe correct loop updates the EMA once a step, after the optimizer's step."
+    return report
 
 
 TRIALS["train_with_ema"] = _verified
@@ -327,16 +334,18 @@ def gathered_bytes(answer):
                     tiny.loss(model, tiny.dates()[[index]]).backward()
                 optimizer.step()
                 log(loss=0)
-            measured = tiny.traffic(f"{shared[0]}/run")["all-gather"]
+            measured = int(tiny.traffic(f"{shared[0]}/run")["all-gather"])
             dist.barrier()
         if not _same(found := answer(blocks, rest, micro_batches, reshard), measured):
-            why = "Backward gathers the blocks again only if they were dropped, and the rest never is."
-            if micro_batches > 1:
-                why = "Each micro-batch gathers everything anew."
-            hints.append(
-                f"With blocks={blocks}, rest={rest}, micro_batches={micro_batches} and reshard={reshard}, "
-                f"the ranks gathered {measured} bytes, and you said {found}. {why}"
-            )
+            once, twice = rest + blocks, rest + 2 * blocks
+            causes = [
+                (measured / micro_batches, "That is one pass. Each micro-batch gathers the weights again."),
+                (micro_batches * once, "That is only the forward pass. Backward gathers freed blocks again."),
+                (micro_batches * twice, "The blocks are gathered a second time only if they were freed."),
+                (micro_batches * 2 * once, "That counts `rest` twice, but it is kept for the backward pass."),
+            ]
+            given = f"The arguments were {blocks=}, {rest=}, {micro_batches=} and {reshard=}."
+            hints.append(_mismatch(given, measured, found, causes))
     return hints[0] if hints else None
 
 
@@ -349,13 +358,21 @@ def round_block(answer):
             found = found.flatten()  # The lesson's own code makes each block a row of a matrix.
         if _same(found, expected):
             return None
-        if _same(found, expected / block.abs().max()):
-            return "Those are the levels. Multiply them by the block's scale again."
-        if _same(found, levels[(block[:, None] - levels).abs().argmin(1)]):
-            return "The levels run from -1 to 1. Divide the block by its scale first."
-        return (
-            "Divide by the largest magnitude, which may be negative, pick the nearest levels, multiply back."
-        )
+
+        def codes(scale):
+            return (block[:, None] / scale - levels).abs().argmin(1)
+
+        scale, largest = block.abs().max(), block.max()
+        causes = [
+            (codes(scale), "Those are the codes. Look up their levels, and multiply by the block's scale."),
+            (levels[codes(scale)], "Those are the levels. Multiply them by the block's scale again."),
+            (levels[codes(1)], "The levels run from -1 to 1. Divide the block by its scale first."),
+            (
+                levels[codes(largest)] * largest,
+                "Your scale is block.max(), but the number that is furthest from zero may be negative.",
+            ),
+        ]
+        return _mismatch(f"The block was {_shown(block)}.", expected, found, causes)
 
     block = torch.randn(64, generator=torch.Generator().manual_seed(0)) / 10
     return _first(map(hint, (block, -3 * block)))
@@ -363,24 +380,28 @@ def round_block(answer):
 
 @_on_ranks(1)
 def dpo_loss(answer):
+    logprobs = torch.tensor([[-2.0, -5, -9], [-7, -4, -8], [-3, -8, -6], [-5, -6, -4]])
+    chosen, rejected, chosen_before, rejected_before = logprobs
+    gain = (chosen - chosen_before) - (rejected - rejected_before)
+
+    def losses(margin):
+        return torch.log1p(torch.exp(-margin))
+
     def hint(beta):
-        chosen, rejected, chosen_before, rejected_before = given = -10 * torch.rand(4, 5)
-        gain = (chosen - chosen_before) - (rejected - rejected_before)
-
-        def losses(margin):
-            return torch.log1p(torch.exp(-margin))
-
-        if _same(found := answer(*given.clone(), beta), losses(beta * gain).mean()):
+        expected = losses(beta * gain).mean()
+        if _same(found := answer(*logprobs.clone(), beta), expected):
             return None
-        if _same(found, losses(beta * gain)) or _same(found, losses(beta * gain).sum()):
-            return "Each pair's loss is right. Return their mean."
-        if _same(found, losses(beta * (chosen - rejected)).mean()):
-            return "That has no reference. Each answer counts by what it has gained since the start."
-        if _same(found, losses(-beta * gain).mean()) or _same(found, -losses(beta * gain).mean()):
-            return "A sign is wrong. The loss is positive, and falls as the chosen answer gains."
-        if _same(found, losses(gain).mean()):
-            return "The margin is to be multiplied by beta."
-        return "Take the chosen answer's gain minus the rejected one's, times beta, through -logsigmoid."
+        sign = "A sign is wrong. The loss is positive, and falls as the chosen answer gains."
+        causes = [
+            (losses(beta * gain), "Those are the pairs' losses. Return their mean."),
+            (losses(beta * gain).sum(), "That is the sum of the pairs' losses. Return their mean."),
+            (losses(beta * (chosen - rejected)).mean(), "That uses no reference. Use each answer's gain."),
+            (losses(-beta * gain).mean(), sign),
+            (-expected, sign),
+            (losses(gain).mean(), "That leaves out beta, which multiplies the difference between the gains."),
+        ]
+        given = f"The four tensors were {', '.join(map(_shown, logprobs))}, and beta was {beta}."
+        return _mismatch(given, expected, found, causes)
 
     return _first(map(hint, (0.1, 0.5)))
 

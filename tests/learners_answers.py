@@ -46,6 +46,11 @@ OTHER_WAYS = {
             "return levels[torch.bucketize(block / s, middles)] * s",
         ),
         ("levels[codes] * scale", "(levels * scale)[codes].tolist()"),
+        (
+            None,
+            "blocks = block.reshape(-1, 64); scales = blocks.abs().amax(-1, keepdim=True); "
+            "return levels[((blocks / scales)[..., None] - levels).abs().argmin(-1)] * scales",
+        ),
     ],
     "dpo_loss": [
         ("-torch.nn.functional.logsigmoid(margin)", "torch.nn.functional.softplus(-margin)"),
