@@ -2,7 +2,7 @@
 
 The weights are random, so nothing is downloaded. A row that runs out of memory is tried again with
 recomputation. One that fails or runs out of time says so, and the others go on. On the pretend GPU the model
-is small, and only its bytes and its kernel launches mean anything.
+is small and nothing is fused, so only the bytes and the eager rows' kernel launches mean anything.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """How many kernels a training step launches, beside PEFT's."""
 
 import copy
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,3 +40,19 @@ def test_bf16_step_launches_at_most_seven_tenths_of_pefts_kernels(pretend):
     batch = {name: to_device(tensor, lk.device()) for name, tensor in batch.items()}
     ours = launches(model, lambda: TASK.loss(model, batch)[0])
     assert ours <= 0.7 * launches(peer, lambda: peer(**batch, use_cache=False).loss)
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1500)
+def test_gpu_benchmark_measures_every_row_at_a_small_size(pretend):
+    script = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
+    command = [sys.executable, script, "--no-check", "--minutes", "20"]
+    print(printed := subprocess.check_output(command, text=True))
+    rows = [line.split(" | ") for line in printed.splitlines() if line.startswith("| small")]
+    launches = {
+        (weights, name): int(remark.split()[0].replace(",", ""))
+        for _, weights, name, *_, remark in rows
+        if "lorakit" in name or weights == "bf16"
+    }
+    assert len(launches) == 5
+    assert launches["bf16", "lorakit"] <= 0.7 * launches["bf16", "PEFT"]

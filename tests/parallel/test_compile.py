@@ -63,20 +63,25 @@ def compiled_and_eager(family, lora, *, quantize=False, recompute=False, precisi
 
 
 @pytest.mark.parametrize(
-    "layout",
+    "case",
     [
-        lk.Layout(shard=2),
+        (lk.Layout(shard=2), None),
         *only_in_full(
-            lk.Layout(replicate=2),
-            lk.Layout(tensor=2, recompute=True),
-            lk.Layout(shard=2, adapters="replicated", recompute=True),
-            lk.Layout(shard=2, tensor=2),
+            (lk.Layout(replicate=2), None),
+            (lk.Layout(tensor=2, recompute=True), None),
+            (lk.Layout(shard=2, adapters="replicated", recompute=True), None),
+            (lk.Layout(shard=2, tensor=2), None),
+            (lk.Layout(shard=2, recompute=True, offload_activations=True), "nf4"),
+            (lk.Layout(tensor=2), "nf4"),
         ),
     ],
     ids=repr,
 )
-def test_run_compiles_once_and_equals_the_eager_run(layout, compiled_run, train, tmp_path):
-    model = tiny_model("llama", tmp_path / "model", num_hidden_layers=3)
+def test_run_compiles_once_and_equals_the_eager_run(case, compiled_run, train, tmp_path):
+    layout, quantize = case
+    sizes = {"hidden_size": 128, "intermediate_size": 128} if quantize else {}  # Whole blocks for each rank.
+    folder = tiny_model("llama", tmp_path / "model", num_hidden_layers=3, **sizes)
+    model = lk.Pretrained(folder, quantize=quantize)
     data = lk.Data(ROWS, eval=ROWS[:4], prompt="prompt", response="response")
     settings = {"samples": 1, "sample_options": {"max_new_tokens": 2}, "optimizer": "sgd", "lr": 0.5}
     experiment = lk.Experiment(model, data, layout=layout, steps=4, batch_size=4, eval_every=2, **settings)
@@ -145,9 +150,16 @@ def test_inductor_gives_the_eager_results():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("name", "ranks", "count"), [("flux", 2, 2), ("sd", 1, 6)])
+@pytest.mark.parametrize(
+    ("name", "layout", "quantize", "count"),
+    [
+        ("flux", lk.Layout(shard=2), None, 2),
+        ("flux", lk.Layout(replicate=2, recompute=True), "nf4", 2),
+        ("sd", lk.Layout(), None, 6),
+    ],
+)
 def test_diffusion_compiles_each_kind_of_block_once(
-    name, ranks, count, tiny_pipelines, compiled_run, train, tmp_path
+    name, layout, quantize, count, tiny_pipelines, compiled_run, train, tmp_path
 ):
     (tmp_path / "pictures").mkdir()
     for number, size in enumerate([(40, 40), (40, 90)] * 4):
@@ -156,10 +168,10 @@ def test_diffusion_compiles_each_kind_of_block_once(
     data = lk.Data(
         tmp_path / "pictures", image="image", caption="caption", default_caption="a", resolution=32
     )
-    settings = {"layout": lk.Layout(shard=ranks), "steps": 2, "batch_size": 4, "optimizer": "sgd", "lr": 0.5}
-    experiment = lk.Experiment(tiny_pipelines(name), data, **settings)
+    settings = {"layout": layout, "steps": 2, "batch_size": 4, "optimizer": "sgd", "lr": 0.5}
+    experiment = lk.Experiment(lk.Pretrained(tiny_pipelines(name), quantize=quantize), data, **settings)
     run, graphs = compiled_run(experiment)
-    assert graphs == [count] * ranks
+    assert graphs == [count] * layout.ranks
     toy.assert_matches(run.adapter(), train(experiment).adapter(), 1e-5)
 
 
