@@ -9,9 +9,9 @@ import json
 import os
 import socket
 import statistics
+import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -62,7 +62,7 @@ def matmul_rate(size=1536, dtype=torch.float32):
     dist.barrier()
     for _ in range(12):
         began = clock()
-        square @ square
+        square @ square.T
         times.append(clock() - began)
     return 2 * size**3 / statistics.median(times)
 
@@ -76,13 +76,14 @@ def needed_flops(config, length, labelled):
     return config.num_hidden_layers * length * per_token + 4 * labelled * width * config.vocab_size
 
 
-def timed_optimizer(folder, parameters):
-    def note(*_):
-        with Path(folder, f"steps-{dist.get_rank()}").open("a") as stream:
-            print(json.dumps([clock(), peak_bytes()]), file=stream)
+def note_time(folder):
+    with Path(folder, f"steps-{dist.get_rank()}").open("a") as stream:
+        print(json.dumps([clock(), peak_bytes()]), file=stream)
 
+
+def timed_optimizer(folder, parameters):
     optimizer = torch.optim.AdamW(parameters, lr=2e-4, weight_decay=0, fused=True)
-    optimizer.register_step_post_hook(note)
+    optimizer.register_step_post_hook(lambda *_: note_time(folder))
     return optimizer
 
 
@@ -91,7 +92,11 @@ def result_in(folder):
     return Result(max(own[-1][0] - own[0][0] for own in notes), sum(max(p for _, p in own) for own in notes))
 
 
-def ours(model, data, layout, options, **settings):
+def ours(model, data, layout, options, *, onednn=True, **settings):
+    def optimizer(parameters):  # A rank calls it before the first step, and restores the flag after the run.
+        torch.backends.mkldnn.enabled = onednn
+        return timed_optimizer(folder, parameters)
+
     with lk.Ranks(layout.ranks, device=options.device) as ranks, tempfile.TemporaryDirectory() as folder:
         settings = {
             "steps": options.steps,
@@ -99,7 +104,6 @@ def ours(model, data, layout, options, **settings):
             "precision": "fp32",
             "lora": lk.LoRA(RANK),
         } | settings
-        optimizer = partial(timed_optimizer, folder)
         experiment = lk.Experiment(model, data, layout=layout, optimizer=optimizer, **settings)
         lk.train(experiment, Path(folder, "run"), ranks=ranks, quiet=True)
         return result_in(folder)
@@ -109,14 +113,17 @@ def peer(train, options, *args, environment=()):
     """`train(folder, options, *args)` on new processes that have a group, as under torchrun."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, address | dict(environment)):
-        mp.spawn(_peer_rank, (train, folder, options, args), nprocs=RANKS)
+    # Forking saves the imports. But glibc reads its settings when a process starts, and CUDA can't be forked.
+    method = "spawn" if environment or options.device == "cuda" else "forkserver"
+    mp.set_forkserver_preload(["peft", "transformers.models.llama.modeling_llama"])
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, environment):
+        mp.start_processes(_peer_rank, (address, train, folder, options, args), RANKS, start_method=method)
         return result_in(folder)
 
 
-def _peer_rank(rank, train, folder, options, args):
+def _peer_rank(rank, address, train, folder, options, args):
     os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS)
+        address, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS)
     )
     torch.set_num_threads(1)
     if options.device == "cuda":
@@ -188,6 +195,7 @@ def take_turns(contenders, options):
     for _ in range(options.rounds):
         for name, rounds in results.items():
             rounds.append(contenders[name]())
+            print(f"{name}: {rounds[-1]}", file=sys.stderr)
     return results
 
 

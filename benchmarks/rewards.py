@@ -29,6 +29,7 @@ UNEVEN = [
     f"What is the capital of {country}?" if number % 8 else f"Write a story set in {country}."
     for number, country in enumerate(COUNTRIES)
 ]
+LONGEST = 96
 
 
 def reward(answer):
@@ -88,14 +89,29 @@ def grpo_with_trl(folder, options, questions):
     trainer.train()
 
 
-def uneven(options, **more):
+def uneven(options):
     with open_trainer(UNEVEN, options) as (trainer, _):
-        trainer.sample(["a", "b"], max_new_tokens=1, **more)
+        trainer.sample(["a", "b"], max_new_tokens=1)
         began = time.perf_counter()
-        lengths = trainer.sample(UNEVEN, temperature=0, max_new_tokens=96, **more)["token_ids"].map(len)
+        lengths = trainer.sample(UNEVEN, temperature=0, max_new_tokens=LONGEST)["token_ids"].map(len)
         seconds = time.perf_counter() - began
     print(f"{lengths.sum()} tokens, in answers of {spread(lengths, '{:.0f}')}.")
     return Result(seconds, 0)
+
+
+def uneven_with_peft(folder, options):
+    """transformers' `generate`, on one padded batch for each rank. The ranks get equally many stories."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL, padding_side="left")
+    model, share = contenders.with_peft(CHAT_MODEL).to(options.device).eval(), len(UNEVEN) // RANKS
+    for prompts, tokens in ((["a"], 1), (UNEVEN[lk.rank() * share :][:share], LONGEST)):
+        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        inputs = tokenizer.apply_chat_template(
+            chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
+        )
+        model.generate(**inputs.to(options.device), do_sample=False, max_new_tokens=tokens)
+        contenders.note_time(folder)
 
 
 def main():
@@ -110,8 +126,7 @@ def main():
         "grpo": lambda: grpo(questions, options),
         "grpo in TRL": lambda: peer(grpo_with_trl, options, questions),
         "uneven": lambda: uneven(options),
-        # lorakit leaves an option that its sampler doesn't take to transformers' `generate`.
-        "uneven in batched generate": lambda: uneven(options, stopping_criteria=[]),
+        "uneven in PEFT": lambda: peer(uneven_with_peft, options),
         "dpo": lambda: ours(MODEL, pair_data, DDP, options, batch_size=4),
         "dpo in TRL": lambda: peer(train_with_trl, options, "DPO", MODEL, their_pairs, 4),
     }

@@ -1,17 +1,19 @@
 """Tokens a second and peak memory of a SmolLM2-135M fine-tune on GSM8K, beside TRL and PEFT.
 
-It prints four tables, and `--only` chooses among them: ddp, fsdp2, compiled and allocator.
+It prints five tables, and `--only` chooses among them: trl, peft, fsdp2, compiled and allocator.
 """
 
 import statistics
 from functools import partial
 
 import contenders
+import pandas as pd
 import torch
 import torch.distributed as dist
 from contenders import ALLOCATOR, MODEL, RANKS, ours, peer, ratios, spread, train_with_trl
 
 import lorakit as lk
+from lorakit.compat.onednn import onednn_matmuls
 
 BATCH = 8
 
@@ -61,11 +63,18 @@ def useful_work(rows):
     return tokens, total
 
 
+def matmul_rates():
+    """This rank's rate with torch's own kernels, and with those that lorakit's trainer chooses."""
+    stock = contenders.matmul_rate()
+    with onednn_matmuls(torch.nn.Linear(1024, 1024)):
+        return stock, contenders.matmul_rate()
+
+
 def main():
     options = contenders.arguments(__doc__)
-    data = lk.Data(options.data / "gsm8k/train.jsonl", prompt="question", response="answer")
-    pairs = data.rows().values.tolist()[: options.steps * BATCH]
-    rows = [{"prompt": question + "\n", "completion": answer} for question, answer in pairs]
+    problems = pd.read_json(options.data / "gsm8k/train.jsonl", lines=True, nrows=options.steps * BATCH)
+    data = lk.Data(problems, prompt="question", response="answer")
+    rows = [{"prompt": each.question + "\n", "completion": each.answer} for each in problems.itertuples()]
     trl = partial(peer, train_with_trl, options, "SFT", MODEL, rows, BATCH)
     peft = partial(peer, train_with_peft, options)
     ddp, fsdp2 = (
@@ -73,7 +82,8 @@ def main():
         for axis in ("replicate", "shard")
     )
     tables = {
-        "ddp": {"TRL": trl, "PEFT DDP": partial(peft, False, rows)},
+        "trl": {"lorakit DDP, without oneDNN": partial(ddp, onednn=False), "TRL": trl},
+        "peft": {"PEFT DDP": partial(peft, False, rows)},
         "fsdp2": {"lorakit FSDP2": fsdp2, "PEFT FSDP2": partial(peft, True, rows)},
         "compiled": {
             "lorakit DDP, compiled": partial(ddp, compile=True),
@@ -94,27 +104,30 @@ def main():
 def compare(runs, options, tokens, flops):
     """Print a table. PEFT's FSDP2 is compared with lorakit's, and every other row with lorakit's DDP."""
 
-    def rate_of_both_ranks():
+    def rates_of_both_ranks():
         with lk.Ranks(RANKS, device=options.device) as ranks:
-            return sum(ranks.run(contenders.matmul_rate))
+            return [sum(rates) for rates in zip(*ranks.run(matmul_rates), strict=True)]
 
-    results = contenders.take_turns(runs | {"matmul": rate_of_both_ranks}, options)
-    rates = results.pop("matmul")
-    print(f"\nThe two ranks' matmul rate is {spread((rate / 1e9 for rate in rates), '{:.0f}')} GFLOP/s.\n")
+    results = contenders.take_turns(runs | {"matmul": rates_of_both_ranks}, options)
+    both_rates = list(zip(*results.pop("matmul"), strict=True))
+    stock, chosen = (spread((rate / 1e9 for rate in rates), "{:.0f}") for rates in both_rates)
+    print(f"\nThe two ranks' matmul rate is {stock} GFLOP/s in torch, and {chosen} in lorakit's trainer.\n")
     table = []
     for name, rounds in results.items():
         us = results["lorakit FSDP2" if name == "PEFT FSDP2" else "lorakit DDP"]
-        share = statistics.median(
-            flops / each.seconds / rate for each, rate in zip(rounds, rates, strict=True)
+        shares = (
+            statistics.median(flops / each.seconds / rate for each, rate in zip(rounds, rates, strict=True))
+            for rates in both_rates
         )
         speed, memory = ("", "") if rounds is us else (ratios(rounds, us), ratios(us, rounds, "peak"))
         peak = statistics.median(each.peak for each in rounds) / 1e9
         rate = spread((tokens / each.seconds for each in rounds), "{:.0f}")
-        table.append([name, rate, f"{share:.0%}", speed, f"{peak:.2f} GB", memory])
+        table.append([name, rate, *map("{:.0%}".format, shares), speed, f"{peak:.2f} GB", memory])
     header = [
         "",
         "tokens a second",
-        "of the matmul rate",
+        "of torch's matmul rate",
+        "of lorakit's",
         "lorakit's speed",
         "peak memory",
         "lorakit's memory",
