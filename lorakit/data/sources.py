@@ -51,7 +51,7 @@ class Source:
     held_out: set[Path] | None = None
     #: "image", "video" or "audio", if a column holds such files. A folder of those then has a row for each.
     media: str | None = None
-    #: A folder of chats has a row for each picture only if it has no data file besides a metadata table.
+    #: A folder of chats has a row for each picture only if it has a metadata table, or no data file.
     is_chat: bool = False
     #: Notes from reading so far. Each is a file's index and a sentence that follows the file's name.
     file_notes: set[tuple[int, str]] = field(default_factory=set)
@@ -68,7 +68,7 @@ class Source:
             return FileSet([], [])
         names = self.origin if isinstance(self.origin, FileList) else [os.fspath(self.origin)]
         listed = [file for name in names for file in media_files(name, self.media)] if self.media else []
-        if listed and self.is_chat and any(map(_has_data_file, names)):
+        if listed and self.is_chat and any(map(_has_own_rows, names)):
             listed = []
         found = FileSet(listed, []) if listed else _find_files(names, any_suffix=bool(self.delimiter))
         if self.held_out is None:
@@ -260,11 +260,12 @@ def _find_files(names: Iterable[str], *, any_suffix: bool) -> FileSet:
     return FileSet(paths, notes)
 
 
-def _has_data_file(name: str) -> bool:
-    """Text files beside pictures are their captions."""
-    folder = Path(os.path.expanduser(name))
-    files = folder.rglob("*") if folder.is_dir() else map(Path, glob.glob(str(folder), recursive=True))
-    return any(_format_of(file) in set(SUFFIXES) - set(TEXT) and file.name not in TABLES for file in files)
+def _has_own_rows(name: str) -> bool:
+    """Whether there are data files, and no metadata table. Text files beside pictures are their captions."""
+    pattern = os.path.expanduser(name)
+    files = glob.glob(f"{glob.escape(pattern)}/**" if os.path.isdir(pattern) else pattern, recursive=True)
+    has_table = any(os.path.basename(file) in TABLES for file in files)
+    return not has_table and any(_format_of(file) in {*SUFFIXES} - {*TEXT} for file in files)
 
 
 def _names_file(item: Any) -> bool:

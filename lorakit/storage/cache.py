@@ -1,6 +1,7 @@
 """Where encoded data is kept between runs: a folder of bounded size that many processes share."""
 
 import atexit
+import fcntl
 import os
 import shutil
 import tempfile
@@ -13,6 +14,8 @@ from lorakit.errors import ConfigError
 
 # A file that was written this recently may be on its way to ranks that haven't opened it yet.
 _IN_USE_SECONDS = 3600
+#: The suffix of a picture or a sound that was given in memory. A run reads it again for each batch.
+MEDIA_SUFFIX = ".media"
 
 
 def cache_folder() -> Path:
@@ -43,15 +46,34 @@ def trim_cache() -> None:
         room = float(setting) * 1e9
     except ValueError:
         raise ConfigError(f"LORAKIT_CACHE_GB must be a number, not {setting!r}.") from None
-    files = []
+    files, spared = [], MEDIA_SUFFIX if _is_held(cache_folder()) else None
     for file in cache_folder().iterdir():
         with suppress(OSError):  # another process is trimming too
             files.append((file.stat(), file))
     for status, file in sorted(files, key=lambda entry: -entry[0].st_mtime):
         room -= status.st_size
-        if room < 0 and status.st_mtime < time.time() - _IN_USE_SECONDS:
+        if room < 0 and file.suffix != spared and status.st_mtime < time.time() - _IN_USE_SECONDS:
             with suppress(OSError):
                 file.unlink()
+
+
+@cache
+def hold_media(folder: Path) -> None:
+    """Keep `trim_cache`, in any process, from deleting media for as long as this process lives."""
+    trim_cache()
+    with suppress(OSError):  # Some file systems have no locks.
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
+
+
+def _is_held(folder: Path) -> bool:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False
 
 
 @cache

@@ -20,7 +20,7 @@ from torch import Tensor
 from lorakit.compat.versions import release
 from lorakit.errors import DataError
 from lorakit.files import known_sha256, replacing
-from lorakit.storage.cache import cache_folder, mark_used
+from lorakit.storage.cache import MEDIA_SUFFIX, cache_folder, hold_media, mark_used
 from lorakit.tasks.columns import as_python, find_column, plain
 
 MAX_PIXELS = 80_000_000
@@ -33,7 +33,6 @@ SUFFIXES = {
 #: The sample rate of an array that comes without one. transformers' pipelines assume the same for Whisper.
 _USUAL_RATE = 16_000
 _MOST_CHANNELS = 8
-_BY_CONTENT = ".media"  # the suffix of a file in the cache that is named after its content
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # EXIF's tag, and its values that swap width and height
 
 
@@ -48,7 +47,7 @@ class MediaFile(os.PathLike[str]):
 
     def __str__(self) -> str:
         """It changes with the file, so that the digest of a source does too."""
-        status = self.path.stat() if self.path.is_file() and self.path.suffix != _BY_CONTENT else None
+        status = self.path.stat() if os.path.isfile(self) and self.path.suffix != MEDIA_SUFFIX else None
         return f"{self.path} ({status.st_size} bytes, {status.st_mtime_ns})" if status else str(self.path)
 
     def __repr__(self) -> str:
@@ -56,7 +55,7 @@ class MediaFile(os.PathLike[str]):
 
     @property
     def name(self) -> str:
-        return "in memory" if self.path.suffix == _BY_CONTENT else self.path.name
+        return "in memory" if self.path.suffix == MEDIA_SUFFIX else self.path.name
 
     def reference(self) -> dict[str, np.ndarray]:
         """The arrays by which an example refers to this file. The file may move, but not change."""
@@ -72,6 +71,8 @@ class MediaFile(os.PathLike[str]):
 def as_media(value: Any) -> MediaFile | str:
     """From a path, a PIL image, an array, or what `datasets` and Parquet store. An empty cell gives ""."""
     if isinstance(value, Mapping):
+        if not value.keys() & {"bytes", "path"} and any(each is not None for each in value.values()):
+            raise DataError("it holds a dict with neither 'bytes' nor 'path'. Give the file's path.")
         value = value.get("bytes") or value.get("path")
     if getattr(value, "ndim", 0):
         value = _from_array(np.asarray(value))
@@ -275,7 +276,8 @@ def _cached_sound(samples: np.ndarray, rate: Any) -> MediaFile | str:
 
 
 def _cached(content: bytes, write: Any) -> MediaFile:
-    path = cache_folder() / f"{hashlib.sha256(content).hexdigest()[:32]}{_BY_CONTENT}"
+    hold_media(folder := cache_folder())
+    path = folder / f"{hashlib.sha256(content).hexdigest()[:32]}{MEDIA_SUFFIX}"
     if not mark_used(path):
         with replacing(path) as draft:
             write(draft)
@@ -298,4 +300,6 @@ def _reading(path: Path) -> Iterator[None]:
         raise
     except Exception as error:  # Each decoder has error classes of its own.
         reason = getattr(error, "strerror", None) or str(error) or "it holds no picture"
-        raise DataError(f"can't read {path}: {reason.rstrip('.')}. Replace the file, or remove it.") from None
+        raise DataError(
+            f"can't read {path!s:.300}: {reason.rstrip('.')}. Replace the file, or remove it."
+        ) from None

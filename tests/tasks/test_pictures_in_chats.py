@@ -4,6 +4,7 @@ import base64
 import functools
 import io
 import json
+import os
 
 import datasets
 import numpy as np
@@ -19,6 +20,8 @@ from torch.nn.functional import cross_entropy
 from vision_families import picture, save_family
 
 import lorakit as lk
+from lorakit.data.prepare import prepare
+from lorakit.storage.cache import trim_cache
 
 WIDE, TALL, SMALL = picture(70, 40), picture(30, 90, 1), picture(20, 20, 2)
 #: Each row is a question, its answer and its pictures. In batches of two, some ranks get no picture.
@@ -157,6 +160,7 @@ def test_every_form_of_a_chat_with_pictures_gives_the_same_example(model, tmp_pa
 def test_folder_with_a_metadata_table_is_a_source_of_chats(model, tmp_path):
     WIDE.save(tmp_path / "wide.png")
     (tmp_path / "metadata.csv").write_text("file_name,question,answer\nwide.png,What?,Tiles.\n")
+    (tmp_path / "._metadata.csv").write_bytes(b"\0")
     expected = previewed(instructions([("What?", "Tiles.", [WIDE])]), model)
     assert previewed(lk.Data(tmp_path, prompt="question", response="answer"), model) == expected
 
@@ -168,6 +172,9 @@ def test_folder_with_a_metadata_table_is_a_source_of_chats(model, tmp_path):
         ("<image>Which?", [WIDE, TALL], "2 pictures for 1 placeholder"),
         ("<image>Which?", [], "0 pictures for 1 placeholder"),
         ("Which?", ["https://example.com/a.png"], "is a URL"),
+        ("Which?", {"url": "https://example.com/a.png"}, "neither 'bytes' nor 'path'"),
+        ("Which?", ["iVBOR" * 200], "can't read"),
+        ("Which?", "python:3.11", 'look like a picture.*image=""'),
         ("Which?", ["no-such-file.png"], "can't read .*no-such-file.png"),
     ],
 )
@@ -190,6 +197,27 @@ def test_model_that_reads_only_text_never_drops_a_picture_unasked():
     containers = instructions([("Write an SVG <image>.", "Done.", "ubuntu:22.04")]).preview(text_model)
     assert "<image>" in repr(containers)
     assert "isn't used" in containers.notes[0]
+
+
+def test_picture_token_in_a_row_without_pictures_is_refused(model):
+    with pytest.raises(lk.DataError, match=r"row 1.*token for a picture"):
+        instructions([ROWS[0], ("Which tag?", "Use <image>.", [])]).preview(model)
+
+
+def test_run_on_text_alone_reads_the_tag_in_a_prompt_as_text(model):
+    data = instructions(ROWS[1:3])
+    encoder = prepare(lk.Experiment(model, data), data).task.encoder
+    assert "docker run <image>" in encoder.text.tokenizer.decode(encoder.encode_prompt("docker run <image>"))
+
+
+def test_cache_keeps_the_pictures_of_a_living_process(model, monkeypatch, tmp_path):
+    monkeypatch.setenv("LORAKIT_CACHE", str(tmp_path))
+    instructions().preview(model)
+    for file in (tmp_path / "data").iterdir():
+        os.utime(file, (1, 1))
+    monkeypatch.setenv("LORAKIT_CACHE_GB", "0")
+    trim_cache()
+    assert [file.suffix for file in (tmp_path / "data").iterdir()] == [".media"] * 3
 
 
 def test_row_is_never_cut_inside_a_picture(saved):

@@ -243,10 +243,14 @@ class Chat(DecoderEncoder):
         written = [self._written(writer, each) for each in conversations]
         self.respelled = self.respelled.union(*(each.missing for each in written))
         tokens = self.text.encode_with_offsets([each.text for each in written])
-        encoded = []
+        encoded, placeholder = [], getattr(self.text.config, "image_token_id", None)
         for chat, (text, spans, remarks, _), (ids, offsets) in zip(
             conversations, written, tokens, strict=True
         ):
+            if self.pictures and not chat.pictures and placeholder in ids:
+                raise DataError(
+                    "its text has the model's token for a picture, and it has none. Take that out."
+                )
             labels = [IGNORE] * len(ids)
             for start, end in spans:
                 first = bisect_right(offsets, start, key=itemgetter(1))
@@ -337,7 +341,10 @@ class Chat(DecoderEncoder):
         context = (list(found.get("tools") or tools), found.get("system") or system)
         cells = (row.get(plain(name)) for name in picture_columns(self.roles) if self.version > 1)
         image = next((each for each in cells if self.reads_media and as_pictures(each)), image)
-        conversation = self._with_pictures(Conversation(messages, *context, prefill), image)
+        conversation, pictures = Conversation(messages, *context, prefill), as_pictures(image)
+        # For a run that trained on text alone, <image> is text unless a picture comes with it.
+        if self.pictures or pictures or any("images" in each for each in messages):
+            conversation = self._with_pictures(conversation, pictures)
         return self._with_default_tools(conversation)
 
     def _messages(self, prompt: Any, row: Mapping[str, Any]) -> Messages:

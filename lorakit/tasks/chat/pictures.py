@@ -1,6 +1,7 @@
 """The pictures of a chat: reading a column of them, and giving each its place in the messages."""
 
 import ast
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -38,7 +39,7 @@ def as_pictures_if_any(value: Any) -> Any:
 
 def refuse_pictures(row: Mapping[str, Any], text: ModelText) -> tuple[str, ...]:
     """For a model that can't see: refuse a row that has a picture, and remark on anything else there."""
-    if any(each.path.is_file() for each in files_in(row)):
+    if any(map(os.path.isfile, files_in(row))):
         raise cannot_see(text)
     return (
         ("the column 'image' isn't used",) if isinstance(row.get("image"), list) or row.get("image") else ()
@@ -71,6 +72,10 @@ def with_pictures(conversation: Conversation, column: Any) -> Conversation:
     messages, slots = [], list[Any]()
     try:
         spare: list[Any] = list(as_pictures(column))
+        if spare and isinstance(column, str):
+            raise DataError(
+                f"{column!r:.60} doesn't look like a picture. If it is, name its column with image=."
+            )
         for message, own in map(_with_slots, conversation.messages):
             if own and message["role"] == "assistant":
                 raise DataError("an answer has a picture, and the model writes only text. Move it.")
