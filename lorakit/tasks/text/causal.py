@@ -26,10 +26,11 @@ class DecoderObjective(GeneratingObjective):
     """Labels line up with the inputs, and each is predicted from the tokens before it."""
 
     spec = ModelSpec("AutoModelForCausalLM", decoder_only=True, fast_paths=enable_fast_paths)
+    #: Molmo 2 refuses to train without a type for each token, also on text alone.
+    _needs_token_types = False
 
     def __init__(self, encoder: GeneratingEncoder) -> None:
         super().__init__(encoder)
-        #: Molmo 2 refuses to train without a type for each token, also on text alone.
         self._needs_token_types = encoder.text.config.model_type == "molmo2"
 
     def pads(self, model: nn.Module) -> bool:
