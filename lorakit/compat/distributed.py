@@ -133,6 +133,8 @@ class Collective(NamedTuple):
 def intercept_collectives(handle: Callable[[Collective], None]) -> Iterator[None]:
     """Pass every collective to `handle`, which must start it. This includes DDP's, which come from C++."""
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    # torch goes on referring to a kernel that is removed, and `handle` may refer to a whole model.
+    handlers = [handle]
 
     def kernel(name: str, operator: Any, places: list[str], keys: Any, *args: Any, **kwargs: Any) -> Any:
         results = []
@@ -143,7 +145,8 @@ def intercept_collectives(handle: Callable[[Collective], None]) -> Iterator[None
 
         at = places.index("process_group")
         is_async = dict(zip(places, args, strict=False)).get("async_op", True)
-        handle(Collective(name, args[:at], torch.distributed.ProcessGroup.unbox(args[at]), is_async, start))
+        group = torch.distributed.ProcessGroup.unbox(args[at])
+        handlers[0](Collective(name, args[:at], group, is_async, start))
         return results[0]
 
     with torch.library._scoped_library("c10d", "IMPL") as library:
@@ -153,7 +156,10 @@ def intercept_collectives(handle: Callable[[Collective], None]) -> Iterator[None
                 places = [argument.name for argument in operator._schema.arguments]
                 bound = functools.partial(kernel, name, operator, places)
                 library.impl(name, bound, "BackendSelect", with_keyset=True)
-        yield
+        try:
+            yield
+        finally:
+            handlers.clear()
 
 
 @functools.cache

@@ -108,4 +108,4 @@ def test_compare_follows_best_in_direction_and_in_step(train):
 def test_compare_names_no_winner_for_a_metric_with_no_direction(train):
     experiment = line(metrics={"error": lambda model, rows: model(rows[:, :1]).mean()})
     text = lk.compare([train(experiment.replace(lr=lr), str(lr)) for lr in (0.04, 0.25)]).text(metric="error")
-    assert text.splitlines()[0] == "2 runs" and 'best="min error"' in text
+    assert text.splitlines()[0] == "A comparison of 2 runs" and 'best="min error"' in text

@@ -82,7 +82,7 @@ def test_check_says_why_a_fast_path_is_off(monkeypatch):
 
     on_a_t4.__signature__ = SIGNATURE
     monkeypatch.setattr(varlen, "varlen_attn", on_a_t4)
-    assert check._fast_attention().endswith(": FlashAttention only supports Ampere GPUs or newer.")
+    assert check._fast_attention().endswith(": FlashAttention only supports Ampere GPUs or newer")
     on_a_t4.__signature__ = without("scale", "window_size", "enable_gqa")
     assert "before torch 2.11" in check._fast_attention()
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
