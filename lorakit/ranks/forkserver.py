@@ -182,6 +182,9 @@ def _import_for_ranks(modules: list[str]) -> None:
         for name in modules:
             with contextlib.suppress(Exception):  # The rank that needs it reports the error.
                 import_module(name)
+    # On some CPUs bitsandbytes asks the hub for a kernel when it is imported. Forks can't share a connection.
+    if hub := sys.modules.get("huggingface_hub"):
+        hub.close_session()
 
 
 def _fork(folder: str, descriptors: list[int], not_inherited: list[Any]) -> Any:

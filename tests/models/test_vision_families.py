@@ -29,13 +29,15 @@ MIXED = [
 #: So small that two steps leave the model as it was, while each B, which starts at zero, sums its gradients.
 RATE = 1e-9
 NEW_TOKENS = 5
-#: Packed tiles, positions in a grid, cross-attention, and logits that the model changes in place.
+#: Packed tiles, positions in a grid, a refusal, and logits that the model changes in place.
 CHEAP = ("llava_next", "qwen3_vl", "mllama", "chameleon")
 #: The families that lorakit refuses, and a word of each refusal.
 REFUSED = {
     **dict.fromkeys(("blip", "blip-2", "git", "instructblip"), "one picture with every text"),
     **dict.fromkeys(("diffusion_gemma", "paligemma", "pi0", "pi05"), "attend to those after it"),
-    **dict.fromkeys(("emu3", "hunyuan_vl", "minicpmv4_6", "minicpmv4_7"), "another loss in a batch"),
+    **dict.fromkeys(
+        ("emu3", "hunyuan_vl", "minicpmv4_6", "minicpmv4_7", "mllama"), "another loss in a batch"
+    ),
     **dict.fromkeys(("pp_chart2table", "shieldgemma2"), "prompts of its own"),
     **dict.fromkeys(("idefics", "molmo3", "perception_lm"), "can't batch"),
 }

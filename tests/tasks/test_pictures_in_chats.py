@@ -301,7 +301,7 @@ def test_ranks_with_different_pictures_train_as_one_process(saved, train, layout
     assert all(ours[name].any() for name in in_tower)
 
 
-@pytest.mark.parametrize("family", ["idefics3", *only_in_full("llava", "gemma3", "qwen2_vl", "mllama")])
+@pytest.mark.parametrize("family", ["idefics3", *only_in_full("llava", "gemma3", "qwen2_vl")])
 def test_run_answers_about_pictures_as_its_export_does(family, saved, train, tmp_path):
     folder, _, processor = saved(family)
     held_out = [{"question": q, "answer": a, "images": images} for q, a, images in ROWS[:4]]

@@ -35,7 +35,7 @@ _REMEMBERED_SIZES = 4
 _REFUSED = {
     "takes one picture with every text": "blip blip-2 git instructblip instructblipvideo kosmos-2 kosmos-2.5",
     "lets a token attend to those after it": "diffusion_gemma paligemma pi0 pi05",
-    "gives a row another loss in a batch than alone": "emu3 hunyuan_vl minicpmv4_6 minicpmv4_7",
+    "gives a row another loss in a batch than alone": "emu3 hunyuan_vl minicpmv4_6 minicpmv4_7 mllama",
     "has a processor that writes prompts of its own": "pp_chart2table shieldgemma2",
     "takes its pictures in a form that lorakit can't batch": "idefics molmo3 perception_lm",
 }
@@ -130,22 +130,14 @@ def picture_inputs(model: Pretrained, examples: Sequence[Example], padded: Batch
     if differs.any():
         changed = picture_files(examples[rows[int(differs.int().argmax())]])[0]
         raise DataError(f"{changed} or a picture beside it has changed since it was read. Run again.")
-
-    def for_all_rows(values: Tensor) -> Tensor:
-        whole = values.new_zeros(len(examples), *values.shape[1:])
-        whole[rows] = values
-        return whole
-
-    # With cross-attention each row has pictures of its own. Those of a row that has none are masked out.
-    is_by_row = "cross_attention_mask" in inputs
-    own_pictures = for_all_rows(torch.arange(len(rows)))
     of_pictures = processor.image_processor.model_input_names
     for name, values in inputs.items():
         if name not in of_pictures and isinstance(values, Tensor) and values.shape[:2] == ids.shape:
-            inputs[name] = for_all_rows(values[sources])
-            inputs[name][padded["attention_mask"] == 0] = 0
-        elif is_by_row:
-            inputs[name] = values[own_pictures]
+            # It has a value for each token, such as its type. Padding and rows without pictures get zeros.
+            whole = values.new_zeros(*padded["input_ids"].shape, *values.shape[2:])
+            whole[rows] = values[sources]
+            whole[padded["attention_mask"] == 0] = 0
+            inputs[name] = whole
     return inputs
 
 
