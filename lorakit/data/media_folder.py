@@ -16,16 +16,19 @@ from lorakit.tasks.media import SUFFIXES
 TABLES = ("metadata.jsonl", "metadata.csv")
 
 
-def media_files(name: str, kind: str) -> list[Path]:
-    """The files of this kind that a path, a folder or a glob stands for, unless they are hidden."""
+def listed_paths(name: str) -> list[Path]:
+    """All that a path, a folder or a glob stands for, unless it is hidden."""
     pattern = os.path.expanduser(name)
     if os.path.exists(pattern):
         pattern = glob.escape(pattern) + ("/**" if os.path.isdir(pattern) else "")
-    found = map(Path, sorted(glob.glob(pattern, recursive=True)))
+    return list(map(Path, sorted(glob.glob(pattern, recursive=True))))
+
+
+def media_files(paths: Iterable[Path], kind: str) -> list[Path]:
     return [
-        file
-        for file in found
-        if file.suffix.lower() in SUFFIXES[kind] and file.is_file() and not _is_sample(file)
+        path
+        for path in paths
+        if path.suffix.lower() in SUFFIXES[kind] and path.is_file() and not _is_sample(path)
     ]
 
 

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lorakit.data.media_folder import TABLES, MediaRows, media_files
+from lorakit.data.media_folder import TABLES, MediaRows, listed_paths, media_files
 from lorakit.data.table_rows import dataset_rows, frame_rows, parquet_rows, workbook_rows
 from lorakit.data.text_file import TextFile
 from lorakit.data.text_rows import delimited_rows, json_rows, line_rows
@@ -67,10 +67,8 @@ class Source:
         if not is_file(self.origin):
             return FileSet([], [])
         names = self.origin if isinstance(self.origin, FileList) else [os.fspath(self.origin)]
-        listed = [file for name in names for file in media_files(name, self.media)] if self.media else []
-        if listed and self.is_chat and any(map(_has_own_rows, names)):
-            listed = []
-        found = FileSet(listed, []) if listed else _find_files(names, any_suffix=bool(self.delimiter))
+        media = self._media_files(names)
+        found = FileSet(media, []) if media else _find_files(names, any_suffix=bool(self.delimiter))
         if self.held_out is None:
             return found
         # To name the very same file for both sides is the user's choice.
@@ -112,7 +110,7 @@ class Source:
             )
 
     def digest(self, *, with_media: bool = True) -> str:
-        """A string that changes whenever the rows may have changed, and `with_media` their files."""
+        """A string that changes when the rows change. `with_media` also covers the files that they name."""
         if (self.media and with_media) or not is_file(self.origin):
             digest = hashlib.sha256(repr(getattr(self.origin, "features", None)).encode())
             for row in self:
@@ -120,6 +118,15 @@ class Source:
             return digest.hexdigest()
         files = [(known_sha256(path), _format_of(path)) for path in self.files.paths]
         return repr((files, self.encoding, self.delimiter, self.quoted))
+
+    def _media_files(self, names: Iterable[str]) -> list[Path]:
+        """The pictures, videos or sounds that each make a row, if the rows don't come from data files."""
+        if not self.media:
+            return []
+        listings = [listed_paths(name) for name in names]
+        if self.is_chat and any(map(_has_own_rows, listings)):
+            return []
+        return [file for paths in listings for file in media_files(paths, self.media)]
 
     def _for_training(self, found: FileSet, held_out: set[Path]) -> FileSet:
         """Leave out the held-out files, and those of a folder or a glob that are named as another split."""
@@ -260,12 +267,10 @@ def _find_files(names: Iterable[str], *, any_suffix: bool) -> FileSet:
     return FileSet(paths, notes)
 
 
-def _has_own_rows(name: str) -> bool:
+def _has_own_rows(paths: list[Path]) -> bool:
     """Whether there are data files, and no metadata table. Text files beside pictures are their captions."""
-    pattern = os.path.expanduser(name)
-    files = glob.glob(f"{glob.escape(pattern)}/**" if os.path.isdir(pattern) else pattern, recursive=True)
-    has_table = any(os.path.basename(file) in TABLES for file in files)
-    return not has_table and any(_format_of(file) in {*SUFFIXES} - {*TEXT} for file in files)
+    has_table = any(path.name in TABLES for path in paths)
+    return not has_table and any(_format_of(path) in {*SUFFIXES} - {*TEXT} for path in paths)
 
 
 def _names_file(item: Any) -> bool:

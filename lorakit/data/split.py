@@ -15,16 +15,15 @@ from lorakit.files import known_sha256
 from lorakit.tasks.chat.messages import is_answer
 from lorakit.tasks.media import files_in
 
-_NOT_TEXT_ASKED = ("image", "label", "score", "response", "chosen", "rejected")
+_ANSWERS = ("label", "score", "response", "chosen", "rejected")
 
 
 def row_keys(row: Mapping[str, Any]) -> tuple[int, int]:
     """The keys of a row, from its values by role."""
-    asked = {role: value for role, value in row.items() if role not in _NOT_TEXT_ASKED and value}
+    asked = {role: value for role, value in row.items() if role not in (*_ANSWERS, "image") and value}
     if files := [file for file in files_in(row) if os.path.isfile(file)]:
-        asked = {
-            "files": sorted({known_sha256(file.path) for file in files})
-        }  # Copies of a picture stay together.
+        # Rows about one picture stay together, whatever they ask and whichever copy of it they name.
+        asked = {"files": sorted({known_sha256(file.path) for file in files})}
     elif "messages" in asked:
         asked["messages"] = _before_last_answer(row["messages"])
     elif "chosen" in row and "prompt" not in asked:  # Both answers start with the prompt.

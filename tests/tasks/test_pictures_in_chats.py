@@ -200,7 +200,7 @@ def test_model_that_reads_only_text_never_drops_a_picture_unasked():
 
 
 def test_picture_token_in_a_row_without_pictures_is_refused(model):
-    with pytest.raises(lk.DataError, match=r"row 1.*token for a picture"):
+    with pytest.raises(lk.DataError, match=r"row 1.*has no picture, but"):
         instructions([ROWS[0], ("Which tag?", "Use <image>.", [])]).preview(model)
 
 

@@ -249,7 +249,8 @@ class Chat(DecoderEncoder):
         ):
             if self.pictures and not chat.pictures and placeholder in ids:
                 raise DataError(
-                    "its text has the model's token for a picture, and it has none. Take that out."
+                    "it has no picture, but its text holds the token that the model uses for one. "
+                    "Remove the token, or add the picture."
                 )
             labels = [IGNORE] * len(ids)
             for start, end in spans:
@@ -277,7 +278,8 @@ class Chat(DecoderEncoder):
         if not any(map(is_answer, earlier.messages)):
             return Encoded([], RowStatus.UNLABELLED)
         row = self._encode_conversations([earlier])[0]
-        return row._replace(status=max(row.status, RowStatus(len(labels) > self.max_length)))
+        is_cut = row.status == RowStatus.WHOLE and len(labels) > self.max_length
+        return row._replace(status=RowStatus.CUT) if is_cut else row
 
     def _context_roles(self) -> list[str]:
         """The roles beside the prompt that this run reads, whether or not their columns are named."""
@@ -339,9 +341,10 @@ class Chat(DecoderEncoder):
         messages = with_history(self._messages(prompt, row), found.get("history"))
         messages, prefill = split_prefill(messages) if self.version > 1 else (messages, "")
         context = (list(found.get("tools") or tools), found.get("system") or system)
-        cells = (row.get(plain(name)) for name in picture_columns(self.roles) if self.version > 1)
-        image = next((each for each in cells if self.reads_media and as_pictures(each)), image)
-        conversation, pictures = Conversation(messages, *context, prefill), as_pictures(image)
+        conversation = Conversation(messages, *context, prefill)
+        columns = picture_columns(self.roles) if self.reads_media and self.version > 1 else ()
+        cells = [*(row.get(plain(name)) for name in columns), image]
+        pictures = next(filter(None, map(as_pictures, cells)), "")
         # For a run that trained on text alone, <image> is text unless a picture comes with it.
         if self.pictures or pictures or any("images" in each for each in messages):
             conversation = self._with_pictures(conversation, pictures)
