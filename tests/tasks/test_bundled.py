@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 from prepared_data import prepare
-from tiers import only_in_full
 
 import lorakit as lk
 
@@ -30,7 +29,8 @@ def test_model_is_small_and_no_held_out_answer_is_in_the_training_file():
     assert not set(task_data("train").rows()["response"]) & set(task_data("test").rows()["response"])
 
 
-@pytest.mark.parametrize("seed", [0, *only_in_full(*range(1, 5))])
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(5))
 def test_tiny_decoder_does_its_task_only_once_peft_has_adapted_it(build, seed):
     import peft
     import transformers

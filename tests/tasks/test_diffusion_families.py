@@ -10,7 +10,6 @@ import peft
 import pytest
 import torch
 from PIL import Image
-from tiers import only_in_full
 from tiny_pipelines import PIPELINES
 
 import lorakit as lk
@@ -147,7 +146,8 @@ def error_after_overfitting(name, folder, picture, out):
     return np.square(draw(pipeline, **options) - target).mean() / np.square(before - target).mean()
 
 
-@pytest.mark.parametrize("name", ["flux", *only_in_full(*(name for name in PIPELINES if name != "flux"))])
+@pytest.mark.full
+@pytest.mark.parametrize("name", PIPELINES)
 def test_the_stock_pipeline_draws_the_picture_that_an_adapter_overfitted(
     name, tiny_pipelines, picture, tmp_path
 ):
