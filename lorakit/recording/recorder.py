@@ -28,8 +28,9 @@ from lorakit.storage.writer import EarlierRun, RunWriter
 if TYPE_CHECKING:
     from lorakit.views.view import View
 
-# Sampling may take this share of the training time. A small model is exempt, since its samples are quick.
-_SAMPLING_SHARE = 0.01
+# Writing samples may take this share of the training time. Their hooks, which aren't timed, take about as
+# much again. A small model is exempt, since its samples are quick.
+_SAMPLING_SHARE = 0.005
 _SMALL_MODEL = 5_000_000
 # Steps longer than this are always captured. It costs little, and a stop then needs no extra step.
 _SLOW_SECONDS = 10
