@@ -93,7 +93,7 @@ test-full: test
 
 bench: setup
 	$(BIN)/pip install --quiet torch==$(TORCH) lightning
-	for name in launch throughput sharing rewards pictures memory training ema views data diffusion; do \
+	for name in launch throughput layouts sharing rewards pictures memory training ema views data diffusion; do \
 		$(BIN)/python benchmarks/$$name.py --device $(DEVICE) || exit; \
 	done
 

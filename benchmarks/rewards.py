@@ -13,6 +13,7 @@ import pandas as pd
 from contenders import MODEL, RANK, RANKS, Result, ours, peer, spread, train_with_trl
 
 import lorakit as lk
+from lorakit.compat.onednn import onednn_matmuls
 
 CHAT_MODEL, DDP = f"{MODEL}-Instruct", lk.Layout(replicate=RANKS)
 #: A round of GRPO has this many questions, answers to each, and tokens in an answer at most.
@@ -114,6 +115,23 @@ def uneven_with_peft(folder, options):
         contenders.note_time(folder)
 
 
+def uneven_with_continuous_batching(folder, options):
+    """transformers' continuous batching, given merged adapters and lorakit's matmuls."""
+    import transformers
+
+    tokenizer, share = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL), len(UNEVEN) // RANKS
+    model = contenders.with_peft(CHAT_MODEL).merge_and_unload().to(options.device).eval()
+    cache = transformers.ContinuousBatchingConfig(max_memory_percent=0.1, max_batch_tokens=256)
+    for prompts, tokens in ((["a"], 1), (UNEVEN[lk.rank() * share :][:share], LONGEST)):
+        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+        settings = transformers.GenerationConfig(max_new_tokens=tokens, eos_token_id=tokenizer.eos_token_id)
+        with onednn_matmuls(model):
+            answers = model.generate_batch(inputs, settings, cache)
+        assert len(answers) == len(prompts) and all(each.generated_tokens for each in answers.values())
+        contenders.note_time(folder)
+
+
 def main():
     options = contenders.arguments(__doc__, steps=2)
     questions = pd.read_json(options.data / "gsm8k/train.jsonl", lines=True)["question"]
@@ -127,6 +145,7 @@ def main():
         "grpo in TRL": lambda: peer(grpo_with_trl, options, questions),
         "uneven": lambda: uneven(options),
         "uneven in PEFT": lambda: peer(uneven_with_peft, options),
+        "uneven in continuous batching": lambda: peer(uneven_with_continuous_batching, options),
         "dpo": lambda: ours(MODEL, pair_data, DDP, options, batch_size=4),
         "dpo in TRL": lambda: peer(train_with_trl, options, "DPO", MODEL, their_pairs, 4),
     }

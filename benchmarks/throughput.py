@@ -1,6 +1,6 @@
 """Tokens a second and peak memory of a SmolLM2-135M fine-tune on GSM8K, beside TRL and PEFT.
 
-It prints five tables, and `--only` chooses among them: trl, peft, fsdp2, compiled and allocator.
+It prints four tables, and `--only` chooses among them: trl, peft, fsdp2 and allocator.
 """
 
 import statistics
@@ -82,14 +82,11 @@ def main():
         for axis in ("replicate", "shard")
     )
     tables = {
-        "trl": {"lorakit DDP, without oneDNN": partial(ddp, onednn=False), "TRL": trl},
-        "peft": {"PEFT DDP": partial(peft, False, rows)},
+        "trl": {"lorakit DDP": ddp, "lorakit DDP, without oneDNN": partial(ddp, onednn=False), "TRL": trl},
+        "peft": {"lorakit DDP": ddp, "PEFT DDP": partial(peft, False, rows)},
         "fsdp2": {"lorakit FSDP2": fsdp2, "PEFT FSDP2": partial(peft, True, rows)},
-        "compiled": {
-            "lorakit DDP, compiled": partial(ddp, compile=True),
-            "lorakit FSDP2, compiled": partial(fsdp2, compile=True),
-        },
         "allocator": {
+            "lorakit DDP": ddp,
             "TRL, our allocator setting": partial(trl, environment=ALLOCATOR),
             "PEFT DDP, our allocator setting": partial(peft, False, rows, environment=ALLOCATOR),
         },
@@ -98,11 +95,11 @@ def main():
     if unknown := set(chosen) - set(tables):
         raise SystemExit(f"There is no table {unknown.pop()!r}. The tables are {', '.join(tables)}.")
     for name in chosen:
-        compare({"lorakit DDP": ddp} | tables[name], options, *useful_work(rows[BATCH:]))
+        compare(tables[name], options, *useful_work(rows[BATCH:]))
 
 
 def compare(runs, options, tokens, flops):
-    """Print a table. PEFT's FSDP2 is compared with lorakit's, and every other row with lorakit's DDP."""
+    """Print a table in which each row is compared with the first."""
 
     def rates_of_both_ranks():
         with lk.Ranks(RANKS, device=options.device) as ranks:
@@ -112,9 +109,8 @@ def compare(runs, options, tokens, flops):
     both_rates = list(zip(*results.pop("matmul"), strict=True))
     stock, chosen = (spread((rate / 1e9 for rate in rates), "{:.0f}") for rates in both_rates)
     print(f"\nThe two ranks' matmul rate is {stock} GFLOP/s in torch, and {chosen} in lorakit's trainer.\n")
-    table = []
+    table, us = [], next(iter(results.values()))
     for name, rounds in results.items():
-        us = results["lorakit FSDP2" if name == "PEFT FSDP2" else "lorakit DDP"]
         shares = (
             statistics.median(flops / each.seconds / rate for each, rate in zip(rounds, rates, strict=True))
             for rates in both_rates

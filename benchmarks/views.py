@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -34,8 +35,8 @@ lk.train(exp, device=DEVICE, callbacks=[lambda _: clocks.append((time.process_ti
 """
 
 
-def time_loops(path, name, steps, rounds):
-    """For loops with and without recording, in turns: their seconds in all, and in each call of `log`."""
+def time_loops(path, name, steps, rounds, length, loops):
+    """Each round's seconds for each loop. `loops` gives `lk.record`'s options, or None for a plain loop."""
     import transformers
 
     with lk.empty_model():
@@ -47,11 +48,11 @@ def time_loops(path, name, steps, rounds):
     ema = lk.EMA(model, 0.99)
     torch.manual_seed(lk.rank())
 
-    def loop(count, recording):
-        began, logging = time.perf_counter(), []
-        with recording as log:
+    def loop(count, options):
+        recorder = partial(lk.record, path, model, optimizer, ema=ema, overwrite=True)
+        with nullcontext(dict) if options is None else recorder(**options) as log:
             for _ in range(count):
-                tokens = torch.randint(model.config.vocab_size, (ROWS, TOKENS), device=lk.device())
+                tokens = torch.randint(model.config.vocab_size, (ROWS, length), device=lk.device())
                 loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
                 loss.backward()
                 lk.sync_gradients(model)
@@ -59,24 +60,10 @@ def time_loops(path, name, steps, rounds):
                 optimizer.step()
                 optimizer.zero_grad()
                 ema.update()
-                # A rank that is ahead would otherwise wait for the other inside `log`.
-                torch.distributed.barrier()
-                logging.append(seconds(log, loss=loss.item(), tokens=tokens.numel()))
-        return time.perf_counter() - began, logging
+                log(loss=loss.item(), tokens=tokens.numel())
 
-    def recorder(**options):
-        return lk.record(path, model, optimizer, ema=ema, overwrite=True, **options)
-
-    loop(2, recorder())  # The heap grows in the first steps, which would count against one loop only.
-    # The plain loop is in the middle, so that a machine whose speed drifts treats the other two alike.
-    return [
-        {
-            "recorded": loop(steps, recorder()),
-            "plain": loop(steps, nullcontext(dict)),
-            "planned": loop(steps, recorder(steps=steps)),
-        }
-        for _ in range(rounds)
-    ]
+    loop(2, {})  # The heap grows in the first steps, which would count against one loop only.
+    return [{kind: seconds(loop, steps, options) for kind, options in loops.items()} for _ in range(rounds)]
 
 
 def seconds(action, *args, **kwargs):
@@ -132,14 +119,20 @@ def dashboard_rows(device):
     yield "The kernel's share of 2 cores, with the dashboard of the bundled model", f"{share:.1%}", "5%"
 
 
-def recording_rows(rounds, steps):
-    logging = min((each["recorded"][1] for each in rounds), key=sum)
+def recording_rows(time_rounds, steps):
+    # The plain loop is in the middle, so that a machine whose speed drifts treats the other two alike.
+    rounds = time_rounds(TOKENS, {"recorded": {}, "plain": None, "planned": {"steps": steps}})
     step = f"A step of 2 x {ROWS} x {TOKENS} tokens on 2 FSDP2 ranks, not recorded"
-    yield step, spread((each["plain"][0] / steps for each in rounds), "{:.2f} s"), ""
+    yield step, spread((each["plain"] / steps for each in rounds), "{:.2f} s"), ""
     for kind, what in (("recorded", f"{steps} recorded steps"), ("planned", "The same, with `steps=` given")):
-        yield what, spread(each[kind][0] / each["plain"][0] for each in rounds), "1.03x"
-    yield "The quickest `log`", f"{min(logging) * 1000:.0f} ms", ""
-    yield "`log` in the first step, which is sampled", f"{logging[0] * 1000:.0f} ms", ""
+        yield what, spread(each[kind] / each["plain"] for each in rounds), "1.03x"
+
+
+def sampling_rows(time_rounds, steps):
+    """A sample's cost doesn't depend on the batch, and stands out from the noise if the batch is tiny."""
+    rounds = time_rounds(2, {"plain": None, "sampled": {"every": 1}})
+    added = ((each["sampled"] - each["plain"]) / steps for each in rounds)
+    yield "What a sample for the views adds to its step", spread(added, "{:.2f} s"), ""
 
 
 def main():
@@ -153,8 +146,13 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         short = RunFolder(Path(scratch, "short"))
         with lk.Ranks(2, device=options.device) as ranks:
-            rounds = ranks.run(time_loops, short.path, options.model, options.steps, options.rounds)[0]
-        rows = list(recording_rows(rounds, options.steps))
+
+            def time_rounds(*what):
+                return ranks.run(time_loops, short.path, options.model, options.steps, options.rounds, *what)[
+                    0
+                ]
+
+            rows = [*recording_rows(time_rounds, options.steps), *sampling_rows(time_rounds, options.steps)]
         if not options.only_recording:
             rows += [*opening_rows(lengthen(short, Path(scratch, "long"))), *dashboard_rows(options.device)]
     print(f"| {options.model} | measured | limit |\n| --- | --- | --- |")
