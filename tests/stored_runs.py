@@ -1,4 +1,4 @@
-"""The experiments behind `fixtures/text-runs-<commit>`, which each released commit trained itself.
+"""The experiments behind `fixtures/media-runs-format-1` and each release's `fixtures/text-runs-<commit>`.
 
 To add a release, run this file with that release on the path: `python tests/stored_runs.py FOLDER NAME...`.
 Existing fixtures are never made again.
@@ -23,10 +23,31 @@ DATA = {
     "chat": ([{"messages": _CHAT, "system": "Be brief."}] * 8, {"messages": "messages"}),
     "multimodal": ([{"t": f"Day {n}."} for n in range(8)], {"text": "t"}),
 }
+#: By name: the source among the fixture's files, and the columns that train.
+MEDIA = {
+    "diffusion": ("pictures", {"image": "image", "caption": "caption", "resolution": 32}),
+    "picture-classes": ("pictures", {"image": "image", "label": "label"}),
+    "picture-chat": ("chats.jsonl", {"prompt": "q", "response": "a"}),
+    "speech": ("clips", {"audio": "audio", "text": "text", "language": "french"}),
+}
+
+
+def media_experiment(name, fixtures):
+    source, columns = MEDIA[name]
+    shutil.copytree(fixtures / "files", "files")
+    shutil.copytree(
+        lk.bundled("tiny-diffusion") if name == "diffusion" else fixtures / f"{name}-base", "base"
+    )
+    data = lk.Data(f"files/{source}", eval=0.25, **columns)
+    lora = lk.LoRA(rank=1, targets=["to_q" if name == "diffusion" else "q_proj"])
+    samples = {"samples": 1, "sample_options": {"num_inference_steps": 2}} if name == "diffusion" else {}
+    return lk.Experiment("base", data, lora=lora, steps=2, batch_size=2, lr=1e-2, **samples)
 
 
 def experiment(name, fixtures):
     """It writes its base and its data into the working directory."""
+    if name in MEDIA:
+        return media_experiment(name, fixtures)
     rows, columns = DATA[name]
     Path("rows.json").write_text(json.dumps(rows))
     base = fixtures / "multimodal-base" if name == "multimodal" else lk.bundled("tiny-decoder")

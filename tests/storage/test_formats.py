@@ -47,12 +47,12 @@ def test_stored_run_opens_whole_and_resumes(version, train, tmp_path):
 
 
 @pytest.fixture
-def text_run(tmp_path, monkeypatch):
-    """`text_run(commit, name)` is a copy of that fixture, its experiment, and what that commit measured."""
+def stored_run(tmp_path, monkeypatch):
+    """`stored_run(fixtures, name)` is a copy of that run, its experiment, and what was measured then."""
     monkeypatch.chdir(tmp_path)
 
-    def copied(commit, name):
-        folder = FIXTURES / f"text-runs-{commit}"
+    def copied(fixtures, name):
+        folder = FIXTURES / fixtures
         experiment = stored_runs.experiment(name, folder)
         run = lk.Run(shutil.copytree(folder / name, "run"), experiment=experiment)
         return run, experiment, json.loads((folder / f"{name}.json").read_text())
@@ -61,38 +61,41 @@ def text_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("commit", "name"),
+    ("fixtures", "name"),
     [
-        *(("628e192", name) for name in ("instruction", "multimodal")),
-        *(("9253315", name) for name in ("instruction", "scores", "documents")),
+        *(("text-runs-628e192", name) for name in ("instruction", "multimodal")),
+        *(("text-runs-9253315", name) for name in ("instruction", "scores", "documents")),
+        *(("media-runs-format-1", name) for name in stored_runs.MEDIA),
     ],
 )
-def test_text_run_of_each_release_evaluates_exports_and_resumes_as_it_did(
-    commit, name, text_run, train, capsys
+def test_run_of_each_task_and_release_evaluates_exports_and_resumes_as_it_did(
+    fixtures, name, stored_run, train, capsys
 ):
     if name == "multimodal":
         pytest.importorskip("transformers.models.qwen3_5")
-    run, experiment, expected = text_run(commit, name)
+    run, experiment, expected = stored_run(fixtures, name)
     assert run.evaluate() == pytest.approx(expected["evaluation"], abs=1e-4)
     assert "data has changed" not in capsys.readouterr().out
-    assert (run.export("adapter") / "adapter_model.safetensors").exists()
+    assert list(run.export("adapter").glob("*.safetensors"))
+    if name == "diffusion":
+        assert "data:image/" in run.report("report.html").read_text() and run.samples.step.tolist() == [2]
     resumed = train(experiment.replace(steps=4), resume=True)
     assert resumed.metrics.loss.tolist() == pytest.approx(expected["losses"], abs=1e-4)
-    stored = json.loads((FIXTURES / f"text-runs-{commit}" / name / "run.json").read_text())
+    stored = json.loads((FIXTURES / fixtures / name / "run.json").read_text())
     again = train(experiment.replace(steps=5), resume=True)  # The first resume wrote run.json anew.
     assert json.loads((again.path / "run.json").read_text())["data"]["counts"] == stored["data"]["counts"]
 
 
 @pytest.mark.parametrize("commit", ["628e192", "9253315"])
-def test_text_run_of_each_release_notices_an_edited_row(commit, text_run, train):
-    _, experiment, _ = text_run(commit, "instruction")
+def test_text_run_of_each_release_notices_an_edited_row(commit, stored_run, train):
+    _, experiment, _ = stored_run(f"text-runs-{commit}", "instruction")
     Path("rows.json").write_text(Path("rows.json").read_text().replace("Count to 5", "Count to 9"))
     with pytest.raises(lk.ConfigError, match="training data has changed"):
         train(experiment.replace(steps=4), resume=True)
 
 
-def test_run_whose_rows_now_give_other_tokens_opens_and_says_how_to_go_on(text_run, train):
-    run, experiment, _ = text_run("628e192", "chat")  # That release read no system column.
+def test_run_whose_rows_now_give_other_tokens_opens_and_says_how_to_go_on(stored_run, train):
+    run, experiment, _ = stored_run("text-runs-628e192", "chat")  # That release read no system column.
     assert run.evaluate()["examples"] == 2
     with pytest.raises(lk.ConfigError, match=r"training data has changed.*adapter="):
         train(experiment.replace(steps=4), resume=True)
