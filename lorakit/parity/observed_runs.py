@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+import tempfile
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +24,7 @@ from lorakit.parity.draws import Draw, Seeder, Site, row_seeds
 from lorakit.parity.observer import Observer
 from lorakit.parity.trace import Guide, Trace
 from lorakit.ranks.rank_state import RankState, takes_rank_state
+from lorakit.storage.writer import scratch_for_records
 
 # At the usual scale the first steps overflow, and not the same ones in every layout.
 _LOSS_SCALE = 2.0**8
@@ -33,9 +35,13 @@ def observe_function(
 ) -> Trace:
     # Unseeded, real ranks all draw different numbers. Rank 0 draws what the one process does.
     seed_everything(process.rank())
-    with Observer(steps, guide).watching() as observer:
+    with tempfile.TemporaryDirectory() as scratch, Observer(steps, guide).watching() as observer:
         observer.draws.seeder = seeder or observer.draws.seeder
-        fn(*args)
+        token = scratch_for_records.set(scratch)
+        try:
+            fn(*args)
+        finally:
+            scratch_for_records.reset(token)
     return observer.trace
 
 

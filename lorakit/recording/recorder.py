@@ -4,6 +4,7 @@
 """
 
 import math
+import tempfile
 import time
 import warnings
 import zlib
@@ -23,7 +24,7 @@ from lorakit.parallel.gradients import sum_over_ranks
 from lorakit.recording import memory
 from lorakit.recording.step_hooks import MeasuredStep, StepHooks, learning_rate
 from lorakit.storage.folder import RunFolder
-from lorakit.storage.writer import EarlierRun, RunWriter
+from lorakit.storage.writer import EarlierRun, RunWriter, scratch_for_records
 
 if TYPE_CHECKING:
     from lorakit.views.view import View
@@ -334,6 +335,8 @@ def record(
     require_optional_counts(steps=steps, every=every)
     if resume_after is not None:
         require_count("resume_after", resume_after, 0)
+    if scratch := scratch_for_records.get():
+        path = tempfile.mkdtemp(dir=scratch)
     folder, done = RunFolder(path), resume_after or 0
     log = Recorder(folder, model, optimizer, ema=ema, first_step=done + 1, steps=steps, every=every)
     writer = RunWriter(folder, resume=resume_after is not None, overwrite=overwrite)

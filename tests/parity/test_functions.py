@@ -54,6 +54,26 @@ def test_correct_plain_pytorch_passes(fn):
     assert set(parity.data.step) == {1, 2, 3} and "layers.1.up.weight" in set(parity.data.name)
 
 
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_recorded_loop_passes_and_its_run_is_left_alone(tmp_path, overwrite):
+    def fn():
+        model = DistributedDataParallel(toy.seeded())
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-2)
+        with lk.record(tmp_path, model, optimizer, overwrite=overwrite) as log:
+            tokens = torch.arange(20).view(4, 5).remainder(toy.VOCAB).chunk(lk.world_size())[lk.rank()]
+            (loss := model(tokens=tokens).square().mean()).backward()
+            optimizer.step()
+            log(loss=loss)
+
+    def files():
+        return {file: file.read_bytes() for file in tmp_path.rglob("*.json*")}
+
+    lk.launch(fn, device="cpu")
+    recorded = files()
+    assert lk.verify(fn, device="cpu")
+    assert recorded and files() == recorded
+
+
 def test_one_wrong_element_of_a_large_gradient_is_found():
     def fn():
         model = DistributedDataParallel(toy.seeded(width=40, hidden=90))
