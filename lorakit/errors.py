@@ -80,7 +80,10 @@ def _outside_lorakit(frames: TracebackType | None) -> TracebackType | None:
 
 def nearest(name: str, known: Iterable[str]) -> str:
     """The known names that are most similar to `name`, as a hint for an error message."""
-    return ", ".join(difflib.get_close_matches(name, sorted(set(known)), n=3, cutoff=0)) or "none"
+    names, initials = sorted(set(known)), "".join(word[:1] for word in name.split("_"))
+    if len(initials) > 1 and initials in names:  # Such as lr for learning_rate.
+        return initials
+    return ", ".join(difflib.get_close_matches(name, names, n=3, cutoff=0)) or "none"
 
 
 def first_line(error: BaseException) -> str:

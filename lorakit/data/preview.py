@@ -70,7 +70,8 @@ def preview(data: "Data", model: StrPath | Pretrained, rows: int) -> Preview:
     require_count("rows", rows)
     if not data.roles:
         raise ConfigError(
-            "preview shows tokens, so it needs columns: text=, prompt= and response=, or messages=."
+            "preview needs to know the columns. Name them in lk.Data, such as text=, prompt= and response=, "
+            "messages=, or image= and caption=."
         )
     data = replace(data, collate=None)
     prepared = prepare(Experiment(model, data), data)

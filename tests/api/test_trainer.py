@@ -207,7 +207,7 @@ def test_bad_arguments_keep_the_state(tiny, train, open_trainer):
         trainer.train(2)
         rows = trainer.sample(["a", "b"], n=2, max_new_tokens=2)
         for call, message in [
-            (lambda: trainer.step(rows), "advantage None"),
+            (lambda: trainer.step(rows), "has no advantage"),
             (lambda: trainer.step(rows.assign(advantage=float("nan"))), "advantage nan"),
             (lambda: trainer.step(rows.assign(advantage=1, token_ids=9999)), "this model's tokens"),
             (

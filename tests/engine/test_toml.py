@@ -57,6 +57,7 @@ def test_what_a_file_cannot_name_is_refused(experiment, tmp_path):
     ("text", "message"),
     [
         ('model = "m"\nstep = 3\n[data]\ntrain = "f"', "no setting 'step'. Nearest: steps"),
+        ('model = "m"\nlearning_rate = 0.1\n[data]\ntrain = "f"', "Nearest: lr"),
         ('model = "m"\n[data]\ntrain = "f"\n[lora]\nr = 3', "LoRA has no setting 'r'"),
         ('model = "m"', "needs the setting 'data'"),
         ('model = "absent:build"', "can't import 'absent:build'"),

@@ -203,6 +203,11 @@ def _grouped_micro_batches(examples: Sequence[Any], layout: Layout, max_rows: in
 def require_advantages(rows: Sequence[Any], examples: Sequence[Example]) -> None:
     for number, (row, example) in enumerate(zip(rows, examples, strict=True)):
         advantage, sampled = row.get("advantage"), row.get("logprobs")
+        if advantage is None:
+            raise DataError(
+                f"row {number} has no advantage. Add a column named advantage, such as each answer's reward "
+                "minus the mean of its group, or pass loss=."
+            )
         if not isinstance(advantage, Real) or not math.isfinite(advantage):
             raise DataError(
                 f"row {number} has the advantage {advantage!r}. Give each row a finite one, or pass loss=. "
