@@ -31,6 +31,7 @@ ROOT = _PACKAGE / "_files" if (_PACKAGE / "_files").is_dir() else _PACKAGE.paren
 
 #: A file's "sha256", and its size as "bytes" where the format stores that.
 Seal = dict[str, Any]
+_diversions: list[Path] = []
 
 
 def bundled(name: str) -> Path:
@@ -49,6 +50,30 @@ class FileList(tuple[str, ...]):
 def names_files(path: StrPath) -> bool:
     """Whether the path exists, or is a glob that matches something."""
     return os.path.exists(path) or any(glob.iglob(os.fspath(path), recursive=True))
+
+
+@contextmanager
+def diverting_writes(folder: Path) -> Iterator[None]:
+    """Inside the block, `place_to_write` answers with paths in this folder."""
+    _diversions.append(folder)
+    try:
+        yield
+    finally:
+        _diversions.pop()
+
+
+def place_to_write(path: StrPath) -> Path:
+    """Where a user's own loop saves to `path`. While `verify` runs that loop, it is a temporary place."""
+    path = Path(path).expanduser()
+    if not _diversions:
+        return path
+    return _diversions[-1] / hashlib.sha256(bytes(path.resolve())).hexdigest()[:16] / path.resolve().name
+
+
+def place_to_read(path: StrPath) -> Path:
+    """Where that loop finds what was saved to `path` last."""
+    written = place_to_write(path)
+    return written if written.exists() else Path(path).expanduser()
 
 
 def read_json(file: Path) -> dict[str, Any]:

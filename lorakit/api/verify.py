@@ -4,9 +4,11 @@ Run the work on one process and on the ranks, and once more where a mismatch may
 """
 
 import math
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -25,7 +27,7 @@ from lorakit.parallel.layout import Layout
 from lorakit.parity.comparison import Check, Comparison
 from lorakit.parity.draws import RowSeeder, split_orders
 from lorakit.parity.observed_runs import observe_experiment, observe_function
-from lorakit.parity.trace import Trace
+from lorakit.parity.trace import Guide, Trace
 from lorakit.planning.fit import micro_batch_size
 from lorakit.ranks.pool import Ranks, already_on_ranks, warm_ranks
 from lorakit.views import style
@@ -91,9 +93,15 @@ def compare_function(
 ) -> Compared:
     """Run the function as it is. If random noise spoils the comparison, seed each example and retry."""
 
+    def observe(
+        on: Ranks, work: Callable[..., Any], guide: Guide | None, seeder: RowSeeder | None
+    ) -> list[Trace]:
+        with tempfile.TemporaryDirectory() as scratch:
+            return on.run(observe_function, work, args, steps, guide, seeder, Path(scratch))
+
     def run_alone(seeder: RowSeeder | None) -> Trace:
         try:
-            trace = warm_ranks(1, ranks.device).run(observe_function, reference, args, steps, None, seeder)[0]
+            trace = observe(warm_ranks(1, ranks.device), reference, None, seeder)[0]
         except Exception as error:
             error.add_note(
                 "This was verify's one-process run. Size layouts and batches by lk.world_size(), "
@@ -103,7 +111,7 @@ def compare_function(
         return _stepped(trace)
 
     def compare(alone: Trace, seeder: RowSeeder | None) -> Comparison:
-        return _compared(alone, ranks.run(observe_function, fn, args, steps, alone.guide, seeder), tolerance)
+        return _compared(alone, observe(ranks, fn, alone.guide, seeder), tolerance)
 
     as_it_is = compare(run_alone(None), None)
     if not (as_it_is.shares and _may_be_the_draws(as_it_is)):

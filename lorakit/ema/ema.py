@@ -13,7 +13,17 @@ from lorakit.checks import require_choice, require_number
 from lorakit.compat.fsdp import hides_parameters
 from lorakit.compat.tensors import foreach, is_dtensor, local_tensor
 from lorakit.errors import CheckpointError, ConfigError, MissingKeyError, some
-from lorakit.files import StrPath, read_json, read_tensors, require_format, write_json, write_tensors, writing
+from lorakit.files import (
+    StrPath,
+    place_to_read,
+    place_to_write,
+    read_json,
+    read_tensors,
+    require_format,
+    write_json,
+    write_tensors,
+    writing,
+)
 from lorakit.parallel import events, process, shards
 from lorakit.parallel.model_tensors import ModelTensor, model_tensors, unwrap
 
@@ -213,7 +223,7 @@ class EMA(Average):
 
         If it covers a whole transformers or diffusers model, `from_pretrained` opens the folder.
         """
-        path, weights = Path(folder).expanduser(), self.weights()
+        path, weights = place_to_write(folder), self.weights()
 
         def write() -> None:
             file = _save_config(unwrap(self.model), path) if weights.keys() == self._known else _OWN_FILE
@@ -224,7 +234,7 @@ class EMA(Average):
 
     def load(self, folder: StrPath) -> bool:
         """Load the average that `save` wrote. Returns `False` if the folder has none."""
-        path = Path(folder).expanduser()
+        path = place_to_read(folder)
         if not (path / "ema.json").exists():
             return False
         info = read_json(path / "ema.json")

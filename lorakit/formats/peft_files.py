@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lorakit.errors import CheckpointError, ConfigError, MissingKeyError, some
-from lorakit.files import StrPath
+from lorakit.files import StrPath, place_to_read, place_to_write
 from lorakit.formats.earlier_layouts import in_current_layout
 from lorakit.formats.kohya import in_diffusers_names
 from lorakit.formats.peft_format import (
@@ -56,7 +56,7 @@ def save_adapter(model: nn.Module, folder: StrPath) -> None:
     Like a run's export, it has one rank and one scale, which every server reads alike. Call it on every
     rank: shards are gathered and rank 0 writes.
     """
-    model, path = injected_root(model), Path(folder).expanduser()
+    model, path = injected_root(model), place_to_write(folder)
     reshard(model)
     form, state = adapter_format(model), tensors_by_name(model)
     if empty := [name for name in form.keys if state[name].is_meta]:
@@ -78,7 +78,7 @@ def load_adapter(model: nn.Module, folder: StrPath) -> None:
     A model with no adapters gets the ones that the folder describes, and rows for any added tokens. If the
     adapter doesn't fit, the error says where, and no weight is changed.
     """
-    stored = _read_for(injected_root(model), Path(folder).expanduser())
+    stored = _read_for(injected_root(model), place_to_read(folder))
     if injection(injected_root(model)):
         model = injected_root(model)
     else:

@@ -3,10 +3,10 @@
 import copy
 import math
 import random
-import tempfile
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from lorakit.engine.batches import step_indices
 from lorakit.engine.engine import Engine
 from lorakit.engine.experiment import Experiment
 from lorakit.engine.objective import UserFunctions, batch_loss
+from lorakit.files import diverting_writes
 from lorakit.lora.layers import seed_for
 from lorakit.parallel import process
 from lorakit.parallel.gradients import GradScaler
@@ -24,24 +25,25 @@ from lorakit.parity.draws import Draw, Seeder, Site, row_seeds
 from lorakit.parity.observer import Observer
 from lorakit.parity.trace import Guide, Trace
 from lorakit.ranks.rank_state import RankState, takes_rank_state
-from lorakit.storage.writer import scratch_for_records
 
 # At the usual scale the first steps overflow, and not the same ones in every layout.
 _LOSS_SCALE = 2.0**8
 
 
 def observe_function(
-    fn: Callable[..., Any], args: tuple[Any, ...], steps: int, guide: Guide | None, seeder: Seeder | None
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    steps: int,
+    guide: Guide | None,
+    seeder: Seeder | None,
+    scratch: Path,
 ) -> Trace:
+    """The observer changes the weights, so what `fn` saves goes to `scratch` instead of the user's files."""
     # Unseeded, real ranks all draw different numbers. Rank 0 draws what the one process does.
     seed_everything(process.rank())
-    with tempfile.TemporaryDirectory() as scratch, Observer(steps, guide).watching() as observer:
+    with diverting_writes(scratch), Observer(steps, guide).watching() as observer:
         observer.draws.seeder = seeder or observer.draws.seeder
-        token = scratch_for_records.set(scratch)
-        try:
-            fn(*args)
-        finally:
-            scratch_for_records.reset(token)
+        fn(*args)
     return observer.trace
 
 

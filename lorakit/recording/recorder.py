@@ -4,7 +4,6 @@
 """
 
 import math
-import tempfile
 import time
 import warnings
 import zlib
@@ -18,13 +17,13 @@ from torch.optim import Optimizer
 
 from lorakit.checks import require_count, require_optional_counts
 from lorakit.errors import CheckpointError, ConfigError
-from lorakit.files import StrPath
+from lorakit.files import StrPath, place_to_write
 from lorakit.parallel import process
 from lorakit.parallel.gradients import sum_over_ranks
 from lorakit.recording import memory
 from lorakit.recording.step_hooks import MeasuredStep, StepHooks, learning_rate
 from lorakit.storage.folder import RunFolder
-from lorakit.storage.writer import EarlierRun, RunWriter, scratch_for_records
+from lorakit.storage.writer import EarlierRun, RunWriter
 
 if TYPE_CHECKING:
     from lorakit.views.view import View
@@ -335,9 +334,7 @@ def record(
     require_optional_counts(steps=steps, every=every)
     if resume_after is not None:
         require_count("resume_after", resume_after, 0)
-    if scratch := scratch_for_records.get():
-        path = tempfile.mkdtemp(dir=scratch)
-    folder, done = RunFolder(path), resume_after or 0
+    folder, done = RunFolder(place_to_write(path)), resume_after or 0
     log = Recorder(folder, model, optimizer, ema=ema, first_step=done + 1, steps=steps, every=every)
     writer = RunWriter(folder, resume=resume_after is not None, overwrite=overwrite)
     with ExitStack() as writing:

@@ -15,7 +15,7 @@ from lorakit.compat.fsdp import fsdp1_pieces
 from lorakit.compat.tensors import is_dtensor
 from lorakit.ema.ema import EMA
 from lorakit.errors import CheckpointError, ConfigError, MissingKeyError, nearest, some
-from lorakit.files import StrPath
+from lorakit.files import StrPath, place_to_read, place_to_write
 from lorakit.parallel import process, shards
 from lorakit.parallel.model_tensors import bare_name, named_tensors, reshard
 from lorakit.storage.save_format import (
@@ -62,7 +62,7 @@ def save(
     `filter={"model": lambda name, value: ...}` keeps only the chosen entries of `state["model"]`.
     """
     _check_state(state)
-    target, filters = _resolve(path), filter or {}
+    target, filters = place_to_write(path).resolve(), filter or {}
     if unknown := [name for name in filters if name not in state]:
         raise ConfigError(
             f"filter names {unknown[0]!r}, which isn't in state. Nearest: {nearest(unknown[0], state)}."
@@ -107,7 +107,7 @@ def load(
 
     def stage() -> None:
         share = slice(process.rank(), None, process.world_size())
-        saved = dict(path) if isinstance(path, Mapping) else read(_resolve(path), share=share)
+        saved = dict(path) if isinstance(path, Mapping) else read(place_to_read(path).resolve(), share=share)
         header = saved.pop(HEADER, None)
         if header is None:
             saved, header = _with_header(saved, state)
@@ -122,11 +122,11 @@ def load(
 
 def consolidate(path: StrPath, file: StrPath) -> None:
     """Turn the sharded checkpoint at `path` into the one `file` that `full=True` writes. Needs no ranks."""
-    leaves = flatten(read(_resolve(path)))
+    leaves = flatten(read(place_to_read(path).resolve()))
     for key, leaf in leaves.items():
         if isinstance(leaf, CheckpointTensor):
             leaves[key] = leaf[tuple(slice(0, size) for size in leaf.shape)]
-    write_file(_resolve(file), unflatten(leaves))
+    write_file(place_to_write(file).resolve(), unflatten(leaves))
 
 
 class _Loader:
@@ -335,10 +335,6 @@ def _set_value(state: MutableMapping[str, Any], name: str, value: Any) -> None:
             state[name].copy_(value)
     else:
         state[name] = value
-
-
-def _resolve(path: StrPath) -> Path:
-    return Path(path).expanduser().resolve()
 
 
 def _check_state(state: object) -> None:

@@ -9,7 +9,6 @@ import time
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,8 +18,6 @@ from lorakit.storage.checkpoints import checkpoint_folders, checkpoints, stored_
 from lorakit.storage.folder import FORMAT, LOG_NAMES, RunFolder, try_lock
 
 _DESCRIPTION = ("run.json", "status.json")
-#: Where `record` writes while `verify` runs a function, so that the function's own run folder is left alone.
-scratch_for_records: ContextVar[str | None] = ContextVar("scratch_for_records", default=None)
 
 
 class EarlierRun:

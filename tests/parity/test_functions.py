@@ -55,23 +55,33 @@ def test_correct_plain_pytorch_passes(fn):
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_recorded_loop_passes_and_its_run_is_left_alone(tmp_path, overwrite):
+def test_loop_that_records_and_saves_passes_and_its_files_are_left_alone(tmp_path, overwrite):
     def fn():
-        model = DistributedDataParallel(toy.seeded())
-        optimizer = torch.optim.SGD(model.parameters(), lr=1e-2)
-        with lk.record(tmp_path, model, optimizer, overwrite=overwrite) as log:
+        model = toy.build(lk.Layout(shard="auto"), toy.adapted_weights())
+        optimizer, ema = torch.optim.SGD(model.parameters(), lr=1e-2), lk.EMA(model, 0.5)
+        with lk.record(tmp_path / "run", model, optimizer, overwrite=overwrite) as log:
             tokens = torch.arange(20).view(4, 5).remainder(toy.VOCAB).chunk(lk.world_size())[lk.rank()]
             (loss := model(tokens=tokens).square().mean()).backward()
+            lk.sync_gradients(model)
             optimizer.step()
+            ema.update()
             log(loss=loss)
+        ema.save(tmp_path / "ema")
+        lk.save_adapter(model, tmp_path / "adapter")
+        for name, full in (("sharded", False), ("whole.pt", True)):
+            lk.save(tmp_path / name, {"model": model, "ranks": lk.world_size()}, full=full)
+            assert lk.load(tmp_path / name, {"model": model}) == {"ranks": lk.world_size()}
+        lk.load_adapter(model, tmp_path / "adapter")
+        assert ema.load(tmp_path / "ema")
 
     def files():
-        return {file: file.read_bytes() for file in tmp_path.rglob("*.json*")}
+        return {file: (file.stat().st_mtime_ns, file.read_bytes()) for file in tmp_path.rglob("*.*")}
 
+    assert lk.verify(fn, device="cpu") and not files()
     lk.launch(fn, device="cpu")
-    recorded = files()
+    saved = files()
     assert lk.verify(fn, device="cpu")
-    assert recorded and files() == recorded
+    assert saved and files() == saved
 
 
 def test_one_wrong_element_of_a_large_gradient_is_found():
