@@ -110,13 +110,14 @@ def timetable(title, table):
     """A row for each rank, with a box for each piece of work in a `counting.timetable`."""
     ranks = range(table["rank"].nunique())
     axes = _axes(title, 1.1 + 0.42 * len(ranks))
+    size = min(10, 270 / table["end"].max())  # A label has to fit in one tick.
     for work in table.itertuples():
         is_forward = work.kind == "forward"
         look = {"color": _RANKS[work.rank % 4], "alpha": 0.3 if is_forward else 0.65, "edgecolor": "white"}
         axes.barh(work.rank, work.end - work.start, left=work.start, linewidth=2, **look)
         text = f"{work.kind[0].upper()}{work.micro_batch}"
-        axes.text((work.start + work.end) / 2, work.rank, text, ha="center", va="center")
-    axes.set(xlabel="ticks (F is a forward, and B a backward)", xlim=(0, table["end"].max()))
+        axes.text((work.start + work.end) / 2, work.rank, text, ha="center", va="center", fontsize=size)
+    axes.set(xlabel="ticks (F is a forward pass, and B a backward pass)", xlim=(0, table["end"].max()))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set_yticks(ranks, [f"rank {rank}" for rank in ranks])
     axes.invert_yaxis()

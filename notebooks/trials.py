@@ -340,9 +340,10 @@ def gathered_bytes(answer):
             once, twice = rest + blocks, rest + 2 * blocks
             causes = [
                 (measured / micro_batches, "That is one pass. Each micro-batch gathers the weights again."),
-                (micro_batches * once, "That is only the forward pass. Backward gathers freed blocks again."),
+                (micro_batches * once, "That leaves out the backward pass, which gathers freed blocks."),
                 (micro_batches * twice, "The blocks are gathered a second time only if they were freed."),
                 (micro_batches * 2 * once, "That counts `rest` twice, but it is kept for the backward pass."),
+                (measured - (micro_batches - 1) * rest, "Each micro-batch gathers `rest` again too."),
             ]
             given = f"The arguments were {blocks=}, {rest=}, {micro_batches=} and {reshard=}."
             hints.append(_mismatch(given, measured, found, causes))
@@ -396,6 +397,7 @@ def dpo_loss(answer):
             (losses(beta * gain), "Those are the pairs' losses. Return their mean."),
             (losses(beta * gain).sum(), "That is the sum of the pairs' losses. Return their mean."),
             (losses(beta * (chosen - rejected)).mean(), "That uses no reference. Use each answer's gain."),
+            (losses(beta * gain.mean()), "That is the loss of the mean margin. Take the mean last."),
             (losses(-beta * gain).mean(), sign),
             (-expected, sign),
             (losses(gain).mean(), "That leaves out beta, which multiplies the difference between the gains."),

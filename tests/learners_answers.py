@@ -56,7 +56,7 @@ OTHER_WAYS = {
         ("-torch.nn.functional.logsigmoid(margin)", "torch.nn.functional.softplus(-margin)"),
         (".mean()", ".mean().item()"),
     ],
-    "without_start": [(None, "return start + (average - start) / (1 - decay**steps)")],
+    "without_start": [(None, "return start + (shadow - start) / (1 - decay**steps)")],
     "packing_mask": [(None, "return torch.block_diag(*(torch.ones(n, n).tril() for n in lengths)) > 0")],
     "zero_step": [
         (
@@ -118,6 +118,7 @@ SLIPS = {
     "gathered_bytes": [
         ("micro_batches * ", "", "Each micro-batch"),
         ("if reshard else 1", "", "only if they"),
+        ("micro_batches * (rest + ", "rest + micro_batches * (", "`rest` again"),
     ],
     "round_block": [
         ("levels[codes] * scale", "levels[codes]", "scale again"),
@@ -127,6 +128,7 @@ SLIPS = {
     "dpo_loss": [
         (".mean()", "", "their mean"),
         ("(margin)", "(-margin)", "A sign"),
+        ("(margin).mean()", "(margin.mean())", "mean margin"),
         ("(chosen - chosen_before) - (rejected - rejected_before)", "chosen - rejected", "no reference"),
     ],
     "without_start": [(" / (1 - share)", "", "not to 1"), (" - share * start", "", "still in it")],
