@@ -131,6 +131,8 @@ def average_gradients(answer):
     )
     if found[2] == [100, 300][lk.rank()]:
         return f"{report}\nThe last gradient is still its own: the average never reached `.grad`."
+    if None in found and all(value in (None, mean) for value, mean in zip(found, means, strict=True)):
+        return f"{report}\nThe other averages are right. Where `.grad` was None, store the average in it too."
     if None in found:
         return f"{report}\nOne gradient is still None. Send zeros for it, so that the ranks' calls match."
     return report
@@ -173,7 +175,9 @@ def my_examples(answer):
         dist.all_gather_object(both, (share, [int(example) for example in (() if found is None else found)]))
         expected, by_rank = map(list, zip(*both, strict=True))
         if any(by_rank[rank] != by_rank[rank - rank % tensor] for rank in range(4)):
-            why = "Ranks of one group differ. Cut the batch into one part per tensor group, not per rank."
+            why = f"Ranks 0 to {tensor - 1} are one tensor group, and a group's ranks need the same examples."
+            if all(len(part) == size // 4 for part in by_rank):
+                why += " Cut the batch into one part per tensor group, not per rank."
         elif sorted(example for part in by_rank[::tensor] for example in part) != batch:
             why = "Together, the tensor groups must have every example once."
         elif any(len(part) != len(share) for part in by_rank):
@@ -181,7 +185,7 @@ def my_examples(answer):
         else:
             return None
         given = f"The batch was {batch}, and tensor was {tensor}. These are the four ranks' examples."
-        return f"{_mismatch(given, expected, by_rank)}\n{why} Their order is up to you."
+        return f"{_mismatch(given, expected, by_rank)}\n{why} You may choose which group gets which examples."
 
     return _first([hint(1, 8), hint(2, 8), hint(4, 8), hint(2, 12)])
 
@@ -241,14 +245,6 @@ def _equal(a, b):
     return type(a) is type(b) and a == b
 
 
-def _holds(value, part):
-    """Whether `value` is `part`, or its state, or a collection with one of those in it."""
-    if value is part or _equal(value, part.state_dict()) or _equal(value, getattr(part, "shadow", part)):
-        return True
-    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return any(_holds(each, part) for each in inside)
-
-
 @_on_ranks(2)
 def state_to_save(answer):
     def start():
@@ -272,20 +268,25 @@ def state_to_save(answer):
     if not isinstance(state := answer(*original), dict):
         return f"Your function should return a dict, but it returned {type(state).__name__}."
     names = ["the weights", "AdamW's averages", "its place in the schedule", "the EMA"]
-    kept = [at for at, part in enumerate(original) if _holds(state, part)]
+    advice = "\nGive each object its own key, and pass the object itself instead of its `state_dict()`."
+    advice *= any(isinstance(value, dict | list | tuple) for value in state.values())
     with tempfile.TemporaryDirectory(prefix="lorakit-") as folder:
         shared = [folder]
         dist.broadcast_object_list(shared)
-        if kept:
-            lk.save(f"{shared[0]}/checkpoint", {f"part{at}": original[at] for at in kept})
-            lk.load(f"{shared[0]}/checkpoint", {f"part{at}": resumed[at] for at in kept})
+        try:
+            lk.save(f"{shared[0]}/checkpoint", state)
+            lk.load(f"{shared[0]}/checkpoint", answer(*resumed))
+        except lk.LorakitError as error:
+            return f"lorakit refused your dict: {error}{advice}"
         dist.barrier()
+    parts = zip(names, original, resumed, strict=True)
+    missing = [name for name, saved, loaded in parts if not _equal(saved.state_dict(), loaded.state_dict())]
+    lost = ", ".join([*missing[:-2], " and ".join(missing[-2:])])
     results = zip(["the weights", "the EMA"], three_steps(*original), three_steps(*resumed), strict=True)
     for what, expected, found in results:
         if not _same(found, expected):
             given = f"Three steps after resuming, the first row of {what} differs from the original run's."
-            lost = " and ".join(name for at, name in enumerate(names) if at not in kept)
-            return f"{_mismatch(given, expected[0], found[0])}\nThe resumed run lost {lost}."
+            return f"{_mismatch(given, expected[0], found[0])}\nThe resumed run lost {lost}.{advice}"
     return None
 
 

@@ -28,8 +28,7 @@ OTHER_WAYS = {
         (None, "shadow[:] = decay * shadow + (1 - decay) * live"),
     ],
     "state_to_save": [
-        (_ALL, _STATES),
-        (_ALL, '"a": model, "b": [optimizer, scheduler], "c": ema, "step": 3'),
+        (_ALL, '"a": model, "b": optimizer, "c": scheduler, "d": ema, "step": 3'),
     ],
     "train_with_ema": [
         ("optimizer.zero_grad()\n        ema.update()", "ema.update()\n        optimizer.zero_grad()"),
@@ -82,6 +81,11 @@ SLIPS = {
         ("parameter.grad = torch.zeros_like(parameter)", "continue", "Send zeros"),
         ("parameter.grad /= lk.world_size()", "", "the sum"),
         (None, "pass", "still its own"),
+        (
+            None,
+            "for p in parameters: g = 0 * p.data if p.grad is None else p.grad; dist.all_reduce(g); g /= 2",
+            "store the average",
+        ),
     ],
     "my_rows": [
         ("-(-len(weight) // lk.world_size())", "len(weight) // lk.world_size()", "rounded up"),
@@ -91,6 +95,7 @@ SLIPS = {
     "my_examples": [
         (" // tensor", "", "per tensor group"),
         ("lk.rank() // tensor", "0", "every example once"),
+        ("lk.rank() // tensor", "lk.rank() % (4 // tensor)", "need the same examples. You may"),
     ],
     "whole_norm": [
         ("    dist.all_reduce(squares)\n", "", "its own shards"),
@@ -103,8 +108,9 @@ SLIPS = {
     ],
     "state_to_save": [
         ('"scheduler": scheduler, ', "", "schedule"),
-        (_ALL, '"model": model.state_dict(), "ema": ema', "lost AdamW's averages and its place"),
-        (_ALL, _STATES.replace("ema.state", "model.state"), "lost the EMA"),
+        (_ALL, '"model": model', "averages, its place in the schedule and the EMA"),
+        (_ALL, _STATES, "pass the object itself"),
+        ('"ema": ema', '"ema": ema.state_dict()', "lost the EMA.\nGive each object"),
     ],
     "train_with_ema": [
         ("parameter.grad /= lk.world_size()", "", "factor of 2"),
