@@ -82,7 +82,8 @@ class Gradients(TensorView):
         if row["unequal"]:
             notes.append(
                 f"Warning: replicas differ after the sync in {listed(row['unequal'])}, so the ranks will "
-                "drift apart. Add adapters before parallelizing, and sync gradients before the optimizer."
+                "drift apart. Add adapters before parallelizing, call DDP's wrapper and not the model inside "
+                "it, and sync gradients before the optimizer."
             )
         if broken := _not_finite(row):
             notes.append(f"Warning: the gradient is not finite in {listed(broken)}.")

@@ -211,7 +211,7 @@ def require_advantages(rows: Sequence[Any], examples: Sequence[Example]) -> None
         if not isinstance(advantage, Real) or not math.isfinite(advantage):
             raise DataError(
                 f"row {number} has the advantage {advantage!r}. Give each row a finite one, or pass loss=. "
-                "Dividing by a group's deviation gives NaN where its rewards are all the same."
+                "Dividing by a group's deviation gives NaN if it has one answer, or only equal rewards."
             )
         if sampled is not None and np.shape(sampled) != (np.count_nonzero(example["labels"][1:] != IGNORE),):
             raise DataError(
