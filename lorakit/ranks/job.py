@@ -205,6 +205,7 @@ def describe_exit(code: int | None) -> str:
     hints = {
         signal.SIGKILL: " That is how the system ends a process when it runs out of memory: try a smaller "
         "micro-batch, more sharding or fewer ranks.",
+        signal.SIGABRT: " One cause is a collective whose tensors have different sizes on different ranks.",
         signal.SIGBUS: " That often means that shared memory (/dev/shm) is full.",
     }
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")

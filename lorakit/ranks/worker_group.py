@@ -358,8 +358,8 @@ class JobMonitor:
         ]
         if stalled and stalled == busy and stalls.is_deadlock({rank: positions[rank].wait for rank in busy}):
             raise RankError(
-                f"The ranks have waited for each other in different calls for {self.stall_after:g} s. Every "
-                "rank must make the same collective calls in the same order.\n\n"
+                f"The ranks have waited for each other for {self.stall_after:g} s. Every rank must make the "
+                "same collective calls in the same order, on tensors of the same size.\n\n"
                 f"{stalls.describe(positions)}",
                 stalled[0],
             )

@@ -107,6 +107,10 @@ def test_exception_that_holds_something_unpicklable_keeps_its_type(ranks):
     [
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "Rank 1 was killed by SIGKILL"),
         (lambda: ctypes.string_at(0), "Rank 1 was killed by SIGSEGV"),
+        (
+            os.abort,
+            "Rank 1 was killed by SIGABRT. One cause is a collective whose tensors have different sizes",
+        ),
         (lambda: os._exit(3), "Rank 1 exited with code 3"),
         (lambda: os._exit(0), "Rank 1 exited with code 0"),
         (lambda: sys.exit(4), "SystemExit: 4"),
