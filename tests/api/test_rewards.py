@@ -107,7 +107,7 @@ def test_loss_that_is_nan_takes_no_step_and_leaves_no_trace(precision, tiny, tra
     with lk.Trainer(experiment, tmp_path / "live", device="cpu") as trainer:
         trainer.train(1)
         rows = trainer.sample(["a", "b"], max_new_tokens=2).assign(weight=[1, float("nan")])
-        with pytest.raises(lk.LorakitError, match=r"loss turned NaN.*wasn't taken"):
+        with pytest.raises(lk.LorakitError, match=r"loss turned NaN.*row 1.*wasn't taken"):
             trainer.step(rows, lambda logprobs, row: row["weight"] * logprobs.sum())
         assert trainer.run.metrics.step.tolist() == [1]
         trainer.train()

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from numbers import Integral, Real
 from typing import Any
 
@@ -142,6 +143,9 @@ class _Responses(Objective):
         self._decoder, self._examples, self._rows, self._row_loss = decoder, examples, rows, row_loss
         self._penalty = penalty
         self._failure: str | None = None
+        #: By row, whether `row_loss` made a NaN or an infinity of finite log-probabilities. That is no
+        #: overflow of the model, so an fp16 run must not switch to fp32 for it.
+        self._is_broken: dict[int, Tensor] = {}
 
     def collate(self, examples: list[int]) -> Any:
         batch = DecoderObjective.collate(self._decoder, [self._examples[number] for number in examples])
@@ -158,6 +162,9 @@ class _Responses(Objective):
         return total, sum(map(len, by_row))
 
     def after_backward(self) -> None:
+        flags = torch.stack(list(self._is_broken.values())).tolist() if self._is_broken else []
+        if broken := list(compress(self._is_broken, flags)):
+            self._failure = f"the loss turned NaN or infinite for row {broken[0]}. Check that row's values."
         if failures := list(filter(None, process.all_gather(self._failure))):
             raise ConfigError(f"{failures[0]} The step wasn't taken.")
 
@@ -168,6 +175,7 @@ class _Responses(Objective):
         try:
             loss = torch.as_tensor(self._row_loss(logprobs, self._rows[number]))
             if loss.numel() == 1:
+                self._is_broken[number] = logprobs.isfinite().all() & ~loss.reshape(()).isfinite()
                 return loss.reshape(())
             self._failure = (
                 f"loss gave a tensor of shape {tuple(loss.shape)} for row {number}. Return its sum."
