@@ -1,4 +1,4 @@
-"""Temporary patches that let `lk.record` and `lk.verify` observe a user's own loop.
+"""Temporary patches that let `lk.record`, `lk.verify` and `lk.plan` observe a user's own code.
 
 torch has no hook for any of these:
 
@@ -16,7 +16,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -206,6 +206,15 @@ def intercepting(owner: Any, name: str, replacement: Callable[..., Any]) -> Iter
         yield
     finally:
         setattr(owner, name, original)
+
+
+def allowing_autocast_on_meta() -> AbstractContextManager[None]:
+    """Let a model on meta enter `torch.autocast` for its tensors' device, which torch would refuse."""
+
+    def make(original: Callable[..., None], self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        original(self, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
+
+    return intercepting(torch.autocast, "__init__", make)
 
 
 def _clipping_functions() -> list[Any]:

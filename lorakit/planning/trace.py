@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from lorakit.compat.observing import allowing_autocast_on_meta
 from lorakit.compat.tensors import map_tensors, tensors_in
 from lorakit.kernels import enable_fast_paths
 from lorakit.kernels.head import FEW_LOGITS, GPU_TILE, DeferredLogits, call_with_deferred_logits
@@ -139,7 +140,7 @@ def trace(
             hooks.enter_context(layer.register_forward_pre_hook(partial(tracer.enter_layer, style)))
             hooks.enter_context(layer.register_forward_hook(partial(tracer.leave_layer, style)))
         saving = torch.autograd.graph.saved_tensors_hooks(tracer.save, lambda kept: kept)
-        with torch.enable_grad(), saving, tracer:
+        with torch.enable_grad(), allowing_autocast_on_meta(), saving, tracer:
             if as_decoder:
                 output = call_with_deferred_logits(model, example, tracer.note_head)
             elif callable(example):

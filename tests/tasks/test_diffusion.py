@@ -195,7 +195,7 @@ def test_a_plan_counts_activations_that_grow_with_the_resolution(name, tiny_pipe
         lk.plan(tiny_pipelines(name), lk.LoRA(), lk.Layout(shard=2), resolution=side) for side in (32, 128)
     ]
     small, large = (plan.data.query("kind == 'activations'")["bytes"].sum() for plan in plans)
-    assert 0 < small < large, plans[0].remarks
+    assert 0 < small < large, plans[0].text()
 
 
 def test_an_automatic_micro_batch_size_comes_from_the_plan(experiment, train, capsys):
