@@ -148,7 +148,8 @@ def test_cards_code_for_other_models(kind, tiny, train, tmp_path, capsys):
         lk.Experiment(lk.Pretrained(base, quantize="nf4" if kind == "four bits" else None), data, **SETTINGS)
     )
     made, ours = run_card(run.export(tmp_path / "adapter"), **{base.name: base}), run.model()
-    toy.assert_matches(made["model"].eval()(**inputs).logits, ours(**inputs).logits, 1e-5)
+    # In eval mode, bitsandbytes repacks its weights for a bf16 kernel on some CPUs.
+    toy.assert_matches(made["model"].train(kind == "four bits")(**inputs).logits, ours(**inputs).logits, 1e-5)
     assert made["model"].config.id2label == ours.config.id2label and len(made["tokenizer"]) > 256
     assert "merge=True" not in capsys.readouterr().out
 

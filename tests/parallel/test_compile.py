@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -99,7 +100,9 @@ def test_run_compiles_once_and_equals_the_eager_run(case, compiled_run, train, t
         found - expected
     )
     found, expected = (each.replay().events().query("kind == 'backward'") for each in (run, eager))
-    assert found.module.tolist() == expected.module.tolist() and len(found) > 3
+    # Tensor parallelism's exchanges split an eager block's backward into several events.
+    found, expected = ([name for name, _ in groupby(each.module)] for each in (found, expected))
+    assert found == expected and len(found) > 3
 
 
 @pytest.mark.full
