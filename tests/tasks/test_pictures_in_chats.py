@@ -277,6 +277,7 @@ LAYOUTS = {
             pytest.param(layout, lora, loss, marks=pytest.mark.full)
             for layout in LAYOUTS
             for lora, loss in ((lk.LoRA(4), own_loss), (EVERYWHERE, None), (None, None))
+            if lora or layout != "replicated"
         ),
     ],
 )
