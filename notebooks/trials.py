@@ -268,8 +268,9 @@ def state_to_save(answer):
     if not isinstance(state := answer(*original), dict):
         return f"Your function should return a dict, but it returned {type(state).__name__}."
     names = ["the weights", "AdamW's averages", "its place in the schedule", "the EMA"]
-    advice = "\nGive each object its own key, and pass the object itself instead of its `state_dict()`."
-    advice *= any(isinstance(value, dict | list | tuple) for value in state.values())
+    advice = ""
+    if any(isinstance(value, dict | list | tuple) for value in state.values()):
+        advice = "\nGive each object its own key, and pass the object itself instead of its `state_dict()`."
     with tempfile.TemporaryDirectory(prefix="lorakit-") as folder:
         shared = [folder]
         dist.broadcast_object_list(shared)
