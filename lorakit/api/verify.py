@@ -6,7 +6,6 @@ Run the work on one process and on the ranks, and once more where a mismatch may
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -49,18 +48,18 @@ def compare_experiment(experiment: Experiment, ranks: Ranks, steps: int, toleran
         experiment = experiment.replace(
             micro_batch_size=ranks.run(micro_batch_size, for_ranks(experiment), prepared)[0]
         )
-    unsplit = experiment.replace(
-        layout=Layout(
-            recompute=layout.recompute, offload_activations=layout.offload_activations, blocks=layout.blocks
-        )
+    one_rank = Layout(
+        recompute=layout.recompute, offload_activations=layout.offload_activations, blocks=layout.blocks
     )
+    unsplit = experiment.replace(layout=one_rank, compile=False)
 
     def compare(rows: int | None) -> Comparison:
         one = unsplit.replace(micro_batch_size=rows) if rows else unsplit
         with lorakit_errors_as_themselves():
             arguments = (for_ranks(one), prepared, steps, None, bool(rows))
             alone = _stepped(warm_ranks(1, ranks.device).run(observe_experiment, *arguments)[0])
-            traces = ranks.run(observe_experiment, for_ranks(experiment), prepared, steps, alone.guide)
+            split = experiment.replace(compile=experiment.compile and _can_compare_compiled(alone))
+            traces = ranks.run(observe_experiment, for_ranks(split), prepared, steps, alone.guide)
         return _compared(alone, traces, tolerance)
 
     replicate, shard, _ = layout.sizes(ranks.size)
@@ -81,6 +80,11 @@ def compare_experiment(experiment: Experiment, ranks: Ranks, steps: int, toleran
         if not isinstance(error.cause, torch.OutOfMemoryError | MemoryError):
             raise
         return in_parts, [f"{remark} The whole batch didn't fit, which matters if the loss spans examples."]
+
+
+def _can_compare_compiled(alone: Trace) -> bool:
+    """A graph's draws can't be controlled, and in 16 bits it rounds so differently that it would fail."""
+    return not (alone.has_dropout or alone.draws or alone.dtypes & {torch.bfloat16, torch.float16})
 
 
 def compare_function(
@@ -211,12 +215,16 @@ def verify(
     group = ranks if isinstance(ranks, Ranks) else warm_ranks(count, device)
     if isinstance(work, Experiment):
         steps = steps or _EXPERIMENT_STEPS
-        with suppress(Fp16Overflow):
-            return Parity(*compare_experiment(work, group, steps, tolerance))
-        comparison, notes = compare_experiment(work.replace(precision="fp32"), group, steps, tolerance)
-        return Parity(
-            comparison, [*notes, "The model overflows in fp16, so it ran in fp32, as training would."]
-        )
+        try:
+            comparison, notes = compare_experiment(work, group, steps, tolerance)
+        except Fp16Overflow:
+            comparison, notes = compare_experiment(work.replace(precision="fp32"), group, steps, tolerance)
+            notes.append("The model overflows in fp16, so it ran in fp32, as training would.")
+        if comparison.ranks[0].compiled:
+            notes.append("The ranks ran with compile=True, and the one process ran eagerly.")
+        elif work.compile:
+            notes.append("The blocks weren't compiled. To check those too, verify in fp32 with no dropout.")
+        return Parity(comparison, notes)
     return Parity(
         *compare_function(work, reference or work, args, group, steps or _FUNCTION_STEPS, tolerance)
     )
@@ -231,7 +239,7 @@ def _remarks(comparison: Comparison) -> Iterator[str]:
     if alone.taken > (compared := len(alone.steps)):
         which = "the first " if max(alone.steps) == compared else ""
         yield f"Only {which}{compared} of {alone.taken} steps were compared. Pass steps= for more."
-    if any(seen.masks for trace in (alone, *comparison.ranks) for seen in trace.steps.values()):
+    if any(trace.has_dropout for trace in (alone, *comparison.ranks)):
         yield "Dropout was switched off for the comparison."
     if next(iter(alone.steps.values())).indices is not None and alone.draws:
         yield "The experiment draws random numbers. Where possible, each example got the same twice."

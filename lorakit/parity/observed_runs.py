@@ -58,7 +58,7 @@ def observe_experiment(
 ) -> Trace:
     """With `regroup`, micro-batches put other examples together than the ranks of a layout would."""
     prepared.precompute(experiment, state.take_cache)
-    with Observer(steps, guide).watching() as observer:
+    with Observer(steps, guide).watching(compiles=experiment.compile) as observer:
         engine = Engine.to_train(experiment, prepared.task.objective, prepared.train, state.take_cache)
         engine.last_step = max(engine.last_step, steps)
         engine.scaler = GradScaler(init_scale=_LOSS_SCALE, enabled=engine.scaler.enabled)

@@ -85,7 +85,9 @@ class Observer:
         self._unclipped: Sketches = {}
 
     @contextmanager
-    def watching(self) -> Iterator[Self]:
+    def watching(self, *, compiles: bool = False) -> Iterator[Self]:
+        """Pass `compiles` only for work without dropout or draws: torch would cache graphs that lack them."""
+        self.trace.compiled = compiles
         with ExitStack() as stack:
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
@@ -93,7 +95,7 @@ class Observer:
             stack.enter_context(without_dropout(self._on_dropout))
             stack.enter_context(intercept_draws(self.draws.handle))
             stack.enter_context(before_torch_clips(self._before_clipping))
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch.compiler.set_stance("default" if compiles else "force_eager"))
             if process.device().type == "cuda":  # cuDNN's default, TF32, keeps only 10 bits of mantissa.
                 cudnn = torch.backends.cudnn
                 stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
@@ -117,7 +119,7 @@ class Observer:
 
     def _call(self, call: _Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Unlike a global forward hook, this sees keyword arguments.
-        if torch.is_grad_enabled() and running_node_number() is None:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and running_node_number() is None:
             self.trace.dtypes.update(arg.dtype for arg in args if isinstance(arg, Tensor))
             if torch.is_autocast_enabled(kind := process.device().type):
                 self.trace.dtypes.add(torch.get_autocast_dtype(kind))

@@ -136,6 +136,12 @@ class Trace:
     depth: int = 0
     #: Whether an optimizer's eps was raised.
     raised_eps: bool = False
+    #: Whether the blocks were compiled.
+    compiled: bool = False
+
+    @property
+    def has_dropout(self) -> bool:
+        return any(seen.masks for seen in self.steps.values())
 
 
 def sketch(tensor: Tensor | None, shard: LocalShard) -> Sketch:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import toy
-from counted_graphs import count_from_now_on, counting, stop_counting
+from counted_graphs import backend, count_from_now_on, counting, faulty_backend, stop_counting
 from packed_families import (
     TASK,
     branching_rows,
@@ -189,13 +189,45 @@ def test_compiled_run_with_dropout_resumes_exactly_and_may_go_on_eagerly(compile
     assert list(train(experiment.replace(steps=5), "cut", resume=True).metrics["step"]) == [1, 2, 3, 4, 5]
 
 
+@pytest.fixture
+def verified(ranks_of, tiny):
+    """Verifies a compiled Llama. Returns the result, and how many graphs each rank compiled."""
+
+    def verify(layout, compiler=backend, **settings):
+        data = lk.Data(ROWS, prompt="prompt", response="response")
+        experiment = lk.Experiment(tiny("llama"), data, layout=layout, batch_size=4, compile=True, **settings)
+        ranks = ranks_of(layout.ranks)
+        ranks.run(count_from_now_on, compiler)
+        try:
+            parity = lk.verify(experiment, steps=2, ranks=ranks)
+        finally:
+            graphs = ranks.run(stop_counting)
+        return parity, graphs
+
+    return verify
+
+
 @pytest.mark.parametrize(
-    "layout", [lk.Layout(tensor=2, recompute=True), *only_in_full(lk.Layout(shard=2))], ids=repr
+    "layout",
+    [lk.Layout(tensor=2, recompute=True), *only_in_full(lk.Layout(shard=2), lk.Layout(replicate=2))],
+    ids=repr,
 )
-def test_verify_passes(layout, tiny):
-    data = lk.Data(ROWS, prompt="prompt", response="response")
-    experiment = lk.Experiment(tiny("llama"), data, layout=layout, batch_size=4, compile=True)
-    assert lk.verify(experiment, steps=2, device="cpu").first_mismatch is None
+def test_verify_passes_with_compiled_ranks(layout, verified):
+    parity, graphs = verified(layout)
+    assert parity.first_mismatch is None and graphs == [1, 1]
+
+
+@pytest.mark.full
+def test_verify_finds_a_graph_that_computes_something_else(verified):
+    parity, _ = verified(lk.Layout(replicate=2), faulty_backend)
+    assert parity.first_mismatch.step == 1
+
+
+@pytest.mark.parametrize("settings", [{"lora": lk.LoRA(dropout=0.1)}, {"precision": "bf16-mixed"}], ids=str)
+def test_verify_does_not_compile_with_dropout_or_in_16_bits(settings, verified):
+    parity, graphs = verified(lk.Layout(shard=2), **settings)
+    assert parity.first_mismatch is None and graphs == [0, 0]
+    assert "weren't compiled" in parity.text()
 
 
 @pytest.mark.full
