@@ -97,19 +97,24 @@ class Data(Columns, Settings):
         data = source if isinstance(source, Data) else cls(source)
         return replace(data, **roles) if roles and not data.roles else data
 
-    def rows(self) -> "pd.DataFrame":
-        """The training rows as read, with the columns as you named them, less any that `eval=` holds out."""
+    def rows(self, *, held_out: bool = False) -> "pd.DataFrame":
+        """The rows to train on, or those that `eval=` holds out, as read and with the columns as named."""
         import pandas as pd
 
-        data = replace(self, train=FileList(map(os.fspath, self.train))) if lists_files(self.train) else self
-        source = data.training_source()
+        if held_out and self.eval is None:
+            raise ConfigError("this data has no held-out rows. Pass eval= a source or a fraction.")
+        data = replace(self, train=_as_files(self.train), eval=_as_files(self.eval))
+        is_split = isinstance(self.eval, float)
+        has_own_source = held_out and not is_split
+        source = data.source(data.eval, "the held-out data") if has_own_source else data.training_source()
         rows = [row.cells for row in source if row.cells]
         if not rows:
             raise DataError(f"{source.name} has no rows.")
         for note in source.notes(source.file_notes):
             print(note)
-        if isinstance(self.eval, float):
-            rows = [rows[index] for index in split_dataset(data, rows)[0]]
+        if is_split:
+            trained, kept_out = split_dataset(data, rows)
+            rows = [rows[index] for index in (kept_out if held_out else trained)]
         return pd.DataFrame(rows)
 
     def preview(self, model: StrPath | Pretrained, *, rows: int = 3) -> Preview:
@@ -186,7 +191,7 @@ class Data(Columns, Settings):
             if isinstance(source, str | os.PathLike):
                 object.__setattr__(self, name, os.fspath(source))
             elif self.roles and lists_files(source):  # with no columns, paths may be a dataset's examples
-                object.__setattr__(self, name, FileList(map(os.fspath, source)))
+                object.__setattr__(self, name, _as_files(source))
             elif isinstance(source, Mapping):
                 raise ConfigError(
                     f"{name} is a {type(source).__name__}. Pick one split of it, as in dataset['train'], "
@@ -263,6 +268,10 @@ class Data(Columns, Settings):
         changed = [name for name, default in defaults.items() if not _same(getattr(self, name), default)]
         options = [f"{name}={_brief(getattr(self, name))}" for name in changed]
         return f"Data({', '.join([_brief(self.train), *options])})"
+
+
+def _as_files(source: Any) -> Any:
+    return FileList(map(os.fspath, source)) if lists_files(source) else source
 
 
 def _same(first: Any, second: Any) -> bool:

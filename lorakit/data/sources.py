@@ -18,7 +18,7 @@ from lorakit.data.text_file import TextFile
 from lorakit.data.text_rows import delimited_rows, json_rows, line_rows
 from lorakit.errors import DataError, nearest, some
 from lorakit.files import FileList, known_sha256
-from lorakit.tasks.columns import RequiredColumns, Row, as_text, plain
+from lorakit.tasks.columns import RequiredColumns, Row, as_text, listed_columns, plain
 from lorakit.tasks.media import SUFFIXES as MEDIA_SUFFIXES
 from lorakit.tasks.media import MediaFile, map_files
 
@@ -106,7 +106,8 @@ class Source:
             raise DataError(f"can't read {self.name}: {error.strerror or error}.") from error
         if missing := sorted(columns.optional.keys() - columns.seen):
             raise DataError(
-                f"no row of {self.name} has a column {missing[0]!r}. Check its name, or leave it out."
+                f"no row of {self.name} has a column {missing[0]!r}, only {listed_columns(columns.present)}. "
+                "Name one of those, or leave it out."
             )
 
     def digest(self, *, with_media: bool = True) -> str:

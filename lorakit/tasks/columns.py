@@ -33,15 +33,19 @@ def plain(name: object) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", unicodedata.normalize("NFKC", str(name))).casefold()
 
 
+def listed_columns(names: Iterable[Any]) -> str:
+    return some((repr(str(name)[:40]) for name in names), 12)
+
+
 def find_column(wanted: str, present: Iterable[Any], place: str) -> Any:
     """The one name in `present` that means `wanted`; an exact match wins."""
     names = list(present)
     found = [name for name in names if name == wanted]
     found = found or [name for name in names if plain(name) == plain(wanted)]
     if not found:
-        listed = some((repr(str(name)[:40]) for name in names), 12)
         raise DataError(
-            f"{place}: there is no column {wanted!r}, only {listed}. Name one of those, or add it."
+            f"{place}: there is no column {wanted!r}, only {listed_columns(names)}. "
+            "Name one of those, or add it."
         )
     if len(found) > 1:
         raise DataError(f"{place}: {some(map(repr, found))} could each be the column {wanted!r}. Rename one.")
@@ -225,6 +229,11 @@ class RequiredColumns:
     #: The columns that have been found so far.
     seen: set[str] = field(default_factory=set)
     _selections: dict[tuple[Any, ...], _Selection] = field(default_factory=dict)
+
+    @property
+    def present(self) -> list[Any]:
+        """The columns of the rows so far, whether they are wanted or not."""
+        return list(dict.fromkeys(key for keys in self._selections for key in keys))
 
     def keys_among(self, present: Iterable[Any], place: str) -> list[Any]:
         """Which of a table's columns have to be read."""

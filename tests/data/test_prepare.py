@@ -114,6 +114,22 @@ def test_prompt_with_more_rows_than_are_held_out_trains_if_it_can(sizes, held_ou
     assert len(lk.Data(rows, eval=0.2, prompt="q", response="a").rows()) == len(rows) - held_out
 
 
+def test_rows_shows_the_rows_that_training_holds_out(tiny):
+    rows = [{"q": f"Q{n // 2}", "a": f"A{n}"} for n in range(20)]
+    data = lk.Data(rows, eval=0.3, prompt="q", response="a")
+    held_out = prepare(data, model=tiny("llama")).held_out.examples.rows
+    assert data.rows(held_out=True).to_dict("records") == [rows[index] for index in held_out]
+    assert lk.Data(rows[2:], rows[:2], text="a").rows(held_out=True)["a"].tolist() == ["A0", "A1"]
+    with pytest.raises(lk.ConfigError, match="no held-out rows"):
+        lk.Data(rows, text="a").rows(held_out=True)
+
+
+def test_unknown_optional_column_is_refused_with_the_columns_that_exist():
+    data = lk.Data([{"q": "Q", "a": "A", "rules": "R"}], prompt="q", response="a", system="persona")
+    with pytest.raises(lk.DataError, match=r"'persona', only 'q', 'a'.* 'rules'"):
+        data.rows()
+
+
 @pytest.mark.parametrize("form", [list, torch.tensor, np.array])
 def test_equal_examples_of_an_own_dataset_stay_on_one_side(form):
     prepared = prepare(lk.Data(form([n % 10 for n in range(30)]), eval=0.2), model=None, loss=max)
