@@ -58,6 +58,11 @@ class AnswerCache:
         self._prompts: PackedRows | None = None
         self._sources: Tensor | None = None
 
+    @property
+    def bytes_per_token(self) -> int:
+        """The keys and values of one token in one slot. It is known after the first forward."""
+        return sum(states[0, :, 0].nbytes for states in self._states)
+
     def arguments(self, answers: Sequence[Answer]) -> dict[str, Any]:
         """The model's arguments for the next token of these answers, which take the slots in this order."""
         fresh = [slot for slot in self._move_to_slots(answers) if len(answers[slot].prompt) > 1]

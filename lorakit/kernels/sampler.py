@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from lorakit.errors import LorakitError
-from lorakit.kernels.answer_cache import answer_cache
+from lorakit.kernels.answer_cache import AnswerCache, answer_cache
 from lorakit.kernels.generate import stop_string_test
 from lorakit.kernels.head import balances_routers
-from lorakit.kernels.inference import device_of
+from lorakit.kernels.inference import device_of, free_bytes_of_all
 from lorakit.kernels.packing import takes_packed
 from lorakit.kernels.padding import pad
 from lorakit.kernels.picking import Answer, pick, stop_tokens
@@ -30,6 +30,8 @@ OPTIONS = frozenset(
 )
 #: Once a forward has this many tokens of new prompts, the others wait for the next one.
 _PROMPT_TOKENS = 4096
+#: A cache of up to this many tokens is taken to fit. A larger one may use this share of the free memory.
+_SMALL_CACHE_TOKENS, _CACHE_SHARE = 4096, 0.6
 
 
 def can_sample(model: Any, answers: Sequence[Answer], options: Mapping[str, Any]) -> bool:
@@ -41,16 +43,25 @@ def can_sample(model: Any, answers: Sequence[Answer], options: Mapping[str, Any]
     return all(len(answer.prompt) + answer.room <= limit for answer in answers)
 
 
+@torch.no_grad()
+def slots_that_fit(model: Any, answers: Sequence[Answer], most: int) -> int:
+    """How many answers the cache has memory for, should all be as long as they may be. All ranks call it."""
+    longest = _longest(answers)
+    if min(most, len(answers)) * longest <= _SMALL_CACHE_TOKENS:
+        return most
+    with answer_cache(model, 1, 1, device_of(model)) as cache:
+        _next_logits(model, cache, [Answer(answers[0].prompt[:1], 1)])
+    fitting = int(_CACHE_SHARE * free_bytes_of_all(model) / (cache.bytes_per_token * longest))
+    return max(1, min(most, fitting))
+
+
 def sample_answers(model: Any, answers: Sequence[Answer], options: Mapping[str, Any], slots: int) -> None:
     """Write the answers in this order, up to `slots` at a time. Those to one prompt should be neighbours."""
     waiting, batch = deque(answers), list[Answer]()
     stops, has_stop_string = set(stop_tokens(options)), stop_string_test(options)
-    longest = max(len(answer.prompt) + answer.room for answer in answers)
-    # The routers' loss can't be computed without a mask of padding.
-    more = {"output_router_logits": False} if balances_routers(model) else {}
-    with answer_cache(model, min(slots, len(answers)), longest, device_of(model)) as cache:
+    with answer_cache(model, min(slots, len(answers)), _longest(answers), device_of(model)) as cache:
         while batch := _refilled(batch, waiting, slots):
-            logits = model(**cache.arguments(batch), **more).logits[0, -len(batch) :].float()
+            logits = _next_logits(model, cache, batch)
             for answer, (token, logprob) in zip(batch, _next_tokens(logits, batch, options), strict=True):
                 answer.tokens.append(token)
                 answer.logprobs.append(logprob)
@@ -61,6 +72,16 @@ def sample_answers(model: Any, answers: Sequence[Answer], options: Mapping[str, 
                 stopped = has_stop_string(pad(ends, options["pad_token_id"], left=True), None).tolist()
                 for answer, has_stopped in zip(batch, stopped, strict=True):
                     answer.finished |= has_stopped
+
+
+def _longest(answers: Sequence[Answer]) -> int:
+    return max((len(answer.prompt) + answer.room for answer in answers), default=0)
+
+
+def _next_logits(model: Any, cache: AnswerCache, batch: list[Answer]) -> Tensor:
+    # The routers' loss can't be computed without a mask of padding.
+    more = {"output_router_logits": False} if balances_routers(model) else {}
+    return model(**cache.arguments(batch), **more).logits[0, -len(batch) :].float()
 
 
 def _next_tokens(logits: Tensor, batch: list[Answer], options: Mapping[str, Any]) -> list[tuple[int, float]]:

@@ -15,10 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lorakit.compat import onednn
-from lorakit.kernels.inference import device_of
+from lorakit.kernels.inference import device_of, free_bytes_of_all
 from lorakit.lora.layers import Adapted, LowRank, shadowed
 from lorakit.lora.merge import lost_in_rounding
-from lorakit.parallel import process
 from lorakit.parallel.fsdp import staying_gathered
 from lorakit.parallel.layer_weights import base_weight, dense_class
 from lorakit.parallel.state import parallel_state
@@ -73,9 +72,8 @@ def _has_extra_work(layer: nn.Module) -> bool:
 
 def _fits(model: nn.Module, size: int) -> bool:
     """Most of the free memory is left for keys and values. All ranks get the same answer."""
-    if (state := parallel_state(model)) is None:
-        return 3 * size < process.free_bytes()
-    return all(process.all_gather(3 * size / state.layout.sizes()[2] < process.free_bytes()))
+    tensor_ranks = state.layout.sizes()[2] if (state := parallel_state(model)) else 1
+    return 3 * size / tensor_ranks < free_bytes_of_all(model)
 
 
 def _forward_with_new_copy(layer: Any, is_packed: bool, x: Tensor) -> Tensor:

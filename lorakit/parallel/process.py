@@ -22,6 +22,7 @@ from torch import Tensor
 from lorakit.checks import require_choice
 from lorakit.compat.tensors import empty_pinned_cache, version_of
 from lorakit.errors import ConfigError
+from lorakit.parallel.host_memory import host_memory
 
 T = TypeVar("T")
 #: The timeout for a wait that may rightly take very long.
@@ -206,11 +207,9 @@ def note_failure() -> None:
 
 def free_bytes() -> int:
     """The memory that this rank could still use, with what torch or the system holds only as a cache."""
-    import psutil
-
     if device().type == "cuda":
         return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    return psutil.virtual_memory().available // world_size()  # All ranks may share this machine.
+    return host_memory().available // world_size()  # All ranks may share this machine.
 
 
 def return_freed_memory() -> None:

@@ -170,6 +170,17 @@ def test_samples_follow_the_seed_and_the_prompt_and_not_their_neighbours(served,
     assert together[:2] != together[4:6]
 
 
+def test_fewer_answers_run_at_once_if_their_keys_and_values_would_not_fit(served, monkeypatch):
+    task, model = served("llama")()
+    expected, config, rows = sampled(task, model), model.config, []
+    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4
+    longest = max(map(len, task.encoder.encode_prompts(PROMPTS, {}))) + SAMPLING["max_new_tokens"]
+    monkeypatch.setattr(sampler, "_SMALL_CACHE_TOKENS", 0)
+    monkeypatch.setattr(process, "free_bytes", lambda: 3.5 * per_token * longest / sampler._CACHE_SHARE)
+    model.register_forward_hook(lambda _, args, output: rows.append(output.logits.shape[1]))
+    assert sampled(task, model) == expected and max(rows) == 3
+
+
 def test_generate_draws_what_the_sampler_draws(served):
     serve = served("llama")
     assert sampled(*serve(), top_p=0.9) == sampled(*serve(fast=False), top_p=0.9)
@@ -193,7 +204,9 @@ def test_samples_are_the_same_in_every_layout_with_or_without_copies(two_ranks, 
 
         task, model = serve(layout)
         with_copies = sampled(task, model, batch_size=3)
-        with patch.object(process, "free_bytes", lambda: 0):
+        # Only one rank is short of memory, and all have to do as it does.
+        free_bytes = patch.object(process, "free_bytes", lambda: 10**12 * lk.rank())
+        with free_bytes, patch.object(sampler, "_SMALL_CACHE_TOKENS", 0):
             return with_copies, sampled(task, model, batch_size=3)
 
     expected = sampled(*serve(fast=False))

@@ -31,7 +31,7 @@ from lorakit.kernels.inference import (
 )
 from lorakit.kernels.padding import IGNORE, Batch, padded_inputs
 from lorakit.kernels.picking import Answer, stop_tokens
-from lorakit.kernels.sampler import can_sample, sample_answers
+from lorakit.kernels.sampler import can_sample, sample_answers, slots_that_fit
 from lorakit.kernels.weight_copies import weight_copies
 from lorakit.lora.layers import seed_for
 from lorakit.models.pretrained import generation_config
@@ -220,6 +220,8 @@ class GeneratingObjective(TextObjective):
         else:
             batches = _padded_batches(model, answers, options, batch_size)
         with weight_copies(model):
+            if uses_sampler:
+                slots = slots_that_fit(model, answers, slots)
             return on_data_ranks(model, batches, write)
 
     def prompt_batch(self, prompts: list[list[int]]) -> Batch:
