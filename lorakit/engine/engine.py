@@ -275,6 +275,7 @@ class Engine:
             start = StartWeights(self.model, self.experiment)
             start.shadow = StartWeights(self._second_base(), self.experiment).shadow
             built.start_weights = start
+            process.return_freed_memory()
         if isinstance(weights, SavedWeights):
             built.load(weights)
             yield self.model

@@ -45,9 +45,15 @@ class BuiltModel:
         self.base_key, self.model_key = _base_key(experiment), _model_key(experiment, objective)
         #: Which weights the model has: "start", those of a checkpoint, or None after a step.
         self.holds: Any = "start"
-        self.start_weights = None
-        is_needed = objective.needs_start_weights and not differs_from_base_only_by_adapters(self.model)
-        if is_needed or experiment.adapter:  # An adapter's files may change while the run goes on.
+        # A starting adapter's files may change while the run goes on.
+        self.start_weights = StartWeights(self.model, experiment) if experiment.adapter else None
+        if objective.needs_start_weights:
+            self.keep_start_weights(experiment)
+
+    def keep_start_weights(self, experiment: Experiment) -> None:
+        """If no step has overwritten any of the base yet, copy it now, which spares loading it again."""
+        is_possible = self.start_weights is None and self.holds == "start"
+        if is_possible and not differs_from_base_only_by_adapters(self.model):
             self.start_weights = StartWeights(self.model, experiment)
 
     def load(self, weights: SavedWeights) -> None:

@@ -1,5 +1,7 @@
 """Training on rewards: prompts alone, the starting weights, the KL penalty, and losses that are NaN."""
 
+import shutil
+
 import pytest
 import torch
 import toy
@@ -73,6 +75,19 @@ def test_start_of_a_resumed_run_with_no_starting_adapter_is_the_base(lora, tiny,
         live = trainer.evaluate()
         toy.assert_matches(trainer.evaluate(weights="start"), before)
         assert trainer.evaluate() == live != before
+
+
+def test_kl_of_full_fine_tuning_does_not_load_the_base_again(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    experiment = lk.Experiment(folder, PAIRS, lora=None, **SETTINGS)
+    with lk.Trainer(experiment, tmp_path / "run", device="cpu") as trainer:
+        rows = trainer.sample(["a", "bb"], max_new_tokens=4).assign(advantage=[9.0, -9.0])
+        before = trainer.logprobs(rows)
+        trainer.step(rows, kl=1)
+        (folder / "model.safetensors").rename(tmp_path / "away")
+        assert trainer.step(rows, kl=1)["kl"] > 0
+        assert trainer.logprobs(rows, "start") == before
+        (tmp_path / "away").rename(folder / "model.safetensors")
 
 
 def test_kl_adds_the_estimate_and_its_gradient(first, tiny, tmp_path):

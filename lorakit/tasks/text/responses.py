@@ -90,7 +90,10 @@ def response_batch(
     """A step whose loss is the sum of `row_loss` over these responses, and `kl` times their divergence."""
     usual_rows = math.ceil(engine.experiment.batch_size / engine.layout.data_size())
     max_rows = engine.experiment.micro_batch_size or max(usual_rows, INFERENCE_BATCH_SIZE)
-    penalty = _Penalty(kl, logprobs(engine, examples, "start")) if kl else None
+    penalty = None
+    if kl:
+        engine.built.keep_start_weights(engine.experiment)
+        penalty = _Penalty(kl, logprobs(engine, examples, "start"))
     objective, numbers = _Responses(engine.objective, examples, rows, row_loss, penalty), range(len(examples))
     parts = _grouped_micro_batches(examples, engine.layout, max_rows)
     return GlobalBatch(
