@@ -65,6 +65,17 @@ class Workload:
     ema: bool
     batch_size: int
     micro_batch_size: int | None
+    compile: bool = False
+
+    @property
+    def is_decoder(self) -> bool:
+        writes_text = hasattr(self.model, "generate") and hasattr(self.model, "get_output_embeddings")
+        return writes_text and not getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
+
+    @property
+    def slices_mlps(self) -> bool:
+        """Only a decoder gets the fast paths, and a compiled block leaves them out."""
+        return self.is_decoder and not self.compile
 
     @cached_property
     def units(self) -> dict[nn.Module, Counter[Weight]]:
@@ -149,8 +160,7 @@ def workload(
         length = length or min(_DEFAULT_LENGTH, limit)
         tokens, what = torch.zeros(1, length, dtype=torch.long), f"examples of {length:,} tokens"
         example = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if config.is_encoder_decoder else {})
-    writes_text = hasattr(model, "generate") and hasattr(model, "get_output_embeddings")
-    is_decoder = writes_text and not (given or own_loss or config.is_encoder_decoder)
+    is_decoder = work.is_decoder and not (given or own_loss)
     try:
         work.trace = trace(model, blocks, styles, example, precision=precision, as_decoder=is_decoder)
     except Exception as error:
@@ -160,7 +170,8 @@ def workload(
                 f"the model can't run example= on meta tensors: {reason}. Check its shape, or leave it out."
             ) from error
         return work, f"{left_out}, because this model can't run without values ({reason:.100})."
-    return work, f"Activations and scratch are estimates, for {what} and fused attention."
+    attention = "an attention kernel that doesn't store its scores"
+    return work, f"Activations and scratch are estimates, for {what} and {attention}."
 
 
 def tensor_styles(model: nn.Module, layout: Layout, tensor: int) -> dict[nn.Module, TensorStyle]:
@@ -272,7 +283,10 @@ class Costs:
                     moved = segment.offloaded_bytes if layout.offload_activations else 0
                     kept += rows * max(0, segment.input_bytes - moved)
                     offloaded += rows * moved
-                inside = [s.recomputed(rows, self.tensor, self.uses_fsdp) for s in work.trace.blocks]
+                inside = [
+                    block.recomputed(rows, self.tensor, self.uses_fsdp, slices_mlp=work.slices_mlps)
+                    for block in work.trace.blocks
+                ]
             # Without recomputation, a block's backward needs about as much as its activations.
             in_block = max(inside, default=0) + work.decoded_bytes
             if work.trace.head is None:

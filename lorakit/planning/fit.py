@@ -13,10 +13,12 @@ from lorakit.data.prepare import Prepared
 from lorakit.engine.build import adapted_model, precision_of
 from lorakit.engine.experiment import Experiment
 from lorakit.parallel import process
+from lorakit.parallel.host_memory import host_memory
 from lorakit.parallel.layout import Layout
 from lorakit.parallel.precision import FROZEN_DTYPE
 from lorakit.parallel.randomness import own_random_state
 from lorakit.planning.costs import USABLE, Costs, Workload, largest_micro_batch, workload
+from lorakit.tasks.text.prompts import lacks_answers
 from lorakit.views.style import size
 
 _GENERAL_ADVICE = (
@@ -78,9 +80,7 @@ def _checked_size(experiment: Experiment, prepared: Prepared, room: float) -> in
     work, layout = _workload(experiment, prepared), experiment.layout.resolved()
     if work is None:
         if given == "auto":
-            print(
-                'This model has no plan, so micro_batch_size="auto" takes all of a rank\'s examples at once.'
-            )
+            print("This run's memory can't be predicted, so micro_batch_size=\"auto\" sets no limit.")
         return None if given == "auto" else given
     if given == "auto":
         work = replace(work, micro_batch_size=largest_micro_batch(work, layout, room) or 1)
@@ -112,6 +112,9 @@ def _remedies(
     yield "", layout, work
     if not layout.recompute:
         yield "recompute=True", (layout := replace(layout, recompute=True)), work
+    if work.compile and work.is_decoder:
+        experiment = experiment.replace(compile=False)
+        yield "compile=False", layout, (work := replace(work, compile=False))
     if layout.replicate != 1 or not layout.reshard:
         layout = replace(layout, replicate=1, shard=layout.data_size(), reshard=True)
         yield f"shard={layout.shard} with replicate=1 and reshard=True", layout, work
@@ -132,7 +135,8 @@ def _remedies(
 def _workload(experiment: Experiment, prepared: Prepared) -> Workload | None:
     """Return a step of the longest examples, or None if the model or their size isn't known."""
     objective = prepared.task.objective
-    if not ((prepared.longest or objective.has_meta_forward) and experiment.pretrained):
+    has_size = (prepared.longest and not lacks_answers(objective)) or objective.has_meta_forward
+    if not (has_size and experiment.pretrained):
         return None
     precision, given = precision_of(experiment), experiment.micro_batch_size
     with process.using_device("cpu"), own_random_state(0):
@@ -148,6 +152,7 @@ def _workload(experiment: Experiment, prepared: Prepared) -> Workload | None:
             ema=experiment.ema is not None,
             batch_size=experiment.batch_size,
             micro_batch_size=None if isinstance(given, str) else given,
+            compile=experiment.compile,
         )
     return work if work.trace else None
 
@@ -157,4 +162,4 @@ def _available_bytes() -> float:
     if process.device().type == "cuda":
         return USABLE * torch.cuda.mem_get_info()[1]
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", process.world_size()))
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / ranks_here / 2
+    return host_memory().total / ranks_here / 2

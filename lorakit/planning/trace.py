@@ -72,14 +72,15 @@ class Segment:
         casts = self.casts - self.gathered_casts if fsdp else self.casts
         return rows * (self.whole + self.split // tensor) + casts // tensor
 
-    def recomputed(self, rows: int, tensor: int, fsdp: bool) -> int:
+    def recomputed(self, rows: int, tensor: int, fsdp: bool, *, slices_mlp: bool) -> int:
         """Return the bytes that the block needs while it is recomputed and runs backward."""
         mlp = rows * (self.mlp_whole + self.mlp_split // tensor)
         # Gradients double the activations. A recomputed MLP isn't lean, which doubles its share again.
         # A stock block's trace already includes what a lean one would rebuild.
         of_rest, of_mlp = (1.5, 2) if self.is_stock_decoder else (2, 4)
         rest = self.kept(rows, tensor, fsdp) - mlp
-        return int(of_rest * rest) + of_mlp * mlp // slice_count(rows * self.mlp_tokens)
+        slices = slice_count(rows * self.mlp_tokens) if slices_mlp else 1
+        return int(of_rest * rest) + of_mlp * mlp // slices
 
 
 @dataclass

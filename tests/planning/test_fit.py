@@ -1,0 +1,46 @@
+"""Which micro-batch size "auto" picks. tests/gpu/test_fit.py holds the plan to measured bytes."""
+
+import pytest
+from tiny_models import tiny_model
+
+import lorakit as lk
+from lorakit.data.prepare import prepare
+from lorakit.kernels import sliced_mlp
+from lorakit.planning import fit
+
+ROWS = [{"text": letter * 60, "label": letter < "e"} for letter in "abcdefgh"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model("llama", tmp_path_factory.mktemp("model"), intermediate_size=2048)
+
+
+def planned(model, columns, **settings):
+    data = lk.Data(ROWS, **columns)
+    experiment = lk.Experiment(model, data, layout=lk.Layout(recompute=True), **settings)
+    return experiment, prepare(experiment, data)
+
+
+@pytest.mark.parametrize(
+    ("columns", "compile", "is_sliced"),
+    [
+        ({"text": "text"}, False, True),
+        ({"text": "text"}, True, False),
+        ({"text": "text", "label": "label"}, False, False),
+    ],
+)
+def test_plan_counts_on_sliced_mlps_only_where_a_run_slices_them(
+    columns, compile, is_sliced, model, monkeypatch
+):
+    experiment, prepared = planned(model, columns, compile=compile)
+    work = fit._workload(experiment, prepared)
+    whole = fit.Costs(work, experiment.layout).peak()
+    monkeypatch.setattr(sliced_mlp, "SLICE_TOKENS", 16)
+    assert (fit.Costs(work, experiment.layout).peak() < whole) == is_sliced
+
+
+def test_prompts_alone_have_no_plan_since_their_answers_are_unknown(model, capsys):
+    assert fit.micro_batch_size(*planned(model, {"text": "text"}, micro_batch_size="auto")) == 8
+    assert fit.micro_batch_size(*planned(model, {"prompt": "text"}, micro_batch_size="auto")) is None
+    assert "can't be predicted" in capsys.readouterr().out
