@@ -7,12 +7,14 @@ is small and nothing is fused, so only the bytes and the eager rows' kernel laun
 
 import argparse
 import importlib.util
+import math
 import os
 import statistics
 import subprocess
 import sys
 import time
 import warnings
+import zlib
 from typing import NamedTuple
 
 import contenders
@@ -44,6 +46,9 @@ class Measurement(NamedTuple):
     seconds: float
     peak: int
     launches: int | None
+    #: Of the first step, in which all contenders have the same weights.
+    loss: float
+    gradient_norm: float
 
 
 def config_of(shape):
@@ -66,8 +71,9 @@ def compute_dtype():
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def random_weight(shape, dtype):
+def random_weight(name, shape, dtype):
     weight = torch.ones(shape, dtype=dtype, device=lk.device())
+    torch.manual_seed(zlib.crc32(name.encode()))
     return weight.normal_(std=0.02) if len(shape) > 1 else weight
 
 
@@ -88,8 +94,8 @@ def lorakit_model(model, case, dtype):
     precision = "bf16" if dtype == torch.bfloat16 else "fp16"
     layout = lk.Layout(recompute=case.recompute)
     lk.parallelize(model, layout, precision=precision, compile="compiled" in case.contender)
-    lk.load_weights(model, ((name, random_weight(shape, dtype)) for name, shape in shapes.items()))
-    return model, lambda batch: -token_logprobs(model, batch).mean()
+    lk.load_weights(model, ((name, random_weight(name, shape, dtype)) for name, shape in shapes.items()))
+    return model, lambda batch: -token_logprobs(model, batch)[:, 1:].mean()
 
 
 def peft_model(model, case, dtype):
@@ -98,7 +104,8 @@ def peft_model(model, case, dtype):
 
     for path, module in list(model.named_modules()):
         for name, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, name, torch.nn.Parameter(random_weight(parameter.shape, dtype)))
+            weight = random_weight(f"{path}.{name}", parameter.shape, dtype)
+            setattr(module, name, torch.nn.Parameter(weight))
         if case.four_bits and isinstance(module, torch.nn.Linear) and path != "lm_head":
             model.set_submodule(path, bitsandbytes_layer(module, dtype))
             del module.weight
@@ -140,7 +147,7 @@ def measure(case, shape):
     config, dtype = config_of(shape), compute_dtype()
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=(1, shape[-1]))
     arrays = {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "labels": tokens}
-    batch, times = {name: to_device(array, lk.device()) for name, array in arrays.items()}, []
+    batch, times, results = {name: to_device(array, lk.device()) for name, array in arrays.items()}, [], []
     with lk.empty_model(dtype=dtype):
         model = transformers.LlamaForCausalLM(config)
     try:
@@ -150,15 +157,15 @@ def measure(case, shape):
         while len(times) < WARM_STEPS + TIMED_STEPS and sum(times[WARM_STEPS:]) < TIMED_SECONDS:
             torch.cuda.reset_peak_memory_stats()
             began, launched = clock(), launches()
-            loss(batch).backward()
-            torch.nn.utils.clip_grad_norm_(trained, 1.0)
+            (value := loss(batch)).backward()
+            results.append((value.detach(), torch.nn.utils.clip_grad_norm_(trained, 1.0)))
             optimizer.step()
             optimizer.zero_grad()
             times.append(clock() - began)
     except torch.OutOfMemoryError:
         return None
     seconds, peak = statistics.median(times[WARM_STEPS:]), torch.cuda.max_memory_allocated()
-    return Measurement(times[0], seconds, peak, launches() - launched or None)
+    return Measurement(times[0], seconds, peak, launches() - launched or None, *map(float, results[0]))
 
 
 def describe_device():
@@ -186,7 +193,17 @@ def within(deadline, ranks, function, *args):
     raise TimeoutError
 
 
-def cells_of(case, shape, ranks, rate, deadline):
+def disagreement(case, found, eager):
+    """How a row's first step differs from that of lorakit's eager row, by more than 16-bit rounding does."""
+    if not math.isclose(found.loss, eager.loss, rel_tol=0.002):
+        return f"WRONG: the loss is {found.loss:.4f}, and lorakit's is {eager.loss:.4f}"
+    # PEFT draws other initial adapters, so it has another gradient.
+    if case.contender != "PEFT" and not math.isclose(found.gradient_norm, eager.gradient_norm, rel_tol=0.1):
+        return f"WRONG: the gradient's norm is {found.gradient_norm:.4g}, not {eager.gradient_norm:.4g}"
+    return ""
+
+
+def cells_of(case, shape, ranks, rate, deadline, eager_rows):
     """A row's measurements and its remark, and whether it failed in lorakit's code."""
     needs = ["peft", *["bitsandbytes"] * case.four_bits] if case.contender == "PEFT" else []
     if missing := [name for name in needs if importlib.util.find_spec(name) is None]:
@@ -209,13 +226,11 @@ def cells_of(case, shape, ranks, rate, deadline):
     share = contenders.needed_flops(config_of(shape), length, length - 1) / found.seconds / rate
     remark = f"{found.launches:,} launches" if found.launches and not remark else remark
     peak = f"{found.peak / 1e6:.1f} MB" if IS_PRETEND else f"{found.peak / 1e9:.1f} GB"
-    return [
-        f"{length / found.seconds:,.0f}",
-        f"{share:.0%}",
-        peak,
-        f"{found.first_seconds:.1f} s",
-        remark,
-    ], False
+    if case.contender == "lorakit":
+        eager_rows[case.model, case.four_bits] = found
+    wrong = disagreement(case, found, eager_rows.get((case.model, case.four_bits), found))
+    speed, first = f"{length / found.seconds:,.0f}", f"{found.first_seconds:.1f} s"
+    return [speed, f"{share:.0%}", peak, first, f"{found.loss:.4f}", wrong or remark], bool(wrong)
 
 
 def main():
@@ -247,10 +262,11 @@ def main():
         print(
             f"LoRA rank {RANK} on all linears, and one row of {shapes[cases[0].model][-1]:,} tokens a step.\n"
         )
-        header = ["tokens a second", "of the matmul rate", "peak memory", "first step", "remark"]
+        header = ["tokens a second", "of the matmul rate", "peak memory", "first step", "its loss", "remark"]
         contenders.print_table(["model", "weights", "", *header], [])
+        eager_rows = {}
         for case in cases:
-            cells, failed = cells_of(case, shapes[case.model], ranks, rate, deadline)
+            cells, failed = cells_of(case, shapes[case.model], ranks, rate, deadline, eager_rows)
             has_failed |= failed
             names = [case.model, "4 bits" if case.four_bits else dense, case.contender]
             print(f"| {' | '.join([*names, *[''] * (len(header) - len(cells)), *cells])} |", flush=True)
