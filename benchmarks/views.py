@@ -119,18 +119,18 @@ def dashboard_rows(device):
     yield "The kernel's share of 2 cores, with the dashboard of the bundled model", f"{share:.1%}", "5%"
 
 
-def recording_rows(time_rounds, steps):
+def recording_rows(time_on_ranks, steps):
     # The plain loop is in the middle, so that a machine whose speed drifts treats the other two alike.
-    rounds = time_rounds(TOKENS, {"recorded": {}, "plain": None, "planned": {"steps": steps}})
+    rounds = time_on_ranks(TOKENS, {"recorded": {}, "plain": None, "planned": {"steps": steps}})[0]
     step = f"A step of 2 x {ROWS} x {TOKENS} tokens on 2 FSDP2 ranks, not recorded"
     yield step, spread((each["plain"] / steps for each in rounds), "{:.2f} s"), ""
     for kind, what in (("recorded", f"{steps} recorded steps"), ("planned", "The same, with `steps=` given")):
         yield what, spread(each[kind] / each["plain"] for each in rounds), "1.03x"
 
 
-def sampling_rows(time_rounds, steps):
+def sampling_rows(time_on_ranks, steps):
     """A sample's cost doesn't depend on the batch, and stands out from the noise if the batch is tiny."""
-    rounds = time_rounds(2, {"plain": None, "sampled": {"every": 1}})
+    rounds = time_on_ranks(2, {"plain": None, "sampled": {"every": 1}})[0]
     added = ((each["sampled"] - each["plain"]) / steps for each in rounds)
     yield "What a sample for the views adds to its step", spread(added, "{:.2f} s"), ""
 
@@ -146,13 +146,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         short = RunFolder(Path(scratch, "short"))
         with lk.Ranks(2, device=options.device) as ranks:
-
-            def time_rounds(*what):
-                return ranks.run(time_loops, short.path, options.model, options.steps, options.rounds, *what)[
-                    0
-                ]
-
-            rows = [*recording_rows(time_rounds, options.steps), *sampling_rows(time_rounds, options.steps)]
+            loops = partial(ranks.run, time_loops, short.path, options.model, options.steps, options.rounds)
+            rows = [*recording_rows(loops, options.steps), *sampling_rows(loops, options.steps)]
         if not options.only_recording:
             rows += [*opening_rows(lengthen(short, Path(scratch, "long"))), *dashboard_rows(options.device)]
     print(f"| {options.model} | measured | limit |\n| --- | --- | --- |")
