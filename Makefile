@@ -19,7 +19,7 @@ $(VENV)/.lorakit: pyproject.toml
 	touch $@
 
 $(VENV)/.lab $(VENV)/.dev: $(VENV)/.%: $(VENV)/.lorakit
-	$(BIN)/pip install --quiet torch==$(TORCH) --editable ".[lab,$*]"
+	$(BIN)/pip install --quiet torch==$(TORCH) --editable ".[lab,diffusion,$*]"
 	touch $@
 
 demo: $(VENV)/.lorakit
