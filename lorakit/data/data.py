@@ -98,7 +98,10 @@ class Data(Columns, Settings):
         return replace(data, **roles) if roles and not data.roles else data
 
     def rows(self, *, held_out: bool = False) -> "pd.DataFrame":
-        """The rows to train on, or those that `eval=` holds out, as read and with the columns as named."""
+        """The rows to train on, or those that `eval=` holds out, as read and with the columns as named.
+
+        `eval_limit` isn't applied.
+        """
         import pandas as pd
 
         if held_out and self.eval is None:

@@ -19,7 +19,7 @@ from lorakit.engine.objective import Examples, ModelSpec
 from lorakit.errors import ConfigError, DataError
 from lorakit.models.pretrained import saved_class
 from lorakit.models.processor import load_processor
-from lorakit.models.tokenizer import model_text
+from lorakit.models.tokenizer import checking_files_once, model_text
 from lorakit.storage.digests import example_key
 from lorakit.tasks.encoder import Encoder, RowStatus
 from lorakit.tasks.table import Task, choose_encoder, optional_roles
@@ -61,6 +61,7 @@ class Prepared:
         return int(self.train.tokens.max()) if isinstance(self.train, StoredExamples) else 0
 
 
+@checking_files_once()
 def prepare(
     experiment: Experiment, data: "Data", task: Task | None = None, earlier: EarlierTask = None
 ) -> Prepared:
@@ -89,6 +90,7 @@ def prepare(
     return Prepared(task or Task.of(encoder, experiment), examples, held_out, notes, counts, earlier)
 
 
+@checking_files_once()
 def prepare_held_out(
     experiment: Experiment, task: Task, data: "Data", earlier: EarlierTask = None
 ) -> tuple[HeldOut, list[str]]:

@@ -104,7 +104,7 @@ class Source:
                 yield self._with_whole_paths(row) if self.media else row
         except OSError as error:
             raise DataError(f"can't read {self.name}: {error.strerror or error}.") from error
-        if missing := sorted(columns.optional.keys() - columns.seen):
+        if columns.present and (missing := sorted(columns.optional.keys() - columns.seen)):
             raise DataError(
                 f"no row of {self.name} has a column {missing[0]!r}, only {listed_columns(columns.present)}. "
                 "Name one of those, or leave it out."

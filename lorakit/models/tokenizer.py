@@ -2,7 +2,9 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -12,6 +14,7 @@ Loaded = TypeVar("Loaded")
 
 _CACHE_SIZE = 12
 _cache: dict[tuple[object, str], Any] = {}
+_checked: ContextVar[dict[tuple[object, str], Any]] = ContextVar("checked")
 
 
 class ModelText:
@@ -160,8 +163,25 @@ def model_text(model: Pretrained) -> ModelText:
     return cached(ModelText, model)
 
 
+@contextmanager
+def checking_files_once() -> Iterator[None]:
+    """Inside the block, `cached` looks at a model's files only once, so it is quick for each row."""
+    token = _checked.set({})
+    try:
+        yield
+    finally:
+        _checked.reset(token)
+
+
 def cached(load: Callable[[Pretrained], Loaded], model: Pretrained) -> Loaded:
     """The last result of `load(model)`. It is loaded again if a file in the model's folder has changed."""
+    checked, key = _checked.get({}), (load, repr(model))
+    if key not in checked:
+        checked[key] = _current(load, model)
+    return checked[key]
+
+
+def _current(load: Callable[[Pretrained], Loaded], model: Pretrained) -> Loaded:
     sources = [ModelFiles(source) for source in (model, model.tokenizer_source)]
     folders = dict.fromkeys(source.root.absolute() for source in sources if not source.is_on_hub)
     commits = [source.root for source in sources if source.is_on_hub]

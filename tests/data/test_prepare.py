@@ -6,6 +6,7 @@ import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from tiny_models import tiny_model
 import lorakit as lk
 from lorakit.data.store import Store, write_store
 from lorakit.engine.objective import batch_loss
+from lorakit.models import tokenizer
 from lorakit.tasks.encoder import Encoded
 from lorakit.tasks.text.causal import LanguageModelling
 
@@ -114,6 +116,15 @@ def test_prompt_with_more_rows_than_are_held_out_trains_if_it_can(sizes, held_ou
     assert len(lk.Data(rows, eval=0.2, prompt="q", response="a").rows()) == len(rows) - held_out
 
 
+@pytest.mark.parametrize("columns", [{"response": "a"}, {"chosen": "a", "rejected": "q"}, {}], ids=str)
+def test_models_files_are_not_looked_at_for_each_row(columns, tiny):
+    rows = [{"q": f"Is {n} odd, for {columns}?", "a": str(n % 2)} for n in range(200)]
+    model = tiny("llama")
+    with mock.patch.object(tokenizer, "ModelFiles", wraps=tokenizer.ModelFiles) as looked_at:
+        prepare(lk.Data(rows, eval=0.5, prompt="q", **columns), model=model)
+    assert 0 < looked_at.call_count < 20
+
+
 def test_rows_shows_the_rows_that_training_holds_out(tiny):
     rows = [{"q": f"Q{n // 2}", "a": f"A{n}"} for n in range(20)]
     data = lk.Data(rows, eval=0.3, prompt="q", response="a")
@@ -128,6 +139,8 @@ def test_unknown_optional_column_is_refused_with_the_columns_that_exist():
     data = lk.Data([{"q": "Q", "a": "A", "rules": "R"}], prompt="q", response="a", system="persona")
     with pytest.raises(lk.DataError, match=r"'persona', only 'q', 'a'.* 'rules'"):
         data.rows()
+    with pytest.raises(lk.DataError, match="has no rows"):
+        lk.Data([], prompt="q", response="a", system="persona").rows()
 
 
 @pytest.mark.parametrize("form", [list, torch.tensor, np.array])
