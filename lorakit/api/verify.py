@@ -223,7 +223,7 @@ def verify(
         if comparison.ranks[0].compiled:
             notes.append("The ranks ran with compile=True, and the one process ran eagerly.")
         elif work.compile:
-            notes.append("The blocks weren't compiled. To check those too, verify in fp32 with no dropout.")
+            notes.append("The blocks weren't compiled. That takes fp32, with no dropout or random draws.")
         return Parity(comparison, notes)
     return Parity(
         *compare_function(work, reference or work, args, group, steps or _FUNCTION_STEPS, tolerance)

@@ -117,11 +117,14 @@ def without_dropout(on_mask: Callable[[Tensor], None]) -> Iterator[None]:
         return operator._op_dk(composite, keep(q, p, True), k, v, mask, 0.0, *rest, **more)
 
     kinds = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-    with _kernel_library(on_mask) as (library, note_mask):
-        for key in ("AutogradCPU", "AutogradCUDA"):
-            library.impl("scaled_dot_product_attention", attend, key)
-            for name in (*kinds, *(f"{kind}_" for kind in kinds)):
-                library.impl(name, keep, key)
+    kernels: dict[str, Callable[..., Any]] = {"scaled_dot_product_attention": attend}
+    kernels |= {name: keep for kind in kinds for name in (kind, f"{kind}_")}
+    with ExitStack() as undo, _kernel_library(on_mask) as (library, note_mask):
+        for name, kernel in kernels.items():
+            # The compiler's dispatcher would remember the replacement, and trace later graphs differently.
+            undo.callback(getattr(torch.ops.aten, name).default._dispatch_cache.clear)
+            for key in ("AutogradCPU", "AutogradCUDA"):
+                library.impl(name, kernel, key)
         yield
 
 

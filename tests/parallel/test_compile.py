@@ -21,9 +21,11 @@ from packed_families import (
 from PIL import Image
 from tiers import only_in_full
 from tiny_models import tiny_model
+from torch.fx.experimental.proxy_tensor import make_fx
 from toy_experiment import stateful_experiment
 
 import lorakit as lk
+from lorakit.compat.observing import without_dropout
 from lorakit.tasks.text.causal import token_logprobs
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -223,8 +225,42 @@ def test_verify_finds_a_graph_that_computes_something_else(verified):
     assert parity.first_mismatch.step == 1
 
 
-@pytest.mark.parametrize("settings", [{"lora": lk.LoRA(dropout=0.1)}, {"precision": "bf16-mixed"}], ids=str)
-def test_verify_does_not_compile_with_dropout_or_in_16_bits(settings, verified):
+@pytest.mark.full
+def test_verify_passes_with_inductor_on_blocks_that_call_a_dropout_of_zero(tiny, capfd):
+    data = lk.Data(ROWS, prompt="prompt", response="response")
+    experiment = lk.Experiment(tiny("gpt_neox"), data, layout=lk.Layout(shard=2), batch_size=4, compile=True)
+    parity = lk.verify(experiment, steps=2, device="cpu")
+    assert parity.first_mismatch is None and "ran with compile=True" in parity.text()
+    assert "can't be compiled" not in "".join(capfd.readouterr())
+
+
+def test_graphs_after_verify_trace_dropout_as_before():
+    def operators(p):
+        with torch._dispatch.python.enable_python_dispatcher():
+            traced = make_fx(lambda x: torch.dropout(x, p, True), tracing_mode="fake")(torch.ones(2))
+        return [node.target for node in traced.graph.nodes]
+
+    before = operators(0.5)
+    torch.ops.aten.dropout.default._dispatch_cache.clear()  # As in a process that hasn't compiled yet.
+    with without_dropout(lambda x: None):
+        operators(0.0)
+    assert operators(0.5) == before
+
+
+def noisy_loss(model, batch):
+    return model(**batch).loss * torch.rand(())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"lora": lk.LoRA(dropout=0.1)},
+        {"precision": "bf16-mixed"},
+        {"loss": noisy_loss, "micro_batch_size": 1},
+    ],
+    ids=["dropout", "bf16", "draws"],
+)
+def test_verify_does_not_compile_with_random_numbers_or_in_16_bits(settings, verified):
     parity, graphs = verified(lk.Layout(shard=2), **settings)
     assert parity.first_mismatch is None and graphs == [0, 0]
     assert "weren't compiled" in parity.text()
