@@ -18,6 +18,7 @@ from lorakit.parallel.layout import Layout
 from lorakit.parallel.precision import FROZEN_DTYPE
 from lorakit.parallel.randomness import own_random_state
 from lorakit.planning.costs import USABLE, Costs, Workload, largest_micro_batch, workload
+from lorakit.tasks.text.generating import DEFAULT_NEW_TOKENS
 from lorakit.tasks.text.prompts import lacks_answers
 from lorakit.views.style import size
 
@@ -112,7 +113,8 @@ def _remedies(
     yield "", layout, work
     if not layout.recompute:
         yield "recompute=True", (layout := replace(layout, recompute=True)), work
-    if work.compile and work.is_decoder:
+    one_row = replace(work, micro_batch_size=1)
+    if Costs(replace(one_row, compile=False), layout).peak() < Costs(one_row, layout).peak():
         experiment = experiment.replace(compile=False)
         yield "compile=False", layout, (work := replace(work, compile=False))
     if layout.replicate != 1 or not layout.reshard:
@@ -135,8 +137,7 @@ def _remedies(
 def _workload(experiment: Experiment, prepared: Prepared) -> Workload | None:
     """Return a step of the longest examples, or None if the model or their size isn't known."""
     objective = prepared.task.objective
-    has_size = (prepared.longest and not lacks_answers(objective)) or objective.has_meta_forward
-    if not (has_size and experiment.pretrained):
+    if not ((prepared.longest or objective.has_meta_forward) and experiment.pretrained):
         return None
     precision, given = precision_of(experiment), experiment.micro_batch_size
     with process.using_device("cpu"), own_random_state(0):
@@ -145,7 +146,7 @@ def _workload(experiment: Experiment, prepared: Prepared) -> Workload | None:
             experiment.layout.resolved(),
             precision=precision,
             example=objective.meta_forward if objective.has_meta_forward else None,
-            length=prepared.longest,
+            length=prepared.longest + (DEFAULT_NEW_TOKENS if lacks_answers(objective) else 0),
             own_loss=experiment.loss is not None,
             adapted=experiment.lora is not None,
             optimizer="sgd" if experiment.optimizer == "sgd" else "adamw",

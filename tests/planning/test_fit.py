@@ -40,7 +40,16 @@ def test_plan_counts_on_sliced_mlps_only_where_a_run_slices_them(
     assert (fit.Costs(work, experiment.layout).peak() < whole) == is_sliced
 
 
-def test_prompts_alone_have_no_plan_since_their_answers_are_unknown(model, capsys):
-    assert fit.micro_batch_size(*planned(model, {"text": "text"}, micro_batch_size="auto")) == 8
-    assert fit.micro_batch_size(*planned(model, {"prompt": "text"}, micro_batch_size="auto")) is None
-    assert "can't be predicted" in capsys.readouterr().out
+@pytest.mark.parametrize(("slice_tokens", "is_advised"), [(16, True), (4096, False)])
+def test_advice_is_not_to_compile_only_if_that_saves_memory(slice_tokens, is_advised, model, monkeypatch):
+    monkeypatch.setattr(sliced_mlp, "SLICE_TOKENS", slice_tokens)
+    experiment, prepared = planned(model, {"text": "text"}, compile=True)
+    remedies = fit._remedies(
+        experiment, prepared, fit._workload(experiment, prepared), experiment.layout, True
+    )
+    assert ("compile=False" in [change for change, _, _ in remedies]) == is_advised
+
+
+def test_plan_for_prompts_alone_allows_for_their_answers(model):
+    experiment, prepared = planned(model, {"prompt": "text"})
+    assert fit._workload(experiment, prepared).trace.head.tokens == prepared.longest + 128
