@@ -31,6 +31,8 @@ SMALL_SHAPES = {"small": (128, 256, 8, 4, 2, 512, 128)}
 WARM_STEPS, TIMED_STEPS, TIMED_SECONDS = 2, 7, 5
 #: The share of the time limit that the check may take, and the seconds that are left for ending the ranks.
 CHECK_SHARE, LAST_SECONDS = 0.4, 20
+#: A random model's mean loss hardly depends on what it computes, so the losses of single tokens are compared.
+COMPARED_TOKENS = 100
 
 
 class Case(NamedTuple):
@@ -47,7 +49,7 @@ class Measurement(NamedTuple):
     peak: int
     launches: int | None
     #: Of the first step, in which all contenders have the same weights.
-    loss: float
+    token_losses: np.ndarray
     gradient_norm: float
 
 
@@ -95,7 +97,14 @@ def lorakit_model(model, case, dtype):
     layout = lk.Layout(recompute=case.recompute)
     lk.parallelize(model, layout, precision=precision, compile="compiled" in case.contender)
     lk.load_weights(model, ((name, random_weight(name, shape, dtype)) for name, shape in shapes.items()))
-    return model, lambda batch: -token_logprobs(model, batch)[:, 1:].mean()
+
+    def loss(batch, note=None):
+        losses = -token_logprobs(model, batch)[0, 1:]
+        if note:
+            note(losses[-COMPARED_TOKENS:])
+        return losses.mean()
+
+    return model, loss
 
 
 def peft_model(model, case, dtype):
@@ -115,9 +124,16 @@ def peft_model(model, case, dtype):
     settings = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear")
     model = peft.get_peft_model(model, settings).to(lk.device())
 
-    def loss(batch):
+    def loss(batch, note=None):
         with torch.autocast("cuda", dtype, enabled=not IS_PRETEND):
-            return model(**batch).loss
+            output = model(**batch)
+        if note:
+            logits, labels = (
+                output.logits[0, -COMPARED_TOKENS - 1 : -1],
+                batch["labels"][0, -COMPARED_TOKENS:],
+            )
+            note(torch.nn.functional.cross_entropy(logits.float(), labels, reduction="none"))
+        return output.loss
 
     return model, loss
 
@@ -147,7 +163,8 @@ def measure(case, shape):
     config, dtype = config_of(shape), compute_dtype()
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=(1, shape[-1]))
     arrays = {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "labels": tokens}
-    batch, times, results = {name: to_device(array, lk.device()) for name, array in arrays.items()}, [], []
+    batch = {name: to_device(array, lk.device()) for name, array in arrays.items()}
+    times, token_losses, norms = [], [], []
     with lk.empty_model(dtype=dtype):
         model = transformers.LlamaForCausalLM(config)
     try:
@@ -157,15 +174,16 @@ def measure(case, shape):
         while len(times) < WARM_STEPS + TIMED_STEPS and sum(times[WARM_STEPS:]) < TIMED_SECONDS:
             torch.cuda.reset_peak_memory_stats()
             began, launched = clock(), launches()
-            (value := loss(batch)).backward()
-            results.append((value.detach(), torch.nn.utils.clip_grad_norm_(trained, 1.0)))
+            loss(batch, None if times else lambda losses: token_losses.extend(losses.tolist())).backward()
+            norms.append(torch.nn.utils.clip_grad_norm_(trained, 1.0))
             optimizer.step()
             optimizer.zero_grad()
             times.append(clock() - began)
     except torch.OutOfMemoryError:
         return None
     seconds, peak = statistics.median(times[WARM_STEPS:]), torch.cuda.max_memory_allocated()
-    return Measurement(times[0], seconds, peak, launches() - launched or None, *map(float, results[0]))
+    count = launches() - launched or None
+    return Measurement(times[0], seconds, peak, count, np.array(token_losses), norms[0].item())
 
 
 def describe_device():
@@ -193,10 +211,15 @@ def within(deadline, ranks, function, *args):
     raise TimeoutError
 
 
+def loss_error(found, eager):
+    """How far the tokens' losses are from the eager row's, beside their spread. Unrelated ones give 1.4."""
+    return np.sqrt(np.mean((found.token_losses - eager.token_losses) ** 2)) / eager.token_losses.std()
+
+
 def disagreement(case, found, eager):
     """How a row's first step differs from that of lorakit's eager row, by more than 16-bit rounding does."""
-    if not math.isclose(found.loss, eager.loss, rel_tol=0.002):
-        return f"WRONG: the loss is {found.loss:.4f}, and lorakit's is {eager.loss:.4f}"
+    if not loss_error(found, eager) < 0.3:
+        return "WRONG: the tokens' losses aren't those of lorakit's eager row"
     # PEFT draws other initial adapters, so it has another gradient.
     if case.contender != "PEFT" and not math.isclose(found.gradient_norm, eager.gradient_norm, rel_tol=0.1):
         return f"WRONG: the gradient's norm is {found.gradient_norm:.4g}, not {eager.gradient_norm:.4g}"
@@ -228,9 +251,12 @@ def cells_of(case, shape, ranks, rate, deadline, eager_rows):
     peak = f"{found.peak / 1e6:.1f} MB" if IS_PRETEND else f"{found.peak / 1e9:.1f} GB"
     if case.contender == "lorakit":
         eager_rows[case.model, case.four_bits] = found
-    wrong = disagreement(case, found, eager_rows.get((case.model, case.four_bits), found))
+    eager = eager_rows.get((case.model, case.four_bits), found)
+    wrong = disagreement(case, found, eager)
     speed, first = f"{length / found.seconds:,.0f}", f"{found.first_seconds:.1f} s"
-    return [speed, f"{share:.0%}", peak, first, f"{found.loss:.4f}", wrong or remark], bool(wrong)
+    return [speed, f"{share:.0%}", peak, first, f"{loss_error(found, eager):.3f}", wrong or remark], bool(
+        wrong
+    )
 
 
 def main():
@@ -262,7 +288,14 @@ def main():
         print(
             f"LoRA rank {RANK} on all linears, and one row of {shapes[cases[0].model][-1]:,} tokens a step.\n"
         )
-        header = ["tokens a second", "of the matmul rate", "peak memory", "first step", "its loss", "remark"]
+        header = [
+            "tokens a second",
+            "of the matmul rate",
+            "peak memory",
+            "first step",
+            "loss error",
+            "remark",
+        ]
         contenders.print_table(["model", "weights", "", *header], [])
         eager_rows = {}
         for case in cases:
