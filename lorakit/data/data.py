@@ -5,6 +5,8 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
+from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,7 +22,7 @@ from lorakit.models.pretrained import Pretrained
 from lorakit.tasks.chat.messages import default_columns, picture_columns
 from lorakit.tasks.chat.pictures import as_pictures_if_any
 from lorakit.tasks.columns import RequiredColumns, Template, as_text
-from lorakit.tasks.media import SUFFIXES
+from lorakit.tasks.media import SUFFIXES, map_files
 from lorakit.tasks.table import CONSTANT_ROLES, TASKS, Columns, cell_readers, optional_roles, tasks_taking
 
 if TYPE_CHECKING:
@@ -100,7 +102,7 @@ class Data(Columns, Settings):
     def rows(self, *, held_out: bool = False) -> "pd.DataFrame":
         """The rows to train on, or those that `eval=` holds out, as read and with the columns as named.
 
-        `eval_limit` isn't applied.
+        A picture, a video or a sound is its file's `Path`. `eval_limit` isn't applied.
         """
         import pandas as pd
 
@@ -118,7 +120,8 @@ class Data(Columns, Settings):
         if is_split:
             trained, kept_out = split_dataset(data, rows)
             rows = [rows[index] for index in (kept_out if held_out else trained)]
-        return pd.DataFrame(rows)
+        with_paths = partial(map_files, attrgetter("path"))
+        return pd.DataFrame({name: with_paths(cell) for name, cell in row.items()} for row in rows)
 
     def preview(self, model: StrPath | Pretrained, *, rows: int = 3) -> Preview:
         """The first examples as `model` sees them, with the tokens that carry loss marked."""

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import os
 import re
 import unicodedata
 
@@ -117,7 +118,8 @@ def test_a_table_about_something_else_beside_the_folder_is_ignored(tmp_path):
     (tmp_path / "pictures").mkdir()
     upright().save(tmp_path / "pictures/a.png")
     (tmp_path / "metadata.csv").write_text("author,year\nEva,1998\n")
-    assert len(captioned(tmp_path / "pictures").rows()) == 1
+    [file] = captioned(tmp_path / "pictures").rows()["image"]
+    assert os.path.isfile(str(file))
 
 
 def test_a_fault_in_the_table_beside_the_folder_is_named(tmp_path):

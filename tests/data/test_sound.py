@@ -17,7 +17,7 @@ TEXT = "a b"
 
 def heard(source):
     rows = lk.Data(source, audio="audio", text="text").rows()
-    return [media.read_sound(file.path, 16_000, 16_000) for file in rows["audio"]]
+    return [media.read_sound(file, 16_000, 16_000) for file in rows["audio"]]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 import torch
 import toy
 from counted_graphs import backend, count_from_now_on, counting, faulty_backend, stop_counting
+from functorch.compile import aot_function
 from packed_families import (
     TASK,
     branching_rows,
@@ -21,7 +22,6 @@ from packed_families import (
 from PIL import Image
 from tiers import only_in_full
 from tiny_models import tiny_model
-from torch.fx.experimental.proxy_tensor import make_fx
 from toy_experiment import stateful_experiment
 
 import lorakit as lk
@@ -234,11 +234,17 @@ def test_verify_passes_with_inductor_on_blocks_that_call_a_dropout_of_zero(tiny,
     assert "can't be compiled" not in "".join(capfd.readouterr())
 
 
+@pytest.mark.filterwarnings("error:.*autograd kernel was not registered")
 def test_graphs_after_verify_trace_dropout_as_before():
     def operators(p):
-        with torch._dispatch.python.enable_python_dispatcher():
-            traced = make_fx(lambda x: torch.dropout(x, p, True), tracing_mode="fake")(torch.ones(2))
-        return [node.target for node in traced.graph.nodes]
+        found = []
+
+        def compiler(graph, inputs):
+            found.extend(str(node.target) for node in graph.graph.nodes)
+            return graph
+
+        aot_function(lambda x: torch.dropout(2 * x, p, True), compiler)(torch.ones(2, requires_grad=True))
+        return found
 
     before = operators(0.5)
     torch.ops.aten.dropout.default._dispatch_cache.clear()  # As in a process that hasn't compiled yet.

@@ -73,9 +73,7 @@ def test_samples_are_what_generate_draws_with_those_weights(run):
 
 def test_a_runs_samples_are_not_read_as_training_pictures(run):
     Image.new("RGB", (32, 32)).save(run.path.parent / "photo.png")
-    assert [each.path.name for each in lk.Data(run.path.parent, image="image").rows()["image"]] == [
-        "photo.png"
-    ]
+    assert [each.name for each in lk.Data(run.path.parent, image="image").rows()["image"]] == ["photo.png"]
 
 
 def test_the_base_draws_what_the_stock_pipeline_draws(run):

@@ -42,7 +42,7 @@ def run(vision, colours, tmp_path_factory):
 
 def held_out(data):
     rows = lk.Data(data.eval, **COLUMNS).rows()
-    return [str(file.path) for file in rows["image"]], rows["label"].tolist()
+    return [str(file) for file in rows["image"]], rows["label"].tolist()
 
 
 def check_exports(run, base, files, folder):
