@@ -43,6 +43,9 @@ _ALIGNMENT = 128  # Tensor cores need widths that are multiples of 8, and work i
 _LOWEST = -1e30  # Used instead of minus infinity, which gives NaN when subtracted from itself.
 _ELEMENTWISE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float", "to", "contiguous"}
 FEW_LOGITS = 1 << 20  # Up to this many logits are computed whole, which takes fewer kernels.
+#: A matmul with few rows may add its terms one by one. Over more of the vocabulary than this, the small ones
+#: get lost, and an fp32 gradient is off by enough to fail `verify`.
+_LONGEST_SUM = 4096
 # Any other kind of head runs on chunks of this many logits, with at least this many tokens.
 _CPU_CHUNK, _GPU_CHUNK, _FEWEST_TOKENS = 1 << 21, 1 << 25, 16
 # The logits in one slice. It should fit a CPU's cache, while a GPU prefers a few large kernels.
@@ -97,6 +100,10 @@ def label_logprobs(logits: Tensor, places: np.ndarray, labels: np.ndarray) -> Te
         else chunk_logprobs
     )
     return torch.cat([run(*parts) for parts in zip(hidden.split(sizes), targets.split(sizes), strict=True)])
+
+
+def needs_no_tiles(tokens: int, vocabulary: int) -> bool:
+    return tokens * vocabulary <= FEW_LOGITS and vocabulary <= _LONGEST_SUM
 
 
 def tiled_logprobs(
@@ -260,7 +267,7 @@ def _logprobs(logits: Tensor, labels: Tensor) -> Tensor:
 def _in_tiles(logits: "DeferredLogits", hidden: Tensor, labels: Tensor) -> Tensor:
     call, group = logits.call, None
     assert call.weight is not None
-    is_small = len(hidden) * logits.shape[-1] <= FEW_LOGITS
+    is_small = needs_no_tiles(len(hidden), logits.shape[-1])
     if is_small and len(call.weight) == logits.shape[-1] and hidden.dtype == call.weight.dtype:
         return _logprobs(logits.finish(functional.linear(hidden, call.weight, call.bias)), labels)
     if len(call.weight) != logits.shape[-1]:
@@ -367,7 +374,8 @@ def _head_gradients(
 def _tiles(hidden: Tensor, weight: Tensor) -> tuple[list[slice], list[slice]]:
     tokens, logits = CPU_TILE if hidden.is_cpu else GPU_TILE
     chunks = _even_slices(len(hidden), tokens)
-    return chunks, _even_slices(len(weight), logits // (chunks[0].stop if chunks else 1))
+    width = logits // (chunks[0].stop if chunks else 1)
+    return chunks, _even_slices(len(weight), min(width, _LONGEST_SUM) if hidden.itemsize == 4 else width)
 
 
 def _even_slices(length: int, most: int) -> list[slice]:

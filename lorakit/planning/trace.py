@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from lorakit.compat.observing import allowing_autocast_on_meta
 from lorakit.compat.tensors import map_tensors, tensors_in
 from lorakit.kernels import enable_fast_paths
-from lorakit.kernels.head import FEW_LOGITS, GPU_TILE, DeferredLogits, call_with_deferred_logits
+from lorakit.kernels.head import GPU_TILE, DeferredLogits, call_with_deferred_logits, needs_no_tiles
 from lorakit.kernels.lean_blocks import known_mlps
 from lorakit.kernels.sliced_mlp import slice_count
 from lorakit.parallel.blocks import is_worth_offloading
@@ -94,8 +94,8 @@ class TiledHead:
 
     def kept(self, rows: int, tensor: int) -> int:
         """Return the bytes of the fp32 logits that backward keeps if they are too few to be tiled."""
-        logits = rows * self.tokens * self.vocabulary
-        return 4 * logits if logits <= FEW_LOGITS and tensor == 1 else 0
+        tokens = rows * self.tokens
+        return 4 * tokens * self.vocabulary if needs_no_tiles(tokens, self.vocabulary) and tensor == 1 else 0
 
     def peak(self, rows: int, tensor: int) -> int:
         """Return the bytes of two copies of the hidden states, their fp32 gradient, and two tiles."""

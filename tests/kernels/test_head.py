@@ -193,6 +193,12 @@ def test_parallel_head_gives_one_process_answer(two_ranks, family, kind, layout,
         ).norm() <= tolerance * gradient.norm()
 
 
+def test_few_fp32_tokens_sum_over_a_large_vocabulary_in_parts():
+    """`test_smollm2` has rows for which one long sum fails `verify` on some CPUs."""
+    _, blocks = head._tiles(torch.empty(11, 1), torch.empty(49_152, 1))
+    assert len(blocks) == 12 and not head.needs_no_tiles(11, 49_152)
+
+
 @pytest.mark.parametrize(("tokens", "vocabulary"), [(1, 50), (2098, 128_256), (4096, 151_936), (777, 50_257)])
 def test_tiles_cover_the_logits_and_start_at_multiples_of_128(tokens, vocabulary):
     chunks, blocks = head._tiles(torch.empty(tokens, 1, device="meta"), torch.empty(vocabulary, 1))

@@ -155,10 +155,14 @@ def test_adam_on_a_key_bias_whose_gradient_is_only_rounding_is_no_mismatch(tmp_p
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("layout", [lk.Layout(shard=2), lk.Layout(tensor=3)], ids=str)
-def test_smollm2(layout):
+@pytest.mark.parametrize(
+    ("layout", "settings"),
+    [(lk.Layout(shard=2), {}), (lk.Layout(shard=2), {"micro_batch_size": 1}), (lk.Layout(tensor=3), {})],
+    ids=str,
+)
+def test_smollm2(layout, settings):
     data = lk.Data(lk.bundled("task/train.jsonl"), prompt="prompt", response="response")  # Short rows.
-    exp = lk.Experiment("HuggingFaceTB/SmolLM2-135M", data, layout=layout, batch_size=2, ema=0.9)
+    exp = lk.Experiment("HuggingFaceTB/SmolLM2-135M", data, layout=layout, batch_size=2, ema=0.9, **settings)
     parity = lk.verify(exp, device="cpu")
     assert parity, parity
     assert (parity.data.kind == "gradient").sum() == 3 * 30 * 7 * 2
