@@ -1,5 +1,6 @@
 """Full disks, failed starts, kills and odd file systems leave the user's things as they were."""
 
+import ctypes
 import errno
 import fcntl
 import functools
@@ -175,6 +176,8 @@ def test_train_calls_leave_the_ranks_memory_flat(layout, calls, train, two_ranks
     def resident_after(count):
         for _ in range(count):
             train(experiment, overwrite=True)
+        if calls < 50:  # The freed memory that ranks keep for reuse can jump once, by the size of a model.
+            two_ranks.run(lambda: getattr(ctypes.CDLL(None), "malloc_trim", int)(0))
         return max(two_ranks.run(lambda: psutil.Process().memory_info().rss))
 
     experiment = toy_experiment(
