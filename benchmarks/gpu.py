@@ -253,10 +253,8 @@ def cells_of(case, shape, ranks, rate, deadline, eager_rows):
         eager_rows[case.model, case.four_bits] = found
     eager = eager_rows.get((case.model, case.four_bits), found)
     wrong = disagreement(case, found, eager)
-    speed, first = f"{length / found.seconds:,.0f}", f"{found.first_seconds:.1f} s"
-    return [speed, f"{share:.0%}", peak, first, f"{loss_error(found, eager):.3f}", wrong or remark], bool(
-        wrong
-    )
+    cells = [f"{length / found.seconds:,.0f}", f"{share:.0%}", peak, f"{found.first_seconds:.1f} s"]
+    return [*cells, f"{loss_error(found, eager):.3f}", wrong or remark], bool(wrong)
 
 
 def main():

@@ -197,7 +197,7 @@ class Data(Columns, Settings):
             if isinstance(source, str | os.PathLike):
                 object.__setattr__(self, name, os.fspath(source))
             elif self.roles and lists_files(source):  # with no columns, paths may be a dataset's examples
-                object.__setattr__(self, name, _as_files(source))
+                object.__setattr__(self, name, FileList(map(os.fspath, source)))
             elif isinstance(source, Mapping):
                 raise ConfigError(
                     f"{name} is a {type(source).__name__}. Pick one split of it, as in dataset['train'], "

@@ -46,11 +46,6 @@ def device_of(model: nn.Module) -> torch.device:
     return process.device() if is_dtensor(parameter) else parameter.device
 
 
-def free_bytes_of_all(model: nn.Module) -> int:
-    """The least free memory of any rank that holds the model, so that all of them decide alike."""
-    return min(process.all_gather(process.free_bytes())) if parallel_state(model) else process.free_bytes()
-
-
 def to_model(batch: Batch, model: nn.Module) -> Batch:
     place = device_of(model)
     return map_tensors(lambda tensor: tensor.to(place), batch)

@@ -16,10 +16,11 @@ from lorakit.errors import LorakitError
 from lorakit.kernels.answer_cache import AnswerCache, answer_cache
 from lorakit.kernels.generate import stop_string_test
 from lorakit.kernels.head import balances_routers
-from lorakit.kernels.inference import device_of, free_bytes_of_all
+from lorakit.kernels.inference import device_of
 from lorakit.kernels.packing import takes_packed
 from lorakit.kernels.padding import pad
 from lorakit.kernels.picking import Answer, pick, stop_tokens
+from lorakit.parallel.fsdp import free_bytes_of_all
 
 #: The options of transformers' `generate` that the sampler takes.
 OPTIONS = frozenset(

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lorakit.compat import onednn
-from lorakit.kernels.inference import device_of, free_bytes_of_all
+from lorakit.kernels.inference import device_of
 from lorakit.lora.layers import Adapted, LowRank, shadowed
 from lorakit.lora.merge import lost_in_rounding
-from lorakit.parallel.fsdp import staying_gathered
+from lorakit.parallel.fsdp import free_bytes_of_all, staying_gathered
 from lorakit.parallel.layer_weights import base_weight, dense_class
 from lorakit.parallel.state import parallel_state
 

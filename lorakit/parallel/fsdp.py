@@ -234,6 +234,11 @@ class FSDPReducer:
             unit.reshard()
 
 
+def free_bytes_of_all(model: nn.Module) -> int:
+    """The free memory of the rank that has the least. Call it on every rank: all get the same number."""
+    return min(process.all_gather(process.free_bytes())) if parallel_state(model) else process.free_bytes()
+
+
 @contextmanager
 def staying_gathered(model: nn.Module) -> Iterator[bool]:
     """Keep all blocks gathered for many forwards without backward, if the model easily fits in memory.
@@ -249,7 +254,7 @@ def staying_gathered(model: nn.Module) -> Iterator[bool]:
     if reducer.root_stays_gathered:
         yield False
         return
-    fits = all(process.all_gather(4 * _bytes(model) < process.free_bytes()))
+    fits = 4 * _bytes(model) < free_bytes_of_all(model)
     reducer.stay_gathered(True, only_root=not fits)
     try:
         yield fits

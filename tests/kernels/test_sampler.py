@@ -204,14 +204,16 @@ def test_samples_are_the_same_in_every_layout_with_or_without_copies(two_ranks, 
 
         task, model = serve(layout)
         with_copies = sampled(task, model, batch_size=3)
+        with patch.object(process, "free_bytes", lambda: 0):
+            without_copies = sampled(task, model, batch_size=3)
         # Only one rank is short of memory, and all have to do as it does.
         free_bytes = patch.object(process, "free_bytes", lambda: 10**12 * lk.rank())
         with free_bytes, patch.object(sampler, "_SMALL_CACHE_TOKENS", 0):
-            return with_copies, sampled(task, model, batch_size=3)
+            return with_copies, without_copies, sampled(task, model, batch_size=3)
 
     expected = sampled(*serve(fast=False))
     assert len(set(map(len, expected))) > 2
-    assert two_ranks.run(work) == [(expected, expected)] * 2
+    assert two_ranks.run(work) == [(expected, expected, expected)] * 2
 
 
 @pytest.mark.parametrize(
