@@ -212,7 +212,7 @@ def within(deadline, ranks, function, *args):
 
 
 def loss_error(found, eager):
-    """How far the tokens' losses are from the eager row's, beside their spread. Unrelated ones give 1.4."""
+    """The RMS difference from the eager row's token losses, divided by their standard deviation."""
     return np.sqrt(np.mean((found.token_losses - eager.token_losses) ** 2)) / eager.token_losses.std()
 
 

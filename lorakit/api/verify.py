@@ -83,7 +83,11 @@ def compare_experiment(experiment: Experiment, ranks: Ranks, steps: int, toleran
 
 
 def _can_compare_compiled(alone: Trace) -> bool:
-    """A graph's draws can't be controlled, and in 16 bits it rounds so differently that it would fail."""
+    """Whether compiled ranks can be expected to match this eager run.
+
+    Random numbers inside a compiled graph can't be controlled. In 16 bits, a correct graph rounds differently
+    enough to be reported as a mismatch.
+    """
     return not (alone.has_dropout or alone.draws or alone.dtypes & {torch.bfloat16, torch.float16})
 
 

@@ -51,7 +51,7 @@ class BuiltModel:
             self.keep_start_weights(experiment)
 
     def keep_start_weights(self, experiment: Experiment) -> None:
-        """If no step has overwritten any of the base yet, copy it now, which spares loading it again."""
+        """Before the first step, copy the base weights that will train, so they needn't be loaded again."""
         is_possible = self.start_weights is None and self.holds == "start"
         if is_possible and not differs_from_base_only_by_adapters(self.model):
             self.start_weights = StartWeights(self.model, experiment)

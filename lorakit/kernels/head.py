@@ -43,8 +43,8 @@ _ALIGNMENT = 128  # Tensor cores need widths that are multiples of 8, and work i
 _LOWEST = -1e30  # Used instead of minus infinity, which gives NaN when subtracted from itself.
 _ELEMENTWISE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float", "to", "contiguous"}
 FEW_LOGITS = 1 << 20  # Up to this many logits are computed whole, which takes fewer kernels.
-#: A matmul with few rows may add its terms one by one. Over more of the vocabulary than this, the small ones
-#: get lost, and an fp32 gradient is off by enough to fail `verify`.
+#: The most entries of the vocabulary that one fp32 matmul sums over. A matmul with few rows may add its terms
+#: one by one, so a longer sum rounds small probabilities away, and the gradient's error can fail `verify`.
 _LONGEST_SUM = 4096
 # Any other kind of head runs on chunks of this many logits, with at least this many tokens.
 _CPU_CHUNK, _GPU_CHUNK, _FEWEST_TOKENS = 1 << 21, 1 << 25, 16

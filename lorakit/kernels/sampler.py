@@ -46,7 +46,7 @@ def can_sample(model: Any, answers: Sequence[Answer], options: Mapping[str, Any]
 
 @torch.no_grad()
 def slots_that_fit(model: Any, answers: Sequence[Answer], most: int) -> int:
-    """How many answers the cache has memory for, should all be as long as they may be. All ranks call it."""
+    """How many answers of the greatest allowed length fit in memory at once. Call it on every rank."""
     longest = _longest(answers)
     if min(most, len(answers)) * longest <= _SMALL_CACHE_TOKENS:
         return most

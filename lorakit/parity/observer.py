@@ -86,7 +86,10 @@ class Observer:
 
     @contextmanager
     def watching(self, *, compiles: bool = False) -> Iterator[Self]:
-        """Pass `compiles` only for work without dropout or draws: torch would cache graphs that lack them."""
+        """`compiles` leaves `torch.compile` on. Use it only if the work has no dropout or random draws.
+
+        Otherwise torch would cache graphs from which the patches have removed those, and reuse them later.
+        """
         self.trace.compiled = compiles
         with ExitStack() as stack:
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))

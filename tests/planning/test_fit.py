@@ -1,4 +1,4 @@
-"""Which micro-batch size "auto" picks. tests/gpu/test_fit.py holds the plan to measured bytes."""
+"""What a run's memory plan assumes and advises. tests/gpu/test_fit.py compares it with measured bytes."""
 
 import pytest
 from tiny_models import tiny_model
